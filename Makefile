@@ -1,0 +1,54 @@
+PYTHON ?= python3.11
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+BIN := $(VENV)/bin
+WORKERS ?= 2
+
+.PHONY: install demo test lint export notebooks check-exports docs bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: settings.ini setup.py pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/retime demo
+
+test: install
+	$(BIN)/nbdev-test --n-workers $(WORKERS)
+	$(BIN)/pytest --numprocesses $(WORKERS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# After editing a notebook: format it, export it, and strip what changes from run to run.
+export: install
+	$(BIN)/ruff format .
+	$(BIN)/nbdev-export
+	$(BIN)/nbdev-clean
+
+# Run the notebooks again and store their outputs, without progress bars.
+notebooks: export
+	TQDM_DISABLE=1 $(BIN)/nbdev-test --save --n-workers $(WORKERS)
+	$(BIN)/nbdev-clean
+
+check-exports: install
+	.ci/check-exports
+
+docs: install
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the path." >&2; exit 1; }
+	$(BIN)/nbdev-docs
+	$(BIN)/nbdev-readme
+
+# One at a time, so that no benchmark slows another. They store their results in themselves.
+bench: install
+	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
+	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
+		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark nbs/benchmarks
+	$(BIN)/nbdev-clean

@@ -1,0 +1,1 @@
+"""The notebooks that papermill runs, one run per shard."""

@@ -1,0 +1,31 @@
+"""Build the package from the metadata in settings.ini."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+parser = ConfigParser(interpolation=None)
+parser.read("settings.ini", encoding="utf-8")
+settings = parser["DEFAULT"]
+lab, test, dev = (settings[f"{extra}_requirements"].split() for extra in ("lab", "test", "dev"))
+
+setup(
+    version=settings["version"],
+    description=settings["description"],
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license=settings["license"],
+    keywords=settings["keywords"],
+    python_requires=f">={settings['min_python']}",
+    install_requires=settings["requirements"].split(),
+    extras_require={"lab": lab, "test": test, "dev": lab + test + dev},
+    # The job notebooks ship as they are, so that an installed package can run its shards.
+    packages=[*find_packages(include=["retime_nb*"]), "retime_nb.jobs"],
+    package_dir={"retime_nb": "retime_nb", "retime_nb.jobs": "nbs/jobs"},
+    package_data={"retime_nb": ["py.typed"], "retime_nb.jobs": ["*.ipynb"]},
+    entry_points={
+        "console_scripts": ["retime = retime_nb.cli.app:main"],
+        "nbdev": [f"{settings['name']} = retime_nb._modidx:d"],
+    },
+)
