@@ -1,0 +1,255 @@
+"""Real LeRobot datasets, and home-made ones that are wrong in the usual ways."""
+
+import json
+import pickle
+import shutil
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from builders import (
+    CAMERA,
+    EPISODE_TABLE,
+    PACKED_DATA,
+    actions_of,
+    data_file,
+    edit_columns,
+    edit_info,
+    make_dataset,
+    rows_of,
+    shown,
+    write_lines,
+    write_table,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import retime_nb as rt
+
+
+@pytest.mark.parametrize(
+    ("name", "fps", "episodes", "frames", "cameras", "task"),
+    [
+        ("cr5_v21", 10, 6, 1332, 1, "put the banana on the plate"),
+        ("cr5_v30", 10, 6, 1332, 1, "put the banana on the plate"),
+        ("gr1_v20", 20, 5, 2096, 1, "pick the squash from the counter and place it in the plate"),
+        ("franka_tables_v21", 30, 4, 1667, 0, "Move the shoe to the top of the cooking pot."),
+        ("rebot_v30", 30, 1, 871, 0, "pick and place"),
+        ("so101_broken_v30", 15, 3, 612, 0, "put the potato into the bowl"),
+    ],
+)
+def test_real_datasets_open(real, name, fps, episodes, frames, cameras, task):
+    dataset = rt.open_dataset(real / name)
+    assert (dataset.name, dataset.fps, len(dataset.cameras)) == (name, fps, cameras)
+    assert dataset.episode_ids == list(range(episodes))
+    assert sum(map(len, dataset)) == frames and dataset.episode(0).task == task
+
+
+@pytest.mark.parametrize("name", ["cr5_v21", "gr1_v20"])
+def test_real_frames_equal_a_plain_decode(real, name):
+    dataset = rt.open_dataset(real / name)
+    episode, camera = dataset.episode(4), dataset.cameras[0]
+    rows = [0, 1, 2, 101, len(episode) - 2, len(episode) - 1]
+    with av.open(str(episode.video_span(camera).path)) as container:
+        frames = enumerate(container.decode(video=0))
+        plain = [frame.to_ndarray(format="rgb24") for row, frame in frames if row in rows]
+    assert np.array_equal(episode.frames(camera, rows), plain)
+
+
+def test_the_conversion_has_the_same_rows_and_frames(real):
+    old, new = rt.open_dataset(real / "cr5_v21"), rt.open_dataset(real / "cr5_v30")
+    for a, b in zip(old, new, strict=True):
+        rows = [0, 77, len(a) - 1]
+        assert np.array_equal(a.actions, b.actions) and np.array_equal(a.timestamps, b.timestamps)
+        assert np.array_equal(a.frames("top", rows), b.frames("top", rows))
+
+
+def test_named_slices_and_joined_actions(real):
+    whole = rt.open_dataset(real / "gr1_v20").episode(1).actions
+    parts = rt.open_dataset(real / "gr1_v20", action_keys=["action.right_hand", "action.neck"])
+    assert np.array_equal(parts.episode(1).actions, whole[:, [*range(29, 35), 19, 20, 21]])
+
+
+def test_franka_needs_action_keys_and_keeps_its_pickles_as_bytes(real):
+    episode = rt.open_dataset(real / "franka_tables_v21").episode(0)
+    assert isinstance(episode["annotation.bbox3d"].ravel()[0], bytes)
+    with pytest.raises(rt.UsageError, match="--action-keys") as error:
+        _ = episode.actions
+    assert str(error.value).count("action.") == 16
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_opening_reads_metadata_only(tmp_path, version, monkeypatch):
+    root, opened, original = make_dataset(tmp_path, version=version), [], pq.ParquetFile
+    monkeypatch.setattr(av, "open", None)
+    monkeypatch.setattr(pq, "ParquetFile", lambda path: opened.append(path) or original(path))
+    dataset = rt.open_dataset(root)
+    assert dataset.episode_ids == [0, 1, 2] and dataset.cameras == [CAMERA]
+    assert all(path.is_relative_to(root / "meta") for path in opened)
+
+
+def as_saved_on_windows(root):
+    for path in (root / "meta").glob("*.json*"):
+        path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().replace(b"\n", b"\r\n \r\n"))
+
+
+def rename_column(root):
+    for id in range(3):
+        table = pq.read_table(data_file(root, id))
+        pq.write_table(
+            table.rename_columns(["actions", *table.column_names[1:]]), data_file(root, id)
+        )
+
+
+def drop_columns(root):
+    for id in range(3):
+        dropped = dict.fromkeys(["timestamp", "frame_index", "episode_index", "task_index"])
+        edit_columns(data_file(root, id), **dropped)
+
+
+def move_to_another_file(root):
+    table = pq.read_table(root / PACKED_DATA)
+    write_table(root / PACKED_DATA, table.slice(0, 20))
+    write_table(root / "data/chunk-000/file-001.parquet", table.slice(20))
+
+
+def interleave(root):
+    table = pq.read_table(root / PACKED_DATA)
+    write_table(root / PACKED_DATA, table.sort_by("frame_index"), row_group_size=7)
+
+
+def declare(root, **features):
+    info = json.loads((root / "meta/info.json").read_text())
+    edit_info(root, features=info["features"] | features)
+
+
+SURVIVABLE = {
+    "v2.1": {
+        "saved on windows": as_saved_on_windows,
+        "wrong totals": lambda r: edit_info(r, total_episodes=99, splits={"train": "0:1"}),
+        "wrong version": lambda r: edit_info(r, codebase_version="V3.0"),
+        "no version": lambda r: edit_info(r, codebase_version=None),
+        "numbers as text": lambda r: edit_info(r, fps="10", chunks_size="1000"),
+        "no rate": lambda r: edit_info(r, fps=None),
+        "wrong chunk size": lambda r: edit_info(r, chunks_size=1),
+        "zero chunk size": lambda r: edit_info(r, chunks_size=0),
+        "no templates": lambda r: edit_info(r, data_path=None, video_path=None),
+        "other placeholders": lambda r: edit_info(
+            r,
+            data_path="./data/chunk-{chunk_index:03d}/episode_{ep_idx}.parquet",
+            video_path="videos\\chunk-{chunk:03d}\\{camera_name}\\episode_{episode_id:06d}.mp4",
+        ),
+        "wrong shape": lambda r: declare(r, action={"dtype": "int8", "shape": 3, "names": 5}),
+        "camera declared as images": lambda r: declare(r, **{CAMERA: {"dtype": "Image"}}),
+        "column named otherwise": rename_column,
+        "standard columns missing": drop_columns,
+        "wrong episode_index": lambda r: edit_columns(data_file(r, 1), episode_index=np.zeros_like),
+        "wrong lengths, unsorted": lambda r: write_lines(
+            r / "meta/episodes.jsonl",
+            [{"episode_index": id, "length": 5} for id in ("2", 0, 1.0, 0)],
+        ),
+        "no episode table": lambda r: (r / "meta/episodes.jsonl").unlink(),
+        "no task table": lambda r: (r / "meta/tasks.jsonl").unlink(),
+        "stray file": lambda r: write_table(data_file(r, 7), pa.table(rows_of(7, 5))),
+        "broken modality": lambda r: (r / "meta/modality.json").write_text('{"action": [1]}'),
+    },
+    "v3.0": {
+        "wrong offsets": lambda r: edit_columns(
+            r / EPISODE_TABLE, dataset_from_index=np.zeros_like
+        ),
+        "no episode_index": lambda r: edit_columns(r / PACKED_DATA, episode_index=None),
+        "rows in another file": move_to_another_file,
+        "interleaved rows": interleave,
+        "numbers as floats": lambda r: edit_columns(
+            r / EPISODE_TABLE, **{"data/file_index": np.float64}
+        ),
+        "stray broken file": lambda r: (r / "data/chunk-000/file-001.parquet").write_text("PAR1"),
+    },
+}
+
+
+@pytest.mark.parametrize(("version", "fault"), [(v, f) for v in SURVIVABLE for f in SURVIVABLE[v]])
+def test_files_outrank_metadata(tmp_path, version, fault):
+    root = make_dataset(tmp_path / "d [é] {0}", version=version)
+    SURVIVABLE[version][fault](root)
+    dataset = pickle.loads(pickle.dumps(rt.open_dataset(root)))
+    assert dataset.episode_ids == [0, 1, 2] and dataset.cameras == [CAMERA]
+    for episode, length in zip(dataset, (20, 31, 25), strict=True):
+        assert np.array_equal(episode.actions, actions_of(episode.id, length))
+        assert np.allclose(episode.timestamps, np.arange(length) / 10)
+        assert shown(episode.frames(CAMERA, [length - 1])) == [1000 * episode.id + length - 1]
+        assert episode.task == "count"
+
+
+FATAL = {
+    "info.json.*line 1": lambda r: (r / "meta/info.json").write_text("{'fps': 10}"),
+    "UTF-8": lambda r: (r / "meta/info.json").write_text("{}", encoding="utf-16"),
+    "nested too deeply": lambda r: (r / "meta/info.json").write_text("[" * 200_000),
+    "episodes.jsonl.*line 1": lambda r: (r / "meta/episodes.jsonl").write_text('{"episode_in'),
+    "expected v2.0": lambda r: edit_info(r, codebase_version="v1.6"),
+    "inside the dataset": lambda r: edit_info(r, data_path="../{episode_index}.parquet"),
+    "names '/etc": lambda r: edit_info(r, data_path="/etc/{episode_index}.parquet"),
+    "path template": lambda r: edit_info(r, data_path="{episode_index:0999999999d}"),
+    "000000.parquet is missing": lambda r: data_file(r, 0).unlink(),
+    "git lfs pull": lambda r: data_file(r, 0).write_text("version https://git-lfs.github.com/"),
+    "from 1 to 7 values": lambda r: edit_columns(data_file(r, 0), action=lambda a: [[1.0], *a[1:]]),
+    "rows are empty": lambda r: edit_columns(data_file(r, 0), action=lambda a: [None, *a[1:]]),
+    "expected numbers": lambda r: edit_columns(data_file(r, 0), action=lambda a: map(str, a)),
+}
+
+
+@pytest.mark.parametrize("message", FATAL)
+def test_what_a_job_needs_is_refused_with_its_cause(tmp_path, message):
+    root = make_dataset(tmp_path, camera=None)
+    FATAL[message](root)
+    with pytest.raises(rt.DataError, match=message):
+        _ = rt.open_dataset(root).episode(0).actions
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+INFO_KEYS = ["codebase_version", "fps", "features", "chunks_size", "splits", "total_episodes"]
+
+
+@given(st.dictionaries(st.sampled_from([*INFO_KEYS, "data_path", "video_path"]), JSON, max_size=2))
+def test_any_metadata_gives_the_right_rows_or_a_clear_error(tmp_path_factory, changes):
+    root = make_dataset(tmp_path_factory.mktemp("fuzz"), (6,), camera=None)
+    edit_info(root, **changes)
+    try:
+        dataset = rt.open_dataset(root)
+        assert dataset.name in repr(dataset)
+        assert np.array_equal(dataset.episode(0).actions, actions_of(0, 6))
+    except rt.RetimeError as error:
+        assert str(root) in str(error)
+
+
+def test_an_interrupted_recording_keeps_its_whole_files(tmp_path):
+    root = make_dataset(tmp_path / "data", version="v3.0", camera=None)
+    shutil.rmtree(root / "meta/episodes")
+    (root / "data/chunk-000/file-001.parquet").write_text("PAR1 and no footer")
+    with pytest.warns(rt.RetimeWarning, match="file-001.parquet"):
+        assert len(rt.score(root, tmp_path / "cache", vision=False)) == 3
+
+
+def test_choosing_episodes(tmp_path):
+    root = make_dataset(tmp_path, (5,) * 8, camera=None)
+    chosen = rt.open_dataset(root, episodes=["1-4", np.int64(7)], exclude_episodes="3")
+    assert chosen.episode_ids == [1, 2, 4, 7] and chosen.episode("7").id == 7
+    edit_info(root, splits={"train": "0:6", "val": "6:8"})
+    assert rt.open_dataset(root, split="val").episode_ids == [6, 7]
+    for options in ({"episodes": [8]}, {"exclude_episodes": ["0-99999999999"]}, {"split": "test"}):
+        with pytest.raises(rt.UsageError):
+            rt.open_dataset(root, **options)
+
+
+def test_changing_a_returned_array_changes_nothing_else(tmp_path):
+    episode = rt.open_dataset(make_dataset(tmp_path, camera=None)).episode(0)
+    episode["action"][:] = 0
+    assert np.array_equal(episode["action"], actions_of(0, 20))
