@@ -1,0 +1,54 @@
+"""ReTime: score, prune and sample the frames of robot demonstrations.
+
+This facade is the one hand-written module. It loads each name on first use, so that
+`import retime_nb` costs nothing and only what needs torch imports it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from retime_nb.data.dataset import Dataset as Dataset
+    from retime_nb.data.episode import Episode as Episode
+    from retime_nb.data.errors import DataError as DataError
+    from retime_nb.data.errors import RetimeError as RetimeError
+    from retime_nb.data.errors import RetimeWarning as RetimeWarning
+    from retime_nb.data.errors import UsageError as UsageError
+    from retime_nb.formats.opening import open_dataset as open_dataset
+    from retime_nb.reports.page import write_report as write_report
+    from retime_nb.reports.plots import plot_scores as plot_scores
+    from retime_nb.scoring.cache import ScoreCache as ScoreCache
+    from retime_nb.scoring.cache import open_cache as open_cache
+    from retime_nb.scoring.reprune import prune as prune
+    from retime_nb.scoring.run import score as score
+    from retime_nb.scoring.summary import summarize as summarize
+
+_MODULES = {
+    "DataError": "data.errors",
+    "Dataset": "data.dataset",
+    "Episode": "data.episode",
+    "RetimeError": "data.errors",
+    "RetimeWarning": "data.errors",
+    "ScoreCache": "scoring.cache",
+    "UsageError": "data.errors",
+    "open_cache": "scoring.cache",
+    "open_dataset": "formats.opening",
+    "plot_scores": "reports.plots",
+    "prune": "scoring.reprune",
+    "score": "scoring.run",
+    "summarize": "scoring.summary",
+    "write_report": "reports.page",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("retime-nb")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,63 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from retime_nb.cli.app import main
+from retime_nb.demo.dataset import write_demo_dataset
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("quick")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    folder = os.environ.get("RETIME_REFERENCE_DIR")
+    if not folder:
+        pytest.skip("RETIME_REFERENCE_DIR does not name the real datasets")
+    return Path(folder).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def real(reference):
+    return reference / "data"
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The demo dataset. Tests that change it work on a copy."""
+    return write_demo_dataset(tmp_path_factory.mktemp("demo") / "pick_place")
+
+
+@pytest.fixture
+def retime(capfd):
+    """Run the command in this process. An exception that would show a traceback fails the test."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capfd.readouterr()
+        assert "Traceback" not in err
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def retime_command():
+    """The start of a command line that runs `retime` in a process of its own."""
+    return [sys.executable, "-c", "from retime_nb.cli.app import main; main()"]
