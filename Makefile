@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: install demo test lint export notebooks check-exports docs bench
+.PHONY: install demo test lint export notebooks check-exports docs bench interop
 
 install: $(VENV)/.installed
 
@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/retime demo
 
 test: install
-	$(BIN)/nbdev-test --n-workers $(WORKERS)
+	RETIME_CACHE_DIR=$(CURDIR)/build/cache $(BIN)/nbdev-test --n-workers $(WORKERS)
 	$(BIN)/pytest --numprocesses $(WORKERS)
 
 lint: install
@@ -47,8 +47,24 @@ docs: install
 	$(BIN)/nbdev-readme
 
 # One at a time, so that no benchmark slows another. They store their results in themselves.
-bench: install
+bench: install .venv-lerobot/.installed
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
 	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
+		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
 		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark nbs/benchmarks
 	$(BIN)/nbdev-clean
+
+# Real peers, each in an environment of its own. PYENV_VERSION only helps pyenv's shims.
+.venv-lerobot/.installed: settings.ini | install
+	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset,training]==0.6.1'
+	touch $@
+
+.venv-oldest/.installed: settings.ini | install
+	PYENV_VERSION=3.10 python3.10 -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]'
+	touch $@
+
+interop: .venv-lerobot/.installed .venv-oldest/.installed
+	.venv-lerobot/bin/python -m pytest tests/interop
+	.venv-oldest/bin/python -m pytest --numprocesses $(WORKERS)

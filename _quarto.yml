@@ -31,6 +31,7 @@ website:
       - {section: Shards, contents: shards/*}
       - {section: Jobs, contents: jobs/*}
       - {section: Sampling, contents: sampling/*}
+      - {section: Loading, contents: loading/*}
       - {section: Reports, contents: reports/*}
       - {section: Demo, contents: demo/*}
       - {section: Command line, contents: cli/*}

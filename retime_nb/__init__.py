@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from retime_nb.data.errors import RetimeError as RetimeError
     from retime_nb.data.errors import RetimeWarning as RetimeWarning
     from retime_nb.data.errors import UsageError as UsageError
+    from retime_nb.data.windows import SynchronizationError as SynchronizationError
     from retime_nb.formats.opening import open_dataset as open_dataset
+    from retime_nb.loading.loader import build_dataloader as build_dataloader
+    from retime_nb.loading.loader import cycle as cycle
     from retime_nb.reports.page import write_report as write_report
     from retime_nb.reports.plots import plot_scores as plot_scores
+    from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
     from retime_nb.scoring.cache import open_cache as open_cache
     from retime_nb.scoring.reprune import prune as prune
@@ -31,6 +35,10 @@ _MODULES = {
     "RetimeWarning": "data.errors",
     "ScoreCache": "scoring.cache",
     "UsageError": "data.errors",
+    "SynchronizationError": "data.windows",
+    "DrawPlan": "sampling.plan",
+    "build_dataloader": "loading.loader",
+    "cycle": "loading.loader",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "plot_scores": "reports.plots",

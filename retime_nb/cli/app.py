@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import retime_nb
-from . import datasets, scoring
+from . import datasets, scoring, training
 from .console import plain_messages
 
 # %% auto #0
@@ -45,11 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for command in (
         scoring.demo,
         datasets.info,
+        training.plan,
         scoring.score,
         scoring.status,
         scoring.prune,
         scoring.report,
+        training.trace,
     ):
         app.command()(command)
+    app.command(context_settings={"ignore_unknown_options": True})(training.lerobot_train)
     with plain_messages():
         app(arguments, prog_name="retime")

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.errors import UsageError, unknown
+from ..data.video import pixel_converter
 
 # %% auto #0
 __all__ = ['Encoding', 'VideoWriter']
@@ -44,6 +45,7 @@ class VideoWriter:
         os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints a banner otherwise
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path, self.fps, self.frames, self.bytes = path, fps, 0, 0
+        self._to_yuv = pixel_converter("yuv420p")
         self._container = av.open(str(path), "w", format="mp4")
         options = {"crf": str(encoding.crf), "g": str(encoding.gop), "forced-idr": "1"}
         rate = Fraction(fps).limit_denominator(1001)
@@ -56,7 +58,7 @@ class VideoWriter:
         """Add (n, height, width, 3) RGB frames, and return their start and end in seconds."""
         first = self.frames
         for image in frames:
-            frame = av.VideoFrame.from_ndarray(image, format="rgb24")
+            frame = self._to_yuv(av.VideoFrame.from_ndarray(image, format="rgb24"))
             frame.pts = self.frames
             if self.frames == first:
                 frame.pict_type = av.video.frame.PictureType.I

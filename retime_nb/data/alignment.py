@@ -5,22 +5,30 @@
 # %% ../../nbs/data/alignment.ipynb #23462741
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['nearest']
+__all__ = ['rounding', 'nearest']
 
-# %% ../../nbs/data/alignment.ipynb #f76e3cfa
-def nearest(times: NDArray[np.float64], queries: NDArray[Any]) -> NDArray[np.intp]:
+# %% ../../nbs/data/alignment.ipynb #5968abd8
+def rounding(*seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How far float32 rounding can move a difference of such times, up to 1 ms."""
+    largest = np.maximum.reduce([np.abs(part) for part in np.broadcast_arrays(*seconds)])
+    # The cap is for clock times like 1.7e9 s, which nobody can have stored as float32.
+    return np.asarray(np.minimum(largest * 2.0**-22, 1e-3))
+
+
+def nearest(
+    times: NDArray[np.float64],
+    queries: NDArray[np.float64],
+    slack: NDArray[np.float64] | None = None,
+) -> NDArray[np.intp]:
     """For each query, the position of the nearest of the ascending `times`, all in seconds.
 
     A tie, up to float32 rounding, takes the earlier. Queries outside go to the nearest end.
     """
     later = np.minimum(np.searchsorted(times, queries), len(times) - 1)
     earlier = np.maximum(later - 1, 0)
-    rounding = 2 * np.spacing(np.abs(queries).astype(np.float32))
     lead = (queries - times[earlier]) - (times[later] - queries)
-    return np.where(lead > rounding, later, earlier)
+    return np.where(lead > (rounding(queries) if slack is None else slack), later, earlier)

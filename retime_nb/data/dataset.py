@@ -19,7 +19,7 @@ from .reader import EpisodeId, Feature, Finding, Reader
 from .tables import Table
 
 # %% auto #0
-__all__ = ['Dataset', 'facts', 'overview', 'by_name', 'require_outside']
+__all__ = ['Dataset', 'facts', 'overview', 'by_name']
 
 # %% ../../nbs/data/dataset.ipynb #88d29e70
 class Dataset:
@@ -182,10 +182,3 @@ def by_name(datasets: Sequence[Dataset]) -> dict[str, Dataset]:
             )
         named[dataset.name] = dataset
     return named
-
-
-def require_outside(output: Path, sources: Sequence[Path]) -> None:
-    """Refuse an output that would land inside a source, which is read-only."""
-    for source in sources:
-        if output.resolve().is_relative_to(source.resolve()):
-            raise UsageError(f"{output} lies inside the dataset {source}. Choose a place outside.")

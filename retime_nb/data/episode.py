@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import io
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,11 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from .alignment import nearest
-from .errors import DataError, UsageError
+from .errors import DataError, UsageError, unknown
 from .reader import EpisodeId
 from .tables import Table
 from .video import FrameIndex, VideoSpan, open_video
+from .windows import SynchronizationError, WindowRows, by_index, by_time, row_offsets
 
 if TYPE_CHECKING:
     from retime_nb.data.dataset import Dataset
@@ -145,7 +146,11 @@ class Episode:
     @property
     def actions(self) -> NDArray[Any]:
         """The dataset's `action_keys` side by side, shape (rows, width), not normalized."""
-        return np.hstack([self._numbers(key) for key in self.dataset.action_keys])
+        return self.joined(self.dataset.action_keys)
+
+    def joined(self, keys: Sequence[str]) -> NDArray[Any]:
+        """Columns or named slices side by side, shape (rows, width)."""
+        return np.hstack([self._numbers(key) for key in keys])
 
     def _numbers(self, key: str) -> NDArray[Any]:
         values = self[key]
@@ -180,6 +185,42 @@ class Episode:
         if len({image.shape for image in images}) > 1:
             raise DataError(f"{self.place}: the frames of {camera!r} differ in size.")
         return np.stack([images[position] for position in order])
+
+    def window_rows(
+        self, anchors: NDArray[np.intp], deltas: Sequence[float], align: str, tolerance_s: float
+    ) -> WindowRows:
+        if align == "time":
+            return by_time(anchors, deltas, self.timestamps, tolerance_s)
+        if align != "index":
+            raise UsageError(unknown("window_align", align, ["index", "time"]))
+        return by_index(anchors, row_offsets(deltas, self.dataset.require_fps()), len(self))
+
+    def window(
+        self,
+        frame: int,
+        delta_timestamps: Mapping[str, Sequence[float]],
+        window_align: str = "index",
+        tolerance_s: float = 0.04,
+    ) -> dict[str, NDArray[Any]]:
+        """Each key's values at offsets in seconds from `frame`, with a mask `<key>_is_pad`."""
+        if not 0 <= frame < len(self):
+            raise UsageError(f"Episode {self.id} has the rows 0 to {len(self) - 1}; got {frame}.")
+        sample: dict[str, NDArray[Any]] = {}
+        for key, deltas in delta_timestamps.items():
+            window = self.window_rows(np.array([frame]), deltas, window_align, tolerance_s)
+            if window.out_of_sync.any():
+                raise SynchronizationError(
+                    f"{self.place}: for {key!r} there is no row within {tolerance_s:g} s of "
+                    f"{deltas[int(window.out_of_sync.argmax())]:+g} s from frame {frame}. "
+                    "Raise tolerance_s, or align windows by index."
+                )
+            rows, feature = window.rows[0], self.dataset.features.get(key)
+            if feature and feature.is_camera:
+                sample[key] = self.frames(key, rows)
+            else:
+                sample[key] = (self.actions if key == "action" else self[key])[rows]
+            sample[f"{key}_is_pad"] = window.is_pad[0]
+        return sample
 
     def describe(self) -> Table:
         rows: list[list[object]] = [["task", self.task], ["frames", len(self)]]

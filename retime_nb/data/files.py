@@ -5,19 +5,20 @@
 # %% ../../nbs/data/files.ipynb #cf1d99b4
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from .errors import DataError
+from .errors import DataError, UsageError
 
 # %% auto #0
 __all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
-           'read_json_lines', 'inside', 'handle_key']
+           'read_json_lines', 'inside', 'require_outside', 'handle_key', 'text_digest']
 
 # %% ../../nbs/data/files.ipynb #72c88313
 def write_atomically(path: Path, content: bytes) -> None:
@@ -106,8 +107,21 @@ def inside(root: Path, relative: str) -> Path:
         )
     return root.joinpath(*parts)
 
+# %% ../../nbs/data/files.ipynb #56ffc343
+def require_outside(output: Path, sources: Sequence[Path]) -> None:
+    """Refuse an output that would land inside a source, which is read-only."""
+    for source in sources:
+        if output.resolve().is_relative_to(source.resolve()):
+            raise UsageError(f"{output} lies inside the dataset {source}. Choose a place outside.")
+
 # %% ../../nbs/data/files.ipynb #00eb8c99
 def handle_key(path: Path) -> tuple[int, ...]:
     """A key that differs once the file has changed, and in every process."""
     stat = path.stat()
     return os.getpid(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+# %% ../../nbs/data/files.ipynb #452c3e35
+def text_digest(value: object) -> str:
+    """16 hexadecimal digits for some bytes, or for anything that JSON can hold."""
+    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -9,15 +9,17 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import pydantic
 
 from .errors import UsageError, listing, unknown
-from .reader import EpisodeId
+
+if TYPE_CHECKING:
+    from retime_nb.data.reader import EpisodeId
 
 # %% auto #0
-__all__ = ['Names', 'AnyCase', 'PathText', 'PathsAreDatasets', 'Options', 'DatasetOptions', 'match_ids']
+__all__ = ['Names', 'AnyCase', 'PathText', 'PathsAreDatasets', 'Options', 'DatasetOptions', 'differences', 'match_ids']
 
 # %% ../../nbs/data/options.ipynb #653f4db1
 _Self = TypeVar("_Self", bound="Options")
@@ -96,6 +98,15 @@ def _as_datasets(value: Any) -> Any:
 
 
 PathsAreDatasets = pydantic.BeforeValidator(_as_datasets)  # in a list, a bare path will do
+
+# %% ../../nbs/data/options.ipynb #e3f713b1
+def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    """A phrase for each key whose values differ."""
+    return [
+        f"{key} is {stored.get(key)!r} there and {asked.get(key)!r} here"
+        for key in {**stored, **asked}
+        if stored.get(key) != asked.get(key)
+    ]
 
 # %% ../../nbs/data/options.ipynb #f56a1539
 def match_ids(wanted: Iterable[object], ids: Sequence[EpisodeId], dataset: str) -> set[EpisodeId]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,6 +73,20 @@ class Reader(ABC):
     @abstractmethod
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         """The columns that the episode's file really has."""
+
+    @abstractmethod
+    def plain_keys(self, episode: EpisodeId) -> Sequence[str]:
+        """Those of its columns that hold numbers or text, and not images, bytes or objects."""
+
+    @abstractmethod
+    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
+        """JSON values that change if the episode may have: its metadata, file sizes and times."""
+
+    @cached_property
+    def first_rows(self) -> dict[EpisodeId, int]:
+        """The number of rows before each episode."""
+        lengths = (self.length(id) if n is None else n for id, n in self.declared_lengths.items())
+        return dict(zip(self.declared_lengths, accumulate(lengths, initial=0), strict=False))
 
     @abstractmethod
     def length(self, episode: EpisodeId) -> int:

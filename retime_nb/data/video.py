@@ -8,22 +8,23 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from .errors import DataError
 from .files import handle_key, unreadable
 
 # %% auto #0
-__all__ = ['VideoSpan', 'FrameIndex', 'VideoFile', 'open_video']
+__all__ = ['VideoSpan', 'FrameIndex', 'pixel_converter', 'VideoFile', 'open_video']
 
 # %% ../../nbs/data/video.ipynb #ba702350
 @dataclass(frozen=True)
@@ -44,13 +45,20 @@ class FrameIndex:
     keyframes: NDArray[np.int64]  # the stamp at which decoding has to begin
     sizes: NDArray[np.int64]  # bytes in the packet
 
+# %% ../../nbs/data/video.ipynb #0f19ccf4
+def pixel_converter(format: str) -> Callable[[av.VideoFrame], av.VideoFrame]:
+    """A function that converts frames to a pixel format, such as rgb24, and is safe to fork."""
+    convert = VideoReformatter().reformat
+    single: dict[str, Any] = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
+    return partial(convert, format=format, **single)
+
 # %% ../../nbs/data/video.ipynb #4eff80ce
 class VideoFile:
     """An open video. Threads may share it; they take turns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = threading.Lock()
+        self._lock, self._to_rgb = threading.Lock(), pixel_converter("rgb24")
         with self._turn():
             # A file's content must not be able to name other files or hosts, as playlists do.
             formats = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
@@ -138,7 +146,7 @@ class VideoFile:
                 if frame is None or frame.pts != pts or frame.is_corrupt:
                     seconds = (pts - self._origin) * self._tick
                     raise unreadable(self.path, "a video", f"damaged frame at {seconds:.2f} s")
-                yield frame.to_ndarray(format="rgb24")
+                yield np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)
 
     def _frames_from(self, keyframe: int, fed: set[int]) -> Iterator[Any]:
         """Decode onward from a keyframe, noting in `fed` each packet that the decoder has had."""

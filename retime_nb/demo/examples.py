@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -16,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Dataset
-from ..data.errors import RetimeError
+from ..data.errors import RetimeError, RetimeWarning
 from .dataset import write_demo_dataset
 from ..formats.opening import open_dataset
 
 # %% auto #0
-__all__ = ['scratch', 'example_dataset', 'without_scratch', 'refused', 'retime']
+__all__ = ['scratch', 'example_dataset', 'without_scratch', 'refused', 'warned', 'retime']
 
 # %% ../../nbs/demo/examples.ipynb #a9a28ab3
 @cache
@@ -60,6 +61,18 @@ def refused(words: str) -> Iterator[None]:
         print(f"{type(error).__name__}: {without_scratch(error)}")
     else:
         raise AssertionError("The block was not refused.")
+
+
+@contextmanager
+def warned(words: str) -> Iterator[None]:
+    """Print the warnings of the block. One of them must contain `words`."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RetimeWarning)
+        yield
+    messages = [str(w.message) for w in caught if issubclass(w.category, RetimeWarning)]
+    if not any(words in message for message in messages):
+        raise AssertionError(f"Expected {words!r} in: {messages}")
+    print(without_scratch("\n".join(f"RetimeWarning: {message}" for message in messages)))
 
 # %% ../../nbs/demo/examples.ipynb #81fb4156
 def retime(*arguments: object) -> int:

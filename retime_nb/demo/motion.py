@@ -52,7 +52,7 @@ def pick_and_place(rng: np.random.Generator) -> Motion:
         eased = (1 - np.cos(np.linspace(0, np.pi, frames + 1)[1:, None])) / 2
         path.append(start + eased * (0 if goal is None else np.array(goal) - start))
     track = np.concatenate(path).astype(np.float32)
-    poses = track[:-1]
+    poses = track[:-1].copy()
     held = np.flatnonzero(poses[:, 6] > 0.9)
     cube_track = poses[np.clip(np.arange(len(poses)), held[0], held[-1]), :3]
     return Motion(track[1:], poses, cube_track, plate)

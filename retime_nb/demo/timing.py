@@ -5,19 +5,23 @@
 # %% ../../nbs/demo/timing.ipynb #41ce90d5
 from __future__ import annotations
 
+import json
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from ..data.tables import Table
 from ..shards.local import usable_cores
 
 # %% auto #0
-__all__ = ['median_seconds', 'machine']
+__all__ = ['median_seconds', 'Cost', 'cost_in_new_process', 'machine']
 
 # %% ../../nbs/demo/timing.ipynb #8e54e028
 def median_seconds(*contestants: Callable[[], object], rounds: int = 3) -> list[float]:
@@ -29,6 +33,33 @@ def median_seconds(*contestants: Callable[[], object], rounds: int = 3) -> list[
             contestant()
             times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in seconds]
+
+# %% ../../nbs/demo/timing.ipynb #7757c943
+_PROBE = """
+import json, sys, time
+def megabytes(field):
+    return next(int(l.split()[1]) for l in open("/proc/self/status") if l.startswith(field)) / 1024
+names = {}
+exec(sys.argv[1], names)
+open("/proc/self/clear_refs", "w").write("5")  # the peak starts anew from here
+before, start = megabytes("VmRSS"), time.perf_counter()
+exec(sys.argv[2], names)
+print(json.dumps([time.perf_counter() - start, megabytes("VmHWM") - before, megabytes("VmHWM")]))
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    added_mb: float  # the peak, over what the set-up had left in memory
+    peak_mb: float
+
+
+def cost_in_new_process(setup: str, code: str, python: str = sys.executable) -> Cost:
+    """The time and memory that `code` takes after `setup`. Needs Linux."""
+    done = subprocess.run([python, "-c", _PROBE, setup, code], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Cost(*json.loads(done.stdout.splitlines()[-1]))
 
 # %% ../../nbs/demo/timing.ipynb #1d2c3732
 def machine(*packages: str, gpu: str | None = None) -> Table:

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.errors import DataError, UsageError, unknown
-from ..data.files import inside, read_json, unreadable
+from ..data.files import inside, read_json, text_digest, unreadable
 from ..data.reader import EpisodeId, Finding, Reader
 from ..data.video import VideoSpan
 from retime_nb.formats.lerobot_meta import (
@@ -158,7 +158,12 @@ class _Rows(_Files):
             first[self.numbers(id)] = min(start, first.get(self.numbers(id), start))
         return first
 
-# %% ../../nbs/formats/lerobot.ipynb #3738e160
+# %% ../../nbs/formats/lerobot.ipynb #fc88f31d
+def _size_and_time(path: Path) -> tuple[str, int, int]:
+    stat = path.stat()
+    return path.name, stat.st_size, stat.st_mtime_ns
+
+
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
@@ -218,6 +223,24 @@ class LeRobotReader(Reader):
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._rows.locate(episode)[0].keys
+
+    def plain_keys(self, episode: EpisodeId) -> Sequence[str]:
+        return self._rows.locate(episode)[0].plain_keys
+
+    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
+        parts: list[object] = [self._shared_stamp, repr(self._entries[episode])]
+        with contextlib.suppress(DataError, OSError):  # a missing part changes the list too
+            rows = self.table_path(episode) if self._rows.packed else self._rows.own_file(episode)
+            parts.append(_size_and_time(rows))
+        for camera in cameras:
+            with contextlib.suppress(DataError, OSError):
+                span = self._camera(camera).span(episode)
+                parts.append([camera, span.start, span.end, _size_and_time(span.path)])
+        return parts
+
+    @cached_property
+    def _shared_stamp(self) -> str:
+        return text_digest(repr([self._tasks, self.slices]))
 
     def length(self, episode: EpisodeId) -> int:
         return len(self._rows.locate(episode)[1])

@@ -90,6 +90,19 @@ class RowFile:
         self._starts = np.cumsum([0, *sizes])
         self.length = int(self._starts[-1])
 
+    @cached_property
+    def plain_keys(self) -> list[str]:
+        """The columns of numbers, booleans or text, or of lists of numbers."""
+        plain = []
+        for field in self._file.schema_arrow:
+            kind = outer = getattr(field.type, "storage_type", field.type)
+            while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+                kind = kind.value_type
+            number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+            if number or outer in (pa.string(), pa.large_string()):
+                plain.append(field.name)
+        return plain
+
     def holds_images(self, key: str) -> bool:
         """Whether a column has encoded images: as bytes, or as a struct of `bytes` and `path`."""
         if self.keys.count(key) != 1:

@@ -17,7 +17,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..data.errors import UsageError
 from ..data.files import reading
-from ..data.options import AnyCase, DatasetOptions, Options, PathsAreDatasets, PathText
+from retime_nb.data.options import (
+    AnyCase,
+    DatasetOptions,
+    Names,
+    Options,
+    PathsAreDatasets,
+    PathText,
+)
 
 # %% auto #0
 __all__ = ['ConfigLike', 'DatasetConfig', 'RunConfig', 'load_config']
@@ -28,9 +35,10 @@ class DatasetConfig(DatasetOptions):
 
     weight: pydantic.NonNegativeFloat = 1.0
     embodiment: str = "new_embodiment"
+    state_keys: Names = None  # columns or named slices that are joined into the state
 
     def options(self) -> DatasetOptions:
-        return DatasetOptions.parse(self.model_dump(exclude={"weight", "embodiment"}))
+        return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
 
 # %% ../../nbs/sampling/config.ipynb #3c5320c5
 _Positive = Annotated[int, pydantic.Field(ge=1, le=2**40)]
@@ -51,6 +59,8 @@ class RunConfig(Options):
     window_align: Annotated[Literal["index", "time"], AnyCase] = "index"
     tolerance_s: pydantic.NonNegativeFloat = 0.04
     pad: bool = True
+    drop_n_last_frames: _Count = 0
+    exclude_keys: Names = None  # columns that samples do without
 
     image_size: tuple[_Side, _Side] | None = None
     image_dtype: Annotated[Literal["float32", "uint8"], AnyCase] = "float32"
@@ -74,7 +84,7 @@ class RunConfig(Options):
     temporal_proposal_path: PathText | None = None
     remap: Annotated[Literal["next", "uniform"] | None, AnyCase] = None
     warmup_steps: _Count = 0
-    pruned_per_full: _Count = 5
+    pruned_per_full: _Count | None = 5
     pack_path: PathText | None = None
 
     @pydantic.field_validator("delta_timestamps", "normalize", mode="before")
@@ -87,6 +97,17 @@ class RunConfig(Options):
     def _one_number_is_a_square(cls, value: Any) -> Any:
         return (value, value) if isinstance(value, int) else value
 
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> RunConfig:
+        if not (self.replacement or self.balance_trajectory_weights):
+            raise ValueError(
+                "replacement: false draws every frame once per pass, so it needs "
+                "balance_trajectory_weights: true. For equal episodes, set replacement: true"
+            )
+        if self.pack_path:
+            raise ValueError("pack_path must be null: this version has no frame packs")
+        return self
+
 # %% ../../nbs/sampling/config.ipynb #4949ea56
 ConfigLike = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -96,9 +117,9 @@ def load_config(config: ConfigLike) -> RunConfig:
     source, values = "config", config
     try:
         if isinstance(config, str | os.PathLike):
-            path = Path(config).expanduser()
+            source = str(path := Path(config).expanduser())
             with reading(path):
-                source, values = str(path), OmegaConf.create(path.read_text(encoding="utf-8-sig"))
+                values = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
         plain = (
             OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
         )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import pydantic
 
-from ..data.dataset import Dataset, by_name, require_outside
+from ..data.dataset import Dataset, by_name
 from ..data.episode import Episode, digest
 from retime_nb.data.errors import (
     DataError,
@@ -23,7 +23,7 @@ from retime_nb.data.errors import (
     listing,
     unknown,
 )
-from ..data.files import read_json
+from ..data.files import read_json, require_outside
 from ..data.options import DatasetOptions, Options, PathsAreDatasets, PathText, match_ids
 from ..data.reader import EpisodeId
 from ..formats.opening import open_with

@@ -12,9 +12,9 @@ from typing import Any
 from ..data.dataset import Dataset
 from ..data.errors import DataError, RetimeError, UsageError
 from ..data.files import read_json, write_json
-from ..data.options import DatasetOptions, Options
+from ..data.options import DatasetOptions, Options, differences
 from ..data.reader import EpisodeId
-from .settings import Settings, differences
+from .settings import Settings
 from ..shards.log import exclusive
 
 # %% auto #0

@@ -60,12 +60,12 @@ def checked_actions(episode: Episode) -> Floats:
 
 
 def fingerprint(episode: Episode, actions: Floats, settings: Settings) -> str:
-    """A digest of all that the episode contributes to its record."""
+    """A digest of all that the episode contributes. Its first half is of the actions alone."""
     if not settings.vision:
         return digest(actions)
     footage = episode.footage(episode.dataset.cameras[0])
     numbers = footage.numbers(sampled_rows(len(actions), settings.visual_frames))
-    return digest(actions, footage.signature(), numbers)
+    return digest(actions)[:16] + digest(footage.signature(), numbers)[:16]
 
 # %% ../../nbs/scoring/pipeline.ipynb #f8d6d39a
 @dataclass(frozen=True)

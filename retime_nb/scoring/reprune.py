@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.dataset import require_outside
 from ..data.episode import digest
 from ..data.errors import UsageError, listing
+from ..data.files import require_outside
 from ..data.reader import EpisodeId
 from .cache import ScoreCache, open_cache
 from .manifest import Manifest, Source, register

@@ -5,7 +5,6 @@
 # %% ../../nbs/scoring/settings.ipynb #5ab3beb9
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -13,7 +12,7 @@ import pydantic
 from ..data.options import AnyCase, Options
 
 # %% auto #0
-__all__ = ['Settings', 'differences']
+__all__ = ['Settings']
 
 # %% ../../nbs/scoring/settings.ipynb #64de4c7e
 _Weight = Annotated[float, pydantic.Field(ge=0, le=1e6)]
@@ -38,12 +37,3 @@ class Settings(Options):
         if not hasattr(value, "__len__") or len(value) != 3 or not any(map(float, value)):
             raise ValueError("expected three numbers (action, visual, progress), not all zero")
         return tuple(value)
-
-# %% ../../nbs/scoring/settings.ipynb #5634c8d5
-def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
-    """A phrase for each key whose values differ."""
-    return [
-        f"{key} is {stored.get(key)!r} there and {asked.get(key)!r} here"
-        for key in {**stored, **asked}
-        if stored.get(key) != asked.get(key)
-    ]

@@ -1,0 +1,116 @@
+"""Beside the real LeRobot 0.6.1. `make interop` runs this in LeRobot's environment."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from builders import PACKED_DATA, edit_columns, writable_copy
+from safetensors.torch import load_file
+
+import retime_nb as rt
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture
+def cr5_on_the_grid(real, tmp_path):
+    root = writable_copy(real / "cr5_v30", tmp_path / "cr5")
+    stamps = np.concatenate([np.arange(len(episode)) / 10 for episode in rt.open_dataset(root)])
+    edit_columns(root / PACKED_DATA, timestamp=lambda _: stamps.astype(np.float32))
+    return root
+
+
+@pytest.mark.parametrize("source", ["demo", "cr5_on_the_grid"])
+@pytest.mark.parametrize("history", [None, [0], [-0.2, -0.1, 0]])
+def test_samples_equal_lerobots(request, source, history):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    root = request.getfixturevalue(source)
+    cameras = rt.open_dataset(root).cameras
+    deltas = {"action": [step / 10 for step in range(40)]}
+    deltas |= dict.fromkeys([cameras[0], "observation.state"], history) if history else {}
+    theirs = LeRobotDataset("local/data", root=root, delta_timestamps=deltas)
+    ours = rt.build_dataloader({"datasets": [root], "delta_timestamps": deltas}).dataset
+    assert len(ours) == len(theirs)
+    draws = ours.plan.draws(np.arange(len(ours)))
+    padded = 0
+    for number in [*range(30), *np.flatnonzero(draws.frame == 0)]:
+        sample = ours[number]
+        wanted = theirs[sample["index"].item()]
+        assert sample.keys() - wanted.keys() == {"draw", "dataset_index"}
+        assert sample["task"] == wanted.pop("task")
+        for key, value in wanted.items():
+            torch.testing.assert_close(
+                sample[key], value, rtol=0, atol=0, msg=lambda m, k=key: f"{k}: {m}"
+            )
+        padded += sample["action_is_pad"].any()
+    assert padded
+
+
+DIFFUSION = [
+    "--policy.type=diffusion", "--policy.device=cpu", "--policy.push_to_hub=false",
+    "--policy.down_dims=[16,32]", "--policy.horizon=8", "--policy.n_action_steps=4",
+    "--policy.drop_n_last_frames=3", "--policy.pretrained_backbone_weights=null",
+    "--dataset.repo_id=local/data", "--dataset.episodes=[1,2,3,4,5]", "--dataset.eval_split=0.3",
+    "--batch_size=2", "--num_workers=0", "--seed=11", "--steps=4", "--save_freq=2",
+]  # fmt: skip
+
+
+def train(folder, config, *arguments, processes=1):
+    """Run the launcher, and return it with the `index` of each sample that the policy got."""
+    folder.mkdir()
+    (folder / "run.yaml").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = command if processes > 1 else [sys.executable]
+    command += [Path(__file__).with_name("watched_launcher.py"), "lerobot-train", "run.yaml"]
+    done = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True)
+    ranks = [path.read_text().splitlines() for path in sorted(folder.glob("seen*.jsonl"))]
+    return done, [
+        i for lines in zip(*ranks, strict=True) for line in lines for i in json.loads(line)
+    ]
+
+
+def test_lerobot_train_on_our_draws(demo, tmp_path):
+    cache = rt.score(demo, tmp_path / "cache", vision=False)
+    config = {"datasets": [str(demo)], "temporal_proposal_path": str(cache.path), "warmup_steps": 1}
+    flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out"]
+    done, seen = train(tmp_path / "whole", config, *flags, processes=2)
+    assert done.returncode == 0, done.stderr
+
+    plan = rt.DrawPlan.from_config(tmp_path / "whole/out/retime_config.yaml")
+    lengths = np.array([len(episode) for episode in rt.open_dataset(demo)])
+    draws = plan.draws(np.arange(5000))
+    assert seen == ((lengths.cumsum() - lengths)[draws.episode] + draws.frame)[:16].tolist()
+    assert (plan.config.seed, plan.global_batch) == (11, 4) and draws.pruned[4:16].all()
+    assert set(draws.episode) == {1, 2, 3}  # 0 was not chosen; LeRobot holds out 4 and 5
+    assert (lengths[draws.episode] - draws.frame).min() == 4
+
+    saved = tmp_path / "whole/out/checkpoints/000002/pretrained_model"
+    last = saved.parents[1] / "000004/pretrained_model/model.safetensors"
+    weights = load_file(last)
+    resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--output_dir=out"]
+    done, resumed = train(tmp_path / "resumed", config, *resume, processes=2)
+    assert done.returncode == 0, done.stderr
+    assert resumed == seen[8:] and all(tensor.isfinite().all() for tensor in weights.values())
+
+    done, _ = train(tmp_path / "smaller", config, *resume)
+    assert done.returncode == 2 and "global batch is 4" in done.stderr
+
+
+def test_conflicts_are_refused(demo, tmp_path):
+    config = {
+        "datasets": [{"path": str(demo), "episodes": [0]}],
+        "seed": 5,
+        "per_device_batch_size": 9,
+    }
+    done, seen = train(tmp_path / "run", config, *DIFFUSION, f"--dataset.root={demo}")
+    assert done.returncode == 2 and not seen and "Traceback" not in done.stderr
+    assert all(
+        words in done.stderr for words in ("seed is 5", "batch_size is 9", "episodes differ")
+    )
