@@ -57,12 +57,13 @@ bench: install .venv-lerobot/.installed
 # Real peers, each in an environment of its own. PYENV_VERSION only helps pyenv's shims.
 .venv-lerobot/.installed: settings.ini | install
 	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset,training]==0.6.1'
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset,diffusion,training]==0.6.1'
 	touch $@
 
 .venv-oldest/.installed: settings.ini | install
 	PYENV_VERSION=3.10 python3.10 -m venv $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]'
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]' \
+		'torchvision>=0.17'  # timm's; the newest would bring the newest torch
 	touch $@
 
 interop: .venv-lerobot/.installed .venv-oldest/.installed

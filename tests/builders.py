@@ -47,7 +47,8 @@ def write_video(path, frames, fps=10, codec="h264-b-frames", pts=None, **contain
     if name not in av.codecs_available:  # old PyAV wheels have the other AV1 encoder
         name, options = "libaom-av1", {**options, "cpu-used": "8"}
     with av.open(str(path), "w", options=container_options) as container:
-        stream = container.add_stream(name, Fraction(fps).limit_denominator(1001), dict(options))
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream(name, rate, options=dict(options))
         stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
         if pts is not None:
             stream.codec_context.time_base = Fraction(1, 1000)

@@ -21,8 +21,9 @@ from ..data.video import pixel_converter
 # %% auto #0
 __all__ = ['Encoding', 'VideoWriter']
 
-# %% ../../nbs/conversion/encoding.ipynb #a6e40944
-_ENCODERS = {"av1": "libsvtav1", "h264": "libx264"}
+# %% ../../nbs/conversion/encoding.ipynb #06717e48
+_AV1 = "libsvtav1" if "libsvtav1" in av.codecs_available else "libaom-av1"  # in older PyAV
+_ENCODERS = {"av1": _AV1, "h264": "libx264"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class VideoWriter:
         self._to_yuv = pixel_converter("yuv420p")
         self._container = av.open(str(path), "w", format="mp4")
         options = {"crf": str(encoding.crf), "g": str(encoding.gop), "forced-idr": "1"}
+        options |= {"cpu-used": "8"}  # libaom's default takes seconds per frame
         rate = Fraction(fps).limit_denominator(1001)
         stream = self._container.add_stream(_ENCODERS[encoding.codec], rate=rate, options=options)
         self._stream = cast("av.video.stream.VideoStream", stream)

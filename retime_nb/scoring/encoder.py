@@ -72,10 +72,10 @@ class Encoder:
         self.device = choose_device(device)
         # On a CPU, small batches stay in its caches.
         self.batch_size = batch_size or (4 if self.device.type == "cpu" else 64)
-        with torch.device("meta"):  # no random weights, which would be overwritten
+        with torch.random.fork_rng(devices=[]):  # its random start must not use the caller's seed
             model = timm.create_model(MODEL, num_classes=0, img_size=224)
         positions = resample_abs_pos_embed(checkpoint.state["pos_embed"], [16, 16])
-        model.load_state_dict(checkpoint.state | {"pos_embed": positions}, assign=True)
+        model.load_state_dict(checkpoint.state | {"pos_embed": positions})
         if self.device.type == "cpu":
             _use_onednn(model)
         self._model = model.eval().to(self.device)
