@@ -25,6 +25,7 @@ website:
       - {section: Formats, contents: formats/*}
       - {section: Conversion, contents: conversion/*}
       - {section: Statistics, contents: stats/*}
+      - {section: Checks, contents: checks/*}
       - {section: Signals, contents: signals/*}
       - {section: Scoring, contents: scoring/*}
       - {section: Pruning, contents: pruning/*}

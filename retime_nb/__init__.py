@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from retime_nb.checks.checking import check as check
     from retime_nb.data.dataset import Dataset as Dataset
     from retime_nb.data.episode import Episode as Episode
     from retime_nb.data.errors import DataError as DataError
@@ -26,19 +27,27 @@ if TYPE_CHECKING:
     from retime_nb.scoring.reprune import prune as prune
     from retime_nb.scoring.run import score as score
     from retime_nb.scoring.summary import summarize as summarize
+    from retime_nb.stats.computing import compute_stats as compute_stats
+    from retime_nb.stats.computing import mixture_stats as mixture_stats
+    from retime_nb.stats.normalizers import Normalizer as Normalizer
+    from retime_nb.stats.rewriting import write_stats as write_stats
 
 _MODULES = {
     "DataError": "data.errors",
     "Dataset": "data.dataset",
+    "DrawPlan": "sampling.plan",
     "Episode": "data.episode",
+    "Normalizer": "stats.normalizers",
     "RetimeError": "data.errors",
     "RetimeWarning": "data.errors",
     "ScoreCache": "scoring.cache",
-    "UsageError": "data.errors",
     "SynchronizationError": "data.windows",
-    "DrawPlan": "sampling.plan",
+    "UsageError": "data.errors",
     "build_dataloader": "loading.loader",
+    "check": "checks.checking",
+    "compute_stats": "stats.computing",
     "cycle": "loading.loader",
+    "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "plot_scores": "reports.plots",
@@ -46,6 +55,7 @@ _MODULES = {
     "score": "scoring.run",
     "summarize": "scoring.summary",
     "write_report": "reports.page",
+    "write_stats": "stats.rewriting",
 }
 __all__ = list(_MODULES)
 

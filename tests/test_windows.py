@@ -125,7 +125,7 @@ def test_a_named_manifest_survives_a_copy_and_refuses_a_change(tmp_path, inspect
     copy = shutil.copytree(root, tmp_path / "b/arm", copy_function=shutil.copyfile)
     assert anchors_of(rt.DrawPlan.from_config(run | {"datasets": [copy]})) == before
     stored = path.read_bytes()
-    with pytest.raises(rt.RetimeError, match="stale.*pad is True there and False here"):
+    with pytest.raises(rt.RetimeError, match=r"stale.*pad is True there and False here"):
         rt.DrawPlan.from_config(run | {"pad": False})
     write_video(video_file(root, 2), map(numbered, range(100, 125)))
     with pytest.raises(rt.RetimeError, match=r"stale.*1 changed \(2\).*migration_path"):

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import retime_nb
-from . import datasets, scoring, training
+from . import datasets, scoring, statistics, training
 from .console import plain_messages
 
 # %% auto #0
@@ -45,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for command in (
         scoring.demo,
         datasets.info,
+        datasets.check,
+        statistics.stats,
         training.plan,
         scoring.score,
         scoring.status,

@@ -36,6 +36,7 @@ class DatasetFlags:
     name: Annotated[list[str] | None, _flag("NAME", "Rename; once per dataset, in order.")] = None
     align: Annotated[str | None, _flag("auto|index|time", "How rows find their frames.")] = None
     action_keys: Annotated[list[str] | None, _flag("A,B", "Columns that form an action.")] = None
+    state_keys: Annotated[list[str] | None, _flag("A,B", "Columns that form the state.")] = None
     cameras: Annotated[list[str] | None, _flag("A,B", "Cameras to use, in this order.")] = None
     fps: Annotated[float | None, _flag("RATE", "Replaces the declared frame rate.")] = None
     split: Annotated[str | None, _flag("NAME", "The split to read; train by default.")] = None

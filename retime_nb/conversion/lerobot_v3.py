@@ -23,7 +23,8 @@ from ..data.errors import DataError, RetimeError
 from ..data.files import write_json
 from ..formats.lerobot import V3_DATA, V3_VIDEO
 from ..formats.parquet import to_numpy
-from ..stats.summaries import Summary, channel_histogram, summarize_pixels, summarize_rows
+from ..stats.pixels import NO_PIXELS, Pixels
+from ..stats.summaries import Summary, summarize_rows
 
 # %% auto #0
 __all__ = ['Recording', 'Layout', 'write_lerobot_v3']
@@ -90,8 +91,7 @@ class _RowFiles:
 class _VideoFiles:
     def __init__(self, root: Path, layout: Layout, key: str) -> None:
         self.root, self.layout, self.key = root, layout, key
-        self._files, self._frames = 0, 0
-        self._histogram = np.zeros((3, 256), np.int64)
+        self._files, self._pixels = 0, NO_PIXELS
         self._writer: VideoWriter | None = None
 
     def append(self, frames: NDArray[np.uint8]) -> dict[str, Any]:
@@ -103,19 +103,17 @@ class _VideoFiles:
             self._writer = VideoWriter(path, layout.fps, height, width, layout.encoding)
             self._files += 1
         start, end = self._writer.append(frames)
-        histogram = channel_histogram(frames)
-        self._histogram += histogram
-        self._frames += len(frames)
+        self._pixels += (pixels := Pixels.of(frames))
         place = {**layout.place(self._files - 1), "from_timestamp": start, "to_timestamp": end}
         entry = {f"videos/{self.key}/{name}": value for name, value in place.items()}
-        return entry | _stat_columns(self.key, summarize_pixels(histogram, len(frames)))
+        return entry | _stat_columns(self.key, pixels.summary())
 
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
 
     def summary(self) -> Summary:
-        return summarize_pixels(self._histogram, self._frames)
+        return self._pixels.summary()
 
 
 def _stat_columns(key: str, summary: Summary) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from typing import Any
 from .episode import Episode
 from .errors import DataError, UsageError, listing, unknown
 from .options import DatasetOptions, match_ids
-from .reader import EpisodeId, Feature, Finding, Reader
+from .reader import EpisodeId, Feature, Finding, Reader, Severity
 from .tables import Table
 
 # %% auto #0
-__all__ = ['Dataset', 'facts', 'overview', 'by_name']
+__all__ = ['Dataset', 'no_action', 'facts', 'overview', 'by_name']
 
 # %% ../../nbs/data/dataset.ipynb #88d29e70
 class Dataset:
@@ -122,8 +122,20 @@ class Dataset:
     def findings(self) -> list[Finding]:
         """What was seen to be wrong while opening. This is no full check of the files."""
         absent = [key for key in self._declared_cameras if not self.reader.has_files(key)]
-        notes = [Finding("warning", f"The declared camera {key!r} has no files.") for key in absent]
-        return [*self.reader.findings, *notes]
+        severity: Severity = "error" if absent == self._declared_cameras else "warning"
+        remedy = "Fetch its videos, or remove it from the metadata. ReTime does without it."
+        found = [
+            Finding(
+                severity,
+                "missing_camera",
+                str(self.path),
+                f"The declared camera {key!r} has no files.",
+                remedy,
+                key,
+            )
+            for key in absent
+        ]
+        return [*self.reader.findings, *found]
 
     def __repr__(self) -> str:
         return repr(overview(self))
@@ -131,7 +143,12 @@ class Dataset:
     def _repr_html_(self) -> str:
         return overview(self)._repr_html_()
 
-# %% ../../nbs/data/dataset.ipynb #ca4e2668
+# %% ../../nbs/data/dataset.ipynb #01917e01
+def no_action(dataset: Dataset, error: UsageError) -> Finding:
+    remedy = "Give --action-keys to the commands that need an action."
+    return Finding("warning", "no_action", str(dataset.path), str(error), remedy)
+
+
 def facts(dataset: Dataset) -> dict[str, Any]:
     """The dataset's metadata as plain values. `frames` is None if lengths are not declared."""
     lengths = [dataset.reader.declared_lengths[id] for id in dataset.episode_ids]
@@ -141,7 +158,7 @@ def facts(dataset: Dataset) -> dict[str, Any]:
     except UsageError as error:
         if dataset.options.action_keys:
             raise
-        action_keys, findings = [], [*findings, Finding("warning", str(error))]
+        action_keys, findings = [], [*findings, no_action(dataset, error)]
     return {
         "name": dataset.name,
         "path": str(dataset.path),
@@ -153,7 +170,7 @@ def facts(dataset: Dataset) -> dict[str, Any]:
         "action_keys": action_keys,
         "features": {k: {"dtype": f.dtype, "shape": f.shape} for k, f in dataset.features.items()},
         "slices": {name: vars(part) for name, part in dataset.reader.slices.items()},
-        "findings": [vars(finding) for finding in findings],
+        "findings": [{"severity": f.severity, "message": f.message} for f in findings],
     }
 
 

@@ -18,7 +18,7 @@ from .errors import DataError, UsageError
 
 # %% auto #0
 __all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
-           'read_json_lines', 'inside', 'require_outside', 'handle_key', 'text_digest']
+           'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key', 'text_digest']
 
 # %% ../../nbs/data/files.ipynb #72c88313
 def write_atomically(path: Path, content: bytes) -> None:
@@ -113,6 +113,12 @@ def require_outside(output: Path, sources: Sequence[Path]) -> None:
     for source in sources:
         if output.resolve().is_relative_to(source.resolve()):
             raise UsageError(f"{output} lies inside the dataset {source}. Choose a place outside.")
+
+# %% ../../nbs/data/files.ipynb #05dbe260
+def user_cache() -> Path:
+    """$RETIME_CACHE_DIR, or else the user's cache. Everything in it can be made again."""
+    common = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("RETIME_CACHE_DIR") or common / "retime")
 
 # %% ../../nbs/data/files.ipynb #00eb8c99
 def handle_key(path: Path) -> tuple[int, ...]:

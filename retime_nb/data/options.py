@@ -86,6 +86,7 @@ class DatasetOptions(Options):
     split: str = "train"
     episodes: Names = None
     exclude_episodes: Names = None
+    state_keys: Names = None
 
     @property
     def dataset_name(self) -> str:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from .video import VideoSpan
 
 # %% auto #0
-__all__ = ['EpisodeId', 'Feature', 'Slice', 'Finding', 'Reader']
+__all__ = ['EpisodeId', 'Severity', 'Feature', 'Slice', 'Finding', 'Reader']
 
 # %% ../../nbs/data/reader.ipynb #00f26bde
 EpisodeId = int | str
@@ -31,6 +31,8 @@ class Feature:
     dtype: str
     shape: tuple[int, ...]
     names: tuple[str, ...] = ()
+    codec: str = ""  # of a video
+    fps: float | None = None  # of a video
 
     @property
     def is_camera(self) -> bool:
@@ -46,12 +48,21 @@ class Slice:
     end: int
 
 
+Severity = Literal["error", "warning", "note"]
+
+
 @dataclass(frozen=True)
 class Finding:
-    """A fault in a dataset. An error means that some of its data cannot be reached."""
+    """Something wrong with a dataset. An error means that data cannot be read as declared."""
 
-    severity: Literal["warning", "error"]
+    severity: Severity
+    kind: str
+    place: str
     message: str
+    remedy: str
+    subject: str = ""  # the feature or key that it is about
+    episodes: tuple[EpisodeId, ...] = ()
+    size: float = 0  # of several findings of a kind, the largest is shown
 
 # %% ../../nbs/data/reader.ipynb #ea3b3a2c
 class Reader(ABC):

@@ -69,6 +69,7 @@ class VideoFile:
         if stream.codec_context is None or not stream.time_base:
             raise unreadable(path, "a video", "its codec is unknown")
         stream.codec_context.thread_count = 1  # more threads would decode ahead, for nothing
+        self.codec: str = stream.codec_context.name
         self._tick = float(stream.time_base)
         self._origin = stream.start_time or 0
         self._period = 1 / float(stream.average_rate or stream.guessed_rate or 30) / self._tick

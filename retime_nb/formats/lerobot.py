@@ -41,6 +41,7 @@ V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:
 V3_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 V3_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 
+_RECORD_AGAIN = "If a recording was interrupted, record those episodes again and delete the file."
 Entries = dict[Any, dict[str, Any]]  # the episode table's rows by id
 
 # %% ../../nbs/formats/lerobot.ipynb #4142aef9
@@ -137,7 +138,9 @@ class _Rows(_Files):
                 for id, runs in open_rows(path).episodes.items():
                     paths[id], lengths[id] = path, sum(map(len, runs))
             except DataError as error:
-                findings.append(Finding("error", str(error)))
+                findings.append(
+                    Finding("error", "unreadable", str(path), str(error), _RECORD_AGAIN, str(path))
+                )
         return paths, lengths, findings
 
     def _by_offset(self, id: Any, file: RowFile) -> NDArray[np.intp]:
@@ -169,7 +172,7 @@ class LeRobotReader(Reader):
 
     def __init__(self, root: Path) -> None:
         self.root, self.findings = root, []
-        self._info = info = read_json(root / "meta/info.json")
+        self.info = info = read_json(root / "meta/info.json")
         version = str(info.get("codebase_version") or "").strip().lower().removeprefix("v")
         if version[:1] not in ("", "2", "3"):
             raise DataError(
@@ -180,38 +183,46 @@ class LeRobotReader(Reader):
         self.fps = as_number(info.get("fps")) or None
         self.features = parse_features(info)
         self.slices, self.camera_aliases = read_modality(root / "meta", self.findings)
-        self._entries: Entries = read_episodes(root / "meta", self.findings)
+        self.entries: Entries = read_episodes(root / "meta", self.findings)
         self._chunk_size = as_count(info.get("chunks_size")) or 1000
         data = str(info.get("data_path") or (V3_DATA if version[:1] == "3" else V2_DATA))
-        self._rows = _Rows(PathTemplate(root, data), self._entries, self._chunk_size)
+        self._rows = _Rows(PathTemplate(root, data), self.entries, self._chunk_size)
         self._videos: dict[str, _Videos] = {}
-        if not self._entries:
+        if not self.entries:
             self._discover_episodes()
-        self.declared_lengths = {id: as_count(e.get("length")) for id, e in self._entries.items()}
-        if (claimed := info.get("total_episodes")) and as_count(claimed) != len(self._entries):
-            self._note(f"meta/info.json claims {claimed} episodes; there are {len(self._entries)}.")
-
-    def _note(self, message: str) -> None:
-        self.findings.append(Finding("warning", message))
+        self.declared_lengths = {id: as_count(e.get("length")) for id, e in self.entries.items()}
+        if (claimed := info.get("total_episodes")) and as_count(claimed) != len(self.entries):
+            message = f"meta/info.json claims {claimed} episodes; there are {len(self.entries)}."
+            place, remedy = (
+                str(root / "meta/info.json"),
+                "Fetch the rest, or correct total_episodes.",
+            )
+            self.findings.append(
+                Finding("warning", "count", place, message, remedy, "total_episodes")
+            )
 
     def _discover_episodes(self) -> None:
-        self._note("There is no episode table; the episodes are those in the data files.")
+        message = "There is no episode table; the episodes are those in the data files."
+        remedy = "Restore it. LeRobot cannot open the dataset, and packed videos cannot be used."
+        self.findings.append(
+            Finding("error", "no_episode_table", str(self.root / "meta"), message, remedy)
+        )
         if self._rows.packed:
             _, lengths, unreadable_files = self._rows.by_content
-            self._entries.update({id: {"length": lengths[id]} for id in sorted(lengths)})
+            self.entries.update({id: {"length": lengths[id]} for id in sorted(lengths)})
             self.findings += unreadable_files
         else:
-            self._entries.update({id: {} for id in sorted(self._rows.by_name)})
-        if not self._entries:
-            causes = "".join(f" {f.message}" for f in self.findings if f.severity == "error")
+            self.entries.update({id: {} for id in sorted(self._rows.by_name)})
+        if not self.entries:
+            causes = "".join(f" {f.message}" for f in self.findings if f.kind == "unreadable")
             raise DataError(f"{self.root} has no episode table and no readable rows.{causes}")
 
     def split(self, name: str) -> Sequence[EpisodeId]:
-        splits = self._info.get("splits")
+        splits = self.info.get("splits")
         splits = splits if isinstance(splits, dict) else {}
         # A lone split is everything. Its range is rarely updated when episodes are added.
         if len(splits) < 2 and name in ("train", *splits):
-            return list(self._entries)
+            return list(self.entries)
         if name not in splits:
             raise UsageError(f"{self.root}: {unknown('split', name, splits or ['train'])}")
         if not (bounds := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(splits[name]))):
@@ -219,7 +230,7 @@ class LeRobotReader(Reader):
                 f"{self.root / 'meta/info.json'}: the split {name!r} is {splits[name]!r}; "
                 "expected a range of episodes like '0:50'."
             )
-        return [id for id in self._entries if int(bounds[1]) <= id < int(bounds[2])]
+        return [id for id in self.entries if int(bounds[1]) <= id < int(bounds[2])]
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._rows.locate(episode)[0].keys
@@ -228,7 +239,7 @@ class LeRobotReader(Reader):
         return self._rows.locate(episode)[0].plain_keys
 
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        parts: list[object] = [self._shared_stamp, repr(self._entries[episode])]
+        parts: list[object] = [self._shared_stamp, repr(self.entries[episode])]
         with contextlib.suppress(DataError, OSError):  # a missing part changes the list too
             rows = self.table_path(episode) if self._rows.packed else self._rows.own_file(episode)
             parts.append(_size_and_time(rows))
@@ -262,20 +273,38 @@ class LeRobotReader(Reader):
             index = as_count(file.take("task_index", rows[row : row + 1])[0].as_py())
             if index in self._tasks:
                 return self._tasks[index]
-        listed = self._entries[episode].get("tasks") or [""]
+        listed = self.entries[episode].get("tasks") or [""]
         return str(listed[0] if isinstance(listed, list) else listed)
 
     def _camera(self, camera: str) -> _Videos:
         if camera not in self._videos:
-            text = self._info.get("video_path") or (V3_VIDEO if self._rows.packed else V2_VIDEO)
+            text = self.info.get("video_path") or (V3_VIDEO if self._rows.packed else V2_VIDEO)
             template = PathTemplate(self.root, str(text))
-            self._videos[camera] = _Videos(template, self._entries, self._chunk_size, camera)
+            self._videos[camera] = _Videos(template, self.entries, self._chunk_size, camera)
         return self._videos[camera]
+
+    def _families(self) -> list[_Files]:
+        videos = [key for key, feature in self.features.items() if feature.dtype == "video"]
+        return [self._rows, *map(self._camera, videos)]
+
+    def files(self) -> list[Path]:
+        """Every file of rows or video that fits a path template."""
+        found = (path for own in self._families() for _, path in own.template.find(own.camera))
+        return sorted(set(found))
+
+    def used_files(self) -> set[Path | None]:
+        """The files that the episodes are said to be in."""
+        used = {
+            own.declared(id) if own.packed else own.own_file(id)
+            for own in self._families()
+            for id in self.entries
+        }
+        return used | set(self.files()) if None in used else used  # with no table, any may be
 
     def has_files(self, camera: str) -> bool:
         if self._camera(camera).exist:
             return True
-        for id in list(self._entries)[:100]:
+        for id in list(self.entries)[:100]:
             with contextlib.suppress(DataError):
                 return self._has_images(id, camera)
         return self.features[camera].dtype == "image"

@@ -18,7 +18,7 @@ from ..data.reader import Feature, Finding, Slice
 from .parquet import reading_parquet
 
 # %% auto #0
-__all__ = ['as_number', 'as_count', 'parse_features', 'read_episodes', 'read_tasks', 'read_modality']
+__all__ = ['as_number', 'as_count', 'parse_features', 'episode_table_files', 'read_episodes', 'read_tasks', 'read_modality']
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #2bcee9db
 def as_number(value: object) -> float | None:
@@ -58,7 +58,13 @@ def parse_features(info: dict[str, Any]) -> dict[str, Feature]:
             sizes = entry["shape"] if isinstance(entry.get("shape"), list) else [entry.get("shape")]
             shape = tuple(size for size in map(as_count, sizes) if size is not None)
             dtype = str(entry.get("dtype", "")).strip().lower()
-            features[key] = Feature(dtype, shape, _names(entry.get("names")))
+            details = entry.get("info") or entry.get("video_info")
+            video = details if isinstance(details, dict) else {}
+            codec, fps = (
+                str(video.get("video.codec") or "").lower(),
+                as_number(video.get("video.fps")),
+            )
+            features[key] = Feature(dtype, shape, _names(entry.get("names")), codec, fps)
     return features
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #5260870a
@@ -68,7 +74,7 @@ _WANTED = re.compile(
 )
 
 
-def _table_files(meta: Path) -> list[Path]:
+def episode_table_files(meta: Path) -> list[Path]:
     parts = sorted((meta / "episodes").rglob("[!.]*.parquet"))
     single = [meta / "episodes.parquet", meta / "episodes.jsonl"]
     return parts or [path for path in single if path.exists()][:1]
@@ -86,7 +92,7 @@ def _table_rows(path: Path) -> list[dict[str, Any]]:
 def read_episodes(meta: Path, findings: list[Finding]) -> dict[int, dict[str, Any]]:
     """The episode table's rows by id, in ascending order; empty if there is no table."""
     episodes: dict[int, dict[str, Any]] = {}
-    for path in _table_files(meta):
+    for path in episode_table_files(meta):
         for number, row in enumerate(_table_rows(path), 1):
             id = as_count(row.get("episode_index"))
             if id is None:
@@ -99,7 +105,10 @@ def read_episodes(meta: Path, findings: list[Finding]) -> dict[int, dict[str, An
                     raise DataError(
                         f"{path} lists episode {id} twice, in different places. Remove one entry."
                     )
-                findings.append(Finding("warning", f"{path} lists episode {id} twice."))
+                message = f"The episode table lists episode {id} twice."
+                findings.append(
+                    Finding("warning", "duplicate", str(path), message, "Remove one entry.")
+                )
             episodes[id] = row
     return dict(sorted(episodes.items()))
 
@@ -141,6 +150,7 @@ def read_modality(meta: Path, findings: list[Finding]) -> tuple[dict[str, Slice]
             aliases[name] = aliases[f"video.{name}"] = key
     except (DataError, AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
-        findings.append(Finding("warning", f"{path} is ignored: {cause}"))
+        message = f"modality.json is ignored: {cause}"
+        findings.append(Finding("warning", "modality", str(path), message, "Correct the file."))
         return {}, {}
     return slices, aliases

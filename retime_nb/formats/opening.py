@@ -45,12 +45,14 @@ def open_dataset(
     split: str = "train",
     episodes: Iterable[EpisodeId] | None = None,
     exclude_episodes: Iterable[EpisodeId] | None = None,
+    state_keys: str | Iterable[str] | None = None,
 ) -> Dataset:
     """Open a LeRobot v2.0, v2.1 or v3.0 dataset in place. This reads metadata only.
 
     `name` keys the dataset in caches, and is the folder's name by default. `align` (`auto`,
     `index` or `time`) matches rows to video frames. `action_keys` are the columns or named slices
-    that are joined into `Episode.actions`. `fps` replaces the declared rate. `episodes` and
-    `exclude_episodes` take ids, and ranges like "5-9", within the `split`.
+    that are joined into `Episode.actions`, and `state_keys` those that samples and statistics
+    have as the state. `fps` replaces the declared rate. `episodes` and `exclude_episodes`
+    take ids, and ranges like "5-9", within the `split`.
     """
     return open_with(DatasetOptions.parse(locals()))

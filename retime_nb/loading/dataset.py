@@ -15,6 +15,7 @@ import torch.utils.data
 
 from ..data.errors import DataError, RetimeWarning, UsageError, listing
 from .samples import Sample, SampleMaker
+from ..sampling.normalizing import normalizers_of
 from ..sampling.plan import DrawPlan
 from ..sampling.recipe import Recipe, make_recipes
 
@@ -67,10 +68,13 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
 
     def __init__(self, plan: DrawPlan) -> None:
         self.plan = plan
-        recipes, entries = _stackable(make_recipes(plan.config), plan), plan.config.datasets
-        room = 2**26 // len(recipes)
+        self.recipes = _stackable(make_recipes(plan.config), plan)
+        self.normalizers = dict(zip(plan.names, normalizers_of(plan, self.recipes), strict=True))
         self._makers = [
-            SampleMaker(r, e.embodiment, room) for r, e in zip(recipes, entries, strict=True)
+            SampleMaker(recipe, entry.embodiment, self.normalizers[name], 2**26 // len(plan.names))
+            for name, recipe, entry in zip(
+                plan.names, self.recipes, plan.config.datasets, strict=True
+            )
         ]
 
     def __len__(self) -> int:

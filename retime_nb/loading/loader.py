@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from ..data.errors import RetimeError, UsageError, unknown
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, load_config
+from ..sampling.normalizing import write_statistics
 from ..sampling.plan import DrawPlan
 from ..sampling.run_files import write_run_files
 from ..sampling.state import restore_state, save_state
@@ -51,6 +52,7 @@ class _RankLoader(DataLoader[Any]):
 
     def __init__(self, dataset: DrawDataset, batches: _Batches, context: Any) -> None:
         self.plan, config = dataset.plan, dataset.plan.config
+        self.normalizers = dataset.normalizers  # by dataset name and key, for their inverses
         self._batches, self._under_accelerate = batches, False
         workers = config.num_workers
         super().__init__(
@@ -190,6 +192,7 @@ def build_dataloader(
     loader._handed_out = int(start_step) * run.gradient_accumulation_steps
     if run.output_dir and rank == 0:
         write_run_files(plan, Path(run.output_dir))
+        write_statistics(plan, loader.dataset.recipes, Path(run.output_dir))
     return loader
 
 # %% ../../nbs/loading/loader.ipynb #e791f8fe

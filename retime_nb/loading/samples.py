@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from PIL import Image
 from ..data.episode import Episode, Frame
 from ..data.reader import EpisodeId
 from ..sampling.recipe import Recipe
+from ..stats.normalizers import Normalizer
 
 # %% auto #0
 __all__ = ['Sample', 'SampleMaker']
@@ -30,14 +32,16 @@ class _Loaded:
 
 
 class _RecentEpisodes:
-    def __init__(self, recipe: Recipe, max_bytes: int) -> None:
-        self._recipe, self._free = recipe, max_bytes
+    def __init__(
+        self, recipe: Recipe, normalizers: Mapping[str, Normalizer], max_bytes: int
+    ) -> None:
+        self._recipe, self._normalizers, self._free = recipe, normalizers, max_bytes
         self._episodes: OrderedDict[EpisodeId, _Loaded] = OrderedDict()
 
     def __getitem__(self, id: EpisodeId) -> _Loaded:
         if id not in self._episodes:
             episode = self._recipe.dataset.episode(id)
-            columns = self._recipe.read(episode)
+            columns = self._recipe.read(episode, self._normalizers)
             frame_lists = 32 * len(episode) * len(episode.dataset.cameras)
             size = 4096 + frame_lists + sum(values.nbytes for values in columns.values())
             self._free -= size
@@ -60,9 +64,15 @@ def _tensor(values: Any) -> Any:
 class SampleMaker:
     """Makes the samples of one dataset."""
 
-    def __init__(self, recipe: Recipe, embodiment: str, max_bytes: int = 2**26) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        embodiment: str,
+        normalizers: Mapping[str, Normalizer],
+        max_bytes: int = 2**26,
+    ) -> None:
         self.recipe, self._embodiment = recipe, embodiment
-        self._recent = _RecentEpisodes(recipe, max_bytes)
+        self._recent = _RecentEpisodes(recipe, normalizers, max_bytes)
 
     def __call__(self, id: EpisodeId, frame: int) -> Sample:
         loaded = self._recent[id]

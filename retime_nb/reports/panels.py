@@ -21,9 +21,10 @@ from ..data.reader import EpisodeId
 from ..formats.opening import open_with
 from .plots import plot_cues, plot_scores
 from ..scoring.cache import ScoreCache
-from ..scoring.pipeline import checked_actions, fingerprint, is_black
+from ..scoring.pipeline import checked_actions, fingerprint
 from ..scoring.records import Record
 from ..scoring.summary import Summary
+from ..signals.images import is_black
 
 # %% auto #0
 __all__ = ['choose_episodes', 'Thumbnail', 'Panel', 'make_panels']

@@ -14,17 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Integers', 'true_ranges', 'Anchors']
+__all__ = ['Integers', 'Anchors']
 
 # %% ../../nbs/sampling/anchors.ipynb #81fe6f93
 Integers = NDArray[np.int64]
 
 
-def true_ranges(mask: NDArray[np.bool_]) -> Integers:
-    """The runs of True in a mask, as rows of start and stop."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-
-# %% ../../nbs/sampling/anchors.ipynb #df2479e4
 @dataclass(frozen=True, eq=False)
 class Anchors:
     """One dataset's anchors. An episode's `position` is its place in `ids`."""

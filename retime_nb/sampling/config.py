@@ -35,7 +35,6 @@ class DatasetConfig(DatasetOptions):
 
     weight: pydantic.NonNegativeFloat = 1.0
     embodiment: str = "new_embodiment"
-    state_keys: Names = None  # columns or named slices that are joined into the state
 
     def options(self) -> DatasetOptions:
         return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
@@ -64,7 +63,7 @@ class RunConfig(Options):
 
     image_size: tuple[_Side, _Side] | None = None
     image_dtype: Annotated[Literal["float32", "uint8"], AnyCase] = "float32"
-    normalize: dict[str, str] = pydantic.Field(default_factory=dict)
+    normalize: dict[str, str | None] = pydantic.Field(default_factory=dict)
     sample_format: Annotated[Literal["lerobot", "starvla"], AnyCase] = "lerobot"
 
     per_device_batch_size: _Positive = 16

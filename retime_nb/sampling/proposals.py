@@ -15,13 +15,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ..data.errors import DataError, RetimeError, listing
-from ..data.files import text_digest, write_json
+from ..data.files import text_digest, user_cache, write_json
 from ..data.reader import EpisodeId
 from ..formats.parquet import reading_parquet
 from .anchors import Anchors
 from .config import DatasetConfig, RunConfig
 from .manifest import Surveyed
-from .provision import user_cache
 from .remapping import Remap, Targets, targets
 from ..scoring.cache import ScoreCache
 from ..scoring.settings import Settings

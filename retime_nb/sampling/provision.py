@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..data.errors import DataError, RetimeError, RetimeWarning, listing
-from ..data.files import require_outside, text_digest
+from ..data.files import require_outside, text_digest, user_cache
 from ..data.options import differences
 from .config import RunConfig
 from retime_nb.sampling.manifest import (
@@ -26,15 +26,9 @@ from retime_nb.sampling.manifest import (
 )
 
 # %% auto #0
-__all__ = ['user_cache', 'provide_manifest']
+__all__ = ['provide_manifest']
 
-# %% ../../nbs/sampling/provision.ipynb #5e6d10dc
-def user_cache() -> Path:
-    """$RETIME_CACHE_DIR, or else the user's cache. Everything in it can be made again."""
-    common = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("RETIME_CACHE_DIR") or common / "retime")
-
-
+# %% ../../nbs/sampling/provision.ipynb #7639bf26
 def _file(path: str) -> Path:
     return Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
 

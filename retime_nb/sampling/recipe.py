@@ -5,29 +5,31 @@
 # %% ../../nbs/sampling/recipe.ipynb #2cccf00d
 from __future__ import annotations
 
-import contextlib
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from retime_nb.data.columns import (
+    BOOKKEEPING,
+    Column,
+    joined_column,
+    stored_columns,
+    with_action_and_state,
+)
 from ..data.dataset import Dataset, by_name
 from ..data.episode import Episode
-from ..data.errors import DataError, UsageError, unknown
+from ..data.errors import UsageError, unknown
 from ..data.windows import WindowRows, row_offsets
 from ..formats.opening import open_with
-from .config import DatasetConfig, RunConfig
+from .config import RunConfig
 
 # %% auto #0
-__all__ = ['BOOKKEEPING', 'Recipe', 'make_recipes']
+__all__ = ['Recipe', 'make_recipes']
 
-# %% ../../nbs/sampling/recipe.ipynb #64a87335
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-
-
+# %% ../../nbs/sampling/recipe.ipynb #373560d2
 def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
     rows, reader = np.arange(len(episode)), episode.dataset.reader
     if key == "timestamp":
@@ -54,29 +56,25 @@ class Recipe:
 
     dataset: Dataset
     config: RunConfig
-    columns: dict[str, tuple[str, ...]]  # a sample's key, and the keys that are joined into it
-    shapes: dict[str, tuple[int, ...]]  # of one row of each
+    stored: dict[str, Column]  # what the files have
+    columns: dict[str, Column]  # what a sample has
     deltas: dict[str, list[float]]  # by a sample's key or a camera's
-    offered: tuple[str, ...]  # the columns that it could have had
 
-    def read(self, episode: Episode) -> dict[str, NDArray[Any]]:
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: column.shape for key, column in self.columns.items()}
+
+    def read(
+        self, episode: Episode, normalizers: Mapping[str, Callable[[Any], Any]] | None = None
+    ) -> dict[str, NDArray[Any]]:
         """All rows of each column, as samples hold them."""
-        columns = {key: self.column(episode, key) for key in self.columns}
-        for key, values in columns.items():
-            if values.shape[1:] != self.shapes[key]:
-                raise DataError(
-                    f"{episode.place}: {key!r} has the shape {values.shape[1:]}; the other "
-                    f"episodes have {self.shapes[key]}."
-                )
+        floats, columns = "float16" if self.config.sample_format == "starvla" else "float32", {}
+        for key, column in self.columns.items():
+            values = _bookkeeping(episode, key) if key in BOOKKEEPING else column.read(episode)
+            if normalizers and key in normalizers:
+                values = normalizers[key](values).reshape(values.shape)
+            columns[key] = _cast(values, floats)
         return columns
-
-    def column(self, episode: Episode, key: str) -> NDArray[Any]:
-        sources, starvla = self.columns[key], self.config.sample_format == "starvla"
-        if key in BOOKKEEPING:
-            values = _bookkeeping(episode, key)
-        else:
-            values = episode.joined(sources) if starvla or sources != (key,) else episode[key]
-        return _cast(values, "float16" if starvla else "float32")
 
     def windows(self, episode: Episode, anchors: NDArray[np.intp]) -> dict[str, WindowRows]:
         """The rows of each window around some anchors."""
@@ -85,70 +83,34 @@ class Recipe:
             k: episode.window_rows(anchors, d, align, tolerance_s) for k, d in self.deltas.items()
         }
 
-# %% ../../nbs/sampling/recipe.ipynb #333aa39b
-def _usual_shapes(dataset: Dataset) -> dict[str, tuple[int, ...]]:
-    votes: Counter[tuple[tuple[str, tuple[int, ...]], ...]] = Counter()
-    problem = f"{dataset.name} has no episode with rows."
-    for episode in dataset:
-        try:
-            if len(episode):
-                keys = dataset.reader.plain_keys(episode.id)
-                votes[
-                    tuple((k, episode[k].shape[1:]) for k in sorted(keys) if k not in BOOKKEEPING)
-                ] += 1
-        except DataError as error:
-            problem = f"{dataset.name} has no readable episode. {error}"
-        if votes.total() == 9:
-            break
-    if not votes:
-        raise DataError(problem)
-    return dict(votes.most_common(1)[0][0])
-
-
-def _joined_width(dataset: Dataset, keys: Sequence[str], shapes: dict[str, tuple[int, ...]]) -> int:
-    slices = {name: s for name, s in dataset.reader.slices.items() if s.key in shapes}
-    for key in keys:
-        if key not in shapes and key not in slices:
-            raise UsageError(
-                f"{dataset.name}: {unknown('column or slice', key, [*shapes, *slices])}"
-            )
-    return sum(
-        int(np.prod(shapes[k])) if k in shapes else slices[k].end - slices[k].start for k in keys
-    )
-
-
-def _recipe(dataset: Dataset, entry: DatasetConfig, config: RunConfig) -> Recipe:
-    stored, starvla = _usual_shapes(dataset), config.sample_format == "starvla"
-    state = "state" if starvla else "observation.state"
-    joined = {state: entry.state_keys} if entry.state_keys else {}
-    # LeRobot's format can do without an action; a wrong choice of one is never passed over.
-    with contextlib.suppress(*[UsageError] * (not starvla and not entry.action_keys)):
-        joined["action"] = tuple(dataset.action_keys)
-    shapes = {} if starvla else stored | dict.fromkeys(BOOKKEEPING, ())
-    slices = [] if starvla else [k for k in config.delta_timestamps if k in dataset.reader.slices]
-    joined |= {key: (key,) for key in slices}
-    for key, sources in joined.items():
-        if sources != (key,) or key not in shapes:
-            shapes[key] = (_joined_width(dataset, sources, stored),)
-    offered = (*stored, *shapes)
-    shapes = {key: shape for key, shape in shapes.items() if key not in (config.exclude_keys or ())}
-    deltas = {k: d for k, d in config.delta_timestamps.items() if k in shapes}
-    deltas |= {
-        k: d for k, d in config.delta_timestamps.items() if k in dataset.cameras and not starvla
+# %% ../../nbs/sampling/recipe.ipynb #a4a61961
+def _recipe(dataset: Dataset, config: RunConfig) -> Recipe:
+    stored, starvla = stored_columns(dataset), config.sample_format == "starvla"
+    if starvla:
+        keys = {"action": dataset.action_keys, "state": dataset.options.state_keys}
+        columns = {key: joined_column(dataset, own, stored) for key, own in keys.items() if own}
+    else:
+        slices = [
+            k for k in config.delta_timestamps if k in dataset.reader.slices and k not in stored
+        ]
+        columns = with_action_and_state(dataset, stored) | {
+            k: Column((k,), ()) for k in BOOKKEEPING
+        }
+        columns |= {key: joined_column(dataset, [key], stored) for key in slices}
+    columns = {
+        key: columns[key] for key in sorted(columns) if key not in (config.exclude_keys or ())
     }
+    windowed = [*columns, *dataset.cameras * (not starvla)]
+    deltas = {key: own for key, own in config.delta_timestamps.items() if key in windowed}
     for offsets in deltas.values() if config.window_align == "index" else ():
         row_offsets(offsets, dataset.require_fps())
-    return Recipe(
-        dataset, config, {key: joined.get(key, (key,)) for key in shapes}, shapes, deltas, offered
-    )
+    return Recipe(dataset, config, stored, columns, deltas)
 
 
 def make_recipes(config: RunConfig) -> list[Recipe]:
     """Open a run's datasets, and give each its recipe. A window needs its key in at least one."""
     datasets = by_name([open_with(entry.options()) for entry in config.datasets]).values()
-    recipes = [
-        _recipe(d, entry, config) for d, entry in zip(datasets, config.datasets, strict=True)
-    ]
+    recipes = [_recipe(dataset, config) for dataset in datasets]
     cameras = [
         camera for d in datasets for camera in d.cameras if config.sample_format == "lerobot"
     ]
@@ -157,6 +119,8 @@ def make_recipes(config: RunConfig) -> list[Recipe]:
         if key not in known:
             raise UsageError(f"delta_timestamps: {unknown('key', key, known)}")
     for key in config.exclude_keys or ():
-        if key not in (offered := {key for recipe in recipes for key in recipe.offered}):
+        if key not in (
+            offered := {key for recipe in recipes for key in (*recipe.stored, *BOOKKEEPING)}
+        ):
             raise UsageError(f"exclude_keys: {unknown('column', key, sorted(offered))}")
     return recipes

@@ -68,7 +68,7 @@ def _survey_one(
 ) -> tuple[Surveyed, Changes]:
     dataset, changes = recipe.dataset, Changes(recipe.dataset.name)
     before = {id: at for at, id in enumerate(old.anchors.ids.tolist())} if old else {}
-    common = text_digest([recipe.columns, recipe.shapes, dataset.cameras, dataset.fps])
+    common = text_digest([repr(recipe.columns), dataset.cameras, dataset.fps])
     verdicts, stamps, fingerprints = [], [], []
     for episode in dataset:
         at = before.pop(episode.id, -1)
@@ -93,7 +93,7 @@ def _survey_one(
     return Surveyed(
         reading_settings(entry),
         stamp,
-        list(recipe.columns.get("action", ())),
+        list(recipe.columns["action"].sources) if "action" in recipe.columns else [],
         Anchors.from_ranges(ids, [v.length for v in verdicts], [v.ranges for v in verdicts]),
         tasks,
         np.array([place[verdict.task] for verdict in verdicts], np.int64),

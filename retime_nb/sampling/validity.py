@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from ..data.episode import Episode, Footage, digest
 from ..data.errors import DataError, UsageError
 from ..data.files import text_digest
-from .anchors import Integers, true_ranges
+from .anchors import Integers
 from .recipe import Recipe
+from ..signals.pauses import true_ranges
 
 # %% auto #0
 __all__ = ['Mask', 'Verdict', 'Inspection']

@@ -45,11 +45,9 @@ class Latest:
 
 def _logs(folder: Path, shard: Shard | None) -> Iterator[Path]:
     for path in sorted(folder.glob("shard_*")):
-        match = re.fullmatch(r"shard_(\d+)_of_(\d+)(.*)", path.name)
-        if match and match[3] in (RECORDS, FAILURES):
-            index, count = int(match[1]), int(match[2])
-            if shard is None or count != shard.count or index == shard.index:
-                yield path
+        match = re.fullmatch(r"shard_\d+_of_\d+(.*)", path.name)
+        if match and match[1] in (RECORDS, FAILURES) and (not shard or shard.may_be_in(path.name)):
+            yield path
 
 
 def _latest(line: Line, entry: Mapping[str, Any]) -> tuple[Key, Latest]:

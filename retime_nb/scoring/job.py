@@ -110,7 +110,7 @@ class Work:
             if dataset.action_keys and job.settings.vision:
                 self._require_camera(dataset)
             for finding in dataset.reader.findings:
-                if finding.severity == "error":
+                if finding.kind == "unreadable":
                     warnings.warn(f"{name}: {finding.message}", RetimeWarning, stacklevel=2)
             if stored and name in stored.datasets:
                 _refuse_namesake(dataset, stored.datasets[name].options)

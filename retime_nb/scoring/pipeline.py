@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -20,12 +19,14 @@ from ..data.errors import DataError, RetimeError
 from .cues import Cues, Floats, protected_frames, sampled_rows
 from .records import Failure, Key, Record
 from .settings import Settings
+from ..shards.threads import map_ahead
+from ..signals.images import is_black
 
 if TYPE_CHECKING:
     from retime_nb.scoring.encoder import Encoder
 
 # %% auto #0
-__all__ = ['Outcome', 'centre_square', 'is_black', 'checked_actions', 'fingerprint', 'Unchanged', 'score_episodes']
+__all__ = ['Outcome', 'centre_square', 'checked_actions', 'fingerprint', 'Unchanged', 'score_episodes']
 
 # %% ../../nbs/scoring/pipeline.ipynb #3d865621
 def centre_square(frame: Frame, side: int = 224) -> Frame:
@@ -34,11 +35,6 @@ def centre_square(frame: Frame, side: int = 224) -> Frame:
     resized = Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR)
     top, left = round((height - side) / 2), round((width - side) / 2)
     return np.asarray(resized.crop((left, top, left + side, top + side)))
-
-
-def is_black(frame: Frame) -> bool:
-    """Whether 99.9% of the values are under 16 of 255."""
-    return bool((frame[::2, ::2] >= 16).mean() < 0.001)
 
 # %% ../../nbs/scoring/pipeline.ipynb #ed01cdb6
 def checked_actions(episode: Episode) -> Floats:
@@ -115,19 +111,7 @@ def _record(read: _Read, features: list[Any], settings: Settings) -> Record:
         fingerprint=read.fingerprint,
     ).pruned(settings)
 
-# %% ../../nbs/scoring/pipeline.ipynb #5c621b10
-def _ahead(work: Callable[[Episode], Any], items: Iterable[Episode], threads: int) -> Iterator[Any]:
-    """`map(work, items)`, computed a little ahead in threads."""
-    with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[Any]] = deque()
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) > threads + 1:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-
-
+# %% ../../nbs/scoring/pipeline.ipynb #2f419598
 def score_episodes(
     episodes: Iterable[Episode],
     settings: Settings,
@@ -156,7 +140,7 @@ def score_episodes(
                 return
             waiting.popleft()
 
-    for item in _ahead(read, episodes, threads) if settings.vision else map(read, episodes):
+    for item in map_ahead(read, episodes, threads if settings.vision else 0):
         waiting.append(item)
         images.extend(item.images if isinstance(item, _Read) else ())
         yield from drain(flush=len(waiting) > 256)  # no record waits long for a full batch

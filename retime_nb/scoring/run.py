@@ -19,7 +19,7 @@ from .records import Failure
 from .settings import Settings
 from ..shards.assignment import Shard, shards_to_run
 from ..shards.local import run_locally
-from ..shards.runner import NotebookRun, job_notebook
+from ..shards.runner import job_notebook, shard_runs
 
 # %% auto #0
 __all__ = ['run_shards', 'failures_of', 'score']
@@ -38,15 +38,7 @@ def _parameters(work: Work) -> dict[str, Any]:
 
 def run_shards(work: Work, shards: Sequence[Shard]) -> None:
     """Run shards as notebooks, in parallel within this machine's cores and GPUs."""
-    template, shared = job_notebook("score_shard"), _parameters(work)
-    runs = [
-        NotebookRun(
-            template,
-            shared | {"shard_index": shard.index, "shard_count": shard.count},
-            work.folder / f"{shard.name}.ipynb",
-        )
-        for shard in shards
-    ]
+    runs = shard_runs(job_notebook("score_shard"), _parameters(work), shards, work.folder)
     total = len(work.assigned(shards[0] if len(shards) == 1 else Shard(0, 1)))
     run_locally(runs, total, "episode", work.gpus)
 

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass
 
 from ..data.errors import UsageError
@@ -44,6 +45,11 @@ class Shard:
     def name(self) -> str:
         """The stem of the shard's files."""
         return f"shard_{self.index:02d}_of_{self.count:02d}"
+
+    def may_be_in(self, name: str) -> bool:
+        """Whether the files of the shard `name` can hold our episodes. A sibling's cannot."""
+        index, count = (int(number) for number in re.findall(r"\d+", name)[:2])
+        return count != self.count or index == self.index
 
     def owns(self, name: str, episode: EpisodeId) -> bool:
         return shard_of(name, episode, self.count) == self.index

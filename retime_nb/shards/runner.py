@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -16,11 +16,12 @@ from typing import Any
 
 from ..data import errors
 from ..data.files import write_atomically
+from .assignment import Shard
 from .kernel import write_kernel_spec
 from .log import exclusive
 
 # %% auto #0
-__all__ = ['NotebookRun', 'job_notebook', 'Lifeline', 'run_notebook']
+__all__ = ['NotebookRun', 'job_notebook', 'shard_runs', 'Lifeline', 'run_notebook']
 
 # %% ../../nbs/shards/runner.ipynb #74d408cf
 @dataclass(frozen=True)
@@ -35,6 +36,20 @@ class NotebookRun:
 def job_notebook(name: str) -> Path:
     """A job notebook that ships with the package, such as `score_shard`."""
     return Path(str(files("retime_nb.jobs") / f"{name}.ipynb"))
+
+
+def shard_runs(
+    template: Path, parameters: Mapping[str, Any], shards: Sequence[Shard], folder: Path
+) -> list[NotebookRun]:
+    """A run per shard, whose record lies in `folder` under the shard's name."""
+    return [
+        NotebookRun(
+            template,
+            {**parameters, "shard_index": shard.index, "shard_count": shard.count},
+            folder / f"{shard.name}.ipynb",
+        )
+        for shard in shards
+    ]
 
 # %% ../../nbs/shards/runner.ipynb #3db491ae
 class Lifeline:

@@ -114,3 +114,14 @@ def test_conflicts_are_refused(demo, tmp_path):
     assert all(
         words in done.stderr for words in ("seed is 5", "batch_size is 9", "episodes differ")
     )
+
+
+def test_lerobot_reads_the_statistics_that_we_write(cr5_on_the_grid):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    stats = rt.compute_stats(cr5_on_the_grid)
+    assert len(rt.write_stats(stats)) == 2
+    theirs = LeRobotDataset("local/data", root=cr5_on_the_grid)
+    assert theirs[700]["episode_index"] == 3 and theirs.meta.stats.keys() == stats.keys()
+    for key, summary in stats.items():
+        assert all(np.array_equal(theirs.meta.stats[key][name], summary[name]) for name in summary)
