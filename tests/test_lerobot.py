@@ -84,7 +84,7 @@ def test_franka_needs_action_keys_and_keeps_its_pickles_as_bytes(real):
 def test_opening_reads_metadata_only(tmp_path, version, monkeypatch):
     root, opened, original = make_dataset(tmp_path, version=version), [], pq.ParquetFile
     monkeypatch.setattr(av, "open", None)
-    monkeypatch.setattr(pq, "ParquetFile", lambda path: opened.append(path) or original(path))
+    monkeypatch.setattr(pq, "ParquetFile", lambda p, **k: opened.append(p) or original(p, **k))
     dataset = rt.open_dataset(root)
     assert dataset.episode_ids == [0, 1, 2] and dataset.cameras == [CAMERA]
     assert all(path.is_relative_to(root / "meta") for path in opened)
@@ -236,6 +236,33 @@ def test_an_interrupted_recording_keeps_its_whole_files(tmp_path):
     (root / "data/chunk-000/file-001.parquet").write_text("PAR1 and no footer")
     with pytest.warns(rt.RetimeWarning, match="file-001.parquet"):
         assert len(rt.score(root, tmp_path / "cache", vision=False)) == 3
+
+
+@pytest.mark.parametrize("group", [3, 10, 1000])
+def test_one_episodes_odd_rows_stay_its_own(tmp_path, group):
+    root = make_dataset(tmp_path, (10,) * 9, "v3.0", camera=None)
+    changes = {
+        "action": lambda a: [*a[:65], [1.0], *a[66:]],
+        "task_index": lambda t: [*t[:-1], None],
+    }
+    edit_columns(root / PACKED_DATA, **changes)
+    write_table(root / PACKED_DATA, pq.read_table(root / PACKED_DATA), row_group_size=group)
+    for episode in rt.open_dataset(root, exclude_episodes=[6, 8]):
+        assert np.array_equal(episode.actions, actions_of(episode.id, 10))
+        assert episode["task_index"].dtype == np.int64
+    with pytest.raises(rt.DataError, match="from 1 to 7 values"):
+        _ = rt.open_dataset(root).episode(6).actions
+
+
+def test_a_damaged_row_group_fails_only_its_episode(tmp_path):
+    root = make_dataset(tmp_path, (17,) * 9, "v3.0", camera=None)
+    chunk = pq.ParquetFile(root / PACKED_DATA).metadata.row_group(5).column(0)
+    with (root / PACKED_DATA).open("r+b") as file:
+        file.seek(chunk.dictionary_page_offset)
+        file.write(b"\xff" * 30)
+    with pytest.warns(rt.RetimeWarning):
+        cache = rt.score(root, tmp_path.with_name("damage-cache"), vision=False)
+    assert [failure.episode for failure in cache.failures] == [5]
 
 
 def test_choosing_episodes(tmp_path):

@@ -112,8 +112,19 @@ class _Videos(_Files):
 
 # %% ../../nbs/formats/lerobot.ipynb #d589a585
 class _Rows(_Files):
+    _last: tuple[Any, RowFile, NDArray[np.intp]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
     def locate(self, id: Any) -> tuple[RowFile, NDArray[np.intp]]:
-        """The file that holds an episode, and its rows there."""
+        """The file that holds an episode, and its rows there. Each column asks this anew."""
+        last = self._last
+        if not (last and last[0] == id and last[1].is_current()):
+            last = self._last = (id, *self._find(id))
+        return last[1], last[2]
+
+    def _find(self, id: Any) -> tuple[RowFile, NDArray[np.intp]]:
         if not self.packed:
             own = open_rows(self.own_file(id))
             return own, np.arange(own.length)
@@ -270,7 +281,7 @@ class LeRobotReader(Reader):
     def task(self, episode: EpisodeId, row: int = 0) -> str:
         file, rows = self._rows.locate(episode)
         if "task_index" in file.keys and row < len(rows):
-            index = as_count(file.take("task_index", rows[row : row + 1])[0].as_py())
+            index = as_count(file.column("task_index", rows[row : row + 1]).tolist()[0])
             if index in self._tasks:
                 return self._tasks[index]
         listed = self.entries[episode].get("tasks") or [""]
@@ -321,7 +332,7 @@ class LeRobotReader(Reader):
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[bytes]:
         file, own = self._rows.locate(episode)
-        cells = file.take(camera, own[np.asarray(rows, np.intp)]).to_pylist()
+        cells = file.cells(camera, own[np.asarray(rows, np.intp)])
         return [self._image(cell) for cell in cells]
 
     def _image(self, cell: Any) -> bytes:

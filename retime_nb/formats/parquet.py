@@ -5,11 +5,13 @@
 # %% ../../nbs/formats/parquet.ipynb #adc5b2a0
 from __future__ import annotations
 
+import bisect
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,12 @@ from ..data.files import handle_key, unreadable
 # %% auto #0
 __all__ = ['to_numpy', 'reading_parquet', 'RowFile', 'open_rows']
 
-# %% ../../nbs/formats/parquet.ipynb #25feb85c
-def to_numpy(values: Any) -> NDArray[Any]:
+# %% ../../nbs/formats/parquet.ipynb #67dadd19
+def _whole(column: Any) -> Any:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def to_numpy(values: Any, allow_missing: bool = True) -> NDArray[Any]:
     """An Arrow array as a new (rows, ...) array. Raises ValueError for ragged lists."""
     shape = [len(values)]
     if isinstance(values, pa.ExtensionArray):
@@ -41,6 +47,8 @@ def to_numpy(values: Any) -> NDArray[Any]:
             raise ValueError(f"rows have from {widths.min()} to {widths.max()} values")
         shape.append(int(widths[0]) if widths.size else 0)
         values = values.flatten()
+    if values.null_count and not allow_missing:
+        raise ValueError("some values are missing")
     if pa.types.is_decimal(values.type):
         values = values.cast(pa.float64())
     return np.array(values.to_numpy(zero_copy_only=False)).reshape(shape)
@@ -64,14 +72,13 @@ class _Groups:
 
     def get(self, file: RowFile, group: int, key: str) -> Any:
         name = (file.identity, group, key)
-        if name in self.columns:
-            self.columns.move_to_end(name)
-            return self.columns[name]
-        column = self.columns[name] = file.read_group(group, key)
-        self.bytes += column.get_total_buffer_size()
-        while (self.bytes > self.max_bytes or len(self.columns) > 4096) and len(self.columns) > 1:
-            self.bytes -= self.columns.popitem(last=False)[1].get_total_buffer_size()
-        return column
+        if name not in self.columns:
+            self.columns[name] = file.read_group(group, key)
+            self.bytes += self.columns[name].nbytes
+        self.columns.move_to_end(name)
+        while (self.bytes > self.max_bytes or len(self.columns) > 8192) and len(self.columns) > 1:
+            self.bytes -= self.columns.popitem(last=False)[1].nbytes
+        return self.columns[name]
 
 
 _groups = _Groups(max_bytes=256 * 2**20)
@@ -82,13 +89,21 @@ class RowFile:
     """An open parquet file. Threads may share it."""
 
     def __init__(self, path: Path, identity: tuple[int, ...]) -> None:
-        self.path, self.identity = path, (path, identity)
-        self._file = pq.ParquetFile(path)
+        self.path, self.identity = path, (str(path), identity)
+        # Pre-buffering hands each read to a thread pool, which costs more than a small group does.
+        self._file = pq.ParquetFile(path, pre_buffer=False)
         self.keys: list[str] = self._file.schema_arrow.names
         footer = self._file.metadata
         sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-        self._starts = np.cumsum([0, *sizes])
-        self.length = int(self._starts[-1])
+        self._starts = [0, *accumulate(sizes)]
+        self.length: int = self._starts[-1]
+
+    def is_current(self) -> bool:
+        """Whether this is still the file on disk, and this process's own."""
+        try:
+            return handle_key(self.path) == self.identity[1]
+        except OSError:
+            return False
 
     @cached_property
     def plain_keys(self) -> list[str]:
@@ -113,30 +128,37 @@ class RowFile:
         return kind in (pa.binary(), pa.large_binary())
 
     def read_group(self, group: int, key: str) -> Any:
-        return self._file.read_row_group(group, [key], use_threads=False).column(key)
+        """A column of one row group: a NumPy array if it is regular, or else Arrow's."""
+        column = self._file.read_row_group(group, [key], use_threads=False)[0]
+        if key in self.plain_keys:
+            with suppress(ValueError):  # one odd row is for its own episode to report
+                return to_numpy(_whole(column), allow_missing=False)
+        return column
 
-    def take(self, key: str, rows: NDArray[np.intp]) -> Any:
-        """A column at ascending, distinct rows, as an Arrow array."""
+    def _pieces(self, key: str, rows: NDArray[np.intp]) -> Iterator[Any]:
+        """A column at ascending, distinct rows, by row group: NumPy arrays, or else Arrow's."""
         if self.keys.count(key) != 1:
             raise DataError(f"{self.path} has no column {key!r}. It has {listing(self.keys, 40)}.")
         if not rows.size:
-            return pa.array([], self._file.schema_arrow.field(key).type)
-        groups = np.searchsorted(self._starts, rows[[0, -1]], side="right") - 1
-        chunks = []
-        with _lock, reading_parquet(self.path):
-            for group in range(groups[0], groups[1] + 1):
-                low, high = np.searchsorted(rows, self._starts[group : group + 2])
-                if high > low:
-                    local = rows[low:high] - self._starts[group]
-                    column = _groups.get(self, group, key).slice(local[0], local[-1] - local[0] + 1)
-                    dense = len(column) == len(local)
-                    chunks += (column if dense else column.take(local - local[0])).chunks
-            return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+            yield pa.chunked_array([], self._file.schema_arrow.field(key).type)
+        while rows.size:
+            group = bisect.bisect_right(self._starts, int(rows[0])) - 1
+            count = rows.searchsorted(self._starts[group + 1])
+            local, rows = rows[:count] - self._starts[group], rows[count:]
+            with _lock, reading_parquet(self.path):
+                column = _groups.get(self, group, key)
+            yield column[local] if isinstance(column, np.ndarray) else column.take(local)
+
+    def cells(self, key: str, rows: NDArray[np.intp]) -> list[Any]:
+        """A column of images or other objects at ascending, distinct rows."""
+        return [cell for piece in self._pieces(key, rows) for cell in piece.to_pylist()]
 
     def column(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
-        """A column at ascending, distinct rows, as a NumPy array."""
+        """A column at ascending, distinct rows, as a new NumPy array."""
         try:
-            return to_numpy(self.take(key, rows))
+            pieces = self._pieces(key, rows)
+            arrays = [p if isinstance(p, np.ndarray) else to_numpy(_whole(p)) for p in pieces]
+            return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         except ValueError as error:
             raise DataError(
                 f"{self.path}: in the column {key!r}, {error}; expected one shape in all rows."
@@ -150,7 +172,7 @@ class RowFile:
         with _lock, reading_parquet(self.path):
             column = self._file.read(["episode_index"], use_threads=False).column(0)
         try:
-            ids = to_numpy(column.combine_chunks()).reshape(self.length)
+            ids = to_numpy(_whole(column)).reshape(self.length)
             starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
             runs: dict[int, list[range]] = {}
             for start, end in zip(starts, [*starts[1:], self.length], strict=True):
