@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +73,9 @@ class _Groups:
     def get(self, file: RowFile, group: int, key: str) -> Any:
         name = (file.identity, group, key)
         if name not in self.columns:
-            self.columns[name] = file.read_group(group, key)
-            self.bytes += self.columns[name].nbytes
+            for number, column in enumerate(file.read_from(group, key), group):
+                if self.columns.setdefault((file.identity, number, key), column) is column:
+                    self.bytes += column.nbytes
         self.columns.move_to_end(name)
         while (self.bytes > self.max_bytes or len(self.columns) > 8192) and len(self.columns) > 1:
             self.bytes -= self.columns.popitem(last=False)[1].nbytes
@@ -97,6 +98,7 @@ class RowFile:
         sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
         self._starts = [0, *accumulate(sizes)]
         self.length: int = self._starts[-1]
+        self._ahead: dict[str, tuple[int, int]] = {}  # per column: the next group, and how many
 
     def is_current(self) -> bool:
         """Whether this is still the file on disk, and this process's own."""
@@ -127,13 +129,23 @@ class RowFile:
             return bool(kind.get_field_index("bytes") >= 0)
         return kind in (pa.binary(), pa.large_binary())
 
-    def read_group(self, group: int, key: str) -> Any:
-        """A column of one row group: a NumPy array if it is regular, or else Arrow's."""
-        column = self._file.read_row_group(group, [key], use_threads=False)[0]
+    def read_from(self, group: int, key: str) -> list[Any]:
+        """A column of one row group, and of some more if groups are being read in order."""
+        expected, count = self._ahead.pop(key, (None, 1))
+        end = min(group + (count if group == expected else 1), len(self._starts) - 1)
+        try:
+            column = self._file.read_row_groups(range(group, end), [key], use_threads=False)[0]
+        except (OSError, pa.ArrowException):
+            if end == group + 1:
+                raise
+            return self.read_from(group, key)  # the damage may lie in a later group
+        small = column.nbytes < 2**20 and end - group < 64
+        self._ahead[key] = end, (end - group) * (2 if small else 1)
         if key in self.plain_keys:
             with suppress(ValueError):  # one odd row is for its own episode to report
-                return to_numpy(_whole(column), allow_missing=False)
-        return column
+                column = to_numpy(_whole(column), allow_missing=False)
+        borders = [start - self._starts[group] for start in self._starts[group : end + 1]]
+        return [column[start:stop] for start, stop in pairwise(borders)]
 
     def _pieces(self, key: str, rows: NDArray[np.intp]) -> Iterator[Any]:
         """A column at ascending, distinct rows, by row group: NumPy arrays, or else Arrow's."""
@@ -143,11 +155,14 @@ class RowFile:
             yield pa.chunked_array([], self._file.schema_arrow.field(key).type)
         while rows.size:
             group = bisect.bisect_right(self._starts, int(rows[0])) - 1
-            count = rows.searchsorted(self._starts[group + 1])
+            end = self._starts[group + 1]
+            count = len(rows) if rows[-1] < end else rows.searchsorted(end)
             local, rows = rows[:count] - self._starts[group], rows[count:]
             with _lock, reading_parquet(self.path):
                 column = _groups.get(self, group, key)
-            yield column[local] if isinstance(column, np.ndarray) else column.take(local)
+            yield (
+                column.take(local, axis=0) if isinstance(column, np.ndarray) else column.take(local)
+            )
 
     def cells(self, key: str, rows: NDArray[np.intp]) -> list[Any]:
         """A column of images or other objects at ascending, distinct rows."""
