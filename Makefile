@@ -11,7 +11,7 @@ install: $(VENV)/.installed
 $(VENV)/.installed: settings.ini setup.py pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	PYTHONWARNINGS=ignore $(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -45,6 +45,7 @@ docs: install
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the path." >&2; exit 1; }
 	$(BIN)/nbdev-docs
 	$(BIN)/nbdev-readme
+	sed -i -E 's#\]\((guides|benchmarks)/#](nbs/\1/#g' README.md  # the site's root is nbs/
 
 # One at a time, so that no benchmark slows another. They store their results in themselves.
 bench: install .venv-lerobot/.installed

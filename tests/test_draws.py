@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 
 import retime_nb as rt
 from retime_nb.sampling.anchors import Anchors
+from retime_nb.sampling.config import load_config
 from retime_nb.sampling.holdout import held_out
 from retime_nb.sampling.interleaving import interleave
 from retime_nb.sampling.randomness import hashed, permuted
@@ -293,6 +294,11 @@ def test_a_config_in_each_form(roots, tmp_path):
     )
     forms = [tmp_path / "run.yaml", outer.data, {"seed": np.int64(5), "datasets": roots[0]}]
     assert len({str(triples(rt.DrawPlan.from_config(form).draws(range(9)))) for form in forms}) == 1
+
+
+def test_a_config_with_a_long_list_of_episodes(tmp_path):
+    (tmp_path / "run.yaml").write_text(f"datasets: [{{path: a, episodes: {list(range(20_000))}}}]")
+    assert len(load_config(tmp_path / "run.yaml").datasets[0].episodes) == 20_000
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Statistics against NumPy over all rows, in memory and out of it."""
 
 import json
+from dataclasses import replace
 
 import av
 import numpy as np
@@ -27,6 +28,7 @@ from hypothesis.extra.numpy import arrays
 import retime_nb as rt
 from retime_nb.stats import measuring
 from retime_nb.stats.quantiles import Rows, exact_quantiles, weighted_quantiles
+from retime_nb.stats.results import dataset_stats
 from retime_nb.stats.stored import stored_episode_stats
 from retime_nb.stats.summaries import LEVELS, QUANTILES, is_binary, merged, table_of
 
@@ -116,16 +118,12 @@ def test_every_numeric_feature_of_the_real_datasets(real, name, monkeypatch):
 
 
 def test_rows_that_are_not_kept_in_memory_are_read_again(tmp_path):
-    root = make_dataset(tmp_path, version="v3.0", camera=None)
-    measurements = measuring.Measurements(plan := measuring.Plan.of(rt.open_dataset(root), "none"))
-    measurements._room = 5000
-    for episode in plan.dataset:
-        measurements.add(measuring.measure(plan, episode))
-    assert measurements._kept is None
-    assert np.array_equal(
-        np.hstack(list(measurements.blocks())),
-        np.hstack(list(measuring.measure_all(plan).blocks())),
-    )
+    dataset = rt.open_dataset(make_dataset(tmp_path, camera=None))
+    measured = measuring.measure_all(replace(measuring.Plan.of(dataset, "none"), keep_bytes=5000))
+    assert_summarizes(dataset_stats(measured)["action"], np.vstack([e.actions for e in dataset]))
+    write_table(data_file(tmp_path, 1), pa.table(rows_of(1, 9)))
+    with pytest.raises(rt.DataError, match="changed while it was read"):
+        dataset_stats(measured)
 
 
 def test_cameras(tmp_path):
@@ -352,6 +350,22 @@ def test_named_slices_are_normalized_where_they_land(real):
     ):
         with pytest.raises(rt.UsageError, match="Unknown"):
             rt.build_dataloader(run | {"normalize": wrong})
+
+
+def test_irregular_columns_stop_no_job(tmp_path):
+    root = make_dataset(tmp_path, (6, 6, 6), camera=None)
+    for id in range(3):
+        edit_columns(
+            data_file(root, id),
+            boxes=lambda _: [[1.0] * row for row in range(6)],
+            objects=lambda _, id=id: [[1.0] * (id + 1)] * 6,
+            speech=lambda _: [[{"text": "stop"}] * row for row in range(6)],
+        )
+    batch = next(iter(rt.build_dataloader({"datasets": [root], "num_workers": 0})))
+    for keys in (rt.compute_stats(root).keys(), batch.keys()):
+        assert "action" in keys and not {"boxes", "objects", "speech"} & keys
+    result = rt.check(root)
+    assert result.ok and [f.subject for f in result.findings if f.kind == "ragged"] == ["boxes"]
 
 
 def test_columns_of_matrices_and_booleans(tmp_path):

@@ -5,11 +5,12 @@
 # %% ../../nbs/checks/actions.ipynb #83166c2b
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 from ..data.dataset import Dataset, no_action
 from ..data.episode import Episode
-from ..data.errors import UsageError, listing
+from ..data.errors import RaggedError, UsageError, listing
 from ..data.reader import Finding
 from ..signals.grippers import named_grippers
 from ..stats.measuring import Plan
@@ -72,8 +73,11 @@ def check_pickles(episode: Episode) -> Iterator[Finding]:
         *reader.plain_keys(episode.id),
         *(k for k, f in reader.features.items() if f.is_camera),
     }
-    others = [key for key in reader.keys(episode.id) if key not in plain]
-    if keys := [key for key in others if any(map(is_pickle, episode[key].ravel()[:1]))]:
+    keys = []
+    for key in [key for key in reader.keys(episode.id) if key not in plain]:
+        with contextlib.suppress(RaggedError):
+            keys += [key] * any(map(is_pickle, episode[key].ravel()[:1]))
+    if keys:
         message = f"{len(keys)} binary columns hold pickles: {listing(keys, 3)}."
         remedy = "Unpickle them only if you trust their source. ReTime keeps them as bytes."
         yield Finding("note", "pickles", episode.place, message, remedy)

@@ -31,10 +31,11 @@ from retime_nb.checks.rows import (
 )
 from .statistics import check_constants, check_stored
 from .suspects import Behaviour, rank_suspects
+from ..data.columns import regular_columns
 from ..data.dataset import Dataset
 from ..data.episode import Episode
 from ..data.errors import DataError, RetimeError
-from ..data.reader import EpisodeId, Finding
+from ..data.reader import EpisodeId, Finding, Severity
 from ..formats.lerobot import LeRobotReader
 from ..formats.opening import open_dataset
 from ..shards.local import usable_cores
@@ -84,7 +85,11 @@ class _Tables:
             yield about(episode, "error", "empty", "", "The episode has no rows.", LEAVE_OUT)
             return
         reader = self.dataset.reader
-        columns = {key: episode[key] for key in reader.plain_keys(episode.id)}
+        columns = regular_columns(episode)
+        for key in [key for key in reader.plain_keys(episode.id) if key not in columns]:
+            message, remedy = f"The rows of {key!r} differ in shape.", "Pad them to one shape."
+            severity: Severity = "error" if key in ("action", "observation.state") else "warning"
+            yield about(episode, severity, "ragged", key, message, remedy)
         faults = list(check_values(episode, columns))
         yield from (*check_declarations(episode, columns), *faults)
         if "timestamp" in columns:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from .dataset import Dataset
 from .episode import Episode
-from .errors import DataError, UsageError, unknown
+from .errors import DataError, RaggedError, UsageError, unknown
 
 # %% auto #0
-__all__ = ['BOOKKEEPING', 'Column', 'stored_columns', 'origins', 'joined_column', 'with_action_and_state']
+__all__ = ['BOOKKEEPING', 'Column', 'regular_columns', 'stored_columns', 'origins', 'joined_column', 'with_action_and_state']
 
 # %% ../../nbs/data/columns.ipynb #7507ccd2
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
@@ -44,27 +44,38 @@ class Column:
         return values
 
 
-def _columns_of(episode: Episode) -> Iterable[Column]:
+def regular_columns(episode: Episode) -> dict[str, NDArray[Any]]:
+    """An episode's columns of numbers or text, but for those whose rows differ in shape."""
+    columns = {}
     for key in episode.dataset.reader.plain_keys(episode.id):
-        values = episode[key]
-        yield Column((key,), values.shape[1:], numeric=values.dtype.kind in "biuf")
+        with contextlib.suppress(RaggedError):
+            columns[key] = episode[key]
+    return columns
 
 
 def stored_columns(dataset: Dataset) -> dict[str, Column]:
-    """The columns of numbers or text that the dataset's episodes usually have."""
-    votes: Counter[tuple[Column, ...]] = Counter()
-    problem = f"{dataset.name} has no episode with rows."
+    """The regular columns that at least half of the first episodes have in one shape."""
+    votes: Counter[Column] = Counter()
+    voters, problem = 0, f"{dataset.name} has no episode with rows."
     for episode in dataset:
         try:
             if len(episode):
-                votes[tuple(_columns_of(episode))] += 1
+                own = regular_columns(episode).items()
+                votes.update(
+                    Column((k,), v.shape[1:], numeric=v.dtype.kind in "biuf") for k, v in own
+                )
+                voters += 1
         except DataError as error:
             problem = f"{dataset.name} has no readable episode. {error}"
-        if votes.total() == 9:
+        if voters == 9:
             break
-    if not votes:
+    if not voters:
         raise DataError(problem)
-    return {column.sources[0]: column for column in votes.most_common(1)[0][0]}
+    usual: dict[str, Column] = {}
+    for column, count in votes.items():
+        if 2 * count >= voters:
+            usual.setdefault(column.sources[0], column)
+    return usual
 
 # %% ../../nbs/data/columns.ipynb #36cc15a2
 def origins(
@@ -79,6 +90,11 @@ def origins(
         elif key in slices:
             part, width = slices[key], math.prod(stored[slices[key].key].shape)
             found += [(part.key, dim) for dim in range(part.start, min(part.end, width))]
+        elif key in dataset.features and not dataset.features[key].is_camera:
+            raise DataError(
+                f"{dataset.path}: the episodes do not have {key!r} as numbers of one shape. "
+                "`retime check` tells more."
+            )
         else:
             raise UsageError(
                 f"{dataset.name}: {unknown('column or slice', key, [*stored, *slices])}"
@@ -99,7 +115,6 @@ def with_action_and_state(dataset: Dataset, stored: Mapping[str, Column]) -> dic
     # A dataset may have no action. But a wrong choice of one is never passed over.
     with contextlib.suppress(*[UsageError] * (not dataset.options.action_keys)):
         keys["action"] = dataset.action_keys
-    joined = {
-        k: joined_column(dataset, own, stored) for k, own in keys.items() if own and own != [k]
-    }
+    wanted = {k: own for k, own in keys.items() if own and not (own == [k] and k in stored)}
+    joined = {key: joined_column(dataset, own, stored) for key, own in wanted.items()}
     return {**stored, **joined}

@@ -9,7 +9,7 @@ import difflib
 from collections.abc import Iterable
 
 # %% auto #0
-__all__ = ['RetimeError', 'DataError', 'UsageError', 'RetimeWarning', 'listing', 'unknown']
+__all__ = ['RetimeError', 'DataError', 'RaggedError', 'UsageError', 'RetimeWarning', 'listing', 'unknown']
 
 # %% ../../nbs/data/errors.ipynb #e8ad079a
 class RetimeError(Exception):
@@ -18,6 +18,10 @@ class RetimeError(Exception):
 
 class DataError(RetimeError):
     """A file is missing, damaged, or not what it has to be."""
+
+
+class RaggedError(DataError):
+    """A column's rows differ in shape, which is a fault only if a job needs that column."""
 
 
 class UsageError(RetimeError, ValueError):

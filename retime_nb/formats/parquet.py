@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, listing
+from ..data.errors import DataError, RaggedError, listing
 from ..data.files import handle_key, unreadable
 
 # %% auto #0
@@ -32,7 +32,7 @@ def _whole(column: Any) -> Any:
 
 
 def to_numpy(values: Any, allow_missing: bool = True) -> NDArray[Any]:
-    """An Arrow array as a new (rows, ...) array. Raises ValueError for ragged lists."""
+    """An Arrow array as (rows, ...), maybe read-only. Raises ValueError for ragged lists."""
     shape = [len(values)]
     if isinstance(values, pa.ExtensionArray):
         values = values.storage
@@ -51,7 +51,7 @@ def to_numpy(values: Any, allow_missing: bool = True) -> NDArray[Any]:
         raise ValueError("some values are missing")
     if pa.types.is_decimal(values.type):
         values = values.cast(pa.float64())
-    return np.array(values.to_numpy(zero_copy_only=False)).reshape(shape)
+    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
 
 # %% ../../nbs/formats/parquet.ipynb #9ccb0b85
 @contextmanager
@@ -134,7 +134,9 @@ class RowFile:
         expected, count = self._ahead.pop(key, (None, 1))
         end = min(group + (count if group == expected else 1), len(self._starts) - 1)
         try:
-            column = self._file.read_row_groups(range(group, end), [key], use_threads=False)[0]
+            # In batches, since decoding a large group at once takes several times its size.
+            batches = self._file.iter_batches(2**15, range(group, end), [key], use_threads=False)
+            column = pa.chunked_array([batch[0] for batch in batches])
         except (OSError, pa.ArrowException):
             if end == group + 1:
                 raise
@@ -172,10 +174,12 @@ class RowFile:
         """A column at ascending, distinct rows, as a new NumPy array."""
         try:
             pieces = self._pieces(key, rows)
-            arrays = [p if isinstance(p, np.ndarray) else to_numpy(_whole(p)) for p in pieces]
+            arrays = [
+                p if isinstance(p, np.ndarray) else to_numpy(_whole(p)).copy() for p in pieces
+            ]
             return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         except ValueError as error:
-            raise DataError(
+            raise RaggedError(
                 f"{self.path}: in the column {key!r}, {error}; expected one shape in all rows."
             ) from error
 

@@ -5,6 +5,7 @@
 # %% ../../nbs/sampling/config.ipynb #14b830b8
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -107,7 +108,13 @@ class RunConfig(Options):
             raise ValueError("pack_path must be null: this version has no frame packs")
         return self
 
-# %% ../../nbs/sampling/config.ipynb #4949ea56
+# %% ../../nbs/sampling/config.ipynb #289d7508
+# OmegaConf 2.4 refuses alias bombs, but its default would also refuse a long list of episodes.
+_LIMIT: dict[str, Any] = {
+    name: 10**6
+    for name in inspect.signature(OmegaConf.create).parameters
+    if name == "max_yaml_expanded_nodes"
+}
 ConfigLike = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -118,7 +125,7 @@ def load_config(config: ConfigLike) -> RunConfig:
         if isinstance(config, str | os.PathLike):
             source = str(path := Path(config).expanduser())
             with reading(path):
-                values = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
+                values = OmegaConf.create(path.read_text(encoding="utf-8-sig"), **_LIMIT)
         plain = (
             OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
         )

@@ -35,7 +35,7 @@ def _named_values(recipe: Recipe, name: str) -> set[tuple[str, int]]:
     ranged = re.fullmatch(r"(.+)\[(\d{0,9}):(\d{0,9})\]", name.replace(" ", ""))
     key = ranged[1] if ranged else name
     sources = recipe.columns[key].sources if key in recipe.columns else (key,)
-    with contextlib.suppress(UsageError):
+    with contextlib.suppress(UsageError, DataError):
         found = origins(recipe.dataset, sources, recipe.stored)
         start, stop = (
             (int(ranged[2] or 0), int(ranged[3] or len(found))) if ranged else (0, len(found))

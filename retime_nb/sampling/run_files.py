@@ -41,11 +41,15 @@ def write_run_files(plan: DrawPlan, folder: Path) -> None:
     """Write the manifest and the resolved config of a run."""
     require_outside(folder, [Path(entry.path) for entry in plan.config.datasets])
     write_manifest(folder / FILE_NAME, plan.manifest)
-    resolved = plan.config.model_dump(mode="json") | {
+    resolved: dict[str, Any] = plan.config.model_dump(mode="json") | {
         "expected_world_size": plan.world_size,
         "valid_anchor_manifest_path": str(folder / FILE_NAME),
         "valid_anchor_manifest_migration_path": None,
         "remap": plan.proposal.rule if plan.proposal else None,
     }
+    for entry in resolved["datasets"]:  # one line each, however many episodes
+        entry |= {
+            key: ",".join(entry[key]) for key in ("episodes", "exclude_episodes") if entry[key]
+        }
     text = yaml.dump(resolved, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     write_atomically(folder / CONFIG_NAME, text.encode())

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..data.dataset import Dataset, by_name
 from ..data.errors import UsageError
@@ -79,7 +79,9 @@ def by_embodiment(
 ) -> dict[str, list[Plan]]:
     groups: dict[str, list[Plan]] = {}
     for plan, embodiment in zip(plans, embodiments, strict=True):
-        groups.setdefault(embodiment, []).append(plan)
+        groups.setdefault(embodiment, []).append(
+            replace(plan, keep_bytes=plan.keep_bytes // len(plans))
+        )
     return {embodiment: alike(group, needed) for embodiment, group in groups.items()}
 
 

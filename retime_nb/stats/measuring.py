@@ -39,6 +39,7 @@ class Plan:
     columns: Mapping[str, Column]
     images: str = "none"
     finite_only: bool = False  # pass over rows with a NaN, instead of refusing them
+    keep_bytes: int = 192 * 2**20  # rows up to this size are read only once
 
     @classmethod
     def of(cls, dataset: Dataset, images: str) -> Plan:
@@ -118,8 +119,9 @@ class Measurements:
     def __post_init__(self) -> None:
         self.counts = np.zeros(len(self.plan.ids), np.int64)
         self.tables = np.zeros((len(self.plan.ids), TABLE_ROWS, self.plan.width))
-        self._kept: list[Floats] | None = []
-        self._room = 192 * 2**20
+        self._room, lengths = self.plan.keep_bytes, self.plan.dataset.reader.declared_lengths
+        declared = 8 * self.plan.width * sum(lengths[id] or 0 for id in self.plan.ids)
+        self._kept: list[Floats] | None = [] if declared <= self._room else None
 
     def add(self, measured: Measured) -> None:
         self.counts[len(self.pixels)], self.tables[len(self.pixels)] = (
