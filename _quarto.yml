@@ -8,7 +8,6 @@ format:
     theme: cosmo
     toc: true
     code-overflow: wrap
-  commonmark: default
 
 website:
   title: ReTime

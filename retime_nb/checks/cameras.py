@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .rows import LEAVE_OUT
-from ..data.episode import Footage, Frame
+from ..data.footage import Footage, Frame
 from ..data.reader import Finding, Severity
 from ..data.video import open_video
 from ..signals.images import is_black

@@ -14,6 +14,7 @@ from ..data.errors import DataError, listing
 from ..data.reader import EpisodeId, Finding
 from ..data.video import open_video
 from ..formats.lerobot import LeRobotReader
+from ..formats.lerobot_files import RECORD_AGAIN
 from ..formats.lerobot_meta import as_count, read_tasks
 from ..formats.parquet import open_rows
 
@@ -33,10 +34,6 @@ def check_totals(reader: LeRobotReader, rows: Mapping[EpisodeId, int]) -> Iterat
             yield Finding(
                 "warning", "count", place, f"{key} is {info[key]}, and there are {count}.", fix, key
             )
-    if reader.fps is None:
-        yield Finding(
-            "error", "fps", place, f"fps is {info.get('fps')!r}; expected a positive number.", fix
-        )
     splits = info.get("splits")
     for name, text in splits.items() if isinstance(splits, dict) else ():
         if (
@@ -100,10 +97,7 @@ def check_stray_files(reader: LeRobotReader) -> Iterator[Finding]:
         try:
             (open_rows if path.suffix == ".parquet" else open_video)(path)
         except DataError as error:
-            remedy = (
-                "If a recording was interrupted, record those episodes again and delete the file."
-            )
-            yield Finding("error", "unreadable", str(path), str(error), remedy, str(path))
+            yield Finding("error", "unreadable", str(path), str(error), RECORD_AGAIN, str(path))
         else:
             message = "No episode in the episode table uses this file, so it is ignored."
             yield Finding(

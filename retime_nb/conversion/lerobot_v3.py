@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from .encoding import Encoding, VideoWriter
 from ..data.errors import DataError, RetimeError
 from ..data.files import write_json
-from ..formats.lerobot import V3_DATA, V3_VIDEO
+from ..formats.lerobot_files import V3_DATA, V3_VIDEO
 from ..formats.parquet import to_numpy
 from ..stats.pixels import NO_PIXELS, Pixels
 from ..stats.summaries import Summary, summarize_rows

@@ -21,6 +21,34 @@ from .tables import Table
 # %% auto #0
 __all__ = ['Dataset', 'no_action', 'facts', 'overview', 'by_name']
 
+# %% ../../nbs/data/dataset.ipynb #54def056
+def _all_keys(dataset: Dataset) -> list[str]:
+    """Columns and slices. The first readable file outranks the metadata."""
+    keys: Sequence[str] = list(dataset.features)
+    for id in dataset.episode_ids[:100]:
+        with contextlib.suppress(DataError):
+            if stored := dataset.reader.keys(id):
+                keys = stored
+                break
+    slices = [name for name, part in dataset.reader.slices.items() if part.key in keys]
+    return [key for key in dict.fromkeys([*keys, *slices]) if key not in dataset._declared_cameras]
+
+
+def _action_keys(dataset: Dataset) -> list[str]:
+    if chosen := dataset.options.action_keys:
+        for key in chosen:
+            if key not in dataset.features and key not in (known := _all_keys(dataset)):
+                raise UsageError(f"{dataset.name}: {unknown('action key', key, known)}")
+        return list(chosen)
+    keys = _all_keys(dataset)
+    if default := [key for key in keys if key.lower() in ("action", "actions")]:
+        return [min(default, key=lambda key: (key.lower(), not key.islower()))]
+    candidates = [key for key in keys if "action" in key.lower()] or keys
+    raise UsageError(
+        f"{dataset.name} has no column `action` or `actions`. Name the columns to join with "
+        f"--action-keys A,B (in Python, action_keys=). Candidates: {listing(candidates, 40)}."
+    )
+
 # %% ../../nbs/data/dataset.ipynb #88d29e70
 class Dataset:
     """The chosen episodes of one source. Iterating gives each `Episode` in order."""
@@ -80,30 +108,7 @@ class Dataset:
     @cached_property
     def action_keys(self) -> list[str]:
         """The columns or slices that make up an action; by default `action` or `actions`."""
-        if chosen := self.options.action_keys:
-            for key in chosen:
-                if key not in self.features and key not in (known := self._all_keys()):
-                    raise UsageError(f"{self.name}: {unknown('action key', key, known)}")
-            return list(chosen)
-        keys = self._all_keys()
-        if default := [key for key in keys if key.lower() in ("action", "actions")]:
-            return [min(default, key=lambda key: (key.lower(), not key.islower()))]
-        candidates = [key for key in keys if "action" in key.lower()] or keys
-        raise UsageError(
-            f"{self.name} has no column `action` or `actions`. Name the columns to join with "
-            f"--action-keys A,B (in Python, action_keys=). Candidates: {listing(candidates, 40)}."
-        )
-
-    def _all_keys(self) -> list[str]:
-        """Columns and slices. The first readable file outranks the metadata."""
-        keys: Sequence[str] = list(self.features)
-        for id in self.episode_ids[:100]:
-            with contextlib.suppress(DataError):
-                if stored := self.reader.keys(id):
-                    keys = stored
-                    break
-        slices = [name for name, part in self.reader.slices.items() if part.key in keys]
-        return [key for key in dict.fromkeys([*keys, *slices]) if key not in self._declared_cameras]
+        return _action_keys(self)
 
     def dimension_names(self, key: str) -> list[str]:
         """A name for each declared value of a column or slice, from all that metadata offers."""

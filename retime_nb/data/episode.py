@@ -6,94 +6,68 @@
 from __future__ import annotations
 
 import hashlib
-import io
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image
 
-from .alignment import nearest
 from .errors import DataError, UsageError, unknown
+from .footage import Footage, Frame
 from .reader import EpisodeId
 from .tables import Table
-from .video import FrameIndex, VideoSpan, open_video
+from .video import VideoSpan
 from .windows import SynchronizationError, WindowRows, by_index, by_time, row_offsets
 
 if TYPE_CHECKING:
     from retime_nb.data.dataset import Dataset
 
 # %% auto #0
-__all__ = ['Frame', 'Footage', 'Episode', 'digest']
+__all__ = ['Episode', 'digest']
 
-# %% ../../nbs/data/episode.ipynb #fc70418e
-Frame = NDArray[np.uint8]
+# %% ../../nbs/data/episode.ipynb #197df2d9
+def _as_matrix(values: NDArray[Any]) -> NDArray[Any]:
+    return values.reshape(len(values), int(np.prod(values.shape[1:])))
 
 
-class Footage:
-    """One camera during one episode."""
+def _slice(episode: Episode, key: str) -> NDArray[Any]:
+    reader = episode.dataset.reader
+    part = reader.slices[key]
+    values = _as_matrix(reader.column(episode.id, part.key))
+    if part.end > values.shape[1]:
+        raise DataError(
+            f"{episode.place}: {part.key!r} has {values.shape[1]} values, but the slice {key!r} "
+            f"ends at {part.end}. Correct meta/modality.json."
+        )
+    return values[:, part.start : part.end]
 
-    def __init__(self, episode: Episode, camera: str) -> None:
-        self.episode, self.camera = episode, camera
-        self.span = episode.dataset.reader.video_span(episode.id, camera)
-
-    @cached_property
-    def index(self) -> FrameIndex:
-        assert self.span is not None
-        return open_video(self.span.path).index(self.span)
-
-    @cached_property
-    def by_index(self) -> bool:
-        """Whether row i is frame i."""
-        align = self.episode.dataset.options.align
-        if self.span is None or align == "index":
-            return True
-        return align == "auto" and len(self.index.times) == len(self.episode)
-
-    def numbers(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
-        """The frame that each row shows, counted from the episode's first frame."""
-        if self.span is None:
-            return rows
-        times = self.index.times
-        found = f"{self.span.path} has {len(times)} frames for episode {self.episode.id}"
-        if self.by_index:
-            if rows.size and rows.max() >= len(times):
-                raise DataError(f"{found}; row {rows.max()} has none. Use --align time.")
-            return rows
-        stamps = self.episode.timestamps
-        if not np.isfinite(stamps).all() or stamps.min() > times[-1] + 1:
-            raise DataError(
-                f"{found}, from 0 to {times[-1]:g} s, but its timestamps run from {stamps.min():g} "
-                f"to {stamps.max():g}; expected seconds since the episode's start. "
-                "Correct them, or use --align index."
+# %% ../../nbs/data/episode.ipynb #a250ba78
+def _window(
+    episode: Episode,
+    frame: int,
+    delta_timestamps: Mapping[str, Sequence[float]],
+    window_align: str,
+    tolerance_s: float,
+) -> dict[str, NDArray[Any]]:
+    if not 0 <= frame < len(episode):
+        raise UsageError(f"Episode {episode.id} has the rows 0 to {len(episode) - 1}; got {frame}.")
+    sample: dict[str, NDArray[Any]] = {}
+    for key, deltas in delta_timestamps.items():
+        window = episode.window_rows(np.array([frame]), deltas, window_align, tolerance_s)
+        if window.out_of_sync.any():
+            raise SynchronizationError(
+                f"{episode.place}: for {key!r} there is no row within {tolerance_s:g} s of "
+                f"{deltas[int(window.out_of_sync.argmax())]:+g} s from frame {frame}. "
+                "Raise tolerance_s, or align windows by index."
             )
-        return nearest(times, stamps[rows])
-
-    def decode(self, numbers: Sequence[int]) -> Iterator[Frame]:
-        """RGB images of ascending, distinct frame numbers."""
-        if self.span is not None:
-            yield from open_video(self.span.path).decode(self.index, numbers)
-            return
-        for row, encoded in zip(numbers, self.images(numbers), strict=True):
-            try:
-                yield np.asarray(Image.open(io.BytesIO(encoded)).convert("RGB"))
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise DataError(
-                    f"{self.episode.place}: row {row} of {self.camera!r} is not a readable image. "
-                    "Repair or restore the file."
-                ) from error
-
-    def images(self, rows: Sequence[int]) -> list[bytes]:
-        return self.episode.dataset.reader.images(self.episode.id, self.camera, rows)
-
-    def signature(self) -> NDArray[np.int64]:
-        """A number per stored frame that survives repacking: packet sizes, or image checksums."""
-        if self.span is not None:
-            return self.index.sizes
-        return np.array(list(map(zlib.crc32, self.images(range(len(self.episode))))), np.int64)
+        rows, feature = window.rows[0], episode.dataset.features.get(key)
+        if feature and feature.is_camera:
+            sample[key] = episode.frames(key, rows)
+        else:
+            sample[key] = (episode.actions if key == "action" else episode[key])[rows]
+        sample[f"{key}_is_pad"] = window.is_pad[0]
+    return sample
 
 # %% ../../nbs/data/episode.ipynb #e90494e4
 class Episode:
@@ -127,14 +101,7 @@ class Episode:
             return self.frames(key, np.arange(len(self)))
         if key not in reader.slices or key in reader.keys(self.id):
             return reader.column(self.id, key)
-        part = reader.slices[key]
-        values = _as_matrix(reader.column(self.id, part.key))
-        if part.end > values.shape[1]:
-            raise DataError(
-                f"{self.place}: {part.key!r} has {values.shape[1]} values, but the slice {key!r} "
-                f"ends at {part.end}. Correct meta/modality.json."
-            )
-        return values[:, part.start : part.end]
+        return _slice(self, key)
 
     @cached_property
     def timestamps(self) -> NDArray[np.float64]:
@@ -203,24 +170,7 @@ class Episode:
         tolerance_s: float = 0.04,
     ) -> dict[str, NDArray[Any]]:
         """Each key's values at offsets in seconds from `frame`, with a mask `<key>_is_pad`."""
-        if not 0 <= frame < len(self):
-            raise UsageError(f"Episode {self.id} has the rows 0 to {len(self) - 1}; got {frame}.")
-        sample: dict[str, NDArray[Any]] = {}
-        for key, deltas in delta_timestamps.items():
-            window = self.window_rows(np.array([frame]), deltas, window_align, tolerance_s)
-            if window.out_of_sync.any():
-                raise SynchronizationError(
-                    f"{self.place}: for {key!r} there is no row within {tolerance_s:g} s of "
-                    f"{deltas[int(window.out_of_sync.argmax())]:+g} s from frame {frame}. "
-                    "Raise tolerance_s, or align windows by index."
-                )
-            rows, feature = window.rows[0], self.dataset.features.get(key)
-            if feature and feature.is_camera:
-                sample[key] = self.frames(key, rows)
-            else:
-                sample[key] = (self.actions if key == "action" else self[key])[rows]
-            sample[f"{key}_is_pad"] = window.is_pad[0]
-        return sample
+        return _window(self, frame, delta_timestamps, window_align, tolerance_s)
 
     def describe(self) -> Table:
         rows: list[list[object]] = [["task", self.task], ["frames", len(self)]]
@@ -231,10 +181,6 @@ class Episode:
 
     def _repr_html_(self) -> str:
         return self.describe()._repr_html_()
-
-
-def _as_matrix(values: NDArray[Any]) -> NDArray[Any]:
-    return values.reshape(len(values), int(np.prod(values.shape[1:])))
 
 # %% ../../nbs/data/episode.ipynb #46fcab44
 def digest(*arrays: ArrayLike) -> str:

@@ -52,6 +52,12 @@ def pixel_converter(format: str) -> Callable[[av.VideoFrame], av.VideoFrame]:
     single: dict[str, Any] = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
     return partial(convert, format=format, **single)
 
+# %% ../../nbs/data/video.ipynb #e8f2cd7f
+def _run_to(frames: Iterator[Any], pts: int) -> Any:
+    """The frame with this stamp; None if the decoder skips it or calls it corrupt."""
+    frame = next((frame for frame in frames if frame.pts >= pts), None)
+    return frame if frame is not None and frame.pts == pts and not frame.is_corrupt else None
+
 # %% ../../nbs/data/video.ipynb #4eff80ce
 class VideoFile:
     """An open video. Threads may share it; they take turns."""
@@ -143,8 +149,11 @@ class VideoFile:
                 pts, keyframe = int(index.pts[number]), int(index.keyframes[number])
                 if keyframe not in fed:  # else the decoder is already on its way there
                     frames = self._frames_from(keyframe, fed)
-                frame = next((frame for frame in frames if frame.pts >= pts), None)
-                if frame is None or frame.pts != pts or frame.is_corrupt:
+                if (frame := _run_to(frames, pts)) is None and keyframe > self._origin:
+                    # Older FFmpeg withholds a file's last frames after a seek into an open GOP.
+                    earlier = next(self._packets_from(keyframe - math.ceil(self._period))).pts
+                    frame = _run_to(frames := self._frames_from(earlier, fed), pts)
+                if frame is None:
                     seconds = (pts - self._origin) * self._tick
                     raise unreadable(self.path, "a video", f"damaged frame at {seconds:.2f} s")
                 yield np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)

@@ -5,9 +5,7 @@
 # %% ../../nbs/formats/lerobot.ipynb #2b4c8911
 from __future__ import annotations
 
-import bisect
 import contextlib
-import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,6 +19,16 @@ from ..data.errors import DataError, UsageError, unknown
 from ..data.files import inside, read_json, text_digest, unreadable
 from ..data.reader import EpisodeId, Finding, Reader
 from ..data.video import VideoSpan
+from retime_nb.formats.lerobot_files import (
+    V2_DATA,
+    V2_VIDEO,
+    V3_DATA,
+    V3_VIDEO,
+    Entries,
+    FileFamily,
+    RowFiles,
+    VideoFiles,
+)
 from retime_nb.formats.lerobot_meta import (
     as_count,
     as_number,
@@ -29,148 +37,56 @@ from retime_nb.formats.lerobot_meta import (
     read_modality,
     read_tasks,
 )
-from .parquet import RowFile, open_rows
 from .templates import PathTemplate
 
 # %% auto #0
-__all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'Entries', 'LeRobotReader']
+__all__ = ['LeRobotReader']
 
-# %% ../../nbs/formats/lerobot.ipynb #c5c28dfb
-V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
-V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
-V3_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-V3_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+# %% ../../nbs/formats/lerobot.ipynb #ea5838e5
+def _discover_episodes(rows: RowFiles, findings: list[Finding]) -> Entries:
+    root = rows.template.root
+    entries: Entries
+    message = "There is no episode table; the episodes are those in the data files."
+    remedy = "Restore it. LeRobot cannot open the dataset, and packed videos cannot be used."
+    findings.append(Finding("error", "no_episode_table", str(root / "meta"), message, remedy))
+    if rows.packed:
+        _, lengths, unreadable_files = rows.by_content
+        entries = {id: {"length": lengths[id]} for id in sorted(lengths)}
+        findings += unreadable_files
+    else:
+        entries = {id: {} for id in sorted(rows.by_name)}
+    if not entries:
+        causes = "".join(f" {f.message}" for f in findings if f.kind == "unreadable")
+        raise DataError(f"{root} has no episode table and no readable rows.{causes}")
+    return entries
 
-_RECORD_AGAIN = "If a recording was interrupted, record those episodes again and delete the file."
-Entries = dict[Any, dict[str, Any]]  # the episode table's rows by id
+# %% ../../nbs/formats/lerobot.ipynb #aa62ab16
+def _split(root: Path, splits: object, ids: list[int], name: str) -> list[int]:
+    splits = splits if isinstance(splits, dict) else {}
+    # A lone split is everything. Its range is rarely updated when episodes are added.
+    if len(splits) < 2 and name in ("train", *splits):
+        return ids
+    if name not in splits:
+        raise UsageError(f"{root}: {unknown('split', name, splits or ['train'])}")
+    if not (bounds := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(splits[name]))):
+        raise DataError(
+            f"{root / 'meta/info.json'}: the split {name!r} is {splits[name]!r}; "
+            "expected a range of episodes like '0:50'."
+        )
+    return [id for id in ids if int(bounds[1]) <= id < int(bounds[2])]
 
-# %% ../../nbs/formats/lerobot.ipynb #4142aef9
-class _Files:
-    def __init__(self, template: PathTemplate, entries: Entries, chunk_size: int, camera: str = ""):
-        self.template, self.entries, self.chunk_size = template, entries, chunk_size
-        self.camera = camera
-        self.prefix = f"videos/{camera}/" if camera else "data/"
-        self.packed = "episode" not in template.roles
 
-    def declared(self, id: Any) -> Path | None:
-        """Where the metadata puts an episode; None if it does not say."""
-        entry = self.entries[id]
-        chunk = as_count(entry.get(self.prefix + "chunk_index"))
-        file = as_count(entry.get(self.prefix + "file_index"))
-        if file is None and self.packed and "file" in self.template.roles:
-            return None
-        chunk = id // self.chunk_size if chunk is None else chunk
-        return self.template.fill(chunk=chunk, file=file or 0, episode=id, camera=self.camera)
-
-    def own_file(self, id: Any) -> Path:
-        """The file of an episode that has one to itself."""
-        path = self.declared(id)
-        assert path is not None
-        return path if path.exists() else self.by_name.get(id, path)
-
-    @cached_property
-    def by_name(self) -> dict[int, Path]:
-        found = sorted(self.template.find(self.camera), key=lambda item: item[1])
-        return {numbers["episode"]: path for numbers, path in found}
-
-    @cached_property
-    def exist(self) -> bool:
-        return any(self.template.find(self.camera))
-
-    def numbers(self, id: Any) -> tuple[int | None, ...]:
-        entry = self.entries[id]
-        return tuple(as_count(entry.get(self.prefix + k)) for k in ("chunk_index", "file_index"))
-
-# %% ../../nbs/formats/lerobot.ipynb #b631a422
-class _Videos(_Files):
-    def span(self, id: Any) -> VideoSpan:
-        if not self.packed:
-            return VideoSpan(self.own_file(id))
-        path, start = self.declared(id), self._seconds(id, "from")
-        if path is None or start is None:
-            raise DataError(
-                f"{self.template.root / 'meta/episodes'} does not say where episode {id} lies in "
-                f"the videos; expected {self.prefix}file_index and from_timestamp. Restore the "
-                "episode table, or work without this camera."
-            )
-        starts = self._starts[self.numbers(id)]
-        following = bisect.bisect_right(starts, start)
-        end = self._seconds(id, "to") or math.inf
-        return VideoSpan(path, start, min([end, *starts[following : following + 1]]))
-
-    def _seconds(self, id: Any, end: str) -> float | None:
-        return as_number(self.entries[id].get(f"{self.prefix}{end}_timestamp"))
-
-    @cached_property
-    def _starts(self) -> dict[tuple[int | None, ...], list[float]]:
-        """When each episode of each file begins, in ascending order."""
-        starts: dict[tuple[int | None, ...], list[float]] = {}
-        for id in self.entries:
-            if (start := self._seconds(id, "from")) is not None:
-                bisect.insort(starts.setdefault(self.numbers(id), []), start)
-        return starts
-
-# %% ../../nbs/formats/lerobot.ipynb #d589a585
-class _Rows(_Files):
-    _last: tuple[Any, RowFile, NDArray[np.intp]] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
-
-    def locate(self, id: Any) -> tuple[RowFile, NDArray[np.intp]]:
-        """The file that holds an episode, and its rows there. Each column asks this anew."""
-        last = self._last
-        if not (last and last[0] == id and last[1].is_current()):
-            last = self._last = (id, *self._find(id))
-        return last[1], last[2]
-
-    def _find(self, id: Any) -> tuple[RowFile, NDArray[np.intp]]:
-        if not self.packed:
-            own = open_rows(self.own_file(id))
-            return own, np.arange(own.length)
-        path = self.declared(id)
-        file = open_rows(path) if path and path.exists() else None
-        if file and "episode_index" not in file.keys:
-            return file, self._by_offset(id, file)
-        if not (file and id in file.episodes):
-            path = self.by_content[0].get(id, path)
-            if path is None:
-                raise DataError(f"No file in {self.template.root} has rows of episode {id}.")
-            file = open_rows(path)
-        runs = file.episodes.get(id, [range(0)])
-        return file, np.concatenate([np.arange(run.start, run.stop) for run in runs])
-
-    @cached_property
-    def by_content(self) -> tuple[dict[int, Path], dict[int, int], list[Finding]]:
-        """Each episode's file and length, from the files themselves, and the unreadable files."""
-        paths, lengths, findings = {}, {}, []
-        for path in sorted(path for _, path in self.template.find()):
-            try:
-                for id, runs in open_rows(path).episodes.items():
-                    paths[id], lengths[id] = path, sum(map(len, runs))
-            except DataError as error:
-                findings.append(
-                    Finding("error", "unreadable", str(path), str(error), _RECORD_AGAIN, str(path))
-                )
-        return paths, lengths, findings
-
-    def _by_offset(self, id: Any, file: RowFile) -> NDArray[np.intp]:
-        start, end = (as_count(self.entries[id].get(f"dataset_{k}_index")) for k in ("from", "to"))
-        first = self._first_rows[self.numbers(id)]
-        if start is None or end is None or end - first > file.length:
-            raise DataError(
-                f"{file.path} has {file.length} rows and no episode_index, and the episode table "
-                f"puts episode {id} at the rows {start} to {end}. Correct the table."
-            )
-        return np.arange(start - first, end - first)
-
-    @cached_property
-    def _first_rows(self) -> dict[tuple[int | None, ...], int]:
-        first: dict[tuple[int | None, ...], int] = {}
-        for id, entry in self.entries.items():
-            start = as_count(entry.get("dataset_from_index")) or 0
-            first[self.numbers(id)] = min(start, first.get(self.numbers(id), start))
-        return first
+def _image(root: Path, cell: Any) -> bytes:
+    """An image cell holds the encoded image, or else the path of a file that does."""
+    if not isinstance(cell, dict):
+        return bytes(cell or b"")
+    if cell.get("bytes") or not cell.get("path"):
+        return bytes(cell.get("bytes") or b"")
+    path = inside(root, cell["path"])
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, "an image", error.strerror) from error
 
 # %% ../../nbs/formats/lerobot.ipynb #fc88f31d
 def _size_and_time(path: Path) -> tuple[str, int, int]:
@@ -192,15 +108,19 @@ class LeRobotReader(Reader):
             )
         self.format = f"LeRobot v{version}" if version else "LeRobot"
         self.fps = as_number(info.get("fps")) or None
+        if self.fps is None:
+            message = f"fps is {info.get('fps')!r}; expected a positive number."
+            place, remedy = str(root / "meta/info.json"), "Correct it there, or give --fps."
+            self.findings.append(Finding("error", "fps", place, message, remedy))
         self.features = parse_features(info)
         self.slices, self.camera_aliases = read_modality(root / "meta", self.findings)
         self.entries: Entries = read_episodes(root / "meta", self.findings)
         self._chunk_size = as_count(info.get("chunks_size")) or 1000
         data = str(info.get("data_path") or (V3_DATA if version[:1] == "3" else V2_DATA))
-        self._rows = _Rows(PathTemplate(root, data), self.entries, self._chunk_size)
-        self._videos: dict[str, _Videos] = {}
+        self._rows = RowFiles(PathTemplate(root, data), self.entries, self._chunk_size)
+        self._videos: dict[str, VideoFiles] = {}
         if not self.entries:
-            self._discover_episodes()
+            self.entries.update(_discover_episodes(self._rows, self.findings))
         self.declared_lengths = {id: as_count(e.get("length")) for id, e in self.entries.items()}
         if (claimed := info.get("total_episodes")) and as_count(claimed) != len(self.entries):
             message = f"meta/info.json claims {claimed} episodes; there are {len(self.entries)}."
@@ -212,36 +132,8 @@ class LeRobotReader(Reader):
                 Finding("warning", "count", place, message, remedy, "total_episodes")
             )
 
-    def _discover_episodes(self) -> None:
-        message = "There is no episode table; the episodes are those in the data files."
-        remedy = "Restore it. LeRobot cannot open the dataset, and packed videos cannot be used."
-        self.findings.append(
-            Finding("error", "no_episode_table", str(self.root / "meta"), message, remedy)
-        )
-        if self._rows.packed:
-            _, lengths, unreadable_files = self._rows.by_content
-            self.entries.update({id: {"length": lengths[id]} for id in sorted(lengths)})
-            self.findings += unreadable_files
-        else:
-            self.entries.update({id: {} for id in sorted(self._rows.by_name)})
-        if not self.entries:
-            causes = "".join(f" {f.message}" for f in self.findings if f.kind == "unreadable")
-            raise DataError(f"{self.root} has no episode table and no readable rows.{causes}")
-
     def split(self, name: str) -> Sequence[EpisodeId]:
-        splits = self.info.get("splits")
-        splits = splits if isinstance(splits, dict) else {}
-        # A lone split is everything. Its range is rarely updated when episodes are added.
-        if len(splits) < 2 and name in ("train", *splits):
-            return list(self.entries)
-        if name not in splits:
-            raise UsageError(f"{self.root}: {unknown('split', name, splits or ['train'])}")
-        if not (bounds := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(splits[name]))):
-            raise DataError(
-                f"{self.root / 'meta/info.json'}: the split {name!r} is {splits[name]!r}; "
-                "expected a range of episodes like '0:50'."
-            )
-        return [id for id in self.entries if int(bounds[1]) <= id < int(bounds[2])]
+        return _split(self.root, self.info.get("splits"), list(self.entries), name)
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._rows.locate(episode)[0].keys
@@ -287,14 +179,14 @@ class LeRobotReader(Reader):
         listed = self.entries[episode].get("tasks") or [""]
         return str(listed[0] if isinstance(listed, list) else listed)
 
-    def _camera(self, camera: str) -> _Videos:
+    def _camera(self, camera: str) -> VideoFiles:
         if camera not in self._videos:
             text = self.info.get("video_path") or (V3_VIDEO if self._rows.packed else V2_VIDEO)
             template = PathTemplate(self.root, str(text))
-            self._videos[camera] = _Videos(template, self.entries, self._chunk_size, camera)
+            self._videos[camera] = VideoFiles(template, self.entries, self._chunk_size, camera)
         return self._videos[camera]
 
-    def _families(self) -> list[_Files]:
+    def _families(self) -> list[FileFamily]:
         videos = [key for key, feature in self.features.items() if feature.dtype == "video"]
         return [self._rows, *map(self._camera, videos)]
 
@@ -333,16 +225,4 @@ class LeRobotReader(Reader):
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[bytes]:
         file, own = self._rows.locate(episode)
         cells = file.cells(camera, own[np.asarray(rows, np.intp)])
-        return [self._image(cell) for cell in cells]
-
-    def _image(self, cell: Any) -> bytes:
-        """An image cell holds the encoded image, or else the path of a file that does."""
-        if not isinstance(cell, dict):
-            return bytes(cell or b"")
-        if cell.get("bytes") or not cell.get("path"):
-            return bytes(cell.get("bytes") or b"")
-        path = inside(self.root, cell["path"])
-        try:
-            return path.read_bytes()
-        except OSError as error:
-            raise unreadable(path, "an image", error.strerror) from error
+        return [_image(self.root, cell) for cell in cells]

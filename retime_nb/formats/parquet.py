@@ -85,6 +85,27 @@ class _Groups:
 _groups = _Groups(max_bytes=256 * 2**20)
 _lock = threading.Lock()
 
+# %% ../../nbs/formats/parquet.ipynb #fd6a5a7a
+def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
+    starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
+    runs: dict[int, list[range]] = {}
+    for start, end in pairwise([*starts, len(ids)]):
+        runs.setdefault(int(ids[start]), []).append(range(start, end))
+    return runs
+
+
+def _plain_keys(schema: Any) -> list[str]:
+    """The columns of numbers, booleans or text, or of lists of numbers."""
+    plain = []
+    for field in schema:
+        kind = outer = getattr(field.type, "storage_type", field.type)
+        while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            kind = kind.value_type
+        number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+        if number or outer in (pa.string(), pa.large_string()):
+            plain.append(field.name)
+    return plain
+
 # %% ../../nbs/formats/parquet.ipynb #82cd6c20
 class RowFile:
     """An open parquet file. Threads may share it."""
@@ -94,6 +115,7 @@ class RowFile:
         # Pre-buffering hands each read to a thread pool, which costs more than a small group does.
         self._file = pq.ParquetFile(path, pre_buffer=False)
         self.keys: list[str] = self._file.schema_arrow.names
+        self.plain_keys = _plain_keys(self._file.schema_arrow)
         footer = self._file.metadata
         sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
         self._starts = [0, *accumulate(sizes)]
@@ -106,19 +128,6 @@ class RowFile:
             return handle_key(self.path) == self.identity[1]
         except OSError:
             return False
-
-    @cached_property
-    def plain_keys(self) -> list[str]:
-        """The columns of numbers, booleans or text, or of lists of numbers."""
-        plain = []
-        for field in self._file.schema_arrow:
-            kind = outer = getattr(field.type, "storage_type", field.type)
-            while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-                kind = kind.value_type
-            number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-            if number or outer in (pa.string(), pa.large_string()):
-                plain.append(field.name)
-        return plain
 
     def holds_images(self, key: str) -> bool:
         """Whether a column has encoded images: as bytes, or as a struct of `bytes` and `path`."""
@@ -191,14 +200,9 @@ class RowFile:
         with _lock, reading_parquet(self.path):
             column = self._file.read(["episode_index"], use_threads=False).column(0)
         try:
-            ids = to_numpy(_whole(column)).reshape(self.length)
-            starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
-            runs: dict[int, list[range]] = {}
-            for start, end in zip(starts, [*starts[1:], self.length], strict=True):
-                runs.setdefault(int(ids[start]), []).append(range(start, end))
+            return _runs(to_numpy(_whole(column)).reshape(self.length))
         except (ValueError, TypeError) as error:
             raise DataError(f"{self.path}: episode_index is not an integer per row.") from error
-        return runs
 
 # %% ../../nbs/formats/parquet.ipynb #37003b16
 _open = lru_cache(maxsize=32)(RowFile)

@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..data.episode import Episode, Frame
+from ..data.episode import Episode
+from ..data.footage import Frame
 from ..data.reader import EpisodeId
 from ..sampling.recipe import Recipe
 from ..stats.normalizers import Normalizer

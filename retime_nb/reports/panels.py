@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.dataset import Dataset
-from ..data.episode import Frame
 from ..data.errors import DataError, RetimeError
+from ..data.footage import Frame
 from ..data.reader import EpisodeId
 from ..formats.opening import open_with
 from .plots import plot_cues, plot_scores

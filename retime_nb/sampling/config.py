@@ -130,5 +130,6 @@ def load_config(config: ConfigLike) -> RunConfig:
             OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
         )
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        raise UsageError(f"{source} is not a valid YAML mapping: {error}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UsageError(f"{source} is not a valid YAML mapping. {cause}") from None
     return RunConfig.parse(plain, source)

@@ -65,6 +65,62 @@ def _report_left_out(name: str, surveyed: Surveyed, is_drawn: bool) -> None:
         message = f"{name}: frames left out: {causes}. Faults are in the episodes {faulty}.{first}"
         warnings.warn(message, RetimeWarning, stacklevel=4)
 
+# %% ../../nbs/sampling/plan.ipynb #809132e5
+def _open_proposal(plan: DrawPlan) -> Proposal:
+    from retime_nb.sampling.proposals import Proposal  # a plan without one starts faster
+
+    proposal = Proposal(plan.config, plan._surveyed, list(plan.stream.anchors))
+    pairs = zip(plan.stream.drawable(), proposal.remaps, strict=True)
+    lacking = [drawable & (remap.counts < 0) for drawable, remap in pairs]
+    if plan.config.max_steps and any(mask.any() for mask in lacking):
+        touched = plan.stream.touched(plan.config.max_steps * plan.global_batch)
+        lacking = [mask & needed for mask, needed in zip(lacking, touched, strict=True)]
+    if ids := {d: plan._ids(d, mask) for d, mask in enumerate(lacking) if mask.any()}:
+        raise proposal.lacking(ids)
+    for dataset, remap in enumerate(proposal.remaps):
+        if empty := plan._ids(dataset, remap.counts == 0):
+            message = (
+                f"{plan.names[dataset]}: in {len(empty):,} episodes ({listing(empty, 10)}) the "
+                "proposal keeps no valid anchor, so their draws stay on the base frame."
+            )
+            warnings.warn(message, RetimeWarning, stacklevel=4)
+    return proposal
+
+# %% ../../nbs/sampling/plan.ipynb #b5a08711
+def _fill(plan: DrawPlan, out: Draws) -> None:
+    config = plan.config
+    if plan.proposal:
+        updates = out.number // plan.global_batch
+        out.pruned[:] = is_pruned(updates, config.warmup_steps, config.pruned_per_full)
+    for dataset, places, positions, frames in plan.stream.base(out.number):
+        out.dataset[places], out.episode[places] = (
+            dataset,
+            plan.stream.anchors[dataset].ids[positions],
+        )
+        out.base_frame[places] = out.frame[places] = frames
+        if plan.proposal:
+            remap, pruned = plan.proposal.remaps[dataset], out.pruned[places]
+            counts = remap.counts[positions]
+            if (absent := pruned & (counts < 0)).any():  # only past max_steps
+                raise plan.proposal.lacking(
+                    {dataset: plan._ids(dataset, np.unique(positions[absent]))}
+                )
+            out.stayed[places], moves = pruned & (counts == 0), pruned & (counts > 0)
+            luck = hashed(config.seed, MOVE, out.number[places[moves]])
+            out.frame[places[moves]] = remap.move(positions[moves], frames[moves], luck)
+
+
+def _table(plan: DrawPlan) -> Table:
+    rows = []
+    for index, (name, causes) in enumerate(plan.left_out.items()):
+        own, share = plan.stream.anchors[index], f"{float(plan.stream.shares[index]):.1%}"
+        left_out = listing(f"{count:,} {cause}" for cause, count in causes.items())
+        rows.append(
+            [name, share, len(own.used), len(plan.validation[index].used), len(own), left_out]
+        )
+    title = f"Draw plan: {plan.global_batch:,} draws per update, {plan.epoch_draws:,} per epoch"
+    return Table(title, rows, ["dataset", "share", "episodes", "held out", "anchors", "left out"])
+
 # %% ../../nbs/sampling/plan.ipynb #32d4fa89
 class DrawPlan:
     """Every draw of a run. Make one with `DrawPlan.from_config`."""
@@ -91,7 +147,7 @@ class DrawPlan:
         self.stream = Stream(
             config.seed, training, shares, config.replacement, config.balance_trajectory_weights
         )
-        self.proposal = self._open_proposal() if config.temporal_proposal_path else None
+        self.proposal = _open_proposal(self) if config.temporal_proposal_path else None
 
     @classmethod
     def from_config(cls, config: ConfigLike, world_size: int | None = None) -> DrawPlan:
@@ -109,26 +165,6 @@ class DrawPlan:
             )
         return cls(run, world_size)
 
-    def _open_proposal(self) -> Proposal:
-        from retime_nb.sampling.proposals import Proposal  # a plan without one starts faster
-
-        proposal = Proposal(self.config, self._surveyed, list(self.stream.anchors))
-        pairs = zip(self.stream.drawable(), proposal.remaps, strict=True)
-        lacking = [drawable & (remap.counts < 0) for drawable, remap in pairs]
-        if self.config.max_steps and any(mask.any() for mask in lacking):
-            touched = self.stream.touched(self.config.max_steps * self.global_batch)
-            lacking = [mask & needed for mask, needed in zip(lacking, touched, strict=True)]
-        if ids := {d: self._ids(d, mask) for d, mask in enumerate(lacking) if mask.any()}:
-            raise proposal.lacking(ids)
-        for dataset, remap in enumerate(proposal.remaps):
-            if empty := self._ids(dataset, remap.counts == 0):
-                message = (
-                    f"{self.names[dataset]}: in {len(empty):,} episodes ({listing(empty, 10)}) the "
-                    "proposal keeps no valid anchor, so their draws stay on the base frame."
-                )
-                warnings.warn(message, RetimeWarning, stacklevel=4)
-        return proposal
-
     def _ids(self, dataset: int, episodes: NDArray[Any]) -> list[EpisodeId]:
         return list(self.stream.anchors[dataset].ids[episodes].tolist())
 
@@ -142,30 +178,8 @@ class DrawPlan:
         kinds = [np.int64, np.int64 if all_numbers else object, np.int64, np.int64, bool, bool]
         columns = [flat, *(np.zeros(len(flat), kind) for kind in kinds)]
         for start in range(0, len(flat), CHUNK):
-            self._fill(Draws(*(column[start : start + CHUNK] for column in columns)))
+            _fill(self, Draws(*(column[start : start + CHUNK] for column in columns)))
         return Draws(*(column.reshape(given.shape) for column in columns))
-
-    def _fill(self, out: Draws) -> None:
-        config = self.config
-        if self.proposal:
-            updates = out.number // self.global_batch
-            out.pruned[:] = is_pruned(updates, config.warmup_steps, config.pruned_per_full)
-        for dataset, places, positions, frames in self.stream.base(out.number):
-            out.dataset[places], out.episode[places] = (
-                dataset,
-                self.stream.anchors[dataset].ids[positions],
-            )
-            out.base_frame[places] = out.frame[places] = frames
-            if self.proposal:
-                remap, pruned = self.proposal.remaps[dataset], out.pruned[places]
-                counts = remap.counts[positions]
-                if (absent := pruned & (counts < 0)).any():  # only past max_steps
-                    raise self.proposal.lacking(
-                        {dataset: self._ids(dataset, np.unique(positions[absent]))}
-                    )
-                out.stayed[places], moves = pruned & (counts == 0), pruned & (counts > 0)
-                luck = hashed(config.seed, MOVE, out.number[places[moves]])
-                out.frame[places[moves]] = remap.move(positions[moves], frames[moves], luck)
 
     def update(self, step: int) -> Draws:
         """The draws of one optimizer update, shaped (accumulation, world size, batch)."""
@@ -189,21 +203,8 @@ class DrawPlan:
         """The frames that are no anchors, by dataset name and cause."""
         return {name: dict(self.manifest.datasets[name].left_out_totals()) for name in self.names}
 
-    def _table(self) -> Table:
-        rows = []
-        for index, (name, causes) in enumerate(self.left_out.items()):
-            own, share = self.stream.anchors[index], f"{float(self.stream.shares[index]):.1%}"
-            left_out = listing(f"{count:,} {cause}" for cause, count in causes.items())
-            rows.append(
-                [name, share, len(own.used), len(self.validation[index].used), len(own), left_out]
-            )
-        title = f"Draw plan: {self.global_batch:,} draws per update, {self.epoch_draws:,} per epoch"
-        return Table(
-            title, rows, ["dataset", "share", "episodes", "held out", "anchors", "left out"]
-        )
-
     def __repr__(self) -> str:
-        return repr(self._table())
+        return repr(_table(self))
 
     def _repr_html_(self) -> str:
-        return self._table()._repr_html_()
+        return _table(self)._repr_html_()

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.episode import Episode, Footage, digest
+from ..data.episode import Episode, digest
 from ..data.errors import DataError, UsageError
 from ..data.files import text_digest
+from ..data.footage import Footage
 from .anchors import Integers
 from .recipe import Recipe
 from ..signals.pauses import true_ranges

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from ..data.episode import Episode, Frame, digest
+from ..data.episode import Episode, digest
 from ..data.errors import DataError, RetimeError
+from ..data.footage import Frame
 from .cues import Cues, Floats, protected_frames, sampled_rows
 from .records import Failure, Key, Record
 from .settings import Settings

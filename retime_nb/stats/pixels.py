@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.episode import Footage
+from ..data.footage import Footage
 from .summaries import LEVELS, Summary, between, named
 
 # %% auto #0

@@ -65,6 +65,22 @@ def _measured(line: Line, plan: Plan, keys: Sequence[str]) -> Measured:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise line.damaged(repr(error)) from error
 
+# %% ../../nbs/stats/sharding.ipynb #f9d5d089
+def _index(
+    folder: Path, shard: Shard | None = None
+) -> dict[tuple[str, str], tuple[int, str, Line]]:
+    """The revision, fingerprint and place of each episode's newest line."""
+    index: dict[tuple[str, str], tuple[int, str, Line]] = {}
+    for path in sorted(folder.glob("shard_[0-9]*_of_[0-9]*.jsonl")):
+        for line, entry in read_log(path) if shard is None or shard.may_be_in(path.stem) else ():
+            try:
+                key, revision = (entry["dataset"], str(entry["episode"])), int(entry["revision"])
+                if revision >= index.get(key, (0,))[0]:
+                    index[key] = revision, entry["fingerprint"], line
+            except (KeyError, TypeError, ValueError) as error:
+                raise line.damaged(repr(error)) from error
+    return index
+
 # %% ../../nbs/stats/sharding.ipynb #0e7527ad
 class StatsWork:
     """A job with its datasets open. Making one creates the work folder, or checks its settings."""
@@ -86,24 +102,6 @@ class StatsWork:
                 write_json(path, settings)
         if found := differences(read_json(path), settings):
             raise RetimeError(f"{self.folder} was made with other settings: {'; '.join(found)}.")
-
-    def _index(self, shard: Shard | None = None) -> dict[tuple[str, str], tuple[int, str, Line]]:
-        """The revision, fingerprint and place of each episode's newest line."""
-        index: dict[tuple[str, str], tuple[int, str, Line]] = {}
-        for path in sorted(self.folder.glob("shard_[0-9]*_of_[0-9]*.jsonl")):
-            for line, entry in (
-                read_log(path) if shard is None or shard.may_be_in(path.stem) else ()
-            ):
-                try:
-                    key, revision = (
-                        (entry["dataset"], str(entry["episode"])),
-                        int(entry["revision"]),
-                    )
-                    if revision >= index.get(key, (0,))[0]:
-                        index[key] = revision, entry["fingerprint"], line
-                except (KeyError, TypeError, ValueError) as error:
-                    raise line.damaged(repr(error)) from error
-        return index
 
     def assigned(self, shard: Shard) -> list[tuple[Plan, Any]]:
         return [
@@ -135,7 +133,7 @@ class StatsWork:
 
         threads = 0 if self.job.images == "none" else min(usable_cores(), 16)
         with exclusive(log), appending(log) as append, counting(len(items), "episode") as tick:
-            index = self._index(shard)
+            index = _index(self.folder, shard)
             for entry in map_ahead(entry_for, items, threads):
                 if entry:
                     append(entry)
@@ -158,7 +156,7 @@ class StatsWork:
 
     def gather(self, wanted: Plan) -> Measurements:
         """What the shards measured, for a plan that may have fewer columns than theirs."""
-        name, index, result = wanted.dataset.name, self._index(), Measurements(wanted)
+        name, index, result = wanted.dataset.name, _index(self.folder), Measurements(wanted)
         for id in wanted.ids:
             if (name, str(id)) not in index:
                 raise RetimeError(
