@@ -49,7 +49,7 @@ def show_summary(summary: Summary) -> None:
 @with_dataset_flags
 def score(
     output_dir: _Output,
-    datasets: Annotated[list[str] | None, typer.Argument(metavar="DATASET...")] = None,
+    datasets: Annotated[list[str] | None, typer.Argument(help="LeRobot folders.")] = None,
     config: Annotated[Path | None, typer.Option(help="Score a run config's datasets.")] = None,
     method: Annotated[str | None, typer.Option(help="The scoring method (frameskip).")] = None,
     ratio: _Ratio = None,

@@ -49,7 +49,7 @@ def _deliver(
 # %% ../../nbs/cli/statistics.ipynb #02da6a38
 @with_dataset_flags
 def stats(
-    datasets: Annotated[list[str] | None, typer.Argument(metavar="DATASET...")] = None,
+    datasets: Annotated[list[str] | None, typer.Argument(help="LeRobot folders.")] = None,
     config: Annotated[Path | None, typer.Option(help="Take a run config's mixture.")] = None,
     embodiment: Annotated[list[str] | None, typer.Option(help="Once, or once per dataset.")] = None,
     no_images: Annotated[bool, typer.Option("--no-images", help="Open no video.")] = False,

@@ -46,7 +46,7 @@ def plan(
     for (name, ids), anchors in zip(touched.items(), drawn.stream.anchors, strict=True):
         total = len(anchors.used)
         rows.append([name, f"{len(ids):,} of {total:,} ({len(ids) / max(total, 1):.0%})"])
-    title = f"{steps:,} updates of {drawn.global_batch:,} draws"
+    title = f"Updates: {steps:,}, of {drawn.global_batch:,} draws each"
     print(Table(title, rows, ["dataset", "training episodes touched"]))
 
 # %% ../../nbs/cli/training.ipynb #adf3d4db
