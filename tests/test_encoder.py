@@ -68,7 +68,7 @@ def test_unusable_weights_are_refused_before_a_cache_exists(demo, tmp_path, reti
 
 
 def test_weights_that_cannot_be_downloaded(demo, tmp_path, retime, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: (tmp_path / "x").open())
     done = retime("score", demo, "-o", tmp_path / "cache")
     assert done.status == 1 and "--visual-checkpoint" in done.err and "--no-vision" in done.err

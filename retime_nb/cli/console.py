@@ -36,6 +36,7 @@ def warn(message: object) -> None:
 def plain_messages() -> Iterator[None]:
     """Show warnings as single lines, and end with a message and a status on a known error."""
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # those are between libraries
         warnings.showwarning = lambda message, *place, **more: warn(message)
         try:
             yield
