@@ -67,6 +67,17 @@ bench: install .venv-lerobot/.installed
 		'torchvision>=0.17'  # timm's; the newest would bring the newest torch
 	touch $@
 
-interop: .venv-lerobot/.installed .venv-oldest/.installed
+.venv-lerobot03/.installed: | install
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) 'lerobot==0.3.3' 'zarr==2.18.*'
+	touch $@
+
+.venv-tfds/.installed: | install
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) tensorflow-cpu 'tensorflow-datasets==4.9.*' \
+		importlib-resources pillow 'zarr==2.18.*'
+	touch $@
+
+interop: $(patsubst %,.venv-%/.installed,lerobot lerobot03 tfds oldest)
 	.venv-lerobot/bin/python -m pytest tests/interop
 	.venv-oldest/bin/python -m pytest --numprocesses $(WORKERS)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from retime_nb.checks.checking import check as check
+    from retime_nb.conversion.converting import convert as convert
     from retime_nb.data.dataset import Dataset as Dataset
     from retime_nb.data.episode import Episode as Episode
     from retime_nb.data.errors import DataError as DataError
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from retime_nb.scoring.reprune import prune as prune
     from retime_nb.scoring.run import score as score
     from retime_nb.scoring.summary import summarize as summarize
+    from retime_nb.signals.rotations import euler_to_rotation_6d as euler_to_rotation_6d
+    from retime_nb.signals.rotations import rotation_6d_to_euler as rotation_6d_to_euler
     from retime_nb.stats.computing import compute_stats as compute_stats
     from retime_nb.stats.computing import mixture_stats as mixture_stats
     from retime_nb.stats.normalizers import Normalizer as Normalizer
@@ -46,12 +49,15 @@ _MODULES = {
     "build_dataloader": "loading.loader",
     "check": "checks.checking",
     "compute_stats": "stats.computing",
+    "convert": "conversion.converting",
     "cycle": "loading.loader",
+    "euler_to_rotation_6d": "signals.rotations",
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "plot_scores": "reports.plots",
     "prune": "scoring.reprune",
+    "rotation_6d_to_euler": "signals.rotations",
     "score": "scoring.run",
     "summarize": "scoring.summary",
     "write_report": "reports.page",

@@ -28,7 +28,8 @@ from test_lerobot import INFO_KEYS, JSON, SURVIVABLE
 
 import retime_nb as rt
 from retime_nb.conversion.encoding import Encoding
-from retime_nb.conversion.lerobot_v3 import Layout, Recording, write_lerobot_v3
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import Recording, write_lerobot_v3
 from retime_nb.demo.dataset import demo_recording
 from retime_nb.demo.motion import POSE_NAMES
 
@@ -207,8 +208,8 @@ def test_suspects_are_ranked_and_ready_to_exclude(tmp_path, retime):
     episodes[2].columns["action"][:, 6] = 0
     episodes[4].cameras[TOP][15:] = episodes[4].cameras[TOP][15]
     episodes[6].cameras[TOP][:] = 0
-    layout = Layout(10, names={"action": POSE_NAMES}, encoding=Encoding("h264"))
-    root = write_lerobot_v3(tmp_path / "mixed", episodes, layout)
+    layout = Layout(10, names={"action": POSE_NAMES})
+    root = write_lerobot_v3(tmp_path / "mixed", episodes, layout, Encoding("h264"))
     suspects = {suspect.episode: " ".join(suspect.reasons) for suspect in rt.check(root).suspects}
     wanted = {8: "short", 4: "frozen", 6: "black", 9: "long", 2: "no gripper"}
     assert list(suspects) == list(wanted) and "no motion" in suspects[8]

@@ -10,7 +10,8 @@ from builders import actions_of, numbered, shown
 
 import retime_nb as rt
 from retime_nb.conversion.encoding import Encoding
-from retime_nb.conversion.lerobot_v3 import Layout, Recording, write_lerobot_v3
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import Recording, write_lerobot_v3
 
 LENGTHS = (70, 1, 90, 33)
 
@@ -25,8 +26,8 @@ def recordings():
 @pytest.mark.parametrize("megabytes", [100, 1e-4])
 def test_round_trip(tmp_path, codec, megabytes):
     sizes = {"data_file_mb": megabytes, "video_file_mb": megabytes, "files_per_chunk": 2}
-    layout = Layout(30, encoding=Encoding(codec, gop=25), **sizes)
-    root = write_lerobot_v3(tmp_path / "out", recordings(), layout)
+    layout = Layout(30, **sizes)
+    root = write_lerobot_v3(tmp_path / "out", recordings(), layout, Encoding(codec, gop=25))
     assert (len(list(root.rglob("*.mp4"))) > 1) == (megabytes < 1)
     for episode, source in zip(rt.open_dataset(root), recordings(), strict=True):
         assert np.array_equal(episode.actions, source.columns["action"])

@@ -168,7 +168,7 @@ class _Behaviours:
                 yield from findings
                 tick()
 
-# %% ../../nbs/checks/checking.ipynb #4a5290d1
+# %% ../../nbs/checks/checking.ipynb #25f96fac
 def check(dataset: Dataset | str | os.PathLike[str]) -> CheckResult:
     """Find what is wrong with a dataset. Nothing is written, and faults are never raised."""
     opened = dataset if isinstance(dataset, Dataset) else open_dataset(dataset)
@@ -193,8 +193,8 @@ def check(dataset: Dataset | str | os.PathLike[str]) -> CheckResult:
             {key: own.summary() for key, own in second.pixels.items()},
         )
         stored = {key: stats[key] for key, column in plan.columns.items() if not column.joined}
-        findings += _guarded(
-            check_stored(opened, replace(stats, features=stored), cameras), place, "statistics"
-        )
+        if isinstance(reader, LeRobotReader):  # no other format stores statistics
+            stale = check_stored(opened, replace(stats, features=stored), cameras)
+            findings += _guarded(stale, place, "statistics")
     merged = merge_findings(findings)
     return CheckResult(opened.name, opened.path, merged, rank_suspects(behaviours, merged))

@@ -31,10 +31,10 @@ def about(
     """A finding in an episode's table. `key` is the feature that it concerns, if any."""
     return Finding(severity, kind, episode.place, message, remedy, key, (episode.id,))
 
-# %% ../../nbs/checks/rows.ipynb #908695bc
+# %% ../../nbs/checks/rows.ipynb #96f6be5f
 def check_declarations(episode: Episode, columns: Columns) -> Iterator[Finding]:
     """Does the file have the rows, columns, shapes and types that the metadata declares?"""
-    dataset, fix = episode.dataset, "Correct the feature in meta/info.json."
+    dataset, fix = episode.dataset, "Correct the feature in the metadata, or the episode."
     if (declared := dataset.reader.declared_lengths[episode.id]) not in (None, len(episode)):
         message = f"The episode table gives {declared} rows, and the file has {len(episode)}."
         yield about(episode, "error", "length", "", message, "Correct the episode table.")

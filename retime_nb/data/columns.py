@@ -77,14 +77,14 @@ def stored_columns(dataset: Dataset) -> dict[str, Column]:
             usual.setdefault(column.sources[0], column)
     return usual
 
-# %% ../../nbs/data/columns.ipynb #36cc15a2
+# %% ../../nbs/data/columns.ipynb #eb57d957
 def origins(
     dataset: Dataset, keys: Sequence[str], stored: Mapping[str, Column]
 ) -> list[tuple[str, int]]:
     """The stored column and the position in it of each value of some joined keys."""
     slices = {name: s for name, s in dataset.reader.slices.items() if s.key in stored}
     found = []
-    for key in keys:
+    for key in map(dataset.key, keys):
         if key in stored:
             found += [(key, dim) for dim in range(math.prod(stored[key].shape))]
         elif key in slices:

@@ -18,7 +18,7 @@ from .errors import DataError, UsageError
 
 # %% auto #0
 __all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
-           'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key', 'text_digest']
+           'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key', 'size_and_time', 'text_digest']
 
 # %% ../../nbs/data/files.ipynb #72c88313
 def write_atomically(path: Path, content: bytes) -> None:
@@ -126,7 +126,13 @@ def handle_key(path: Path) -> tuple[int, ...]:
     stat = path.stat()
     return os.getpid(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
-# %% ../../nbs/data/files.ipynb #452c3e35
+# %% ../../nbs/data/files.ipynb #a34e5ddf
+def size_and_time(path: Path) -> tuple[str, int, int]:
+    """What shows, in any process, that a file has been touched."""
+    stat = path.stat()
+    return path.name, stat.st_size, stat.st_mtime_ns
+
+
 def text_digest(value: object) -> str:
     """16 hexadecimal digits for some bytes, or for anything that JSON can hold."""
     content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from retime_nb.data.reader import EpisodeId
 
 # %% auto #0
-__all__ = ['Names', 'AnyCase', 'PathText', 'PathsAreDatasets', 'Options', 'DatasetOptions', 'differences', 'match_ids']
+__all__ = ['Names', 'AnyCase', 'PathText', 'PathsAreDatasets', 'Options', 'is_remote', 'DatasetOptions', 'differences',
+           'match_ids']
 
 # %% ../../nbs/data/options.ipynb #653f4db1
 _Self = TypeVar("_Self", bound="Options")
@@ -71,13 +72,22 @@ PathText = Annotated[
     pydantic.AfterValidator(lambda v: os.path.abspath(os.path.expanduser(v))),  # noqa: PTH100, PTH111
 ]
 
-# %% ../../nbs/data/options.ipynb #d2ecadc1
+# %% ../../nbs/data/options.ipynb #000cb1fc
+def is_remote(path: object) -> bool:
+    return isinstance(path, str) and path.lower().startswith(("hf://", "http://", "https://"))
+
+
+_Source = Annotated[
+    PathText, pydantic.WrapValidator(lambda v, local: v if is_remote(v) else local(v))
+]
+
+
 class DatasetOptions(Options):
-    """The arguments of `open_dataset`. The path is absolute, and links in it are kept."""
+    """The arguments of `open_dataset`. A local path is absolute, and links in it are kept."""
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
-    path: PathText
+    path: _Source
     name: Annotated[str, pydantic.Field(min_length=1)] | None = None
     align: Annotated[Literal["auto", "index", "time"], AnyCase] = "auto"
     action_keys: Names = None

@@ -58,7 +58,7 @@ def _run_to(frames: Iterator[Any], pts: int) -> Any:
     frame = next((frame for frame in frames if frame.pts >= pts), None)
     return frame if frame is not None and frame.pts == pts and not frame.is_corrupt else None
 
-# %% ../../nbs/data/video.ipynb #4eff80ce
+# %% ../../nbs/data/video.ipynb #6b931ac0
 class VideoFile:
     """An open video. Threads may share it; they take turns."""
 
@@ -71,11 +71,12 @@ class VideoFile:
             self._container = av.open(str(path), metadata_errors="ignore", options=formats)
         if not self._container.streams.video:
             raise unreadable(path, "a video", "it has no video stream")
-        self._stream = stream = self._container.streams.video[0]
+        self.stream = stream = self._container.streams.video[0]
         if stream.codec_context is None or not stream.time_base:
             raise unreadable(path, "a video", "its codec is unknown")
         stream.codec_context.thread_count = 1  # more threads would decode ahead, for nothing
-        self.codec: str = stream.codec_context.name
+        name = stream.codec_context.name
+        self.codec: str = "av1" if name in ("libdav1d", "libaom-av1") else name
         self._tick = float(stream.time_base)
         self._origin = stream.start_time or 0
         self._period = 1 / float(stream.average_rate or stream.guessed_rate or 30) / self._tick
@@ -92,14 +93,20 @@ class VideoFile:
         """Packets in stored order, from a keyframe at or before `pts`."""
         target, step = pts, math.ceil(self._period)
         while True:  # Some containers seek by decoding time, and land a keyframe late.
-            self._container.seek(target, stream=self._stream)
-            packets = (packet for packet in self._container.demux(self._stream) if packet.size)
+            self._container.seek(target, stream=self.stream)
+            packets = (packet for packet in self._container.demux(self.stream) if packet.size)
             head = list(itertools.islice(packets, 1))
             if head and head[0].pts is None:
                 raise unreadable(self.path, "a video", "its frames have no time stamps")
             if (head and (head[0].pts or 0) <= pts) or target < self._origin:
                 return itertools.chain(head, packets)
             target, step = target - step, step * 2
+
+    def packets(self, pts: int, count: int) -> list[Any]:
+        """So many packets in stored order, from the one with the stamp `pts` on."""
+        with self._turn():
+            onward = itertools.dropwhile(lambda p: p.pts != pts, self._packets_from(pts))
+            return list(itertools.islice(onward, count))
 
     def index(self, span: VideoSpan) -> FrameIndex:
         """List the frames of a span. This reads the span's bytes and decodes nothing."""
@@ -135,8 +142,8 @@ class VideoFile:
         packets = self._packets_from(self._origin)
         first = next(packets, None)
         covered = last_dts - (first.dts or 0) + 1.5 * self._period if first else 0
-        if covered < (self._stream.duration or 0):
-            found, promised = sum(1 for _ in packets) + (first is not None), self._stream.frames
+        if covered < (self.stream.duration or 0):
+            found, promised = sum(1 for _ in packets) + (first is not None), self.stream.frames
             if found < promised:
                 raise unreadable(self.path, "a video", f"it has {found} of its {promised} frames")
 
@@ -160,7 +167,7 @@ class VideoFile:
 
     def _frames_from(self, keyframe: int, fed: set[int]) -> Iterator[Any]:
         """Decode onward from a keyframe, noting in `fed` each packet that the decoder has had."""
-        codec = self._stream.codec_context
+        codec = self.stream.codec_context
         for packet in itertools.dropwhile(
             lambda p: p.pts != keyframe, self._packets_from(keyframe)
         ):

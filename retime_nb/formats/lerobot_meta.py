@@ -18,7 +18,8 @@ from ..data.reader import Feature, Finding, Slice
 from .parquet import reading_parquet
 
 # %% auto #0
-__all__ = ['as_number', 'as_count', 'parse_features', 'episode_table_files', 'read_episodes', 'read_tasks', 'read_modality']
+__all__ = ['as_number', 'as_count', 'parse_features', 'episode_table_files', 'read_episodes', 'read_extras', 'read_tasks',
+           'read_modality']
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #2bcee9db
 def as_number(value: object) -> float | None:
@@ -67,7 +68,7 @@ def parse_features(info: dict[str, Any]) -> dict[str, Feature]:
             features[key] = Feature(dtype, shape, _names(entry.get("names")), codec, fps)
     return features
 
-# %% ../../nbs/formats/lerobot_meta.ipynb #5260870a
+# %% ../../nbs/formats/lerobot_meta.ipynb #49483113
 _WANTED = re.compile(
     r"episode_index|length|tasks|dataset_(from|to)_index|data/(chunk|file)_index"
     r"|videos/.+/(chunk_index|file_index|from_timestamp|to_timestamp)"
@@ -80,12 +81,12 @@ def episode_table_files(meta: Path) -> list[Path]:
     return parts or [path for path in single if path.exists()][:1]
 
 
-def _table_rows(path: Path) -> list[dict[str, Any]]:
+def _table_rows(path: Path, wanted: re.Pattern[str] = _WANTED) -> list[dict[str, Any]]:
     if path.suffix == ".jsonl":
         lines = read_json_lines(path)
-        return [{k: v for k, v in line.items() if _WANTED.fullmatch(k)} for line in lines]
+        return [{k: v for k, v in line.items() if wanted.fullmatch(k)} for line in lines]
     with reading_parquet(path), pq.ParquetFile(path) as file:
-        keys = [key for key in file.schema_arrow.names if _WANTED.fullmatch(key)]
+        keys = [key for key in file.schema_arrow.names if wanted.fullmatch(key)]
         return list(file.read(keys).to_pylist())
 
 
@@ -111,6 +112,16 @@ def read_episodes(meta: Path, findings: list[Finding]) -> dict[int, dict[str, An
                 )
             episodes[id] = row
     return dict(sorted(episodes.items()))
+
+
+def read_extras(meta: Path) -> dict[Any, dict[str, Any]]:
+    """What the episode table says about each episode beyond LeRobot's own columns."""
+    wanted = re.compile(rf"episode_index|(?!({_WANTED.pattern})$|stats/|meta/).*")
+    rows = (row for path in episode_table_files(meta) for row in _table_rows(path, wanted))
+    return {
+        as_count(row.pop("episode_index", None)): {k: v for k, v in row.items() if v is not None}
+        for row in rows
+    }
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #ef229e9f
 def read_tasks(meta: Path) -> dict[int, str]:

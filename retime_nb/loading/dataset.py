@@ -62,13 +62,19 @@ def _stackable(recipes: list[Recipe], plan: DrawPlan) -> list[Recipe]:
         replace(r, columns={k: v for k, v in r.columns.items() if k not in extra}) for r in recipes
     ]
 
-# %% ../../nbs/loading/dataset.ipynb #40f0eb20
+# %% ../../nbs/loading/dataset.ipynb #5b55d319
 class DrawDataset(torch.utils.data.Dataset[Sample]):
     """Samples by draw number. Its length is an epoch, and any later number works too."""
 
     def __init__(self, plan: DrawPlan) -> None:
         self.plan = plan
         self.recipes = _stackable(make_recipes(plan.config), plan)
+        for dataset in [r.dataset for r in self.recipes if r.dataset.reader.slow_to_seek]:
+            message = (
+                f"{dataset.name} is {dataset.reader.format}, where each sample reads a whole "
+                "episode. Training is much faster after `retime convert --to lerobot-v3`."
+            )
+            warnings.warn(message, RetimeWarning, stacklevel=3)
         self.normalizers = dict(zip(plan.names, normalizers_of(plan, self.recipes), strict=True))
         self._makers = [
             SampleMaker(recipe, entry.embodiment, self.normalizers[name], 2**26 // len(plan.names))

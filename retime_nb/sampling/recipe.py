@@ -83,7 +83,7 @@ class Recipe:
             k: episode.window_rows(anchors, d, align, tolerance_s) for k, d in self.deltas.items()
         }
 
-# %% ../../nbs/sampling/recipe.ipynb #a4a61961
+# %% ../../nbs/sampling/recipe.ipynb #0aceff84
 def _recipe(dataset: Dataset, config: RunConfig) -> Recipe:
     stored, starvla = stored_columns(dataset), config.sample_format == "starvla"
     if starvla:
@@ -93,8 +93,9 @@ def _recipe(dataset: Dataset, config: RunConfig) -> Recipe:
         slices = [
             k for k in config.delta_timestamps if k in dataset.reader.slices and k not in stored
         ]
+        timed = dataset.fps is not None or "timestamp" in stored
         columns = with_action_and_state(dataset, stored) | {
-            k: Column((k,), ()) for k in BOOKKEEPING
+            k: Column((k,), ()) for k in BOOKKEEPING if timed or k != "timestamp"
         }
         columns |= {key: joined_column(dataset, [key], stored) for key in slices}
     columns = {

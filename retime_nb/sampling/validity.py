@@ -39,7 +39,7 @@ def _has_frame(footage: Footage, tolerance_s: float) -> Mask:
     distance = np.abs(times[footage.numbers(rows)] - footage.episode.timestamps)
     return np.asarray(distance <= max(tolerance_s, period) + 1e-4)
 
-# %% ../../nbs/sampling/validity.ipynb #e28bcb36
+# %% ../../nbs/sampling/validity.ipynb #0685f2fb
 @dataclass(frozen=True)
 class Verdict:
     """What was found about one episode."""
@@ -62,7 +62,8 @@ class Inspection:
         try:
             if not len(episode):
                 raise DataError(f"{episode.place} has no rows.")
-            self.task, self.stamps = episode.task, episode.timestamps
+            self.task = episode.task
+            self.stamps = episode.timestamps if episode.has_times else np.zeros(0)
             self.columns = recipe.read(episode)
         except DataError as error:
             self.problem = str(error)

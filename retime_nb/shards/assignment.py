@@ -21,7 +21,7 @@ def shard_of(name: str, episode: EpisodeId, count: int) -> int:
     hashed = hashlib.sha256(f"{name}\0{episode}".encode()).digest()
     return int.from_bytes(hashed[:8], "little") % count
 
-# %% ../../nbs/shards/assignment.ipynb #adbe9256
+# %% ../../nbs/shards/assignment.ipynb #93d19bf5
 MAX_SHARDS = 10_000
 
 
@@ -55,7 +55,8 @@ class Shard:
         return shard_of(name, episode, self.count) == self.index
 
 
-def shards_to_run(count: int, index: int | None = None) -> list[Shard]:
-    """The shard `index`, or all of them."""
+def shards_to_run(count: int | None, index: int | None = None) -> list[Shard]:
+    """The shard `index`, or all of them. No count is a count of 1."""
+    count = 1 if count is None else count
     first = Shard(index or 0, count)
     return [first] if index is not None else [Shard(i, count) for i in range(count)]

@@ -17,7 +17,7 @@ from tqdm import tqdm
 # %% auto #0
 __all__ = ['PROGRESS_VARIABLE', 'progress_bar', 'counting']
 
-# %% ../../nbs/shards/progress.ipynb #bd117137
+# %% ../../nbs/shards/progress.ipynb #aeb9691b
 PROGRESS_VARIABLE = "RETIME_PROGRESS_FILE"
 
 
@@ -26,7 +26,13 @@ def progress_bar(total: int, unit: str, delay_s: float = 0) -> tqdm[NoReturn]:
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     interval = 0.2 if watched else 30
     return tqdm(
-        total=total, unit=unit, mininterval=interval, delay=delay_s, miniters=0, smoothing=0
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        mininterval=interval,
+        delay=delay_s,
+        miniters=0,
+        smoothing=0,
     )
 
 

@@ -91,13 +91,17 @@ def _keep_old(path: Path) -> None:
         if backup.read_bytes() == content:
             return
 
-# %% ../../nbs/stats/rewriting.ipynb #be5c0e20
+# %% ../../nbs/stats/rewriting.ipynb #0251a443
 def write_stats(stats: Stats) -> list[Path]:
     """Store one dataset's statistics in its own metadata, and return the files that changed."""
     if stats.measurements is None:
         raise UsageError("A mixture's statistics belong to no single dataset. Write them with -o.")
     plan = stats.measurements.plan
     root, reader = plan.dataset.path, plan.dataset.reader
+    if not reader.format.startswith("LeRobot"):
+        raise UsageError(
+            f"{reader.format} has no place for statistics. Write them to a file with -o."
+        )
     # A joined action or state is the user's view, and no column of the dataset.
     keys = [key for key in stats if key not in plan.columns or not plan.columns[key].joined]
     if reader.format.startswith("LeRobot v2.0"):
