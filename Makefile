@@ -48,10 +48,11 @@ docs: install
 	sed -i -E 's#\]\((guides|benchmarks)/#](nbs/\1/#g' README.md  # the site's root is nbs/
 
 # One at a time, so that no benchmark slows another. They store their results in themselves.
-bench: install .venv-lerobot/.installed
+bench: install .venv-lerobot/.installed .venv-tfds/.installed
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
 	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
 		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
+		TFDS_PYTHON=$(CURDIR)/.venv-tfds/bin/python \
 		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark nbs/benchmarks
 	$(BIN)/nbdev-clean
 
@@ -79,5 +80,6 @@ bench: install .venv-lerobot/.installed
 	touch $@
 
 interop: $(patsubst %,.venv-%/.installed,lerobot lerobot03 tfds oldest)
-	.venv-lerobot/bin/python -m pytest tests/interop
+	.venv-lerobot/bin/python -m pytest tests/interop/test_with_lerobot.py
+	$(BIN)/pytest tests/interop/test_conversion_peers.py tests/interop/test_on_slurm.py
 	.venv-oldest/bin/python -m pytest --numprocesses $(WORKERS)

@@ -31,7 +31,7 @@ def about(
     """A finding in an episode's table. `key` is the feature that it concerns, if any."""
     return Finding(severity, kind, episode.place, message, remedy, key, (episode.id,))
 
-# %% ../../nbs/checks/rows.ipynb #96f6be5f
+# %% ../../nbs/checks/rows.ipynb #1fa2b2ad
 def check_declarations(episode: Episode, columns: Columns) -> Iterator[Finding]:
     """Does the file have the rows, columns, shapes and types that the metadata declares?"""
     dataset, fix = episode.dataset, "Correct the feature in the metadata, or the episode."
@@ -48,7 +48,7 @@ def check_declarations(episode: Episode, columns: Columns) -> Iterator[Finding]:
             message = f"{key!r} is declared, but there is no such column."
             yield about(episode, "error", "missing_column", key, message, fix)
         elif key in columns and (values := columns[key]).dtype.kind in "biuf":
-            if (values.shape[1:] or (1,)) != (feature.shape or (1,)):
+            if feature.has_shape and (values.shape[1:] or (1,)) != (feature.shape or (1,)):
                 message = (
                     f"{key!r} is declared with shape {feature.shape}, and has {values.shape[1:]}."
                 )

@@ -22,7 +22,7 @@ from .video import VideoSpan
 # %% auto #0
 __all__ = ['EpisodeId', 'MAX_WIDTH', 'Severity', 'Feature', 'is_plain', 'Slice', 'Finding', 'Reader']
 
-# %% ../../nbs/data/reader.ipynb #edb597ac
+# %% ../../nbs/data/reader.ipynb #8b987021
 EpisodeId = int | str
 
 
@@ -35,6 +35,7 @@ class Feature:
     names: tuple[str, ...] = ()
     codec: str = ""  # of a video
     fps: float | None = None  # of a video
+    has_shape: bool = True  # false where the format leaves it open
 
     @property
     def is_camera(self) -> bool:

@@ -25,10 +25,10 @@ from .arrays import ArrayReader, feature_of
 # %% auto #0
 __all__ = ['Hdf5Reader']
 
-# %% ../../nbs/formats/hdf5.ipynb #a2259cfd
+# %% ../../nbs/formats/hdf5.ipynb #30cf2043
 @lru_cache(maxsize=16)
 def _open(path: Path, key: tuple[int, ...]) -> Any:
-    return h5py.File(path, "r", locking=False)
+    return h5py.File(path, "r")
 
 
 def _members(group: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from ..data.reader import Feature
 # %% auto #0
 __all__ = ['Leaf', 'leaves', 'stored', 'values_of']
 
-# %% ../../nbs/formats/rlds_features.ipynb #5fa02f09
+# %% ../../nbs/formats/rlds_features.ipynb #6c5c9070
 @dataclass(frozen=True)
 class Leaf:
     """A leaf of the tree. `shape` is of one item, with −1 for a size that is not declared."""
@@ -40,7 +40,8 @@ class Leaf:
     @property
     def feature(self) -> Feature:
         known = self.depth < 2 and -1 not in self.shape
-        return Feature("image" if self.is_camera else self.dtype, self.shape if known else ())
+        dtype = "image" if self.is_camera else self.dtype
+        return Feature(dtype, self.shape if known else (), has_shape=known)
 
 # %% ../../nbs/formats/rlds_features.ipynb #353e68d1
 def leaves(node: dict[str, Any], path: str = "", depth: int = 0) -> Iterator[Leaf]:

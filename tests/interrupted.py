@@ -1,0 +1,50 @@
+"""Kill a command at every few of its changes to files, and run it again.
+
+Arguments: a folder, the stride, and the command, where TARGET is a new folder in that one.
+The folder then has a finished target per kill, and this prints how each looked after its kill.
+"""
+
+import itertools
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from retime_nb.cli.app import main
+
+
+def run(target, fatal=None):
+    """Run the command in a child that is killed at its change number `fatal`."""
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    changes = itertools.count()
+
+    def watch(event, details):
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        changing = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
+        if changing and "__pycache__" not in str(details) and next(changes) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    os.dup2(2, 1)
+    try:
+        main([str(target) if argument == "TARGET" else argument for argument in sys.argv[3:]])
+    except SystemExit as stop:
+        os._exit(stop.code or 0)
+    os._exit(99)
+
+
+if __name__ == "__main__":
+    import retime_nb.conversion.converting  # noqa: F401, so that no child has to
+
+    looks = {}
+    for fatal in itertools.count(0, int(sys.argv[2])):
+        target = Path(sys.argv[1]) / str(fatal)
+        if (status := run(target, fatal)) == 0:
+            break
+        assert status == -signal.SIGKILL
+        files = (path for path in target.rglob("*") if path.is_file())
+        looks[fatal] = [path.relative_to(target).as_posix() for path in files]
+        assert run(target) == 0
+    print(json.dumps(looks))
