@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from retime_nb.formats.opening import open_dataset as open_dataset
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
+    from retime_nb.loading.packing import pack as pack
     from retime_nb.reports.page import write_report as write_report
     from retime_nb.reports.plots import plot_scores as plot_scores
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
@@ -55,6 +56,7 @@ _MODULES = {
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
+    "pack": "loading.packing",
     "plot_scores": "reports.plots",
     "prune": "scoring.reprune",
     "rotation_6d_to_euler": "signals.rotations",

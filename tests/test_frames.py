@@ -57,8 +57,8 @@ def test_any_rows_in_any_order(coded, data):
 def test_no_frame_is_decoded_twice(coded, monkeypatch):
     decoded, original = [], VideoFile._frames_from
 
-    def counting(self, keyframe, fed):
-        for frame in original(self, keyframe, fed):
+    def counting(self, keyframe, *more):
+        for frame in original(self, keyframe, *more):
             decoded.append(frame.pts)
             yield frame
 

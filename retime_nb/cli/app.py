@@ -17,7 +17,7 @@ from .console import plain_messages
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/cli/app.ipynb #5cad4a4b
+# %% ../../nbs/cli/app.ipynb #a92dbf02
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"retime {retime_nb.__version__}")
@@ -53,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         scoring.status,
         scoring.prune,
         scoring.report,
+        training.pack,
         training.trace,
     ):
         app.command()(command)

@@ -45,7 +45,7 @@ def show_summary(summary: Summary) -> None:
     for text in summary.warnings:
         warn(text)
 
-# %% ../../nbs/cli/scoring.ipynb #80e80b03
+# %% ../../nbs/cli/scoring.ipynb #504f2f32
 @with_flags
 def score(
     output_dir: _Output,
@@ -59,6 +59,7 @@ def score(
     max_gap: _MaxGap = None,
     no_vision: Annotated[bool, typer.Option("--no-vision", help="Open no video.")] = False,
     visual_frames: Annotated[int | None, typer.Option(help="Frames seen per episode (16).")] = None,
+    precision: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16.")] = None,
     visual_checkpoint: Annotated[Path | None, typer.Option(help="Local DINOv2 weights.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N (CUDA if any).")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Images per forward pass.")] = None,
@@ -86,7 +87,7 @@ def score(
     rest = _given(method=method, max_gap=max_gap, visual_frames=visual_frames, vision=not no_vision)
     sources = [entry.options() for entry in load_config(config).datasets] if config else datasets
     job = {
-        "settings": Settings.parse(cut | rest),
+        "settings": Settings.parse(cut | rest | _given(precision=precision)),
         "datasets": flags.options(sources or []),
         "output_dir": output_dir,
         "required_draws": required_draws,
@@ -94,7 +95,7 @@ def score(
         "device": device,
         "batch_size": batch_size,
     }
-    work = Work(ScoreJob.parse(job))
+    work = Work(ScoreJob.parse(job), elsewhere=slurm is not None)
     run_shards(work, shards, slurm)
     scope = Shard(0, 1) if shard_index is None else shards[0]
     cache = ScoreCache(work.folder, None if shard_index is None else scope)

@@ -25,22 +25,20 @@ from ..stats.pixels import pixels_of, sampled_frames
 # %% auto #0
 __all__ = ['Facts', 'frames_by_row', 'video_facts', 'stage_video', 'stage_images', 'blosc', 'stage_chunks']
 
-# %% ../../nbs/conversion/cameras.ipynb #5d7ed819
+# %% ../../nbs/conversion/cameras.ipynb #8b2b9983
 def frames_by_row(footage: Footage) -> Iterator[Frame]:
     """The frame of each row, in order and one at a time."""
     numbers, size = footage.numbers(np.arange(len(footage.episode))), None
-    video = footage.span and VideoFile(footage.span.path)
     for run in np.split(numbers, np.flatnonzero(np.diff(numbers) < 0) + 1):
         distinct, repeats = (part.tolist() for part in np.unique(run, return_counts=True))
-        frames = video.decode(footage.index, distinct) if video else footage.decode(distinct)
-        for frame, times in zip(frames, repeats, strict=True):
+        for frame, times in zip(footage.decode(distinct), repeats, strict=True):
             if frame.shape != (size := size or frame.shape):
                 raise DataError(
                     f"{footage.episode.place}: the frames of {footage.camera!r} differ in size."
                 )
             yield from itertools.repeat(frame, times)
 
-# %% ../../nbs/conversion/cameras.ipynb #01ec3dd8
+# %% ../../nbs/conversion/cameras.ipynb #51be4513
 Facts = dict[str, Any]
 
 
@@ -67,7 +65,7 @@ def video_facts(path: Path, form: str = "encoded") -> Facts:
 def _copy(footage: Footage, path: Path, fps: float, codec: str) -> bool:
     if footage.span is None:
         return False
-    video, numbers = VideoFile(footage.span.path), footage.numbers(np.arange(len(footage.episode)))
+    video, numbers = footage.video, footage.numbers(np.arange(len(footage.episode)))
     if video.codec != codec or (np.diff(numbers) != 1).any():
         return False
     if packets := own_packets(video, footage.index.pts[numbers].tolist()):

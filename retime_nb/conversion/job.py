@@ -77,7 +77,7 @@ def require_true_rate(dataset: Dataset) -> None:
             f"median episode). Say which to write: --fps {rate:.3g} or --fps {dataset.fps:g}."
         )
 
-# %% ../../nbs/conversion/job.ipynb #67e93555
+# %% ../../nbs/conversion/job.ipynb #1654f146
 class Stager:
     """A job with its source open."""
 
@@ -128,7 +128,7 @@ class Stager:
         for key in [key for key, values in columns.items() if not dtype_of(values)]:
             raise UsageError(f"{episode.place}: {key!r} is not numbers, text or bytes. Use --drop.")
         cameras = {
-            new: partial(self._writers[old], episode.footage(old))
+            new: partial(self._writers[old], episode.footage(old).alone())
             for old, new in self.mapper.cameras.items()
         }
         about = episode.metadata | {

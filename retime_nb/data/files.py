@@ -20,8 +20,8 @@ from .errors import DataError, UsageError
 __all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
            'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key', 'size_and_time', 'text_digest']
 
-# %% ../../nbs/data/files.ipynb #72c88313
-def write_atomically(path: Path, content: bytes) -> None:
+# %% ../../nbs/data/files.ipynb #d5f8fa55
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Replace `path` so that a reader sees the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:

@@ -16,9 +16,9 @@ from PIL import Image
 from .errors import DataError
 
 # %% auto #0
-__all__ = ['Frame', 'StoredImage', 'MAX_PIXELS', 'decode_image', 'encode_image']
+__all__ = ['Frame', 'StoredImage', 'MAX_PIXELS', 'decode_image', 'resized', 'encode_image']
 
-# %% ../../nbs/data/images.ipynb #ad1012c8
+# %% ../../nbs/data/images.ipynb #6210d221
 Frame = NDArray[np.uint8]
 StoredImage = bytes | Frame
 MAX_PIXELS = 2**26
@@ -36,6 +36,13 @@ def decode_image(image: StoredImage, place: object = "the image") -> Frame:
         return np.asarray(Image.open(io.BytesIO(image)).convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DataError(f"{place} is not a readable image. Repair or restore the file.") from error
+
+
+def resized(frame: Frame, size: tuple[int, int]) -> Frame:
+    """A frame at a height and width; bilinear, and antialiased."""
+    if frame.shape[:2] == size:
+        return frame
+    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def encode_image(frame: Frame, quality: int | None = None) -> bytes:

@@ -76,7 +76,7 @@ class Finding:
     episodes: tuple[EpisodeId, ...] = ()
     size: float = 0  # of several findings of a kind, the largest is shown
 
-# %% ../../nbs/data/reader.ipynb #2cf6c9b1
+# %% ../../nbs/data/reader.ipynb #ab6bc88c
 class Reader(ABC):
     """One dataset in one format. Making a reader reads metadata only, and readers pickle."""
 
@@ -106,9 +106,12 @@ class Reader(ABC):
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
         """JSON values that change if the episode may have: its metadata, file sizes and times."""
 
+    def first_row(self, episode: EpisodeId) -> int:
+        """The number of rows before an episode."""
+        return self._first_rows[episode]
+
     @cached_property
-    def first_rows(self) -> dict[EpisodeId, int]:
-        """The number of rows before each episode."""
+    def _first_rows(self) -> dict[EpisodeId, int]:
         lengths = (self.length(id) if n is None else n for id, n in self.declared_lengths.items())
         return dict(zip(self.declared_lengths, accumulate(lengths, initial=0), strict=False))
 

@@ -45,8 +45,8 @@ class FrameIndex:
     keyframes: NDArray[np.int64]  # the stamp at which decoding has to begin
     sizes: NDArray[np.int64]  # bytes in the packet
 
-# %% ../../nbs/data/video.ipynb #0f19ccf4
-def pixel_converter(format: str) -> Callable[[av.VideoFrame], av.VideoFrame]:
+# %% ../../nbs/data/video.ipynb #99d0de78
+def pixel_converter(format: str) -> Callable[..., av.VideoFrame]:
     """A function that converts frames to a pixel format, such as rgb24, and is safe to fork."""
     convert = VideoReformatter().reformat
     single: dict[str, Any] = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
@@ -58,13 +58,14 @@ def _run_to(frames: Iterator[Any], pts: int) -> Any:
     frame = next((frame for frame in frames if frame.pts >= pts), None)
     return frame if frame is not None and frame.pts == pts and not frame.is_corrupt else None
 
-# %% ../../nbs/data/video.ipynb #6b931ac0
+# %% ../../nbs/data/video.ipynb #ad9ddbac
 class VideoFile:
     """An open video. Threads may share it; they take turns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock, self._to_rgb = threading.Lock(), pixel_converter("rgb24")
+        self._to_planes = pixel_converter("gbrp")
         with self._turn():
             # A file's content must not be able to name other files or hosts, as playlists do.
             formats = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
@@ -147,31 +148,50 @@ class VideoFile:
             if found < promised:
                 raise unreadable(self.path, "a video", f"it has {found} of its {promised} frames")
 
-    def decode(self, index: FrameIndex, numbers: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
-        """RGB images of the ascending, distinct frame `numbers`. No frame is decoded twice."""
+    def _pixels(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
+        if size is None or size == (frame.height, frame.width):
+            return np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)
+        # Scaling into planes is faster than into pixels, and keeps colour at full resolution.
+        scaled: Any = self._to_planes(frame, *size[::-1], interpolation="BILINEAR")
+        green, blue, red = scaled.planes
+        planes = [
+            np.ndarray(size, np.uint8, p, strides=(p.line_size, 1)) for p in (red, green, blue)
+        ]
+        return np.stack(planes).transpose(1, 2, 0)
+
+    def decode(
+        self, index: FrameIndex, numbers: Sequence[int], size: tuple[int, int] | None = None
+    ) -> Iterator[NDArray[np.uint8]]:
+        """RGB images of the ascending, distinct frame `numbers`, resized to any height and width.
+
+        No frame is decoded twice.
+        """
+        wanted = set(index.pts[list(numbers)].tolist())
         with self._turn():
             frames: Iterator[Any] = iter(())
             fed: set[int] = set()
             for number in numbers:
                 pts, keyframe = int(index.pts[number]), int(index.keyframes[number])
                 if keyframe not in fed:  # else the decoder is already on its way there
-                    frames = self._frames_from(keyframe, fed)
+                    frames = self._frames_from(keyframe, fed, wanted)
                 if (frame := _run_to(frames, pts)) is None and keyframe > self._origin:
                     # Older FFmpeg withholds a file's last frames after a seek into an open GOP.
                     earlier = next(self._packets_from(keyframe - math.ceil(self._period))).pts
-                    frame = _run_to(frames := self._frames_from(earlier, fed), pts)
+                    frame = _run_to(frames := self._frames_from(earlier, fed, wanted), pts)
                 if frame is None:
                     seconds = (pts - self._origin) * self._tick
                     raise unreadable(self.path, "a video", f"damaged frame at {seconds:.2f} s")
-                yield np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)
+                yield self._pixels(frame, size)
 
-    def _frames_from(self, keyframe: int, fed: set[int]) -> Iterator[Any]:
+    def _frames_from(self, keyframe: int, fed: set[int], wanted: set[int]) -> Iterator[Any]:
         """Decode onward from a keyframe, noting in `fed` each packet that the decoder has had."""
         codec = self.stream.codec_context
         for packet in itertools.dropwhile(
             lambda p: p.pts != keyframe, self._packets_from(keyframe)
         ):
             fed.add(packet.pts)
+            if self.codec == "h264":  # on the way, only frames that others refer to matter
+                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             yield from codec.decode(packet)
         yield from codec.decode(None)
 

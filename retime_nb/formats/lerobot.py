@@ -90,7 +90,7 @@ def _image(root: Path, cell: Any) -> bytes:
     except OSError as error:
         raise unreadable(path, "an image", error.strerror) from error
 
-# %% ../../nbs/formats/lerobot.ipynb #15b26dbf
+# %% ../../nbs/formats/lerobot.ipynb #153d49f3
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
@@ -180,7 +180,10 @@ class LeRobotReader(Reader):
         file, rows = self._rows.locate(episode)
         if "task_index" not in file.keys:
             return [self.task(episode)] * len(rows)
-        indices = [repr(index) for index in file.column("task_index", rows).tolist()]
+        column = file.column("task_index", rows)
+        if len(rows) and (column == column[0]).all():
+            return [self.task(episode)] * len(rows)
+        indices = [repr(index) for index in column.tolist()]
         row_of = {index: row for row, index in enumerate(indices)}
         texts = {index: self.task(episode, row) for index, row in row_of.items()}
         return [texts[index] for index in indices]

@@ -59,7 +59,7 @@ _TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|t
 def _name(leaf: Leaf) -> str:
     return re.sub(r"^(steps|episode_metadata)/", "", leaf.path).replace("/", ".")
 
-# %% ../../nbs/formats/rlds.ipynb #7a15ce1e
+# %% ../../nbs/formats/rlds.ipynb #3ef5bbd9
 class RldsReader(Reader):
     """One split of an RLDS dataset."""
 
@@ -142,7 +142,8 @@ class RldsReader(Reader):
     def length(self, episode: EpisodeId) -> int:
         self._record(episode)
         if _last.length is None:
-            leaf = min(self._steps.values(), key=lambda f: (f.depth, f.encoding, len(f.shape)))
+            steps = self._steps.values()
+            leaf = min(steps, key=lambda f: (f.encoding != "none", f.depth, len(f.shape)))
             with self._reading(episode, leaf) as record:
                 _last.length = len(values_of(leaf, record))
         return int(_last.length)

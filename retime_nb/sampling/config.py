@@ -41,7 +41,7 @@ class DatasetConfig(DatasetOptions):
     def options(self) -> DatasetOptions:
         return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
 
-# %% ../../nbs/sampling/config.ipynb #3c5320c5
+# %% ../../nbs/sampling/config.ipynb #dfcac83d
 _Positive = Annotated[int, pydantic.Field(ge=1, le=2**40)]
 _Count = Annotated[int, pydantic.Field(ge=0, le=2**40)]
 _Side = Annotated[int, pydantic.Field(ge=1, le=16384)]
@@ -105,8 +105,6 @@ class RunConfig(Options):
                 "replacement: false draws every frame once per pass, so it needs "
                 "balance_trajectory_weights: true. For equal episodes, set replacement: true"
             )
-        if self.pack_path:
-            raise ValueError("pack_path must be null: this version has no frame packs")
         return self
 
 # %% ../../nbs/sampling/config.ipynb #39cf3a1a

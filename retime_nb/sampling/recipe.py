@@ -29,7 +29,7 @@ from .config import RunConfig
 # %% auto #0
 __all__ = ['Recipe', 'make_recipes']
 
-# %% ../../nbs/sampling/recipe.ipynb #373560d2
+# %% ../../nbs/sampling/recipe.ipynb #d24edf02
 def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
     rows, reader = np.arange(len(episode)), episode.dataset.reader
     if key == "timestamp":
@@ -40,7 +40,7 @@ def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
         return np.full_like(rows, episode.id if isinstance(episode.id, int) else -1)
     if key in reader.keys(episode.id):
         return episode[key].reshape(len(rows), -1)[:, 0]
-    return rows + reader.first_rows[episode.id] if key == "index" else np.zeros_like(rows)
+    return rows + reader.first_row(episode.id) if key == "index" else np.zeros_like(rows)
 
 
 def _cast(values: NDArray[Any], floats: str) -> NDArray[Any]:

@@ -92,11 +92,14 @@ def _refuse_namesake(dataset: Dataset, before: DatasetOptions | None) -> None:
     if (known := _first_actions(other)) and not known & _first_actions(dataset):
         by_name([other, dataset])
 
-# %% ../../nbs/scoring/job.ipynb #3e9889f9
+# %% ../../nbs/scoring/job.ipynb #49fa2bf3
 class Work:
     """A checked job. Making one creates the cache, or registers the job in it."""
 
-    def __init__(self, job: ScoreJob, datasets: list[Dataset] | None = None) -> None:
+    def __init__(
+        self, job: ScoreJob, datasets: list[Dataset] | None = None, elsewhere: bool = False
+    ) -> None:
+        """`elsewhere` says that the shards will run on other machines, with other devices."""
         self.job, self.folder = job, Path(job.output_dir)
         self.datasets = by_name(datasets or [open_with(options) for options in job.datasets])
         require_outside(self.folder, [dataset.path for dataset in self.datasets.values()])
@@ -121,7 +124,7 @@ class Work:
             from retime_nb.scoring.checkpoint import load_checkpoint
             from retime_nb.scoring.encoder import gpus_to_share
 
-            self.gpus = gpus_to_share(job.device)
+            self.gpus = 0 if elsewhere else gpus_to_share(job.device)
             self.checkpoint = load_checkpoint(job.visual_checkpoint)
         identity = self.checkpoint.identity if self.checkpoint else None
         present = {name: set(d.reader.declared_lengths) for name, d in self.datasets.items()}
@@ -144,18 +147,27 @@ class Work:
         from retime_nb.scoring.encoder import Encoder
 
         assert self.checkpoint is not None
-        return Encoder(self.checkpoint, self.job.device, self.job.batch_size)
+        return Encoder(
+            self.checkpoint, self.job.device, self.job.batch_size, self.job.settings.precision
+        )
 
     def score_shard(self, shard: Shard) -> dict[str, Any]:
         """Score what the shard still lacks, in this process, and return its status."""
         keys = self.assigned(shard)
         episodes = (self.datasets[name].episode(id) for name, id in keys)
         threads = min(usable_cores(), 16) if self.gpus else 1  # one feeds an encoder on the CPU
+        feed = None
+        if self.gpus:
+            from retime_nb.scoring.encoder import choose_device, pinned
+
+            feed = pinned if choose_device(self.job.device).type == "cuda" else None
         with writing_shard(self.folder, shard) as writer, counting(len(keys), "episode") as tick:
 
             def outcomes() -> Iterator[Outcome]:
                 settings, finished = self.job.settings, writer.finished
-                for outcome in score_episodes(episodes, settings, self._encoder, finished, threads):
+                for outcome in score_episodes(
+                    episodes, settings, self._encoder, finished, threads, feed
+                ):
                     yield outcome
                     tick()
 

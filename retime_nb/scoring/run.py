@@ -57,7 +57,7 @@ def failures_of(work: Work, cache: ScoreCache) -> list[Failure]:
     asked = {name: set(ids) for name, ids in work.episodes.items()}
     return [f for f in cache.failures if f.episode in asked.get(f.dataset, ())]
 
-# %% ../../nbs/scoring/run.ipynb #16dc6618
+# %% ../../nbs/scoring/run.ipynb #480128ed
 def score(
     datasets: Dataset | str | os.PathLike[str] | Sequence[Dataset | str | os.PathLike[str]],
     output_dir: str | os.PathLike[str],
@@ -73,8 +73,8 @@ def score(
 ) -> ScoreCache:
     """Score and prune datasets into the cache `output_dir`, and return the cache.
 
-    `settings` are `ratio`, `weights`, `gripper_boost`, `vision`, `visual_frames`, `min_keep`,
-    `max_gap` and `method`. Finished episodes are not scored again. An episode that cannot be
+    `settings` are `ratio`, `weights`, `gripper_boost`, `vision`, `visual_frames`, `precision`,
+    `min_keep`, `max_gap` and `method`. Finished episodes are not scored again. One that cannot be
     scored gives a warning, is listed in the cache's `failures`, and is tried again next time.
     `slurm` submits the shards, with any of partition, account, time, gpus, cpus and memory.
     """
@@ -91,7 +91,7 @@ def score(
         "device": device,
         "batch_size": batch_size,
     }
-    work = Work(ScoreJob.parse(job), opened)
+    work = Work(ScoreJob.parse(job), opened, elsewhere=cluster is not None)
     if shard_count is None and cluster is None:
         work.score_shard(shards[0])
     else:

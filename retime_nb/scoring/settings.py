@@ -14,7 +14,7 @@ from ..data.options import AnyCase, Options
 # %% auto #0
 __all__ = ['Settings']
 
-# %% ../../nbs/scoring/settings.ipynb #64de4c7e
+# %% ../../nbs/scoring/settings.ipynb #e5e0c8eb
 _Weight = Annotated[float, pydantic.Field(ge=0, le=1e6)]
 
 
@@ -27,6 +27,7 @@ class Settings(Options):
     gripper_boost: _Weight = 2.0
     vision: bool = True
     visual_frames: Annotated[int, pydantic.Field(ge=2, le=10_000)] = 16  # per episode
+    precision: Annotated[Literal["float32", "float16", "bfloat16"], AnyCase] = "float32"
     min_keep: Annotated[int, pydantic.Field(ge=1, le=10**9)] = 5
     max_gap: Annotated[int, pydantic.Field(ge=1, le=10**9)] | None = None
 
