@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: install demo test lint export notebooks check-exports docs bench interop
+.PHONY: install demo test lint export notebooks check-exports docs bench measure gpu interop
 
 install: $(VENV)/.installed
 
@@ -47,14 +47,26 @@ docs: install
 	$(BIN)/nbdev-readme
 	sed -i -E 's#\]\((guides|benchmarks)/#](nbs/\1/#g' README.md  # the site's root is nbs/
 
-# One at a time, so that no benchmark slows another. They store their results in themselves.
-bench: install .venv-lerobot/.installed .venv-tfds/.installed
+# One at a time, so that no benchmark slows another. Then the page shows what they stored.
+BENCHMARKS ?= scoring statistics draws conversion loader scale
+bench: .venv-lerobot/.installed .venv-tfds/.installed
+	$(MAKE) measure
+
+measure: install
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
-	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
+	for name in $(BENCHMARKS) index; do \
+		RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
 		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
 		TFDS_PYTHON=$(CURDIR)/.venv-tfds/bin/python \
-		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark nbs/benchmarks
+		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark \
+			nbs/benchmarks/$$name.ipynb || exit; \
+	done
 	$(BIN)/nbdev-clean
+
+gpu: install
+	@if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
+		$(BIN)/pytest tests/test_encoder.py && $(MAKE) measure BENCHMARKS=scoring; \
+	else echo "Skipped: there is no CUDA device."; fi
 
 # Real peers, each in an environment of its own. PYENV_VERSION only helps pyenv's shims.
 .venv-lerobot/.installed: settings.ini | install

@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 
 import retime_nb as rt
 from retime_nb.scoring.checkpoint import load_checkpoint
-from retime_nb.scoring.encoder import DEVIATION, MEAN, MODEL, Encoder
-from retime_nb.scoring.pipeline import centre_square
+from retime_nb.scoring.encoder import DEVIATION, MEAN, MODEL, Encoder, centre_squares, pinned
+from retime_nb.scoring.pipeline import centre_square, score_episodes
+from retime_nb.scoring.settings import Settings
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -87,3 +88,61 @@ def test_one_open_per_video_and_batches_across_episodes(tmp_path, monkeypatch):
     rt.score(root, tmp_path / "parts", visual_frames=3, batch_size=5)
     assert batches[3:] == [3, 5, 4]
     assert record_lines(tmp_path / "parts") == record_lines(tmp_path / "whole")
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [(480, 640), (96, 128), (301, 224)])
+def test_resizing_on_the_device_is_within_a_level_of_pillow(device, size):
+    frames = np.random.default_rng(0).integers(0, 256, (2, *size, 3), np.uint8)
+    ours = centre_squares(torch.from_numpy(frames).to(device)).cpu().numpy().astype(int)
+    assert np.abs(ours - np.stack([centre_square(frame) for frame in frames])).max() <= 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_whole_frames_from_threads_give_the_same_scores(checkpoint, demo, real, device):
+    episodes = [rt.open_dataset(path).episode(1) for path in (demo, real / "gr1_v20")]
+    settings = Settings(visual_frames=3)
+
+    def scores(device, precision, feed):
+        encoder = Encoder(checkpoint, device, 4, precision)  # a batch has frames of two sizes
+        found = score_episodes(episodes, settings, lambda: encoder, {}, 2, feed)
+        return np.concatenate([record.scores for record in found])
+
+    wanted, feed = scores("cpu", "float32", None), pinned if device == "cuda" else list
+    exact, rough = (scores(device, precision, feed) for precision in ("float32", "bfloat16"))
+    np.testing.assert_allclose(exact, wanted, atol=0.02)
+    assert 0 < np.abs(rough - exact).max() < 0.1
+
+
+def test_running_out_of_memory_names_the_batch_size(checkpoint):
+    def exhausted(pixels):
+        raise torch.cuda.OutOfMemoryError
+
+    encoder = Encoder(checkpoint, "cpu", 2)
+    encoder._model = exhausted
+    with pytest.raises(rt.RetimeError, match=r"2 images at once.*--batch-size"):
+        encoder(np.zeros((1, 224, 224, 3), np.uint8))
+
+
+@needs_cuda
+def test_a_gpu_that_really_runs_out(checkpoint):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(rt.RetimeError, match="--batch-size"):
+            Encoder(checkpoint, "cuda", 4096)(np.zeros((1, 224, 224, 3), np.uint8))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_shards_score_on_the_gpus(demo, tmp_path, precision):
+    on_gpu = rt.score(demo, tmp_path / "gpu", shard_count=2, precision=precision)
+    on_cpu = rt.score(demo, tmp_path / "cpu", device="cpu")
+    assert list(on_gpu) == list(on_cpu)
+    for key, record in on_gpu.items():
+        np.testing.assert_allclose(record.scores, on_cpu[key].scores, atol=0.1)

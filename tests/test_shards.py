@@ -9,12 +9,14 @@ import time
 
 import nbformat
 import psutil
+import pyarrow.parquet as pq
 import pytest
 from builders import data_file, make_dataset, record_lines, set_value
 from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
+from retime_nb.scoring.job import ScoreJob, Work
 from retime_nb.shards.assignment import shard_of, shards_to_run
 from retime_nb.shards.runner import job_notebook
 
@@ -152,3 +154,27 @@ def test_the_job_notebook_under_plain_papermill(tmp_path):
     set_value(data_file(root, 1), "action", 0, float("nan"))
     assert subprocess.run(command, **options).returncode == 1
     assert "NaN" in shown_text(tmp_path / "out.ipynb")
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version):
+    root = make_dataset(tmp_path / "d", [17] * 40, version, camera=None)  # a row group each
+    read, batches, whole = set(), pq.ParquetFile.iter_batches, pq.ParquetFile.read
+
+    def note(file, groups):
+        if "action" in file.schema_arrow.names:
+            ids = (next(batches(file, row_groups=[g]))["episode_index"][0] for g in groups)
+            read.update(id.as_py() for id in ids)
+        return file
+
+    def noted_batches(file, size, groups, *more, **named):
+        return batches(note(file, groups), size, groups, *more, **named)
+
+    def noted_whole(file, *more, **named):
+        return whole(note(file, range(file.num_row_groups)), *more, **named)
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", noted_batches)
+    monkeypatch.setattr(pq.ParquetFile, "read", noted_whole)
+    job = {"datasets": [root], "output_dir": tmp_path / "cache", "settings": {"vision": False}}
+    Work(ScoreJob.parse(job)).score_shard(shards_to_run(2, 1)[0])
+    assert read == {id for id in range(40) if shard_of("d", id, 2) == 1}

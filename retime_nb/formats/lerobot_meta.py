@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,7 @@ from ..data.reader import Feature, Finding, Slice
 from .parquet import reading_parquet
 
 # %% auto #0
-__all__ = ['as_number', 'as_count', 'parse_features', 'episode_table_files', 'read_episodes', 'read_extras', 'read_tasks',
-           'read_modality']
+__all__ = ['as_number', 'as_count', 'parse_features', 'read_tasks', 'read_modality']
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #2bcee9db
 def as_number(value: object) -> float | None:
@@ -67,61 +65,6 @@ def parse_features(info: dict[str, Any]) -> dict[str, Feature]:
             )
             features[key] = Feature(dtype, shape, _names(entry.get("names")), codec, fps)
     return features
-
-# %% ../../nbs/formats/lerobot_meta.ipynb #49483113
-_WANTED = re.compile(
-    r"episode_index|length|tasks|dataset_(from|to)_index|data/(chunk|file)_index"
-    r"|videos/.+/(chunk_index|file_index|from_timestamp|to_timestamp)"
-)
-
-
-def episode_table_files(meta: Path) -> list[Path]:
-    parts = sorted((meta / "episodes").rglob("[!.]*.parquet"))
-    single = [meta / "episodes.parquet", meta / "episodes.jsonl"]
-    return parts or [path for path in single if path.exists()][:1]
-
-
-def _table_rows(path: Path, wanted: re.Pattern[str] = _WANTED) -> list[dict[str, Any]]:
-    if path.suffix == ".jsonl":
-        lines = read_json_lines(path)
-        return [{k: v for k, v in line.items() if wanted.fullmatch(k)} for line in lines]
-    with reading_parquet(path), pq.ParquetFile(path) as file:
-        keys = [key for key in file.schema_arrow.names if wanted.fullmatch(key)]
-        return list(file.read(keys).to_pylist())
-
-
-def read_episodes(meta: Path, findings: list[Finding]) -> dict[int, dict[str, Any]]:
-    """The episode table's rows by id, in ascending order; empty if there is no table."""
-    episodes: dict[int, dict[str, Any]] = {}
-    for path in episode_table_files(meta):
-        for number, row in enumerate(_table_rows(path), 1):
-            id = as_count(row.get("episode_index"))
-            if id is None:
-                raise DataError(
-                    f"{path}, entry {number}: episode_index is {row.get('episode_index')!r}; "
-                    "expected a whole number. Correct or remove the entry."
-                )
-            if id in episodes:
-                if any(episodes[id].get(key) != row[key] for key in row if "/" in key):
-                    raise DataError(
-                        f"{path} lists episode {id} twice, in different places. Remove one entry."
-                    )
-                message = f"The episode table lists episode {id} twice."
-                findings.append(
-                    Finding("warning", "duplicate", str(path), message, "Remove one entry.")
-                )
-            episodes[id] = row
-    return dict(sorted(episodes.items()))
-
-
-def read_extras(meta: Path) -> dict[Any, dict[str, Any]]:
-    """What the episode table says about each episode beyond LeRobot's own columns."""
-    wanted = re.compile(rf"episode_index|(?!({_WANTED.pattern})$|stats/|meta/).*")
-    rows = (row for path in episode_table_files(meta) for row in _table_rows(path, wanted))
-    return {
-        as_count(row.pop("episode_index", None)): {k: v for k, v in row.items() if v is not None}
-        for row in rows
-    }
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #ef229e9f
 def read_tasks(meta: Path) -> dict[int, str]:

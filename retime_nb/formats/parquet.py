@@ -106,7 +106,7 @@ def _plain_keys(schema: Any) -> list[str]:
             plain.append(field.name)
     return plain
 
-# %% ../../nbs/formats/parquet.ipynb #82cd6c20
+# %% ../../nbs/formats/parquet.ipynb #ee08870a
 class RowFile:
     """An open parquet file. Threads may share it."""
 
@@ -120,7 +120,7 @@ class RowFile:
         sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
         self._starts = [0, *accumulate(sizes)]
         self.length: int = self._starts[-1]
-        self._ahead: dict[str, tuple[int, int]] = {}  # per column: the next group, and how many
+        self._ahead: dict[str, tuple[int, int]] = {}  # per column: the next group, and the streak
 
     def is_current(self) -> bool:
         """Whether this is still the file on disk, and this process's own."""
@@ -140,8 +140,10 @@ class RowFile:
 
     def read_from(self, group: int, key: str) -> list[Any]:
         """A column of one row group, and of some more if groups are being read in order."""
-        expected, count = self._ahead.pop(key, (None, 1))
-        end = min(group + (count if group == expected else 1), len(self._starts) - 1)
+        expected, streak = self._ahead.pop(key, (None, 0))
+        streak *= group == expected
+        # Only a scan gets so far; a shard soon passes over an episode of another.
+        end = min(group + (min(streak, 64) if streak >= 32 else 1), len(self._starts) - 1)
         try:
             # In batches, since decoding a large group at once takes several times its size.
             batches = self._file.iter_batches(2**15, range(group, end), [key], use_threads=False)
@@ -150,8 +152,8 @@ class RowFile:
             if end == group + 1:
                 raise
             return self.read_from(group, key)  # the damage may lie in a later group
-        small = column.nbytes < 2**20 and end - group < 64
-        self._ahead[key] = end, (end - group) * (2 if small else 1)
+        small = column.nbytes < 2**16 * (end - group)
+        self._ahead[key] = end, (streak + end - group) * small
         if key in self.plain_keys:
             with suppress(ValueError):  # one odd row is for its own episode to report
                 column = to_numpy(_whole(column), allow_missing=False)
@@ -192,11 +194,29 @@ class RowFile:
                 f"{self.path}: in the column {key!r}, {error}; expected one shape in all rows."
             ) from error
 
+    def _episode_of_each_group(self) -> list[int]:
+        """From the footer alone; empty unless each row group is of one episode."""
+        footer, ids = self._file.metadata, []
+        paths = [footer.schema.column(at).path for at in range(footer.num_columns)]
+        for group in range(footer.num_row_groups) if "episode_index" in paths else ():
+            known = footer.row_group(group).column(paths.index("episode_index")).statistics
+            if not (known and known.has_min_max and known.null_count == 0):
+                return []
+            if type(id := known.min) is not int or id != known.max:
+                return []
+            ids.append(id)
+        return ids
+
     @cached_property
     def episodes(self) -> dict[int, list[range]]:
         """The runs of rows of each value of `episode_index`; empty without that column."""
         if "episode_index" not in self.keys or not self.length:
             return {}
+        if ids := self._episode_of_each_group():
+            runs: dict[int, list[range]] = {}
+            for id, borders in zip(ids, pairwise(self._starts), strict=True):
+                runs.setdefault(id, []).append(range(*borders))
+            return runs
         with _lock, reading_parquet(self.path):
             column = self._file.read(["episode_index"], use_threads=False).column(0)
         try:

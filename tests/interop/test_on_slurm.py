@@ -1,0 +1,172 @@
+"""The launcher on a real Slurm of one node on loopback. It needs root, and Debian's packages
+slurmctld, slurmd, slurm-client and munge."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from builders import make_dataset, record_lines, snapshot
+
+import retime_nb as rt
+from retime_nb.shards.slurm import submissions
+
+DAEMONS = ("munged", "slurmctld", "slurmd")
+pytestmark = pytest.mark.skipif(
+    os.geteuid() != 0 or not all(map(shutil.which, DAEMONS)), reason="needs root, and Slurm"
+)
+CONFIG = """
+ClusterName=loopback
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket={home}/munge.socket,cred_expire=10
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+KillWait=2
+MpiDefault=none
+ReturnToService=2
+StateSaveLocation={home}/state
+SlurmdSpoolDir={home}/spool
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd.pid
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
+PartitionName=work Nodes={host} Default=YES PriorityTier=1
+PartitionName=urgent Nodes={host} PriorityTier=2
+"""
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        with socket.socket() as first, socket.socket() as second:
+            ports = [own.bind(("127.0.0.1", 0)) or own.getsockname()[1] for own in (first, second)]
+        host = socket.gethostname().partition(".")[0]
+        Path(home, "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, home=home))
+        Path(home, "munge.key").write_bytes(os.urandom(128))
+        Path(home, "munge.key").chmod(0o600)
+        patch.setenv("SLURM_CONF", f"{home}/slurm.conf")
+        files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
+        munge = ["munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files]
+        running = [subprocess.Popen(munge)]
+        try:
+            until(Path(home, "munge.socket").exists)
+            running += [subprocess.Popen([name, "-D"]) for name in DAEMONS[1:]]
+            until(lambda: "idle" in output("sinfo", "--noheader"))
+            yield
+        finally:
+            output("scancel", "--user=root")
+            for daemon in reversed(running):
+                daemon.terminate()
+                daemon.wait()
+
+
+SLURM = ["--launcher", "slurm", "--cpus", "1", "--memory", "1G", "--shard-count", "2"]
+
+
+@pytest.fixture(scope="module")
+def long_job(tmp_path_factory):
+    """A dataset that takes each shard a while, and its records from an uninterrupted run."""
+    folder = tmp_path_factory.mktemp("long")
+    root = make_dataset(folder / "numbers", [20] * 24)
+    return root, record_lines(rt.score(root, folder / "whole").path)
+
+
+def midway(cache):
+    """The job of the second shard, once it has stored its first record."""
+    log = cache / "shard_01_of_02.jsonl"
+    until(lambda: log.exists() and log.stat().st_size)
+    return submissions(cache)[1].job
+
+
+def test_a_cancelled_task_is_named_and_alone_submitted_again(
+    retime, retime_command, long_job, tmp_path
+):
+    (root, whole), cache = long_job, tmp_path / "my cache"
+    command = ["score", root, "-o", cache, *SLURM, "--partition", "work", "--time", "0:30:00"]
+    with subprocess.Popen(
+        [*retime_command, *command], stderr=subprocess.PIPE, text=True
+    ) as waiting:
+        job = midway(cache)
+        assert "TimeLimit=00:30:00" in output("scontrol", "show", "job", job)
+        output("scancel", job)
+        assert "shard_01_of_02" in waiting.communicate()[1] and waiting.returncode == 1
+    status = json.loads(retime("status", cache, "--json").out)
+    assert [shard["state"] for shard in status["slurm"]] == ["done", "failed"] and status["missing"]
+    log = status["slurm"][1]["log"]
+    assert log in retime("status", cache).out and "CANCELLED" in Path(log).read_text()
+
+    for submitted in (1, 0):
+        again = retime(*command)
+        assert again.status == 0 and f"Submitted {submitted} of 2" in again.err
+    assert submissions(cache)[0].job == status["slurm"][0]["job"] and record_lines(cache) == whole
+    (cache / "shard_00_of_02.jsonl").unlink()
+    assert "Submitted 1 of 2" in retime(*command).err and record_lines(cache) == whole
+
+
+@pytest.mark.parametrize("cause", ["time limit", "preemption"])
+def test_an_interrupted_task_requeues_and_resumes(
+    retime, retime_command, long_job, tmp_path, cause
+):
+    root, whole = long_job
+    command = ["score", root, "-o", tmp_path, *SLURM]
+    with subprocess.Popen([*retime_command, *command]) as waiting:
+        job = midway(tmp_path)
+        waiting.kill()  # the shards go on without their command
+    if cause == "preemption":
+        output(
+            "sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=true"
+        )
+    else:  # Slurm's own warning, which it sends shortly before a job's time is up
+        output("scancel", "--signal=USR2", job)
+    until(lambda: "Restarts=1" in output("scontrol", "show", "job", job))
+    again = retime(*command)
+    assert again.status == 0 and "Submitted 0 of 2" in again.err
+    assert submissions(tmp_path)[1].job == job and record_lines(tmp_path) == whole
+    assert json.loads((tmp_path / "shard_01_of_02.status.json").read_text())["completed_before"]
+
+
+def test_stats_convert_and_pack(retime, demo, tmp_path):
+    on_slurm = retime("stats", demo, "--json", "--work-dir", tmp_path / "work", *SLURM)
+    assert on_slurm.status == 0 and on_slurm.out == retime("stats", demo, "--json").out
+
+    assert retime("convert", demo, tmp_path / "out", "--to", "lerobot-v2.1", *SLURM).status == 0
+    assert snapshot(tmp_path / "out") == snapshot(
+        rt.convert(demo, tmp_path / "here", "lerobot-v2.1").path
+    )
+
+    config = {"datasets": [demo], "image_size": 32}
+    packed = rt.pack(config, tmp_path / "pack", shard_count=2, slurm={"cpus": 1})
+    assert packed.frames == rt.pack(config, tmp_path / "local").frames
+    for folder in ("work", "out", "pack"):
+        assert "2 of 2 done" in retime("status", tmp_path / folder).out
+
+
+def test_a_refusal_by_slurm_is_an_error(retime, demo, tmp_path):
+    for flags, words in [(["--partition", "none"], "partition"), (["--gpus", "1"], "gres")]:
+        result = retime("score", demo, "-o", tmp_path, "--no-vision", *SLURM, *flags)
+        assert result.status == 1 and words in result.err
