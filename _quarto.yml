@@ -19,7 +19,7 @@ website:
     contents:
       - index.ipynb
       - {section: Guides, contents: guides/*}
-      - {section: Benchmarks, contents: benchmarks/*}
+      - {section: Benchmarks, contents: benchmarks/*.ipynb}
       - {section: Data, contents: data/*}
       - {section: Formats, contents: formats/*}
       - {section: Conversion, contents: conversion/*}

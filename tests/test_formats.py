@@ -74,6 +74,7 @@ def test_bridge(real):
         assert (dataset.name, dataset.episode_ids) == ("bridge_dataset", list(range(25)))
     assert dataset.cameras == [f"observation.image_{n}" for n in range(4)]
     assert {len(episode) for episode in dataset} == {10}
+    assert len(rt.check(dataset).suspects) < 10  # though one camera is black in all
     raw = (real / "bridge_rlds/1.0.0/bridge_dataset-val.tfrecord-00000-of-00001").read_bytes()
     episode = dataset.episode(24)
     assert episode.actions.astype("<f4").tobytes() in raw

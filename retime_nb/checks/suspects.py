@@ -34,7 +34,7 @@ class Suspect:
     score: float  # only for ranking
     reasons: tuple[str, ...]
 
-# %% ../../nbs/checks/suspects.ipynb #ab767194
+# %% ../../nbs/checks/suspects.ipynb #1ffc56e6
 def _oddities(
     own: Behaviour, usual_length: float, usual_travel: Floats
 ) -> Iterator[tuple[float, str]]:
@@ -69,7 +69,9 @@ def rank_suspects(behaviours: Sequence[Behaviour], findings: Iterable[Finding]) 
             for score, reason in _oddities(own, *usual):
                 reasons.setdefault(own.id, {})[reason] = score
     for finding in findings:
-        if score := _WEIGHTS.get(finding.kind, 0):
+        # A placeholder camera is black everywhere, and says nothing about any one episode.
+        everywhere = finding.kind == "black_camera" and len(finding.episodes) == len(behaviours)
+        if not everywhere and (score := _WEIGHTS.get(finding.kind, 0)):
             for id in finding.episodes:
                 reasons.setdefault(id, {})[finding.kind.replace("_", " ")] = score
     suspects = [

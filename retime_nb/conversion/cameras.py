@@ -86,11 +86,15 @@ def stage_video(footage: Footage, path: Path, fps: float, encoding: Encoding, co
     encode_video(path, itertools.chain([first], frames), fps, encoding)
     return video_facts(path)
 
-# %% ../../nbs/conversion/cameras.ipynb #6e9a8a6f
+# %% ../../nbs/conversion/cameras.ipynb #c34c5060
 def stage_images(footage: Footage, path: Path) -> Facts:
     rows = range(len(footage.episode))
     stored = frames_by_row(footage) if footage.span else footage.images(rows)
     images = [image if isinstance(image, bytes) else encode_image(image) for image in stored]
+    if sum(map(len, images)) >= 2**31 - 1:
+        raise DataError(
+            f"{footage.episode.place}: {footage.camera!r} is over 2 GiB as images. Use video."
+        )
     feather.write_feather(pa.table({"bytes": pa.array(images, pa.binary())}), path, "uncompressed")
     place = f"{footage.episode.place}: a frame of {footage.camera!r}"
     sampled = (decode_image(images[row], place) for row in sampled_frames(len(images)))

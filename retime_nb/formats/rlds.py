@@ -59,7 +59,7 @@ _TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|t
 def _name(leaf: Leaf) -> str:
     return re.sub(r"^(steps|episode_metadata)/", "", leaf.path).replace("/", ".")
 
-# %% ../../nbs/formats/rlds.ipynb #3ef5bbd9
+# %% ../../nbs/formats/rlds.ipynb #e484c7fc
 class RldsReader(Reader):
     """One split of an RLDS dataset."""
 
@@ -183,7 +183,8 @@ class RldsReader(Reader):
             leaf,
         ) in self._steps.items():  # DROID has three instructions; the first given counts
             if leaf.dtype == "string" and _TASK.fullmatch(key):
-                own = zip(tasks, self.column(episode, key), strict=True)
+                texts = self.column(episode, key)
+                own = zip(tasks, texts[:, 0] if texts.shape[1:] == (1,) else texts, strict=True)
                 tasks = [
                     new if isinstance(new, str) and not old.strip() else old for old, new in own
                 ]
