@@ -5,7 +5,6 @@
 # %% ../../nbs/scoring/encoder.ipynb #87c00f7e
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
@@ -42,7 +41,7 @@ def gpus_to_share(name: str | None) -> int:
         return 0
     return torch.cuda.device_count() if device == torch.device("cuda") else 1
 
-# %% ../../nbs/scoring/encoder.ipynb #be571472
+# %% ../../nbs/scoring/encoder.ipynb #d96a3461
 class _OneDnnLinear(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
@@ -54,13 +53,33 @@ class _OneDnnLinear(torch.nn.Module):
 
 
 def _use_onednn(model: torch.nn.Module) -> None:
-    if platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+        torch.ops.mkldnn, "_linear_pointwise"
+    ):
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, torch.nn.Linear):
                     setattr(parent, name, _OneDnnLinear(child))
 
-# %% ../../nbs/scoring/encoder.ipynb #fe7e312f
+# %% ../../nbs/scoring/encoder.ipynb #176970d9
+class _ClassTokenOnly(torch.nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.block: Any = block
+
+    def forward(self, tokens: torch.Tensor, **unused: Any) -> torch.Tensor:
+        block, attention = self.block, self.block.attn
+        heads = attention.qkv(block.norm1(tokens)).unflatten(-1, (3, attention.num_heads, -1))
+        queries, keys, values = heads.permute(2, 0, 3, 1, 4)
+        seen = torch.nn.functional.scaled_dot_product_attention(queries[:, :, :1], keys, values)
+        results = []
+        # One by one, because in a product of so few rows the last digits depend on a row's place.
+        for start, own in zip(tokens[:, :1], seen.transpose(1, 2).flatten(2), strict=True):
+            token = start + block.ls1(attention.proj(own))
+            results.append(token + block.ls2(block.mlp(block.norm2(token))))
+        return torch.stack(results)
+
+# %% ../../nbs/scoring/encoder.ipynb #7864a90e
 def pinned(frames: NDArray[np.uint8]) -> Sequence[torch.Tensor]:
     return torch.from_numpy(frames).pin_memory().unbind()
 
@@ -70,14 +89,14 @@ def centre_squares(frames: torch.Tensor, side: int = 224) -> torch.Tensor:
     height, width = (int(side * size / min(frames.shape[1:3])) for size in frames.shape[1:3])
     if (height, width) != frames.shape[1:3]:
         planes = frames.permute(0, 3, 1, 2).float()
-        planes = torch.nn.functional.interpolate(
-            planes, (height, width), mode="bilinear", antialias=True
-        )
-        frames = planes.round().permute(0, 2, 3, 1)
+        for size in ((frames.shape[1], width), (height, width)):
+            planes = torch.nn.functional.interpolate(planes, size, mode="bilinear", antialias=True)
+            planes = (planes + 0.5).floor()
+        frames = planes.permute(0, 2, 3, 1)
     top, left = round((height - side) / 2), round((width - side) / 2)
     return frames[:, top : top + side, left : left + side]
 
-# %% ../../nbs/scoring/encoder.ipynb #904e9543
+# %% ../../nbs/scoring/encoder.ipynb #db0d48a5
 MODEL = "vit_small_patch14_dinov2.lvd142m"
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 
@@ -103,6 +122,8 @@ class Encoder:
         positions = resample_abs_pos_embed(checkpoint.state["pos_embed"], [16, 16])
         model.load_state_dict(checkpoint.state | {"pos_embed": positions})
         if self.device.type == "cpu" and precision == "float32":
+            blocks: Any = model.blocks
+            blocks[-1] = _ClassTokenOnly(blocks[-1])
             _use_onednn(model)
         with self._in_memory():
             self._model = model.eval().to(self.device)
