@@ -8,7 +8,9 @@ from setuptools import find_packages, setup
 parser = ConfigParser(interpolation=None)
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
-lab, test, dev = (settings[f"{extra}_requirements"].split() for extra in ("lab", "test", "dev"))
+extras = {
+    extra: settings[f"{extra}_requirements"].split() for extra in ("lab", "evidence", "test", "dev")
+}
 
 setup(
     version=settings["version"],
@@ -19,7 +21,7 @@ setup(
     keywords=settings["keywords"],
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={"lab": lab, "test": test, "dev": lab + test + dev},
+    extras_require=extras | {"dev": extras["lab"] + extras["test"] + extras["dev"]},
     # The job notebooks ship as they are, so that an installed package can run its shards.
     packages=[*find_packages(include=["retime_nb*"]), "retime_nb.jobs"],
     package_dir={"retime_nb": "retime_nb", "retime_nb.jobs": "nbs/jobs"},

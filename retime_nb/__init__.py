@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
     from retime_nb.loading.packing import pack as pack
+    from retime_nb.reports.distributions import plot_actions as plot_actions
+    from retime_nb.reports.distributions import plot_draws as plot_draws
+    from retime_nb.reports.explorer import explore as explore
     from retime_nb.reports.page import write_report as write_report
+    from retime_nb.reports.plots import plot_methods as plot_methods
     from retime_nb.reports.plots import plot_scores as plot_scores
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
@@ -53,10 +57,14 @@ _MODULES = {
     "convert": "conversion.converting",
     "cycle": "loading.loader",
     "euler_to_rotation_6d": "signals.rotations",
+    "explore": "reports.explorer",
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "pack": "loading.packing",
+    "plot_actions": "reports.distributions",
+    "plot_draws": "reports.distributions",
+    "plot_methods": "reports.plots",
     "plot_scores": "reports.plots",
     "prune": "scoring.reprune",
     "rotation_6d_to_euler": "signals.rotations",

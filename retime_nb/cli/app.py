@@ -15,9 +15,9 @@ from . import conversion, datasets, scoring, statistics, training
 from .console import plain_messages
 
 # %% auto #0
-__all__ = ['main']
+__all__ = ['make_app', 'main']
 
-# %% ../../nbs/cli/app.ipynb #a92dbf02
+# %% ../../nbs/cli/app.ipynb #279cd101
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"retime {retime_nb.__version__}")
@@ -32,8 +32,7 @@ def _retime(
     """Score, prune and sample the frames of robot demonstrations."""
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command line, by default this process's, and exit with its status."""
+def make_app() -> typer.Typer:
     app = typer.Typer(
         callback=_retime,
         no_args_is_help=True,
@@ -58,5 +57,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ):
         app.command()(command)
     app.command(context_settings={"ignore_unknown_options": True})(training.lerobot_train)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, by default this process's, and exit with its status."""
     with plain_messages():
-        app(arguments, prog_name="retime")
+        make_app()(arguments, prog_name="retime")

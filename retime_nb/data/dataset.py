@@ -51,7 +51,7 @@ def _action_keys(dataset: Dataset) -> list[str]:
         f"--action-keys A,B (in Python, action_keys=). Candidates: {listing(candidates, 40)}."
     )
 
-# %% ../../nbs/data/dataset.ipynb #127e57b3
+# %% ../../nbs/data/dataset.ipynb #5b09d45c
 class Dataset:
     """The chosen episodes of one source. Iterating gives each `Episode` in order."""
 
@@ -130,6 +130,11 @@ class Dataset:
     def action_keys(self) -> list[str]:
         """The columns or slices that make up an action; by default `action` or `actions`."""
         return _action_keys(self)
+
+    @property
+    def action_names(self) -> list[str]:
+        """A name for each declared value of an action."""
+        return [name for key in self.action_keys for name in self.dimension_names(key)]
 
     def dimension_names(self, key: str) -> list[str]:
         """A name for each declared value of a column or slice, from all that metadata offers."""

@@ -74,11 +74,13 @@ def warned(words: str) -> Iterator[None]:
         raise AssertionError(f"Expected {words!r} in: {messages}")
     print(without_scratch("\n".join(f"RetimeWarning: {message}" for message in messages)))
 
-# %% ../../nbs/demo/examples.ipynb #81fb4156
+# %% ../../nbs/demo/examples.ipynb #c0b8cda6
 def retime(*arguments: object) -> int:
     """Run the `retime` command, print what it prints but for progress, and return its status."""
     command = [sys.executable, "-c", "from retime_nb.cli.app import main; main()"]
     done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
-    messages = [line for line in done.stderr.splitlines() if line and "%|" not in line]
+    messages = [
+        line for line in done.stderr.splitlines() if line and not line.startswith("progress")
+    ]
     print(without_scratch("\n".join([*done.stdout.splitlines(), *messages])))
     return done.returncode

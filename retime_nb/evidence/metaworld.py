@@ -58,14 +58,14 @@ class MetaWorld:
 
     to_actions = to_targets
 
-# %% ../../nbs/evidence/metaworld.ipynb #3b6856e0
+# %% ../../nbs/evidence/metaworld.ipynb #046e2857
 def _attempts(task: str, seed: int, pauses: bool) -> Iterator[Recording]:
     from metaworld.policies import ENV_POLICY_MAP
 
     world, expert = MetaWorld(task, seed), ENV_POLICY_MAP[f"{task}-v3"]()
     for placement in range(50):
         operator = Operator(np.random.default_rng([seed, TASKS.index(task), placement]))
-        state, done, rows = world.reset(placement), False, []
+        state, done, rows = world.reset(placement), False, list[tuple[Floats, Floats]]()
         after = operator.lingering if pauses else 0
         while len(rows) < 500 and (not done or (after := after - 1) >= 0):
             wanted = np.clip(expert.get_action(state.copy()), -1, 1)

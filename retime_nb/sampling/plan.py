@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['Draws', 'is_pruned', 'DrawPlan']
 
-# %% ../../nbs/sampling/plan.ipynb #d1ebc82f
-@dataclass(frozen=True, eq=False)
+# %% ../../nbs/sampling/plan.ipynb #14d9472f
+@dataclass(frozen=True, eq=False, repr=False)
 class Draws:
     """Some draws. Each array has the shape of the draw numbers."""
 
@@ -43,6 +43,17 @@ class Draws:
     frame: Integers
     pruned: NDArray[np.bool_]  # its update uses the proposal
     stayed: NDArray[np.bool_]  # pruned, but its episode has no target, so it was not moved
+
+    def _table(self, most: int = 16) -> Table:
+        columns = [column.ravel()[:most].tolist() for column in vars(self).values()]
+        title = f"{self.number.size:,} draws" + f" (the first {most})" * (self.number.size > most)
+        return Table(title, list(zip(*columns, strict=True)), list(vars(self)))
+
+    def __repr__(self) -> str:
+        return repr(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
 
 # %% ../../nbs/sampling/plan.ipynb #9fd2d3e2
 def is_pruned(
