@@ -4,7 +4,8 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: install demo test lint export notebooks check-exports docs bench measure gpu interop
+.PHONY: install demo lab test lint export notebooks check-exports check-install docs bench measure \
+	evidence gpu browser interop
 
 install: $(VENV)/.installed
 
@@ -16,6 +17,9 @@ $(VENV)/.installed: settings.ini setup.py pyproject.toml
 
 demo: install
 	$(BIN)/retime demo
+
+lab: install
+	$(BIN)/jupyter lab --ServerApp.root_dir=nbs --LabApp.default_url=/lab/tree/guides/tutorial.ipynb $(LAB_FLAGS)
 
 test: install
 	RETIME_CACHE_DIR=$(CURDIR)/build/cache $(BIN)/nbdev-test --n-workers $(WORKERS)
@@ -41,11 +45,25 @@ notebooks: export
 check-exports: install
 	.ci/check-exports
 
-docs: install
-	@command -v quarto >/dev/null || { echo "make docs needs Quarto on the path." >&2; exit 1; }
-	$(BIN)/nbdev-docs
-	$(BIN)/nbdev-readme
-	sed -i -E 's#\]\((guides|benchmarks)/#](nbs/\1/#g' README.md  # the site's root is nbs/
+FROM ?= wheel sdist git
+check-install: install
+	.ci/check-install $(FROM)
+
+# Quarto is the one on the path, or else conda-forge's, in an environment of its own.
+CONDA = $(firstword $(shell command -v micromamba mamba conda 2>/dev/null))
+QUARTO := $(if $(shell command -v quarto),,.venv-quarto/.installed)
+WITH_QUARTO = $(if $(QUARTO),$(CONDA) run --prefix $(CURDIR)/.venv-quarto)
+
+.venv-quarto/.installed:
+	@test -n "$(CONDA)" || { echo "make docs needs Quarto, or micromamba or conda to get it." >&2; exit 1; }
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge quarto
+	touch $@
+
+docs: install $(QUARTO)
+	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers $(WORKERS)
+	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-readme
+	sed -i -E 's#\]\((guides|benchmarks|images)/#](nbs/\1/#g' README.md  # the site's root is nbs/
+	.ci/check-links
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
 BENCHMARKS ?= scoring statistics draws conversion loader scale
@@ -62,6 +80,24 @@ measure: install
 			nbs/benchmarks/$$name.ipynb || exit; \
 	done
 	$(BIN)/nbdev-clean
+
+# About two core-hours. Stop it at any time, and it resumes from build/evidence.
+evidence: .venv-evidence/.installed
+	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
+	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" OMP_NUM_THREADS=1 TQDM_DISABLE=1 \
+	.venv-evidence/bin/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags evidence \
+		nbs/benchmarks/evidence.ipynb
+	$(BIN)/nbdev-test --save --n-workers 0 nbs/guides/choosing.ipynb
+	$(BIN)/nbdev-clean
+
+.venv-evidence/.installed: settings.ini | install
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[lab,evidence]'
+	touch $@
+
+browser: install
+	@command -v chromium >/dev/null || { echo "make browser needs chromium on the path." >&2; exit 1; }
+	$(BIN)/pytest tests/interop/test_in_jupyterlab.py
 
 gpu: install
 	@if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \

@@ -8,6 +8,7 @@ format:
     theme: cosmo
     toc: true
     code-overflow: wrap
+    css: styles.css
 
 website:
   title: ReTime
@@ -18,20 +19,43 @@ website:
     collapse-level: 1
     contents:
       - index.ipynb
-      - {section: Guides, contents: guides/*}
-      - {section: Benchmarks, contents: benchmarks/*.ipynb}
-      - {section: Data, contents: data/*}
-      - {section: Formats, contents: formats/*}
-      - {section: Conversion, contents: conversion/*}
-      - {section: Statistics, contents: stats/*}
-      - {section: Checks, contents: checks/*}
-      - {section: Signals, contents: signals/*}
-      - {section: Scoring, contents: scoring/*}
-      - {section: Pruning, contents: pruning/*}
-      - {section: Shards, contents: shards/*}
-      - {section: Jobs, contents: jobs/*}
-      - {section: Sampling, contents: sampling/*}
-      - {section: Loading, contents: loading/*}
-      - {section: Reports, contents: reports/*}
-      - {section: Demo, contents: demo/*}
-      - {section: Command line, contents: cli/*}
+      - guides/tutorial.ipynb
+      - section: Guides
+        contents:
+          - guides/datasets.ipynb
+          - guides/converting.ipynb
+          - guides/checking.ipynb
+          - guides/statistics.ipynb
+          - guides/scoring.ipynb
+          - guides/choosing.ipynb
+          - guides/training.ipynb
+          - guides/trainers.ipynb
+          - guides/clusters.ipynb
+          - guides/droid.ipynb
+          - guides/experiment.ipynb
+      - section: Reference
+        contents:
+          - guides/commands.ipynb
+          - guides/python.ipynb
+          - guides/config.ipynb
+          - guides/stored_files.ipynb
+          - guides/limits.ipynb
+      - {section: Benchmarks, href: benchmarks/index.ipynb, contents: benchmarks/*.ipynb}
+      - section: Components
+        contents:
+          - {section: Data, contents: data/*.ipynb}
+          - {section: Formats, contents: formats/*.ipynb}
+          - {section: Conversion, contents: conversion/*.ipynb}
+          - {section: Checks, contents: checks/*.ipynb}
+          - {section: Statistics, contents: stats/*.ipynb}
+          - {section: Signals, contents: signals/*.ipynb}
+          - {section: Scoring, contents: scoring/*.ipynb}
+          - {section: Pruning, contents: pruning/*.ipynb}
+          - {section: Sampling, contents: sampling/*.ipynb}
+          - {section: Loading, contents: loading/*.ipynb}
+          - {section: Reports, contents: reports/*.ipynb}
+          - {section: Shards, contents: shards/*.ipynb}
+          - {section: Jobs, contents: jobs/*.ipynb}
+          - {section: Evidence, contents: evidence/*.ipynb}
+          - {section: Demo, contents: demo/*.ipynb}
+          - {section: Command line, contents: cli/*.ipynb}

@@ -4,9 +4,11 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 from builders import (
     data_file,
     edit_columns,
@@ -18,6 +20,8 @@ from builders import (
 )
 
 import retime_nb as rt
+from retime_nb.cli.app import make_app
+from retime_nb.sampling.config import RunConfig
 
 
 def test_the_demo(tmp_path, retime):
@@ -167,3 +171,21 @@ def test_a_folder_that_is_no_cache(tmp_path, retime):
     ):
         done = retime(*command, tmp_path / "absent")
         assert done.status == 1 and "not a score cache" in done.err
+
+
+def test_the_manual_has_every_flag_and_config_key():
+    def page(name):
+        return (Path(__file__).parents[1] / f"nbs/guides/{name}.ipynb").read_text("utf-8")
+
+    commands = typer.main.get_command(make_app()).commands.values()
+    flags = {flag for c in commands for p in c.params for flag in p.opts if flag[0] == "-"}
+    assert not {flag for flag in flags if f"`{flag}`" not in page("commands")}
+    assert not {key for key in RunConfig.model_fields if f"`{key}`" not in page("config")}
+    assert not {name for name in rt.__all__ if f"`{name}`" not in page("python")}
+
+
+def test_progress_in_a_log_is_plain_lines(demo, tmp_path, retime_command):
+    call = [*retime_command, "score", demo, "-o", tmp_path, "--method", "idle"]
+    log = subprocess.run(call, capture_output=True, check=True).stderr
+    assert b"\r" not in log and b"\x1b" not in log and log.isascii()
+    assert log.splitlines()[-1].startswith(b"progress: 6 of 6 (100%)")

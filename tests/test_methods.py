@@ -62,7 +62,9 @@ def test_pauses_are_found_in_positions_and_velocities(seed, kind, zero_is_rest):
 def test_each_opening_and_closing_is_one_event(seed, ramp, noise):
     changes = [50, 130, 200]
     found = gripper_events(gripper(260, changes, ramp, noise, seed))[:, 1]
-    assert len(found) == 3 and np.abs(found - changes).max() <= (ramp // 4 + 2 if noise else ramp > 1)
+    assert len(found) == 3 and np.abs(found - changes).max() <= (
+        ramp // 4 + 2 if noise else ramp > 1
+    )
 
 
 @given(seeds, st.integers(50, 3000))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from retime_nb.scoring.summary import Summary
 
 # %% auto #0
-__all__ = ['show_summary', 'score', 'status', 'prune', 'report', 'demo']
+__all__ = ['show_summary', 'score', 'status', 'prune', 'report']
 
 # %% ../../nbs/cli/scoring.ipynb #1c366720
 _Cache = Annotated[Path, typer.Argument(help="A score cache.")]
@@ -175,25 +175,3 @@ def report(
 
     show_summary(write_report(cache, output, max_episodes))
     print(f"\nReport: {output}")
-
-# %% ../../nbs/cli/scoring.ipynb #1984fe1d
-def demo(
-    output_dir: Annotated[
-        Path, typer.Option("-o", "--output-dir", help="Where to put it all.")
-    ] = Path("retime-demo"),
-    no_vision: Annotated[bool, typer.Option("--no-vision", help="Do without DINOv2.")] = False,
-    visual_checkpoint: Annotated[Path | None, typer.Option(help="Local DINOv2 weights.")] = None,
-) -> None:
-    """Generate a small dataset, score it and write its report."""
-    from retime_nb.demo.dataset import write_demo_dataset
-    from retime_nb.scoring import run
-
-    dataset, cache = output_dir / "pick_place", output_dir / "cache"
-    if not (dataset / "meta/info.json").exists():
-        print(f"Writing a LeRobot v3.0 dataset to {dataset}", file=sys.stderr)
-        write_demo_dataset(dataset)
-    print(f"Scoring it in two shards into {cache}", file=sys.stderr)
-    run.score(
-        dataset, cache, shard_count=2, vision=not no_vision, visual_checkpoint=visual_checkpoint
-    )
-    report(cache, output_dir / "report.html")

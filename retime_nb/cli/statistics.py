@@ -46,7 +46,7 @@ def _deliver(
     else:
         print(*results.values(), sep="\n\n")
 
-# %% ../../nbs/cli/statistics.ipynb #a1e58fbf
+# %% ../../nbs/cli/statistics.ipynb #6568fb7d
 @with_flags
 def stats(
     datasets: Annotated[list[str] | None, typer.Argument(help="Paths or addresses.")] = None,
@@ -55,7 +55,9 @@ def stats(
     no_images: Annotated[bool, typer.Option("--no-images", help="Open no video.")] = False,
     all_frames: Annotated[bool, typer.Option("--all-frames", help="Use every frame.")] = False,
     num_workers: Annotated[int | None, typer.Option(help="Threads that decode video.")] = None,
-    format: Annotated[str | None, typer.Option(metavar="lerobot|starvla|openpi")] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="lerobot|starvla|openpi", help="Whose file to make.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="A file to write.")] = None,
     write: Annotated[bool, typer.Option("--write", help="Update the dataset's metadata.")] = False,
     as_json: JsonFlag = False,

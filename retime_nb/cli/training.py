@@ -50,7 +50,7 @@ def plan(
     title = f"Updates: {steps:,}, of {drawn.global_batch:,} draws each"
     print(Table(title, rows, ["dataset", "training episodes touched"]))
 
-# %% ../../nbs/cli/training.ipynb #c7936616
+# %% ../../nbs/cli/training.ipynb #b03839f9
 @with_flags
 def pack(
     config: _Config,
@@ -73,7 +73,7 @@ def pack(
     storage: dict[str, Any] = {"lossless": lossless, "quality": 95 if quality is None else quality}
     print(packing.pack(config, output_dir, all_frames=all_frames, **(storage | shards.arguments())))
 
-
+# %% ../../nbs/cli/training.ipynb #7c39fea5
 def trace(
     config: _Config,
     step: Annotated[int, typer.Option(min=0, help="The optimizer update, from 0.")],

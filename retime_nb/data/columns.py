@@ -19,10 +19,12 @@ from .episode import Episode
 from .errors import DataError, RaggedError, UsageError, unknown
 
 # %% auto #0
-__all__ = ['BOOKKEEPING', 'Column', 'regular_columns', 'stored_columns', 'origins', 'joined_column', 'with_action_and_state']
+__all__ = ['BOOKKEEPING', 'POSITIONAL', 'Column', 'regular_columns', 'stored_columns', 'origins', 'joined_column',
+           'with_action_and_state']
 
-# %% ../../nbs/data/columns.ipynb #7507ccd2
+# %% ../../nbs/data/columns.ipynb #315056e1
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+POSITIONAL = BOOKKEEPING[1:]  # a writer numbers these anew
 
 
 @dataclass(frozen=True)

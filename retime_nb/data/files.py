@@ -18,7 +18,8 @@ from .errors import DataError, UsageError
 
 # %% auto #0
 __all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
-           'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key', 'size_and_time', 'text_digest']
+           'read_versioned', 'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key',
+           'size_and_time', 'text_digest']
 
 # %% ../../nbs/data/files.ipynb #d5f8fa55
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -71,7 +72,7 @@ def unreadable(path: Path, kind: str, cause: object) -> DataError:
         return DataError(f"{path} is a Git LFS pointer; expected {kind}. Run `git lfs pull`.")
     return DataError(f"{path} cannot be read as {kind} ({cause}). Repair or restore the file.")
 
-# %% ../../nbs/data/files.ipynb #cf75ef53
+# %% ../../nbs/data/files.ipynb #9432008a
 def _parse(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -87,6 +88,16 @@ def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     with reading(path):
         return _parse(path.read_text(encoding="utf-8-sig"), path)
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON file of ReTime's own, which must be of this format version."""
+    if (found := (stored := read_json(path)).get("format_version")) != version:
+        raise DataError(
+            f"{path} has format version {found!r}, and this ReTime reads version {version}. "
+            "If a newer ReTime wrote it, upgrade."
+        )
+    return stored
 
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ from .lerobot import LeRobotReader
 from .locating import format_of, located
 
 # %% auto #0
-__all__ = ['open_with', 'open_dataset']
+__all__ = ['open_with', 'open_dataset', 'as_dataset']
 
 # %% ../../nbs/formats/opening.ipynb #8e530f55
 def _reader(root: Path, split: str) -> Reader:
@@ -64,3 +64,7 @@ def open_dataset(
     take ids, and ranges like "5-9", within the `split`.
     """
     return open_with(DatasetOptions.parse(locals()))
+
+# %% ../../nbs/formats/opening.ipynb #9ab5ec08
+def as_dataset(given: Dataset | str | os.PathLike[str]) -> Dataset:
+    return given if isinstance(given, Dataset) else open_dataset(given)

@@ -59,7 +59,7 @@ _TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|t
 def _name(leaf: Leaf) -> str:
     return re.sub(r"^(steps|episode_metadata)/", "", leaf.path).replace("/", ".")
 
-# %% ../../nbs/formats/rlds.ipynb #e484c7fc
+# %% ../../nbs/formats/rlds.ipynb #29bc3cd7
 class RldsReader(Reader):
     """One split of an RLDS dataset."""
 
@@ -178,10 +178,8 @@ class RldsReader(Reader):
 
     def tasks(self, episode: EpisodeId) -> list[str]:
         tasks = [""] * self.length(episode)
-        for (
-            key,
-            leaf,
-        ) in self._steps.items():  # DROID has three instructions; the first given counts
+        # DROID has three instructions; the first given counts.
+        for key, leaf in self._steps.items():
             if leaf.dtype == "string" and _TASK.fullmatch(key):
                 texts = self.column(episode, key)
                 own = zip(tasks, texts[:, 0] if texts.shape[1:] == (1,) else texts, strict=True)
@@ -191,6 +189,5 @@ class RldsReader(Reader):
         if any(tasks):
             return tasks
         about = self.metadata(episode).items()
-        return [next((v for k, v in about if _TASK.fullmatch(k) and isinstance(v, str)), "")] * len(
-            tasks
-        )
+        task = next((v for k, v in about if _TASK.fullmatch(k) and isinstance(v, str)), "")
+        return [task] * len(tasks)
