@@ -57,7 +57,9 @@ def folder(tmp_path):
 def pixels_for_features(monkeypatch):
     """These tests are about what is stored, so a cheap function of the image can stand in."""
     monkeypatch.setattr(Encoder, "__init__", lambda self, *_: setattr(self, "batch_size", 4))
-    monkeypatch.setattr(Encoder, "__call__", lambda _, x: x[:, ::56, ::56].reshape(len(x), -1))
+    monkeypatch.setattr(
+        Encoder, "__call__", lambda _, images: [x[::56, ::56].ravel() for x in images]
+    )
 
 
 def status(folder):

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.scoring.job import ScoreJob, Work
 from retime_nb.shards.assignment import shard_of, shards_to_run
-from retime_nb.shards.runner import job_notebook
+from retime_nb.shards.runner import Lifeline, NotebookRun, job_notebook, run_notebook
 
 
 @pytest.mark.parametrize(
@@ -178,3 +178,13 @@ def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version):
     job = {"datasets": [root], "output_dir": tmp_path / "cache", "settings": {"vision": False}}
     Work(ScoreJob.parse(job)).score_shard(shards_to_run(2, 1)[0])
     assert read == {id for id in range(40) if shard_of("d", id, 2) == 1}
+
+
+def test_the_interrupt_before_a_shutdown_cannot_disturb_a_cell(tmp_path):
+    code = "import signal; signal.raise_signal(signal.SIGINT); print(6 * 7)"
+    kernel = {"kernelspec": {"name": "python3", "display_name": "", "language": "python"}}
+    job = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel)
+    nbformat.write(job, tmp_path / "job.ipynb")
+    with Lifeline() as lifeline:
+        run_notebook(NotebookRun(tmp_path / "job.ipynb", {}, tmp_path / "out.ipynb"), lifeline, {})
+    assert nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs[0].text == "42\n"

@@ -28,9 +28,16 @@ def run_kernel() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+    from ipykernel.ipkernel import IPythonKernel
     from ipykernel.kernelapp import IPKernelApp
 
-    IPKernelApp.launch_instance(arguments)
+    class Kernel(IPythonKernel):
+        def pre_handler_hook(self) -> None:  # IPython's would heed SIGINT during a cell
+            pass
+
+        post_handler_hook = pre_handler_hook
+
+    IPKernelApp.launch_instance(arguments, kernel_class=Kernel)
 
 # %% ../../nbs/shards/kernel.ipynb #9d17a51f
 def write_kernel_spec(folder: Path) -> None:
