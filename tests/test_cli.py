@@ -1,6 +1,7 @@
 """The commands, as a user types them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -189,3 +190,26 @@ def test_progress_in_a_log_is_plain_lines(demo, tmp_path, retime_command):
     log = subprocess.run(call, capture_output=True, check=True).stderr
     assert b"\r" not in log and b"\x1b" not in log and log.isascii()
     assert log.splitlines()[-1].startswith(b"progress: 6 of 6 (100%)")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("stats arm --write", "meta is read-only. Write the statistics to a file with -o."),
+        ("stats arm -o locked/stats.json", "error: locked/stats.json: Permission denied."),
+        ("score arm --method idle -o locked/cache", "locked/cache: Permission denied."),
+        ("score arm --method idle -o cache", None),
+    ],
+)
+def test_read_only_folders(tmp_path, retime_command, words, message):
+    root = make_dataset(tmp_path / "arm", (20, 20), camera=None)
+    (tmp_path / "locked").mkdir()
+    for folder in [tmp_path / "locked", root, *root.glob("**/")]:
+        folder.chmod(0o555)
+    as_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    if subprocess.run(["env", *as_user, "test", "!", "-w", root]).returncode:
+        pytest.skip("root cannot give up writing here")
+    command = [*as_user, *retime_command, *words.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert bool(done.returncode) == bool(message)
+    assert (message or "40 (") in done.stderr + done.stdout

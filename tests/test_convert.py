@@ -18,6 +18,7 @@ from builders import (
     CODECS,
     data_file,
     edit_columns,
+    edit_info,
     make_dataset,
     set_value,
     shown,
@@ -437,3 +438,13 @@ def test_an_odd_episode_can_be_excluded_without_starting_again(tmp_path):
         rt.convert(source, tmp_path / "out", "zarr")
     rt.convert(rt.open_dataset(source, exclude_episodes=[1]), tmp_path / "out", "zarr")
     assert sources_of(tmp_path / "out") == [0, 2]
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_declared_feature_that_is_left_behind_is_named(tmp_path, to):
+    root = make_dataset(tmp_path / "arm", (6, 6))
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    features[CAMERA]["dtype"] = "vidoe"
+    edit_info(root, features=features | {"force": {"dtype": "float32", "shape": [1]}})
+    with pytest.warns(rt.RetimeWarning, match=f"declares '?{CAMERA}'?, and has no such column"):
+        rt.convert(root, tmp_path / "out", to, drop="force")

@@ -42,5 +42,8 @@ def plain_messages() -> Iterator[None]:
         try:
             yield
         except (RetimeError, OSError) as error:
-            print(f"error: {printable(error)}", file=sys.stderr)
+            message = str(error)
+            if isinstance(error, OSError) and error.filename and error.strerror:
+                message = f"{error.filename}: {error.strerror}."
+            print(f"error: {printable(message)}", file=sys.stderr)
             raise SystemExit(2 if isinstance(error, UsageError) else 1) from None

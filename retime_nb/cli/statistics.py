@@ -72,7 +72,7 @@ def stats(
     from retime_nb.sampling.config import load_config
     from retime_nb.stats.computing import Effort, mixture_stats
     from retime_nb.stats.exports import FORMATS
-    from retime_nb.stats.rewriting import write_stats
+    from retime_nb.stats.rewriting import require_writable, write_stats
 
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets, or give --config, but not both.")
@@ -93,7 +93,9 @@ def stats(
     ]:
         if wrong:
             raise UsageError(message)
-    if output and not write:
+    if write:
+        require_writable(opened[0])
+    elif output:
         require_outside(output, [dataset.path for dataset in opened])
     # Only LeRobot's file has cameras.
     unused = no_images or (format in ("starvla", "openpi") and not write)

@@ -17,6 +17,7 @@ from .work import ConvertWork
 from ..data.dataset import Dataset
 from ..data.errors import RetimeWarning, listing
 from ..data.tables import Table, Tabular
+from ..formats.opening import open_dataset
 from ..shards.assignment import shards_to_run
 from ..shards.launching import Job, launch, records_of
 from ..shards.slurm import Slurm
@@ -55,6 +56,9 @@ def _notices(work: ConvertWork, done: Conversion) -> Iterable[str]:
     for finding in dataset.findings:
         if finding.kind in ("missing_camera", "unread", "unreadable"):
             yield f"Not converted: {finding.message}"
+    written = open_dataset(done.path).features
+    if absent := [old for old, new in work.stager.mapper.declared().items() if new not in written]:
+        yield f"Not converted: the source declares {listing(absent)}, and has no such column."
     if others := len(dataset.reader.declared_lengths) - len(dataset.reader.split(job.source.split)):
         yield f"{others:,} episodes are not in the split {job.source.split!r}; see --split."
     if done.cameras.get("images") and job.codec != "images":

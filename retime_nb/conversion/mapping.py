@@ -113,6 +113,10 @@ class Mapper:
             k: v.astype(floats) if floats and v.dtype.kind == "f" else v for k, v in columns.items()
         }
 
+    def declared(self) -> dict[str, str]:
+        """The new key of each column that the metadata promises, whether or not it exists."""
+        return self._carried([k for k, own in self.dataset.features.items() if not own.is_camera])
+
     def names(self) -> Mapping[str, Sequence[str]]:
         """The names of each new column's values, where the source has them."""
         known = {key: feature.names for key, feature in self.dataset.features.items()}

@@ -33,8 +33,8 @@ def _split_files(root: Path, info: dict[str, Any], name: str) -> tuple[list[Reco
     splits = {split["name"]: split for split in info.get("splits", [])}
     if name not in splits:
         raise UsageError(f"{root}: {unknown('split', name, splits)} Choose one with --split.")
-    if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
-        raise DataError(f"{root} has {kind} files; expected tfrecord.")
+    if (kind := str(info.get("fileFormat", "tfrecord")).strip().lower()) != "tfrecord":
+        raise DataError(f"{root} has {kind!r} files; expected tfrecord.")
     lengths = [int(length) for length in splits[name].get("shardLengths", [])]
     if not lengths:
         files = [RecordFile(path) for path in sorted(root.glob(f"*-{name}.tfrecord*"))]

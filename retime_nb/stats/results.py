@@ -74,7 +74,7 @@ class Stats(Tabular, Mapping[str, Summary]):
         for key in [key for key in self if key not in BOOKKEEPING]:
             values = np.stack([self[key][name].ravel() for name in shown], axis=1)
             rows += [
-                [f"{key}[{dim}]", *(f"{v:.4g}" for v in row)]
+                [f"{key}[{dim}]", *(f"{v + 0.0:.4g}" for v in row)]
                 for dim, row in enumerate(values[:most])
             ]
             rows += [[f"and {len(values) - most} more"]] * (len(values) > most)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..data.dataset import Dataset
 from ..data.errors import DataError, UsageError
 from ..data.files import write_atomically
 from ..formats.lerobot_episodes import episode_table_files
@@ -27,7 +29,7 @@ from .stored import mismatches, stored_episode_stats, stored_stats
 from .summaries import Floats, Summary
 
 # %% auto #0
-__all__ = ['write_stats']
+__all__ = ['require_writable', 'write_stats']
 
 # %% ../../nbs/stats/rewriting.ipynb #7fb76f54
 def _require_agreement(root: Path, stats: Stats, cameras: list[str]) -> None:
@@ -92,17 +94,23 @@ def _keep_old(path: Path) -> None:
         if backup.read_bytes() == content:
             return
 
-# %% ../../nbs/stats/rewriting.ipynb #0251a443
+# %% ../../nbs/stats/rewriting.ipynb #ecb54d04
+def require_writable(dataset: Dataset) -> None:
+    """Refuse a dataset that cannot take statistics. Ask before the long work of measuring."""
+    remedy = "Write the statistics to a file with -o."
+    if not dataset.reader.format.startswith("LeRobot"):
+        raise UsageError(f"{dataset.reader.format} has no place for statistics. {remedy}")
+    if not os.access(dataset.path / "meta", os.W_OK):
+        raise UsageError(f"{dataset.path / 'meta'} is read-only. {remedy}")
+
+
 def write_stats(stats: Stats) -> list[Path]:
     """Store one dataset's statistics in its own metadata, and return the files that changed."""
     if stats.measurements is None:
         raise UsageError("A mixture's statistics belong to no single dataset. Write them with -o.")
     plan = stats.measurements.plan
     root, reader = plan.dataset.path, plan.dataset.reader
-    if not reader.format.startswith("LeRobot"):
-        raise UsageError(
-            f"{reader.format} has no place for statistics. Write them to a file with -o."
-        )
+    require_writable(plan.dataset)
     # A joined action or state is the user's view, and no column of the dataset.
     keys = [key for key in stats if key not in plan.columns or not plan.columns[key].joined]
     if reader.format.startswith("LeRobot v2.0"):
