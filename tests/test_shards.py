@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -88,7 +89,7 @@ def test_a_stopped_run_resumes_and_leaves_no_process(many, tmp_path, retime_comm
     assert run.wait(120) == {"ctrl-c": 130, "kernel": 1}.get(moment, -signal.SIGKILL)
     wait_until(lambda: all(map(is_gone, children)))
     assert children and len(rt.open_cache(cache)) < len(whole)
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert not re.search("Traceback|Kernel died", (tmp_path / "log").read_text())
 
     subprocess.run(command, check=True, capture_output=True)
     assert record_lines(cache) == whole

@@ -12,7 +12,7 @@ import typer
 
 import retime_nb
 from . import conversion, datasets, demo, scoring, statistics, training
-from .console import plain_messages
+from .console import plain_messages, stopping_promptly
 
 # %% auto #0
 __all__ = ['make_app', 'main']
@@ -25,11 +25,14 @@ def _print_version(wanted: bool) -> None:
 
 
 def _retime(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Score, prune and sample the frames of robot demonstrations."""
+    if context.invoked_subcommand != "lerobot-train":  # a trainer may have more to save
+        context.with_resource(stopping_promptly())
 
 
 def make_app() -> typer.Typer:

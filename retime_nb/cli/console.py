@@ -6,7 +6,10 @@
 from __future__ import annotations
 
 import json
+import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +21,7 @@ from ..data.errors import RetimeError, RetimeWarning, UsageError
 from ..data.tables import printable
 
 # %% auto #0
-__all__ = ['JsonFlag', 'print_json', 'warn', 'plain_messages']
+__all__ = ['JsonFlag', 'print_json', 'warn', 'plain_messages', 'stopping_promptly']
 
 # %% ../../nbs/cli/console.ipynb #af8ce9b4
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -47,3 +50,22 @@ def plain_messages() -> Iterator[None]:
                 message = f"{error.filename}: {error.strerror}."
             print(f"error: {printable(message)}", file=sys.stderr)
             raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+
+# %% ../../nbs/cli/console.ipynb #801bf0a4
+@contextmanager
+def stopping_promptly() -> Iterator[None]:
+    """End the process soon after Ctrl-C. Where the shell ignores that, as for `&`, so does this."""
+
+    def stop(*_: object) -> None:
+        deadline = threading.Timer(3, os._exit, [130])
+        deadline.daemon = True
+        deadline.start()
+        raise KeyboardInterrupt
+
+    if heeded := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, stop)
+    try:
+        yield
+    finally:
+        if heeded:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

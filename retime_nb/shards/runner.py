@@ -5,6 +5,7 @@
 # %% ../../nbs/shards/runner.ipynb #a65577f4
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
 import threading
@@ -71,7 +72,12 @@ class Lifeline:
         self.cut()
         self.kernel_end.close()
 
-# %% ../../nbs/shards/runner.ipynb #5d60f121
+# %% ../../nbs/shards/runner.ipynb #cc95f022
+def _worth_logging(record: logging.LogRecord) -> bool:
+    """A kernel's death is either wanted, or explained by our own error."""
+    return not record.getMessage().startswith("Kernel died")
+
+
 def _execute(run: NotebookRun, folder: Path, lifeline: Lifeline, env: Mapping[str, str]) -> None:
     import papermill
     from jupyter_client.kernelspec import KernelSpecManager
@@ -91,6 +97,7 @@ def _execute(run: NotebookRun, folder: Path, lifeline: Lifeline, env: Mapping[st
                 **options,
             )
 
+    logging.getLogger("papermill").addFilter(_worth_logging)
     write_kernel_spec(folder)
     paths = (run.template, folder / run.record.name)
     source, target = (str(path).replace("{", "{{").replace("}", "}}") for path in paths)

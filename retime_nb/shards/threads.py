@@ -25,7 +25,8 @@ def map_ahead(
     if not threads:
         yield from map(work, items)
         return
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         running: deque[Future[_Result]] = deque()
         for item in items:
             running.append(pool.submit(work, item))
@@ -33,3 +34,5 @@ def map_ahead(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
