@@ -9,6 +9,7 @@ format:
     toc: true
     code-overflow: wrap
     css: styles.css
+    grid: {body-width: 900px, margin-width: 200px}  # 100 columns of code
 
 website:
   title: ReTime
