@@ -81,7 +81,7 @@ measure: install
 	done
 	$(BIN)/nbdev-clean
 
-# About two core-hours. Stop it at any time, and it resumes from build/evidence.
+# Hours of work. Stop it at any time, and it resumes from build/evidence.
 evidence: .venv-evidence/.installed
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
 	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" OMP_NUM_THREADS=1 TQDM_DISABLE=1 \

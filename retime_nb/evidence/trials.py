@@ -24,7 +24,7 @@ from ..data.dataset import Dataset
 from ..data.episode import digest
 from ..data.errors import RetimeWarning
 from ..data.files import read_json, write_json
-from .metaworld import TASKS, MetaWorld, write_demonstrations
+from .metaworld import TUNED, UNTUNED, MetaWorld, write_demonstrations
 from .policy import CHUNK, World, roll_out, train
 from .pusht import PushT
 from .teleoperation import Floats
@@ -60,8 +60,10 @@ class Trial:
 
 
 def all_trials() -> list[Trial]:
-    datasets = [(task, data) for data in ("pauses", "clean") for task in TASKS]
-    datasets.append(("push-t", "human"))
+    """Those that tell most come first, and the arms of one seed stand together."""
+    datasets = [(task, "pauses") for task in UNTUNED] + [("push-t", "human")]
+    datasets += [(task, "clean") for task in UNTUNED]
+    datasets += [(task, data) for data in ("pauses", "clean") for task in TUNED]
     return [Trial(*dataset, seed, arm) for dataset in datasets for seed in SEEDS for arm in ARMS]
 
 # %% ../../nbs/evidence/trials.ipynb #7057326c
@@ -141,7 +143,8 @@ def run_trials(
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
         with counting(len(trials), "trial") as tick:
-            for outcome in zip(trials, pool.map(run, trials), strict=True):
+            # A worker takes all arms of a seed, so their demonstrations and world are made once.
+            for outcome in zip(trials, pool.map(run, trials, chunksize=len(ARMS)), strict=True):
                 yield outcome
                 tick()
     finally:
