@@ -740,6 +740,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'retime_nb/evidence/outcomes.py'),
                                              'retime_nb.evidence.outcomes.Outcomes.gain': ( 'evidence/outcomes.html#outcomes.gain',
                                                                                             'retime_nb/evidence/outcomes.py'),
+                                             'retime_nb.evidence.outcomes.Outcomes.groups': ( 'evidence/outcomes.html#outcomes.groups',
+                                                                                              'retime_nb/evidence/outcomes.py'),
                                              'retime_nb.evidence.outcomes.Outcomes.rates': ( 'evidence/outcomes.html#outcomes.rates',
                                                                                              'retime_nb/evidence/outcomes.py'),
                                              'retime_nb.evidence.outcomes._text': ( 'evidence/outcomes.html#_text',

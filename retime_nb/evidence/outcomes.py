@@ -38,6 +38,11 @@ BASE = "all frames"
 class Outcomes:
     success: Mapping[str, Mapping[str, list[float]]]  # by arm and dataset: percent for each seed
 
+    @property
+    def groups(self) -> list[str]:
+        """The groups whose datasets have all been run."""
+        return [name for name, own in GROUPS.items() if self.success[BASE].keys() >= set(own)]
+
     def rates(self, arm: str, group: str) -> Floats:
         return np.array([self.success[arm][name] for name in GROUPS[group]], np.float64)
 
@@ -58,8 +63,8 @@ def success_table(outcomes: Outcomes) -> Table:
         mean, low, high = interval(outcomes.rates(arm, group))
         return f"{mean:.0f} ± {(high - low) / 2:.0f}"
 
-    rows = [[arm, *(cell(arm, group) for group in GROUPS)] for arm in outcomes.success]
-    return Table("Success (%), with 95% intervals", rows, ["method", *GROUPS])
+    rows = [[arm, *(cell(arm, group) for group in outcomes.groups)] for arm in outcomes.success]
+    return Table("Success (%), with 95% intervals", rows, ["method", *outcomes.groups])
 
 # %% ../../nbs/evidence/outcomes.ipynb #9b1697a0
 _TARGETS = [  # a group, a rival, and the gain to reach; None is "not behind"
@@ -75,6 +80,8 @@ _TARGETS = [  # a group, a rival, and the gain to reach; None is "not behind"
 
 def target_table(outcomes: Outcomes, arms: list[str]) -> Table:
     def cell(arm: str, group: str, rival: str, goal: int | None) -> str:
+        if group not in outcomes.groups:
+            return "not run"
         gain = outcomes.gain(arm, group, rival)
         met = gain.low > -5 if goal is None else gain.mean >= goal
         void = group == "Push-T" and outcomes.rates(BASE, group).mean() <= 30
@@ -95,10 +102,9 @@ def plot_gains(outcomes: Outcomes) -> Figure:
     import matplotlib.pyplot as plt
 
     arms = [arm for arm in outcomes.success if arm != BASE]
-    figure, axes = plt.subplots(
-        1, len(GROUPS), sharey=True, figsize=(9.5, 2.8), dpi=100, layout="constrained"
-    )
-    for ax, group in zip(axes, GROUPS, strict=True):
+    figure = plt.figure(figsize=(9.5, 2.8), dpi=100, layout="constrained")
+    axes = figure.subplots(1, len(outcomes.groups), sharey=True, squeeze=False)[0]
+    for ax, group in zip(axes, outcomes.groups, strict=True):
         ax.axvline(0, color="0.2", lw=0.8)
         for row, arm in enumerate(arms):
             mean, low, high = outcomes.gain(arm, group)
