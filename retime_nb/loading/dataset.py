@@ -66,7 +66,7 @@ def _stackable(recipes: list[Recipe], plan: DrawPlan) -> list[Recipe]:
         replace(r, columns={k: v for k, v in r.columns.items() if k not in extra}) for r in recipes
     ]
 
-# %% ../../nbs/loading/dataset.ipynb #3aa32772
+# %% ../../nbs/loading/dataset.ipynb #1a519470
 MEMORY_BYTES = 2**26  # of recent episodes' rows, per worker
 
 
@@ -88,7 +88,7 @@ def _quick(recipe: Recipe, plan: DrawPlan, ids: list[Any], room: int) -> Recipe:
     copied = CopiedRows(dataset.reader, ids, keys, surveyed.stamp)
     return replace(recipe, dataset=dataset.reading_from(copied))
 
-
+# %% ../../nbs/loading/dataset.ipynb #00e0e05f
 class DrawDataset(torch.utils.data.Dataset[Sample]):
     """Samples by draw number. Its length is an epoch, and any later number works too."""
 
@@ -158,7 +158,7 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
             return stack(samples.raw, samples.image_dtype, to_send=in_worker)
         return torch.utils.data.default_collate(list(samples))
 
-
+# %% ../../nbs/loading/dataset.ipynb #3d2cb80b
 class ValidationDataset(DrawDataset):
     """The anchors of the held-out episodes, in order and unmoved. Their `draw` is −1."""
 
