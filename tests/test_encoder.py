@@ -1,6 +1,7 @@
 """The tuned encoder against timm's plain model, and the weights in each form."""
 
 import pickle
+from functools import partial
 
 import av
 import huggingface_hub
@@ -18,6 +19,7 @@ from retime_nb.scoring.pipeline import centre_square, score_episodes
 from retime_nb.scoring.settings import Settings
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +27,16 @@ def checkpoint():
     return load_checkpoint()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_features_equal_those_of_the_plain_model(checkpoint, demo, device):
+@pytest.mark.parametrize(
+    ("device", "onednn"),
+    [
+        ("cpu", False),
+        pytest.param("cpu", True, marks=needs_onednn),
+        pytest.param("cuda", False, marks=needs_cuda),
+    ],
+)
+def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, device, onednn):
+    monkeypatch.setattr("retime_nb.scoring.encoder._onednn_is_faster", lambda: onednn)
     images = rt.open_dataset(demo).episode(0).frames("front", [0, 40], centre_square)
     plain = timm.create_model(MODEL, num_classes=0, dynamic_img_size=True).eval()
     plain.load_state_dict(checkpoint.state, strict=True)
@@ -34,6 +44,16 @@ def test_features_equal_those_of_the_plain_model(checkpoint, demo, device):
         wanted = plain(torch.tensor((images / 255 - MEAN) / DEVIATION).permute(0, 3, 1, 2).float())
     ours = Encoder(checkpoint, device, None)(images)
     np.testing.assert_allclose(ours, wanted, atol=2e-4 if device == "cpu" else 2e-2)
+
+
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
+def test_features_do_not_depend_on_the_place_in_a_batch(checkpoint, monkeypatch, request, onednn):
+    monkeypatch.setattr("retime_nb.scoring.encoder._onednn_is_faster", lambda: onednn)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # each takes half of the batch
+    image = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
+    features = Encoder(checkpoint, "cpu", None)([image] * 4)
+    assert features.tolist() == [features[0].tolist()] * 4
 
 
 def test_either_naming_is_the_same_checkpoint(checkpoint, tmp_path):
