@@ -12,14 +12,17 @@ import nbformat
 import psutil
 import pyarrow.parquet as pq
 import pytest
-from builders import data_file, make_dataset, record_lines, set_value
+from builders import CAMERA, data_file, make_dataset, record_lines, set_value
 from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
+from retime_nb.formats import parquet
+from retime_nb.loading.packing import PackJob, PackWork
 from retime_nb.scoring.job import ScoreJob, Work
 from retime_nb.shards.assignment import shard_of, shards_to_run
 from retime_nb.shards.runner import Lifeline, NotebookRun, job_notebook, run_notebook
+from retime_nb.stats.sharding import StatsJob, StatsWork
 
 
 @pytest.mark.parametrize(
@@ -157,9 +160,29 @@ def test_the_job_notebook_under_plain_papermill(tmp_path):
     assert "NaN" in shown_text(tmp_path / "out.ipynb")
 
 
+def scoring_shard(root, folder):
+    job = ScoreJob.parse({"datasets": [root], "output_dir": folder, "settings": {"vision": False}})
+    return Work(job).job, lambda job, shard: Work(job).score_shard(shard)
+
+
+def statistics_shard(root, folder):
+    job = StatsJob.parse({"datasets": [root], "work_dir": folder})
+    return StatsWork(job).job, lambda job, shard: StatsWork(job).measure_shard(shard)
+
+
+def packing_shard(root, folder):
+    config = {"datasets": [root], "delta_timestamps": {CAMERA: [-0.1, 0]}, "window_align": "time"}
+    job = PackJob.parse({"config": config, "output_dir": folder})
+    return PackWork(job).job, lambda job, shard: PackWork(job).pack_shard(shard)
+
+
+@pytest.mark.parametrize("start", [scoring_shard, statistics_shard, packing_shard])
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version):
-    root = make_dataset(tmp_path / "d", [17] * 40, version, camera=None)  # a row group each
+def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version, start):
+    root = make_dataset(tmp_path / "d", [17] * 40, version)  # a row group each
+    job, run = start(root, tmp_path / "out")
+    parquet._open.cache_clear()  # a shard is a new process, and has nothing from its starter
+    monkeypatch.setattr(parquet, "_groups", parquet._Groups(2**28))
     read, batches, whole = set(), pq.ParquetFile.iter_batches, pq.ParquetFile.read
 
     def note(file, groups):
@@ -176,8 +199,7 @@ def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version):
 
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", noted_batches)
     monkeypatch.setattr(pq.ParquetFile, "read", noted_whole)
-    job = {"datasets": [root], "output_dir": tmp_path / "cache", "settings": {"vision": False}}
-    Work(ScoreJob.parse(job)).score_shard(shards_to_run(2, 1)[0])
+    run(job.parse(job.model_dump(mode="json")), shards_to_run(2, 1)[0])
     assert read == {id for id in range(40) if shard_of("d", id, 2) == 1}
 
 
