@@ -51,7 +51,38 @@ def _writing(root: Path) -> Iterator[None]:
             "the same command again; what is done is kept."
         ) from error
 
-# %% ../../nbs/conversion/work.ipynb #ce9e579e
+# %% ../../nbs/conversion/work.ipynb #7bee981d
+_Found = dict[str | None, list[EpisodeId]]
+
+
+def _walk(work: ConvertWork) -> _Found:
+    job, found = work.job, _Found({k: [] for k in ("staged", "filtered", "bad", None)})
+    for id in work.ids:
+        if len(found["staged"]) == job.num_episodes:
+            break
+        found[outcome := work._outcome(id)].append(id)
+        beyond = job.num_episodes and job.filters and found[None]  # it may be
+        if outcome == "bad" and not (job.skip_bad or beyond):
+            raise DataError(
+                f"Episode {id}: {Part(work._folder(id)).facts['cause']} To go on without such "
+                "episodes, add --skip-bad."
+            )
+    return found
+
+
+def _seal(work: ConvertWork, found: _Found) -> None:
+    skipped = {str(id): Part(work._folder(id)).facts["cause"] for id in found["bad"]}
+    if not (ids := found["staged"]):
+        shutil.rmtree(work.target.stage)
+        raise DataError(
+            f"No episode is left to convert: {len(found['filtered']):,} did not match the "
+            f"filters, and {len(skipped):,} are bad. {next(iter(skipped.values()), '')}".strip()
+        )
+    record = tally([work._folder(id) for id in ids]) | {"filtered": len(found["filtered"])}
+    record.update(settings=work._asked, source_files=work._source_files(), skipped=skipped)
+    write_json(work.target.sealed, {"ids": ids, "record": record})
+
+# %% ../../nbs/conversion/work.ipynb #7c008821
 class ConvertWork:
     """A checked job. Making one claims the target, unless that is finished."""
 
@@ -138,45 +169,13 @@ class ConvertWork:
                 tick()
         return dict(counts)
 
-    def _walk(self) -> dict[str | None, list[EpisodeId]]:
-        """The episodes by outcome, as far as they are needed. A bad one is raised or listed."""
-        found: dict[str | None, list[EpisodeId]] = {
-            k: [] for k in ("staged", "filtered", "bad", None)
-        }
-        for id in self.ids:
-            if len(found["staged"]) == self.job.num_episodes:
-                break
-            found[outcome := self._outcome(id)].append(id)
-            beyond = self.job.num_episodes and self.job.filters and found[None]  # it may be
-            if outcome == "bad" and not (self.job.skip_bad or beyond):
-                raise DataError(
-                    f"Episode {id}: {Part(self._folder(id)).facts['cause']} To go on without such "
-                    "episodes, add --skip-bad."
-                )
-        return found
-
-    def _seal(self, found: dict[str | None, list[EpisodeId]]) -> None:
-        skipped = {str(id): Part(self._folder(id)).facts["cause"] for id in found["bad"]}
-        if not (ids := found["staged"]):
-            shutil.rmtree(self.target.stage)
-            raise DataError(
-                f"No episode is left to convert: {len(found['filtered']):,} did not match the "
-                f"filters, and {len(skipped):,} are bad. {next(iter(skipped.values()), '')}".strip()
-            )
-        record = tally([self._folder(id) for id in ids]) | {"filtered": len(found["filtered"])}
-        record.update(settings=self._asked, source_files=self._source_files(), skipped=skipped)
-        write_json(self.target.sealed, {"ids": ids, "record": record})
-
     def finish(self) -> dict[str, Any] | None:
         """Take the final step and return the record; None while needed parts are lacking."""
         if self.target.stage.exists():
             with _writing(self.target.root), self.target.locked():
-                if (
-                    not self._decided()
-                    and not (found := self._walk())[None]
-                    and self.target.is_idle()
-                ):
-                    self._seal(found)
+                found = None if self._decided() else _walk(self)
+                if found and not found[None] and self.target.is_idle():
+                    _seal(self, found)
                 if self.target.sealed.exists() and not self.target.record():
                     sealed = read_json(self.target.sealed)
                     opening = assemble(

@@ -52,20 +52,36 @@ def pixel_converter(format: str) -> Callable[..., av.VideoFrame]:
     single: dict[str, Any] = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
     return partial(convert, format=format, **single)
 
+# %% ../../nbs/data/video.ipynb #0edbf9ac
+class _Pixels:
+    """Decoded frames as RGB arrays, (height, width, 3)."""
+
+    def __init__(self) -> None:
+        self._to_rgb, self._to_planes = pixel_converter("rgb24"), pixel_converter("gbrp")
+
+    def __call__(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
+        if size is None or size == (frame.height, frame.width):
+            return np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)
+        scaled: Any = self._to_planes(frame, *size[::-1], interpolation="BILINEAR")
+        green, blue, red = scaled.planes
+        planes = [
+            np.ndarray(size, np.uint8, p, strides=(p.line_size, 1)) for p in (red, green, blue)
+        ]
+        return np.stack(planes).transpose(1, 2, 0)
+
 # %% ../../nbs/data/video.ipynb #e8f2cd7f
 def _run_to(frames: Iterator[Any], pts: int) -> Any:
     """The frame with this stamp; None if the decoder skips it or calls it corrupt."""
     frame = next((frame for frame in frames if frame.pts >= pts), None)
     return frame if frame is not None and frame.pts == pts and not frame.is_corrupt else None
 
-# %% ../../nbs/data/video.ipynb #ad9ddbac
+# %% ../../nbs/data/video.ipynb #9bd29a7d
 class VideoFile:
     """An open video. Threads may share it; they take turns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock, self._to_rgb = threading.Lock(), pixel_converter("rgb24")
-        self._to_planes = pixel_converter("gbrp")
+        self._lock, self._pixels = threading.Lock(), _Pixels()
         with self._turn():
             # A file's content must not be able to name other files or hosts, as playlists do.
             formats = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
@@ -147,17 +163,6 @@ class VideoFile:
             found, promised = sum(1 for _ in packets) + (first is not None), self.stream.frames
             if found < promised:
                 raise unreadable(self.path, "a video", f"it has {found} of its {promised} frames")
-
-    def _pixels(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
-        if size is None or size == (frame.height, frame.width):
-            return np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)
-        # Scaling into planes is faster than into pixels, and keeps colour at full resolution.
-        scaled: Any = self._to_planes(frame, *size[::-1], interpolation="BILINEAR")
-        green, blue, red = scaled.planes
-        planes = [
-            np.ndarray(size, np.uint8, p, strides=(p.line_size, 1)) for p in (red, green, blue)
-        ]
-        return np.stack(planes).transpose(1, 2, 0)
 
     def decode(
         self, index: FrameIndex, numbers: Sequence[int], size: tuple[int, int] | None = None

@@ -89,25 +89,42 @@ def _image(root: Path, cell: Any) -> bytes:
     except OSError as error:
         raise unreadable(path, "an image", error.strerror) from error
 
-# %% ../../nbs/formats/lerobot.ipynb #f49a04c5
+# %% ../../nbs/formats/lerobot.ipynb #3e564dab
+def _version(root: Path, info: dict[str, Any]) -> str:
+    version = str(info.get("codebase_version") or "").strip().lower().removeprefix("v")
+    if version[:1] not in ("", "2", "3"):
+        raise DataError(
+            f"{root / 'meta/info.json'} has codebase_version {version!r}; expected v2.0, v2.1 "
+            "or v3.0. Convert the dataset with LeRobot first."
+        )
+    return version
+
+
+def _fps(root: Path, info: dict[str, Any], findings: list[Finding]) -> float | None:
+    if fps := as_number(info.get("fps")):
+        return fps
+    message = f"fps is {info.get('fps')!r}; expected a positive number."
+    remedy = "Correct it there, or give --fps."
+    findings.append(Finding("error", "fps", str(root / "meta/info.json"), message, remedy))
+    return None
+
+
+def _check_count(root: Path, info: dict[str, Any], count: int, findings: list[Finding]) -> None:
+    if (claimed := info.get("total_episodes")) and as_count(claimed) != count:
+        message = f"meta/info.json claims {claimed} episodes; there are {count}."
+        place, remedy = str(root / "meta/info.json"), "Fetch the rest, or correct total_episodes."
+        findings.append(Finding("warning", "count", place, message, remedy, "total_episodes"))
+
+# %% ../../nbs/formats/lerobot.ipynb #3694de2d
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.findings = root, []
         self.info = info = read_json(root / "meta/info.json")
-        version = str(info.get("codebase_version") or "").strip().lower().removeprefix("v")
-        if version[:1] not in ("", "2", "3"):
-            raise DataError(
-                f"{root / 'meta/info.json'} has codebase_version {version!r}; expected v2.0, v2.1 "
-                "or v3.0. Convert the dataset with LeRobot first."
-            )
+        version = _version(root, info)
         self.format = f"LeRobot v{version}" if version else "LeRobot"
-        self.fps = as_number(info.get("fps")) or None
-        if self.fps is None:
-            message = f"fps is {info.get('fps')!r}; expected a positive number."
-            place, remedy = str(root / "meta/info.json"), "Correct it there, or give --fps."
-            self.findings.append(Finding("error", "fps", place, message, remedy))
+        self.fps = _fps(root, info, self.findings)
         self.features = parse_features(info)
         self.slices, self.camera_aliases = read_modality(root / "meta", self.findings)
         table = EpisodeTable(root / "meta", self.findings)
@@ -119,15 +136,7 @@ class LeRobotReader(Reader):
         self._rows.entries = self.entries
         lengths = table.column("length") or [entry.get("length") for entry in self.entries.values()]
         self.declared_lengths = dict(zip(self.entries, map(as_count, lengths), strict=True))
-        if (claimed := info.get("total_episodes")) and as_count(claimed) != len(self.entries):
-            message = f"meta/info.json claims {claimed} episodes; there are {len(self.entries)}."
-            place, remedy = (
-                str(root / "meta/info.json"),
-                "Fetch the rest, or correct total_episodes.",
-            )
-            self.findings.append(
-                Finding("warning", "count", place, message, remedy, "total_episodes")
-            )
+        _check_count(root, info, len(self.entries), self.findings)
 
     def split(self, name: str) -> Sequence[EpisodeId]:
         return _split(self.root, self.info.get("splits"), list(self.entries), name)

@@ -85,7 +85,7 @@ class _Groups:
 _groups = _Groups(max_bytes=256 * 2**20)
 _lock = threading.Lock()
 
-# %% ../../nbs/formats/parquet.ipynb #fd6a5a7a
+# %% ../../nbs/formats/parquet.ipynb #e787deb4
 def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
     starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
     runs: dict[int, list[range]] = {}
@@ -94,6 +94,19 @@ def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
     return runs
 
 
+def _episode_of_each_group(footer: Any) -> list[int]:
+    """Empty unless each row group is of one episode."""
+    paths, ids = [footer.schema.column(at).path for at in range(footer.num_columns)], []
+    for group in range(footer.num_row_groups) if "episode_index" in paths else ():
+        known = footer.row_group(group).column(paths.index("episode_index")).statistics
+        if not (known and known.has_min_max and known.null_count == 0):
+            return []
+        if type(id := known.min) is not int or id != known.max:
+            return []
+        ids.append(id)
+    return ids
+
+# %% ../../nbs/formats/parquet.ipynb #90529c3a
 def _plain_keys(schema: Any) -> list[str]:
     """The columns of numbers, booleans or text, or of lists of numbers."""
     plain = []
@@ -106,7 +119,7 @@ def _plain_keys(schema: Any) -> list[str]:
             plain.append(field.name)
     return plain
 
-# %% ../../nbs/formats/parquet.ipynb #ee08870a
+# %% ../../nbs/formats/parquet.ipynb #e58b39af
 class RowFile:
     """An open parquet file. Threads may share it."""
 
@@ -194,25 +207,12 @@ class RowFile:
                 f"{self.path}: in the column {key!r}, {error}; expected one shape in all rows."
             ) from error
 
-    def _episode_of_each_group(self) -> list[int]:
-        """From the footer alone; empty unless each row group is of one episode."""
-        footer, ids = self._file.metadata, []
-        paths = [footer.schema.column(at).path for at in range(footer.num_columns)]
-        for group in range(footer.num_row_groups) if "episode_index" in paths else ():
-            known = footer.row_group(group).column(paths.index("episode_index")).statistics
-            if not (known and known.has_min_max and known.null_count == 0):
-                return []
-            if type(id := known.min) is not int or id != known.max:
-                return []
-            ids.append(id)
-        return ids
-
     @cached_property
     def episodes(self) -> dict[int, list[range]]:
         """The runs of rows of each value of `episode_index`; empty without that column."""
         if "episode_index" not in self.keys or not self.length:
             return {}
-        if ids := self._episode_of_each_group():
+        if ids := _episode_of_each_group(self._file.metadata):
             runs: dict[int, list[range]] = {}
             for id, borders in zip(ids, pairwise(self._starts), strict=True):
                 runs.setdefault(id, []).append(range(*borders))

@@ -51,6 +51,29 @@ def _split_files(root: Path, info: dict[str, Any], name: str) -> tuple[list[Reco
 
     return [file(number) for number in range(len(lengths))], lengths
 
+# %% ../../nbs/formats/rlds.ipynb #e7483562
+def _described(root: Path, split: str) -> tuple[list[RecordFile], list[int], list[Leaf]]:
+    try:
+        files, lengths = _split_files(root, read_json(root / "dataset_info.json"), split)
+        return files, lengths, list(leaves(read_json(root / "features.json")))
+    except UsageError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DataError(
+            f"{root}: dataset_info.json or features.json is not as TensorFlow Datasets writes "
+            f"it ({error!r}). Restore them."
+        ) from error
+
+
+def _faults(root: Path, files: list[RecordFile], found: list[Leaf]) -> Iterator[Finding]:
+    if unread := [leaf.path for leaf in found if not leaf.dtype]:
+        message = f"Features of a kind that ReTime does not read: {listing(unread)}."
+        yield Finding("warning", "unread", str(root), message, "None; the rest is read.")
+    if absent := [file.path.name for file in files if not file.path.exists()]:
+        message = f"{len(absent)} of {len(files)} files are missing: {listing(absent, 2)}."
+        remedy = "Fetch them, or choose episodes of the others with --episodes."
+        yield Finding("error", "missing_files", str(root), message, remedy)
+
 # %% ../../nbs/formats/rlds.ipynb #a1f09764
 _last = threading.local()
 _TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|task)")
@@ -59,7 +82,7 @@ _TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|t
 def _name(leaf: Leaf) -> str:
     return re.sub(r"^(steps|episode_metadata)/", "", leaf.path).replace("/", ".")
 
-# %% ../../nbs/formats/rlds.ipynb #29bc3cd7
+# %% ../../nbs/formats/rlds.ipynb #842246f4
 class RldsReader(Reader):
     """One split of an RLDS dataset."""
 
@@ -67,16 +90,7 @@ class RldsReader(Reader):
 
     def __init__(self, root: Path, split: str) -> None:
         self.root, self.slices, self.camera_aliases = root, {}, {}
-        try:
-            self._files, lengths = _split_files(root, read_json(root / "dataset_info.json"), split)
-            found = list(leaves(read_json(root / "features.json")))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            if isinstance(error, UsageError):
-                raise
-            raise DataError(
-                f"{root}: dataset_info.json or features.json is not as TensorFlow Datasets writes "
-                f"it ({error!r}). Restore them."
-            ) from error
+        self._files, lengths, found = _described(root, split)
         read = [leaf for leaf in found if leaf.dtype]
         self._steps = {_name(leaf): leaf for leaf in read if leaf.path.startswith("steps/")}
         self._about = {_name(leaf): leaf for leaf in read if not leaf.path.startswith("steps/")}
@@ -85,18 +99,7 @@ class RldsReader(Reader):
         self.features = {key: leaf.feature for key, leaf in self._steps.items()}
         self._starts = [0, *accumulate(lengths)]
         self.declared_lengths = dict.fromkeys(range(self._starts[-1]))
-        self.findings = list(self._faults([leaf.path for leaf in found if not leaf.dtype]))
-
-    def _faults(self, unread: list[str]) -> Iterator[Finding]:
-        if unread:
-            message = f"Features of a kind that ReTime does not read: {listing(unread)}."
-            yield Finding("warning", "unread", str(self.root), message, "None; the rest is read.")
-        if absent := [file.path.name for file in self._files if not file.path.exists()]:
-            message = (
-                f"{len(absent)} of {len(self._files)} files are missing: {listing(absent, 2)}."
-            )
-            remedy = "Fetch them, or choose episodes of the others with --episodes."
-            yield Finding("error", "missing_files", str(self.root), message, remedy)
+        self.findings = list(_faults(root, self._files, found))
 
     def _locate(self, episode: EpisodeId) -> tuple[RecordFile, int]:
         file = bisect.bisect_right(self._starts, int(episode)) - 1

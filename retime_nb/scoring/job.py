@@ -97,7 +97,25 @@ def _refuse_namesake(dataset: Dataset, before: DatasetOptions | None) -> None:
     if (known := _first_actions(other)) and not known & _first_actions(dataset):
         by_name([other, dataset])
 
-# %% ../../nbs/scoring/job.ipynb #7c0855ab
+# %% ../../nbs/scoring/job.ipynb #26866967
+def _require_camera(dataset: Dataset) -> None:
+    if not dataset.cameras or not dataset.reader.has_files(dataset.cameras[0]):
+        declared = [key for key, feature in dataset.features.items() if feature.is_camera]
+        absent = dataset.cameras[:1] or declared
+        lack = f"no files for the cameras {listing(absent)}" if absent else "no camera"
+        raise DataError(f"{dataset.path} has {lack}. Score it with --no-vision.")
+
+
+def _check(dataset: Dataset, settings: Settings, stored: Manifest | None) -> None:
+    if dataset.action_keys and settings.uses_encoder:
+        _require_camera(dataset)
+    for finding in dataset.reader.findings:
+        if finding.kind == "unreadable":
+            warnings.warn(f"{dataset.name}: {finding.message}", RetimeWarning, stacklevel=3)
+    if stored and dataset.name in stored.datasets:
+        _refuse_namesake(dataset, stored.datasets[dataset.name].options)
+
+# %% ../../nbs/scoring/job.ipynb #f05fb1f6
 class Work:
     """A checked job. Making one creates the cache, or registers the job in it."""
 
@@ -117,18 +135,10 @@ class Work:
         self.episodes = requested_episodes(self.datasets, job.required_draws)
         if not any(self.episodes.values()):
             raise UsageError("No episodes are selected, so there is nothing to score.")
-        stored = read_manifest(self.folder)
-        sources = {}
+        stored, sources = read_manifest(self.folder), {}
         for name, ids in self.episodes.items():
-            dataset = self.datasets[name]
-            if dataset.action_keys and job.settings.uses_encoder:
-                self._require_camera(dataset)
-            for finding in dataset.reader.findings:
-                if finding.kind == "unreadable":
-                    warnings.warn(f"{name}: {finding.message}", RetimeWarning, stacklevel=2)
-            if stored and name in stored.datasets:
-                _refuse_namesake(dataset, stored.datasets[name].options)
-            sources[name] = describe_source(dataset, ids, job.settings)
+            _check(self.datasets[name], job.settings, stored)
+            sources[name] = describe_source(self.datasets[name], ids, job.settings)
         self.checkpoint: Checkpoint | None = None
         self.gpus = 0
         if job.settings.uses_encoder:  # only then is torch imported
@@ -144,14 +154,6 @@ class Work:
             settings=job.settings, encoder=identity, scorer=code, datasets=sources
         )
         register(self.folder, self.manifest, present)
-
-    @staticmethod
-    def _require_camera(dataset: Dataset) -> None:
-        if not dataset.cameras or not dataset.reader.has_files(dataset.cameras[0]):
-            declared = [key for key, feature in dataset.features.items() if feature.is_camera]
-            absent = dataset.cameras[:1] or declared
-            lack = f"no files for the cameras {listing(absent)}" if absent else "no camera"
-            raise DataError(f"{dataset.path} has {lack}. Score it with --no-vision.")
 
     def assigned(self, shard: Shard) -> list[tuple[str, EpisodeId]]:
         """The episodes that a shard is to score."""
