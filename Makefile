@@ -59,8 +59,9 @@ WITH_QUARTO = $(if $(QUARTO),$(CONDA) run --prefix $(CURDIR)/.venv-quarto)
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge quarto
 	touch $@
 
+# One worker: with more, nbdev names each page to Quarto, which then compiles the theme for each.
 docs: install $(QUARTO)
-	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers $(WORKERS)
+	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers 1
 	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-readme
 	sed -i -E 's#\]\((guides|benchmarks|images)/#](nbs/\1/#g' README.md  # the site's root is nbs/
 	.ci/check-links
