@@ -116,7 +116,7 @@ FAULTS = [
     ("error", "declared with shape (6,)", redeclare("action", shape=[6])),
     ("warning", "stored as float32", redeclare("action", dtype="float64")),
     ("warning", "7 values and 1 names", redeclare("action", names=["x"])),
-    ("error", "no such column", redeclare("force", dtype="float32", shape=[3])),
+    ("error", "as 'float32', but there is no such", redeclare("force", dtype="float32", shape=[3])),
     ("warning", "'force' is not declared", column("force", lambda _: np.arange(561))),
     ("error", "Frames are 96 × 128", redeclare(TOP, shape=[128, 96, 3])),
     ("warning", "av1 is declared", redeclare(TOP, info={"video.codec": "AV1"})),

@@ -45,7 +45,7 @@ def check_declarations(episode: Episode, columns: Columns) -> Iterator[Finding]:
         )
     for key, feature in dataset.features.items():
         if key not in present and not feature.is_camera:
-            message = f"{key!r} is declared, but there is no such column."
+            message = f"{key!r} is declared as {feature.dtype!r}, but there is no such column."
             yield about(episode, "error", "missing_column", key, message, fix)
         elif key in columns and (values := columns[key]).dtype.kind in "biuf":
             if feature.has_shape and (values.shape[1:] or (1,)) != (feature.shape or (1,)):
