@@ -47,6 +47,7 @@ ARMS: dict[str, dict[str, Any]] = {  # the arguments of `score`, and the remap
     "idle": {"method": "idle"},
     "events": {"method": "events"},
     "events, ratio 0.5": {"method": "events", "ratio": 0.5},
+    "events, next": {"method": "events", "remap": "next"},
 }
 SEEDS, ROLLOUTS, BATCH = range(5), 50, 128
 
