@@ -103,7 +103,7 @@ def plot_gains(outcomes: Outcomes) -> Figure:
 
     arms = [arm for arm in outcomes.success if arm != BASE]
     figure = plt.figure(figsize=(9.5, 2.8), dpi=100, layout="constrained")
-    axes = figure.subplots(1, len(outcomes.groups), sharey=True, squeeze=False)[0]
+    axes = figure.subplots(1, len(outcomes.groups), sharex=True, sharey=True, squeeze=False)[0]
     for ax, group in zip(axes, outcomes.groups, strict=True):
         ax.axvline(0, color="0.2", lw=0.8)
         for row, arm in enumerate(arms):
