@@ -40,8 +40,9 @@ class Outcomes:
 
     @property
     def groups(self) -> list[str]:
-        """The groups whose datasets have all been run."""
-        return [name for name, own in GROUPS.items() if self.success[BASE].keys() >= set(own)]
+        """The groups whose datasets have all been run, with every arm."""
+        run = set.intersection(*map(set, self.success.values()))
+        return [name for name, own in GROUPS.items() if run.issuperset(own)]
 
     def rates(self, arm: str, group: str) -> Floats:
         return np.array([self.success[arm][name] for name in GROUPS[group]], np.float64)
