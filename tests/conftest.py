@@ -56,7 +56,7 @@ def retime(capfd):
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
         out, err = capfd.readouterr()
-        assert "Traceback" not in err
+        assert "Traceback" not in err, err
         return SimpleNamespace(status=stop.value.code, out=out, err=err)
 
     return run

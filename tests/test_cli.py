@@ -185,7 +185,8 @@ def test_the_manual_has_every_flag_and_config_key():
     assert not {name for name in rt.__all__ if f"`{name}`" not in page("python")}
 
 
-def test_progress_in_a_log_is_plain_lines(demo, tmp_path, retime_command):
+def test_progress_in_a_log_is_plain_lines(demo, tmp_path, retime_command, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
     call = [*retime_command, "score", demo, "-o", tmp_path, "--method", "idle"]
     log = subprocess.run(call, capture_output=True, check=True).stderr
     assert b"\r" not in log and b"\x1b" not in log and log.isascii()
