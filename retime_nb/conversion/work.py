@@ -51,6 +51,20 @@ def _writing(root: Path) -> Iterator[None]:
             "the same command again; what is done is kept."
         ) from error
 
+# %% ../../nbs/conversion/work.ipynb #242bba4c
+def _needed(work: ConvertWork, own: set[EpisodeId], counts: Counter[str]) -> Iterator[EpisodeId]:
+    """A shard's episodes, for as long as they may be needed. The caller keeps `counts` current."""
+    others, enough = 0, work.job.num_episodes
+    for id in work.ids:
+        if counts["bad"] and not work.job.skip_bad:
+            return
+        if enough and others + counts["staged"] >= enough:
+            return
+        if id in own:
+            yield id
+        elif enough:
+            others += work._outcome(id) == "staged"
+
 # %% ../../nbs/conversion/work.ipynb #7bee981d
 _Found = dict[str | None, list[EpisodeId]]
 
@@ -136,19 +150,7 @@ class ConvertWork:
     def stage_shard(self, shard: Shard) -> dict[str, int]:
         """Stage what the shard still lacks, in this process, and count the outcomes."""
         counts: Counter[str] = Counter()
-        own, enough = set(self.assigned(shard)), self.job.num_episodes
-
-        def needed() -> Iterator[EpisodeId]:
-            others = 0
-            for id in self.ids:
-                if counts["bad"] and not self.job.skip_bad:
-                    return
-                if enough and others + counts["staged"] >= enough:
-                    return
-                if id in own:
-                    yield id
-                elif enough:
-                    others += self._outcome(id) == "staged"
+        own = set(self.assigned(shard))
 
         def stage(id: EpisodeId) -> str:
             if self._outcome(id) in (None, "bad"):
@@ -164,7 +166,7 @@ class ConvertWork:
                     return {}
                 held.enter_context(exclusive(self.target.stage / shard.name))
             tick = held.enter_context(counting(len(own), "episode"))
-            for outcome in map_ahead(stage, needed(), threads):
+            for outcome in map_ahead(stage, _needed(self, own, counts), threads):
                 counts[outcome] += 1
                 tick()
         return dict(counts)

@@ -51,6 +51,15 @@ def _action_keys(dataset: Dataset) -> list[str]:
         f"--action-keys A,B (in Python, action_keys=). Candidates: {listing(candidates, 40)}."
     )
 
+# %% ../../nbs/data/dataset.ipynb #53b7f186
+def _missing_cameras(dataset: Dataset) -> Iterator[Finding]:
+    absent = [key for key in dataset._declared_cameras if not dataset.reader.has_files(key)]
+    severity: Severity = "error" if absent == dataset._declared_cameras else "warning"
+    remedy = "Fetch its videos, or remove it from the metadata. ReTime does without it."
+    for key in absent:
+        message = f"The declared camera {key!r} has no files."
+        yield Finding(severity, "missing_camera", str(dataset.path), message, remedy, key)
+
 # %% ../../nbs/data/dataset.ipynb #09a53ca2
 class Dataset(Tabular):
     """The chosen episodes of one source. Iterating gives each `Episode` in order."""
@@ -152,21 +161,7 @@ class Dataset(Tabular):
     @property
     def findings(self) -> list[Finding]:
         """What was seen to be wrong while opening. This is no full check of the files."""
-        absent = [key for key in self._declared_cameras if not self.reader.has_files(key)]
-        severity: Severity = "error" if absent == self._declared_cameras else "warning"
-        remedy = "Fetch its videos, or remove it from the metadata. ReTime does without it."
-        found = [
-            Finding(
-                severity,
-                "missing_camera",
-                str(self.path),
-                f"The declared camera {key!r} has no files.",
-                remedy,
-                key,
-            )
-            for key in absent
-        ]
-        return [*self.reader.findings, *found]
+        return [*self.reader.findings, *_missing_cameras(self)]
 
     def _table(self) -> Table:
         return overview(self)

@@ -45,6 +45,15 @@ class FrameIndex:
     keyframes: NDArray[np.int64]  # the stamp at which decoding has to begin
     sizes: NDArray[np.int64]  # bytes in the packet
 
+# %% ../../nbs/data/video.ipynb #9816ad69
+def _in_order(
+    packets: list[tuple[int, int]], keyframes: list[int], start: float, tick: float
+) -> FrameIndex:
+    """The index of packets given as (stamp, bytes). A stamp counts ticks of `tick` seconds."""
+    pts, sizes = np.array(sorted(packets), dtype=np.int64).T
+    begins = np.maximum(np.searchsorted(keyframes, pts, side="right") - 1, 0)
+    return FrameIndex((pts - start) * tick, pts, np.array(keyframes)[begins], sizes)
+
 # %% ../../nbs/data/video.ipynb #99d0de78
 def pixel_converter(format: str) -> Callable[..., av.VideoFrame]:
     """A function that converts frames to a pixel format, such as rgb24, and is safe to fork."""
@@ -150,9 +159,7 @@ class VideoFile:
                 f"{self.path} has no frames from {span.start:g} s to {span.end:g} s, where the "
                 "episode should be. Restore the file, or correct the episode table."
             )
-        pts, sizes = np.array(sorted(frames), dtype=np.int64).T
-        begins = np.maximum(np.searchsorted(keyframes, pts, side="right") - 1, 0)
-        return FrameIndex((pts - start) * self._tick, pts, np.array(keyframes)[begins], sizes)
+        return _in_order(frames, keyframes, start, self._tick)
 
     def _require_whole(self, last_dts: float) -> None:
         """At the end of the file: refuse it if the header promised more time and more packets."""

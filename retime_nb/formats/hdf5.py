@@ -75,6 +75,30 @@ def _plain(value: Any) -> Any:
     value = np.asarray(value).tolist()
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
+# %% ../../nbs/formats/hdf5.ipynb #1bb91cbe
+def _unread(root: Path, demo: _Demo) -> Iterator[Finding]:
+    for key, array in demo.others.items():
+        if not _is_small(array):
+            message = f"{key!r} has {len(array)} rows, not {demo.length}, and is not read."
+            remedy = "Cut it to the length of the actions."
+            yield Finding("warning", "unread", str(root), message, remedy, key)
+
+# %% ../../nbs/formats/hdf5.ipynb #eb383005
+def _demos(root: Path, file: Any) -> tuple[dict[EpisodeId, str], dict[EpisodeId, int | None]]:
+    """The name of each episode's group, and the number of its actions if it has any."""
+    data = _members(file).get("data")
+    groups = _members(data) if isinstance(data, h5py.Group) else {}
+    numbered = [(m[1], n) for n in groups if (m := re.fullmatch(r"(?i)demo_(\d{1,18})", n))]
+    names: dict[EpisodeId, str] = dict(sorted((int(i), n) for i, n in numbered))
+    if not numbered or len(names) < len(numbered):
+        raise DataError(f"{root} must have groups data/demo_<n>, each with its own number.")
+    lengths: dict[EpisodeId, int | None] = {}
+    for id, name in names.items():
+        own = isinstance(groups[name].get("actions", getlink=True), h5py.HardLink)
+        actions = own and groups[name]["actions"]
+        lengths[id] = len(actions) if isinstance(actions, h5py.Dataset) else None
+    return names, lengths
+
 # %% ../../nbs/formats/hdf5.ipynb #d3885074
 class Hdf5Reader(ArrayReader):
     """One file in the robomimic layout."""
@@ -84,27 +108,10 @@ class Hdf5Reader(ArrayReader):
     def __init__(self, root: Path) -> None:
         self.root, self.slices, self.camera_aliases = root, {}, {}
         with self._file() as file:
-            data = _members(file).get("data")
-            names = _members(data) if isinstance(data, h5py.Group) else {}
-            numbered = [(m[1], n) for n in names if (m := re.fullmatch(r"(?i)demo_(\d{1,18})", n))]
-            self._names: dict[EpisodeId, str] = dict(sorted((int(i), n) for i, n in numbered))
-            if not numbered or len(self._names) < len(numbered):
-                raise DataError(f"{root} must have groups data/demo_<n>, each with its own number.")
-            self.declared_lengths = dict.fromkeys(self._names)
-            for id, name in self._names.items():
-                if (actions := names[name].get("actions", getlink=True)) is not None:
-                    own = isinstance(actions, h5py.HardLink) and names[name]["actions"]
-                    self.declared_lengths[id] = len(own) if isinstance(own, h5py.Dataset) else None
+            self._names, self.declared_lengths = _demos(root, file)
             first = self._episode(max(self._names, key=lambda id: bool(self.declared_lengths[id])))
             self.features = {k: feature_of(a.dtype, a.shape[1:]) for k, a in first.columns.items()}
-            self.findings = []
-            for key, array in first.others.items():
-                if not _is_small(array):
-                    message = f"{key!r} has {len(array)} rows, not {first.length}, and is not read."
-                    remedy = "Cut it to the length of the actions."
-                    self.findings.append(
-                        Finding("warning", "unread", str(root), message, remedy, key)
-                    )
+            self.findings = list(_unread(root, first))
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[Any]:

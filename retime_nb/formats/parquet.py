@@ -94,17 +94,18 @@ def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
     return runs
 
 
-def _episode_of_each_group(footer: Any) -> list[int]:
-    """Empty unless each row group is of one episode."""
-    paths, ids = [footer.schema.column(at).path for at in range(footer.num_columns)], []
-    for group in range(footer.num_row_groups) if "episode_index" in paths else ():
+def _runs_in_footer(footer: Any, starts: list[int]) -> dict[int, list[range]]:
+    """Empty unless each row group is of one episode. `starts` are the groups' borders."""
+    paths = [footer.schema.column(at).path for at in range(footer.num_columns)]
+    runs: dict[int, list[range]] = {}
+    for group, borders in enumerate(pairwise(starts)) if "episode_index" in paths else ():
         known = footer.row_group(group).column(paths.index("episode_index")).statistics
         if not (known and known.has_min_max and known.null_count == 0):
-            return []
+            return {}
         if type(id := known.min) is not int or id != known.max:
-            return []
-        ids.append(id)
-    return ids
+            return {}
+        runs.setdefault(id, []).append(range(*borders))
+    return runs
 
 # %% ../../nbs/formats/parquet.ipynb #90529c3a
 def _plain_keys(schema: Any) -> list[str]:
@@ -212,10 +213,7 @@ class RowFile:
         """The runs of rows of each value of `episode_index`; empty without that column."""
         if "episode_index" not in self.keys or not self.length:
             return {}
-        if ids := _episode_of_each_group(self._file.metadata):
-            runs: dict[int, list[range]] = {}
-            for id, borders in zip(ids, pairwise(self._starts), strict=True):
-                runs.setdefault(id, []).append(range(*borders))
+        if runs := _runs_in_footer(self._file.metadata, self._starts):
             return runs
         with _lock, reading_parquet(self.path):
             column = self._file.read(["episode_index"], use_threads=False).column(0)

@@ -74,9 +74,17 @@ def _faults(root: Path, files: list[RecordFile], found: list[Leaf]) -> Iterator[
         remedy = "Fetch them, or choose episodes of the others with --episodes."
         yield Finding("error", "missing_files", str(root), message, remedy)
 
+# %% ../../nbs/formats/rlds.ipynb #46433b30
+_TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|task)")
+
+
+def _filled(tasks: list[str], texts: NDArray[Any]) -> list[str]:
+    """The task at each step, with the blank ones taken from a column."""
+    pairs = zip(tasks, texts[:, 0] if texts.shape[1:] == (1,) else texts, strict=True)
+    return [new if isinstance(new, str) and not old.strip() else old for old, new in pairs]
+
 # %% ../../nbs/formats/rlds.ipynb #a1f09764
 _last = threading.local()
-_TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|task)")
 
 
 def _name(leaf: Leaf) -> str:
@@ -181,14 +189,9 @@ class RldsReader(Reader):
 
     def tasks(self, episode: EpisodeId) -> list[str]:
         tasks = [""] * self.length(episode)
-        # DROID has three instructions; the first given counts.
         for key, leaf in self._steps.items():
             if leaf.dtype == "string" and _TASK.fullmatch(key):
-                texts = self.column(episode, key)
-                own = zip(tasks, texts[:, 0] if texts.shape[1:] == (1,) else texts, strict=True)
-                tasks = [
-                    new if isinstance(new, str) and not old.strip() else old for old, new in own
-                ]
+                tasks = _filled(tasks, self.column(episode, key))
         if any(tasks):
             return tasks
         about = self.metadata(episode).items()

@@ -69,6 +69,33 @@ class _Array:
                 "codec is unknown, install and register that."
             ) from error
 
+# %% ../../nbs/formats/zarr_buffer.ipynb #f8baea6d
+def _group(folder: Path, findings: list[Finding]) -> dict[str, _Array]:
+    arrays = {}
+    for key, path, header in _headers(folder):
+        if not _is_safe(header):
+            message = f"{key!r} holds pickles or records, and is not read."
+            remedy = "Store it as numbers or text."
+            findings.append(Finding("warning", "unread", str(path), message, remedy, key))
+        elif header.get("shape") != []:
+            arrays[key] = _Array(path, header)
+    return arrays
+
+# %% ../../nbs/formats/zarr_buffer.ipynb #71239635
+def _starts(root: Path, ends: NDArray[Any]) -> list[int]:
+    whole = ends.ndim == 1 and ends.dtype.kind in "iu"
+    if not whole or (np.diff(ends.astype(int), prepend=0) < 0).any():
+        raise DataError(f"{root / 'meta/episode_ends'} must be whole numbers that never fall.")
+    return [0, *ends.tolist()]
+
+
+def _too_short(arrays: dict[str, _Array], end: int) -> Iterator[Finding]:
+    for key, array in arrays.items():
+        if array.length < end:
+            message = f"{key!r} has {array.length} rows, and the episodes end at {end}."
+            remedy = "Restore the array, or leave out the last episodes."
+            yield Finding("error", "length", str(array.path), message, remedy, key)
+
 # %% ../../nbs/formats/zarr_buffer.ipynb #459e3793
 class ZarrReader(ArrayReader):
     """A replay buffer in zarr's format 2."""
@@ -78,37 +105,14 @@ class ZarrReader(ArrayReader):
     def __init__(self, root: Path) -> None:
         self.root, self.slices, self.camera_aliases, self.findings = root, {}, {}, []
         self.fps = as_number(_attributes(root).get("fps")) or None
-        self._arrays, self._meta = self._group("data"), self._group("meta")
+        self._arrays = _group(root / "data", self.findings)
+        self._meta = _group(root / "meta", self.findings)
         if "episode_ends" not in self._meta:
             raise DataError(f"{root} has no meta/episode_ends, so it is no replay buffer.")
-        ends = self._meta.pop("episode_ends")[:]
-        if (
-            ends.ndim != 1
-            or ends.dtype.kind not in "iu"
-            or (np.diff(ends.astype(int), prepend=0) < 0).any()
-        ):
-            raise DataError(f"{root / 'meta/episode_ends'} must be whole numbers that never fall.")
-        self._starts: list[int] = [0, *ends.tolist()]
+        self._starts = _starts(root, self._meta.pop("episode_ends")[:])
         self.declared_lengths = dict(enumerate(np.diff(self._starts).tolist()))
         self.features = {key: array.feature for key, array in self._arrays.items()}
-        for key, array in self._arrays.items():
-            if array.length < self._starts[-1]:
-                message = f"{key!r} has {array.length} rows, and the episodes end at {ends[-1]}."
-                remedy = "Restore the array, or leave out the last episodes."
-                self.findings.append(
-                    Finding("error", "length", str(array.path), message, remedy, key)
-                )
-
-    def _group(self, name: str) -> dict[str, _Array]:
-        arrays = {}
-        for key, path, header in _headers(self.root / name):
-            if not _is_safe(header):
-                message = f"{key!r} holds pickles or records, and is not read."
-                remedy = "Store it as numbers or text."
-                self.findings.append(Finding("warning", "unread", str(path), message, remedy, key))
-            elif header.get("shape") != []:
-                arrays[key] = _Array(path, header)
-        return arrays
+        self.findings += _too_short(self._arrays, self._starts[-1])
 
     def split(self, name: str) -> Sequence[EpisodeId]:
         if name != "train":
