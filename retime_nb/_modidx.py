@@ -723,6 +723,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'retime_nb.demo.timing.machine': ('demo/timing.html#machine', 'retime_nb/demo/timing.py'),
                                        'retime_nb.demo.timing.median_seconds': ( 'demo/timing.html#median_seconds',
                                                                                  'retime_nb/demo/timing.py'),
+                                       'retime_nb.demo.timing.output_of': ('demo/timing.html#output_of', 'retime_nb/demo/timing.py'),
                                        'retime_nb.demo.timing.record': ('demo/timing.html#record', 'retime_nb/demo/timing.py')},
             'retime_nb.evidence.intervals': { 'retime_nb.evidence.intervals.Interval': ( 'evidence/intervals.html#interval',
                                                                                          'retime_nb/evidence/intervals.py'),

@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from ..data.tables import Table
 from ..shards.local import usable_cores
 
 # %% auto #0
-__all__ = ['median_seconds', 'Cost', 'cost_in_new_process', 'machine', 'record', 'Recorded']
+__all__ = ['median_seconds', 'output_of', 'Cost', 'cost_in_new_process', 'machine', 'record', 'Recorded']
 
 # %% ../../nbs/demo/timing.ipynb #8e54e028
 def median_seconds(*contestants: Callable[[], object], rounds: int = 3) -> list[float]:
@@ -35,6 +35,14 @@ def median_seconds(*contestants: Callable[[], object], rounds: int = 3) -> list[
             contestant()
             times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in seconds]
+
+# %% ../../nbs/demo/timing.ipynb #ef2b4646
+def output_of(command: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+    """What a command prints. If it fails, a RuntimeError holds its standard error."""
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout
 
 # %% ../../nbs/demo/timing.ipynb #7757c943
 _PROBE = """
@@ -58,10 +66,7 @@ class Cost(NamedTuple):
 
 def cost_in_new_process(setup: str, code: str, python: str = sys.executable) -> Cost:
     """The time and memory that `code` takes after `setup`. Needs Linux."""
-    done = subprocess.run([python, "-c", _PROBE, setup, code], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    return Cost(*json.loads(done.stdout.splitlines()[-1]))
+    return Cost(*json.loads(output_of([python, "-c", _PROBE, setup, code]).splitlines()[-1]))
 
 # %% ../../nbs/demo/timing.ipynb #72ede04a
 def machine(*packages: str, gpu: str | None = None) -> str:
