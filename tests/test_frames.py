@@ -24,8 +24,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
+from retime_nb.data import video
 from retime_nb.data.alignment import nearest
-from retime_nb.data.video import VideoFile
 
 LENGTHS = (23, 1, 57, 30)
 
@@ -55,14 +55,14 @@ def test_any_rows_in_any_order(coded, data):
 
 
 def test_no_frame_is_decoded_twice(coded, monkeypatch):
-    decoded, original = [], VideoFile._frames_from
+    decoded, original = [], video._frames_from
 
-    def counting(self, keyframe, *more):
-        for frame in original(self, keyframe, *more):
+    def counting(track, keyframe, *more):
+        for frame in original(track, keyframe, *more):
             decoded.append(frame.pts)
             yield frame
 
-    monkeypatch.setattr(VideoFile, "_frames_from", counting)
+    monkeypatch.setattr(video, "_frames_from", counting)
     coded.episode(2).frames(CAMERA, [56, *range(0, 57, 4), 0])
     assert len(decoded) == len(set(decoded)) >= 15
 

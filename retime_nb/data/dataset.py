@@ -17,7 +17,7 @@ from .episode import Episode
 from .errors import DataError, UsageError, listing, unknown
 from .files import text_digest
 from .options import DatasetOptions, match_ids
-from .reader import EpisodeId, Feature, Finding, Reader, Severity
+from .reader import EpisodeId, Feature, Finding, Reader, Severity, Slice
 from .tables import Table, Tabular
 
 # %% auto #0
@@ -59,6 +59,14 @@ def _missing_cameras(dataset: Dataset) -> Iterator[Finding]:
     for key in absent:
         message = f"The declared camera {key!r} has no files."
         yield Finding(severity, "missing_camera", str(dataset.path), message, remedy, key)
+
+# %% ../../nbs/data/dataset.ipynb #96c1cc65
+def _value_names(key: str, feature: Feature, slices: Mapping[str, Slice]) -> list[str]:
+    names = []
+    for dim in range(min(math.prod(feature.shape), 10_000)):
+        group = next((n for n, s in slices.items() if s.key == key and s.start <= dim < s.end), key)
+        names.append(f"{group}.{feature.names[dim] if dim < len(feature.names) else dim}")
+    return names
 
 # %% ../../nbs/data/dataset.ipynb #09a53ca2
 class Dataset(Tabular):
@@ -150,13 +158,7 @@ class Dataset(Tabular):
         if key not in self.features:
             part = self.reader.slices.get(key)
             return self.dimension_names(part.key)[part.start : part.end] if part else []
-        feature = self.features[key]
-        names = []
-        for dim in range(min(math.prod(feature.shape), 10_000)):
-            slices = self.reader.slices.items()
-            group = next((n for n, s in slices if s.key == key and s.start <= dim < s.end), key)
-            names.append(f"{group}.{feature.names[dim] if dim < len(feature.names) else dim}")
-        return names
+        return _value_names(key, self.features[key], self.reader.slices)
 
     @property
     def findings(self) -> list[Finding]:

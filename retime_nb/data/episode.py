@@ -70,6 +70,23 @@ def _window(
         sample[f"{key}_is_pad"] = window.is_pad[0]
     return sample
 
+# %% ../../nbs/data/episode.ipynb #86403b11
+def _frames(
+    episode: Episode, camera: str, rows: ArrayLike, transform: Callable[[Frame], Frame] | None
+) -> Frame:
+    footage, wanted = episode.footage(camera), np.atleast_1d(rows)
+    if not wanted.size:
+        return episode.frames(camera, [0], transform)[:0]
+    if wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= len(episode):
+        raise UsageError(
+            f"Episode {episode.id} has the rows 0 to {len(episode) - 1}; got {wanted}."
+        )
+    numbers, order = np.unique(footage.numbers(wanted.astype(np.intp)), return_inverse=True)
+    images = [transform(f) if transform else f for f in footage.decode(numbers.tolist())]
+    if len({image.shape for image in images}) > 1:
+        raise DataError(f"{episode.place}: the frames of {camera!r} differ in size.")
+    return np.stack([images[position] for position in order])
+
 # %% ../../nbs/data/episode.ipynb #74d85d3d
 class Episode:
     """One demonstration: `len(episode)` rows, each with values and a frame per camera."""
@@ -152,16 +169,7 @@ class Episode:
 
         `transform` is applied to each frame as it is decoded, so shrinking saves memory.
         """
-        footage, wanted = self.footage(camera), np.atleast_1d(rows)
-        if not wanted.size:
-            return self.frames(camera, [0], transform)[:0]
-        if wanted.dtype.kind not in "iu" or wanted.min() < 0 or wanted.max() >= len(self):
-            raise UsageError(f"Episode {self.id} has the rows 0 to {len(self) - 1}; got {wanted}.")
-        numbers, order = np.unique(footage.numbers(wanted.astype(np.intp)), return_inverse=True)
-        images = [transform(f) if transform else f for f in footage.decode(numbers.tolist())]
-        if len({image.shape for image in images}) > 1:
-            raise DataError(f"{self.place}: the frames of {camera!r} differ in size.")
-        return np.stack([images[position] for position in order])
+        return _frames(self, camera, rows, transform)
 
     def window_rows(
         self, anchors: NDArray[np.intp], deltas: Sequence[float], align: str, tolerance_s: float

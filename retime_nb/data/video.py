@@ -78,11 +78,111 @@ class _Pixels:
         ]
         return np.stack(planes).transpose(1, 2, 0)
 
+# %% ../../nbs/data/video.ipynb #bde55f23
+class _Track:
+    """A file's video stream. Its stamps count `tick`s of seconds, from `origin` on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # A file's content must not be able to name other files or hosts, as playlists do.
+        formats = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
+        self._container = av.open(str(path), metadata_errors="ignore", options=formats)
+        if not self._container.streams.video:
+            raise unreadable(path, "a video", "it has no video stream")
+        self.stream = stream = self._container.streams.video[0]
+        if stream.codec_context is None or not stream.time_base:
+            raise unreadable(path, "a video", "its codec is unknown")
+        stream.codec_context.thread_count = 1  # more threads would decode ahead, for nothing
+        name = stream.codec_context.name
+        self.codec: str = "av1" if name in ("libdav1d", "libaom-av1") else name
+        self.tick = float(stream.time_base)
+        self.origin = stream.start_time or 0
+        self.period = 1 / float(stream.average_rate or stream.guessed_rate or 30) / self.tick
+
+    def packets_from(self, pts: int) -> Iterator[Any]:
+        """Packets in stored order, from a keyframe at or before `pts`."""
+        target, step = pts, math.ceil(self.period)
+        while True:  # Some containers seek by decoding time, and land a keyframe late.
+            self._container.seek(target, stream=self.stream)
+            packets = (packet for packet in self._container.demux(self.stream) if packet.size)
+            head = list(itertools.islice(packets, 1))
+            if head and head[0].pts is None:
+                raise unreadable(self.path, "a video", "its frames have no time stamps")
+            if (head and (head[0].pts or 0) <= pts) or target < self.origin:
+                return itertools.chain(head, packets)
+            target, step = target - step, step * 2
+
+# %% ../../nbs/data/video.ipynb #c2aec572
+def _listed(track: _Track, span: VideoSpan) -> FrameIndex:
+    start, end = (track.origin + seconds / track.tick for seconds in (span.start, span.end))
+    low, high = start - track.period / 2, end - track.period / 2
+    frames: list[tuple[int, int]] = []
+    keyframes: list[int] = []
+    stored = low  # the decoding time that the file has been read to
+    for packet in track.packets_from(math.ceil(start)):
+        if packet.pts is None or packet.is_corrupt:
+            raise unreadable(track.path, "a video", "a frame is cut short or has no time")
+        if packet.dts is not None and (stored := packet.dts) >= high:
+            break
+        if packet.is_keyframe or not keyframes:
+            keyframes.append(packet.pts)
+        if low <= packet.pts < high and not packet.is_discard:
+            frames.append((packet.pts, packet.size))
+    else:
+        if stored + track.period < high:
+            _require_whole(track, stored)
+    if not frames:
+        raise DataError(
+            f"{track.path} has no frames from {span.start:g} s to {span.end:g} s, where the "
+            "episode should be. Restore the file, or correct the episode table."
+        )
+    return _in_order(frames, keyframes, start, track.tick)
+
+# %% ../../nbs/data/video.ipynb #896ca165
+def _require_whole(track: _Track, last_dts: float) -> None:
+    """At the end of the file: refuse it if the header promised more time and more packets."""
+    packets = track.packets_from(track.origin)
+    first = next(packets, None)
+    covered = last_dts - (first.dts or 0) + 1.5 * track.period if first else 0
+    if covered < (track.stream.duration or 0):
+        found, promised = sum(1 for _ in packets) + (first is not None), track.stream.frames
+        if found < promised:
+            raise unreadable(track.path, "a video", f"it has {found} of its {promised} frames")
+
+# %% ../../nbs/data/video.ipynb #146d6a3d
+def _frames_from(track: _Track, keyframe: int, fed: set[int], wanted: set[int]) -> Iterator[Any]:
+    """Decode onward from a keyframe, noting in `fed` each packet that the decoder has had."""
+    codec = track.stream.codec_context
+    for packet in itertools.dropwhile(lambda p: p.pts != keyframe, track.packets_from(keyframe)):
+        fed.add(packet.pts)
+        if track.codec == "h264":  # on the way, only frames that others refer to matter
+            codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+        yield from codec.decode(packet)
+    yield from codec.decode(None)
+
 # %% ../../nbs/data/video.ipynb #e8f2cd7f
 def _run_to(frames: Iterator[Any], pts: int) -> Any:
     """The frame with this stamp; None if the decoder skips it or calls it corrupt."""
     frame = next((frame for frame in frames if frame.pts >= pts), None)
     return frame if frame is not None and frame.pts == pts and not frame.is_corrupt else None
+
+# %% ../../nbs/data/video.ipynb #81b69151
+def _decoded(track: _Track, index: FrameIndex, numbers: Sequence[int]) -> Iterator[Any]:
+    wanted = set(index.pts[list(numbers)].tolist())
+    frames: Iterator[Any] = iter(())
+    fed: set[int] = set()
+    for number in numbers:
+        pts, keyframe = int(index.pts[number]), int(index.keyframes[number])
+        if keyframe not in fed:  # else the decoder is already on its way there
+            frames = _frames_from(track, keyframe, fed, wanted)
+        if (frame := _run_to(frames, pts)) is None and keyframe > track.origin:
+            # Older FFmpeg withholds a file's last frames after a seek into an open GOP.
+            earlier = next(track.packets_from(keyframe - math.ceil(track.period))).pts
+            frame = _run_to(frames := _frames_from(track, earlier, fed, wanted), pts)
+        if frame is None:
+            seconds = (pts - track.origin) * track.tick
+            raise unreadable(track.path, "a video", f"damaged frame at {seconds:.2f} s")
+        yield frame
 
 # %% ../../nbs/data/video.ipynb #9bd29a7d
 class VideoFile:
@@ -92,20 +192,9 @@ class VideoFile:
         self.path = path
         self._lock, self._pixels = threading.Lock(), _Pixels()
         with self._turn():
-            # A file's content must not be able to name other files or hosts, as playlists do.
-            formats = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
-            self._container = av.open(str(path), metadata_errors="ignore", options=formats)
-        if not self._container.streams.video:
-            raise unreadable(path, "a video", "it has no video stream")
-        self.stream = stream = self._container.streams.video[0]
-        if stream.codec_context is None or not stream.time_base:
-            raise unreadable(path, "a video", "its codec is unknown")
-        stream.codec_context.thread_count = 1  # more threads would decode ahead, for nothing
-        name = stream.codec_context.name
-        self.codec: str = "av1" if name in ("libdav1d", "libaom-av1") else name
-        self._tick = float(stream.time_base)
-        self._origin = stream.start_time or 0
-        self._period = 1 / float(stream.average_rate or stream.guessed_rate or 30) / self._tick
+            self._track = _Track(path)
+        self.stream = self._track.stream
+        self.codec: str = self._track.codec
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -115,61 +204,16 @@ class VideoFile:
             except (av.FFmpegError, OSError) as error:
                 raise unreadable(self.path, "a video", error.strerror) from error
 
-    def _packets_from(self, pts: int) -> Iterator[Any]:
-        """Packets in stored order, from a keyframe at or before `pts`."""
-        target, step = pts, math.ceil(self._period)
-        while True:  # Some containers seek by decoding time, and land a keyframe late.
-            self._container.seek(target, stream=self.stream)
-            packets = (packet for packet in self._container.demux(self.stream) if packet.size)
-            head = list(itertools.islice(packets, 1))
-            if head and head[0].pts is None:
-                raise unreadable(self.path, "a video", "its frames have no time stamps")
-            if (head and (head[0].pts or 0) <= pts) or target < self._origin:
-                return itertools.chain(head, packets)
-            target, step = target - step, step * 2
-
     def packets(self, pts: int, count: int) -> list[Any]:
         """So many packets in stored order, from the one with the stamp `pts` on."""
         with self._turn():
-            onward = itertools.dropwhile(lambda p: p.pts != pts, self._packets_from(pts))
+            onward = itertools.dropwhile(lambda p: p.pts != pts, self._track.packets_from(pts))
             return list(itertools.islice(onward, count))
 
     def index(self, span: VideoSpan) -> FrameIndex:
         """List the frames of a span. This reads the span's bytes and decodes nothing."""
-        start, end = (self._origin + seconds / self._tick for seconds in (span.start, span.end))
-        low, high = start - self._period / 2, end - self._period / 2
-        frames: list[tuple[int, int]] = []
-        keyframes: list[int] = []
-        stored = low  # the decoding time that the file has been read to
         with self._turn():
-            for packet in self._packets_from(math.ceil(start)):
-                if packet.pts is None or packet.is_corrupt:
-                    raise unreadable(self.path, "a video", "a frame is cut short or has no time")
-                if packet.dts is not None and (stored := packet.dts) >= high:
-                    break
-                if packet.is_keyframe or not keyframes:
-                    keyframes.append(packet.pts)
-                if low <= packet.pts < high and not packet.is_discard:
-                    frames.append((packet.pts, packet.size))
-            else:
-                if stored + self._period < high:
-                    self._require_whole(stored)
-        if not frames:
-            raise DataError(
-                f"{self.path} has no frames from {span.start:g} s to {span.end:g} s, where the "
-                "episode should be. Restore the file, or correct the episode table."
-            )
-        return _in_order(frames, keyframes, start, self._tick)
-
-    def _require_whole(self, last_dts: float) -> None:
-        """At the end of the file: refuse it if the header promised more time and more packets."""
-        packets = self._packets_from(self._origin)
-        first = next(packets, None)
-        covered = last_dts - (first.dts or 0) + 1.5 * self._period if first else 0
-        if covered < (self.stream.duration or 0):
-            found, promised = sum(1 for _ in packets) + (first is not None), self.stream.frames
-            if found < promised:
-                raise unreadable(self.path, "a video", f"it has {found} of its {promised} frames")
+            return _listed(self._track, span)
 
     def decode(
         self, index: FrameIndex, numbers: Sequence[int], size: tuple[int, int] | None = None
@@ -178,34 +222,9 @@ class VideoFile:
 
         No frame is decoded twice.
         """
-        wanted = set(index.pts[list(numbers)].tolist())
         with self._turn():
-            frames: Iterator[Any] = iter(())
-            fed: set[int] = set()
-            for number in numbers:
-                pts, keyframe = int(index.pts[number]), int(index.keyframes[number])
-                if keyframe not in fed:  # else the decoder is already on its way there
-                    frames = self._frames_from(keyframe, fed, wanted)
-                if (frame := _run_to(frames, pts)) is None and keyframe > self._origin:
-                    # Older FFmpeg withholds a file's last frames after a seek into an open GOP.
-                    earlier = next(self._packets_from(keyframe - math.ceil(self._period))).pts
-                    frame = _run_to(frames := self._frames_from(earlier, fed, wanted), pts)
-                if frame is None:
-                    seconds = (pts - self._origin) * self._tick
-                    raise unreadable(self.path, "a video", f"damaged frame at {seconds:.2f} s")
+            for frame in _decoded(self._track, index, numbers):
                 yield self._pixels(frame, size)
-
-    def _frames_from(self, keyframe: int, fed: set[int], wanted: set[int]) -> Iterator[Any]:
-        """Decode onward from a keyframe, noting in `fed` each packet that the decoder has had."""
-        codec = self.stream.codec_context
-        for packet in itertools.dropwhile(
-            lambda p: p.pts != keyframe, self._packets_from(keyframe)
-        ):
-            fed.add(packet.pts)
-            if self.codec == "h264":  # on the way, only frames that others refer to matter
-                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            yield from codec.decode(packet)
-        yield from codec.decode(None)
 
 # %% ../../nbs/data/video.ipynb #47551c75
 @lru_cache(maxsize=32)

@@ -115,6 +115,38 @@ def _check_count(root: Path, info: dict[str, Any], count: int, findings: list[Fi
         place, remedy = str(root / "meta/info.json"), "Fetch the rest, or correct total_episodes."
         findings.append(Finding("warning", "count", place, message, remedy, "total_episodes"))
 
+# %% ../../nbs/formats/lerobot.ipynb #918c606a
+class _Tasks:
+    """The instruction at each row of an episode."""
+
+    def __init__(self, rows: RowFiles) -> None:
+        self._rows = rows
+
+    @cached_property
+    def texts(self) -> dict[int, str]:
+        return read_tasks(self._rows.template.root / "meta")
+
+    def at(self, episode: EpisodeId, row: int = 0) -> str:
+        file, rows = self._rows.locate(episode)
+        if "task_index" in file.keys and row < len(rows):
+            index = as_count(file.column("task_index", rows[row : row + 1]).tolist()[0])
+            if index in self.texts:
+                return self.texts[index]
+        listed = self._rows.entries[episode].get("tasks") or [""]
+        return str(listed[0] if isinstance(listed, list) else listed)
+
+    def per_row(self, episode: EpisodeId) -> list[str]:
+        file, rows = self._rows.locate(episode)
+        if "task_index" not in file.keys:
+            return [self.at(episode)] * len(rows)
+        column = file.column("task_index", rows)
+        if len(rows) and (column == column[0]).all():
+            return [self.at(episode)] * len(rows)
+        indices = [repr(index) for index in column.tolist()]
+        row_of = {index: row for row, index in enumerate(indices)}
+        texts = {index: self.at(episode, row) for index, row in row_of.items()}
+        return [texts[index] for index in indices]
+
 # %% ../../nbs/formats/lerobot.ipynb #3694de2d
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
@@ -134,6 +166,7 @@ class LeRobotReader(Reader):
         self._videos: dict[str, VideoFiles] = {}
         self.entries: Entries = table or _discover_episodes(self._rows, self.findings)
         self._rows.entries = self.entries
+        self._tasks = _Tasks(self._rows)
         lengths = table.column("length") or [entry.get("length") for entry in self.entries.values()]
         self.declared_lengths = dict(zip(self.entries, map(as_count, lengths), strict=True))
         _check_count(root, info, len(self.entries), self.findings)
@@ -160,7 +193,7 @@ class LeRobotReader(Reader):
 
     @cached_property
     def _shared_stamp(self) -> str:
-        return text_digest(repr([self._tasks, self.slices]))
+        return text_digest(repr([self._tasks.texts, self.slices]))
 
     def length(self, episode: EpisodeId) -> int:
         return len(self._rows.locate(episode)[1])
@@ -172,30 +205,11 @@ class LeRobotReader(Reader):
     def table_path(self, episode: EpisodeId) -> Path:
         return self._rows.locate(episode)[0].path
 
-    @cached_property
-    def _tasks(self) -> dict[int, str]:
-        return read_tasks(self.root / "meta")
-
     def task(self, episode: EpisodeId, row: int = 0) -> str:
-        file, rows = self._rows.locate(episode)
-        if "task_index" in file.keys and row < len(rows):
-            index = as_count(file.column("task_index", rows[row : row + 1]).tolist()[0])
-            if index in self._tasks:
-                return self._tasks[index]
-        listed = self.entries[episode].get("tasks") or [""]
-        return str(listed[0] if isinstance(listed, list) else listed)
+        return self._tasks.at(episode, row)
 
     def tasks(self, episode: EpisodeId) -> list[str]:
-        file, rows = self._rows.locate(episode)
-        if "task_index" not in file.keys:
-            return [self.task(episode)] * len(rows)
-        column = file.column("task_index", rows)
-        if len(rows) and (column == column[0]).all():
-            return [self.task(episode)] * len(rows)
-        indices = [repr(index) for index in column.tolist()]
-        row_of = {index: row for row, index in enumerate(indices)}
-        texts = {index: self.task(episode, row) for index, row in row_of.items()}
-        return [texts[index] for index in indices]
+        return self._tasks.per_row(episode)
 
     @cached_property
     def _extras(self) -> Entries:

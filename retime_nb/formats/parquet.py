@@ -120,6 +120,22 @@ def _plain_keys(schema: Any) -> list[str]:
             plain.append(field.name)
     return plain
 
+
+def _is_image(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return kind in (pa.binary(), pa.large_binary())
+
+# %% ../../nbs/formats/parquet.ipynb #d2d41c29
+def _by_group(starts: list[int], rows: NDArray[np.intp]) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Each group that holds some of the ascending `rows`, with their places in it."""
+    while rows.size:
+        group = bisect.bisect_right(starts, int(rows[0])) - 1
+        end = starts[group + 1]
+        count = len(rows) if rows[-1] < end else rows.searchsorted(end)
+        yield group, rows[:count] - starts[group]
+        rows = rows[count:]
+
 # %% ../../nbs/formats/parquet.ipynb #e58b39af
 class RowFile:
     """An open parquet file. Threads may share it."""
@@ -145,12 +161,7 @@ class RowFile:
 
     def holds_images(self, key: str) -> bool:
         """Whether a column has encoded images: as bytes, or as a struct of `bytes` and `path`."""
-        if self.keys.count(key) != 1:
-            return False
-        kind = self._file.schema_arrow.field(key).type
-        if pa.types.is_struct(kind):
-            return bool(kind.get_field_index("bytes") >= 0)
-        return kind in (pa.binary(), pa.large_binary())
+        return self.keys.count(key) == 1 and _is_image(self._file.schema_arrow.field(key).type)
 
     def read_from(self, group: int, key: str) -> list[Any]:
         """A column of one row group, and of some more if groups are being read in order."""
@@ -180,11 +191,7 @@ class RowFile:
             raise DataError(f"{self.path} has no column {key!r}. It has {listing(self.keys, 40)}.")
         if not rows.size:
             yield pa.chunked_array([], self._file.schema_arrow.field(key).type)
-        while rows.size:
-            group = bisect.bisect_right(self._starts, int(rows[0])) - 1
-            end = self._starts[group + 1]
-            count = len(rows) if rows[-1] < end else rows.searchsorted(end)
-            local, rows = rows[:count] - self._starts[group], rows[count:]
+        for group, local in _by_group(self._starts, rows):
             with _lock, reading_parquet(self.path):
                 column = _groups.get(self, group, key)
             yield (

@@ -87,6 +87,26 @@ def _filled(tasks: list[str], texts: NDArray[Any]) -> list[str]:
 _last = threading.local()
 
 
+class _Records:
+    """The records of a split, numbered across its files."""
+
+    def __init__(self, files: list[RecordFile], lengths: list[int]) -> None:
+        self._files, self._starts = files, [0, *accumulate(lengths)]
+
+    def locate(self, episode: EpisodeId) -> tuple[RecordFile, int]:
+        file = bisect.bisect_right(self._starts, int(episode)) - 1
+        return self._files[file], int(episode) - self._starts[file]
+
+    def read(self, episode: EpisodeId) -> Any:
+        (file, number), key = self.locate(episode), None
+        with contextlib.suppress(OSError):
+            key = file, number, handle_key(file.path)
+        if key is None or getattr(_last, "key", None) != key:
+            _last.key = _last.record = _last.length = None
+            _last.record, _last.key = file.read(number), key
+        return _last.record
+
+# %% ../../nbs/formats/rlds.ipynb #6890f639
 def _name(leaf: Leaf) -> str:
     return re.sub(r"^(steps|episode_metadata)/", "", leaf.path).replace("/", ".")
 
@@ -98,33 +118,20 @@ class RldsReader(Reader):
 
     def __init__(self, root: Path, split: str) -> None:
         self.root, self.slices, self.camera_aliases = root, {}, {}
-        self._files, lengths, found = _described(root, split)
+        files, lengths, found = _described(root, split)
         read = [leaf for leaf in found if leaf.dtype]
         self._steps = {_name(leaf): leaf for leaf in read if leaf.path.startswith("steps/")}
         self._about = {_name(leaf): leaf for leaf in read if not leaf.path.startswith("steps/")}
         if not self._steps:
             raise DataError(f"{root / 'features.json'} has no `steps`, so this is not RLDS.")
         self.features = {key: leaf.feature for key, leaf in self._steps.items()}
-        self._starts = [0, *accumulate(lengths)]
-        self.declared_lengths = dict.fromkeys(range(self._starts[-1]))
-        self.findings = list(_faults(root, self._files, found))
-
-    def _locate(self, episode: EpisodeId) -> tuple[RecordFile, int]:
-        file = bisect.bisect_right(self._starts, int(episode)) - 1
-        return self._files[file], int(episode) - self._starts[file]
-
-    def _record(self, episode: EpisodeId) -> Any:
-        (file, number), key = self._locate(episode), None
-        with contextlib.suppress(OSError):
-            key = file, number, handle_key(file.path)
-        if key is None or getattr(_last, "key", None) != key:
-            _last.key = _last.record = _last.length = None
-            _last.record, _last.key = file.read(number), key
-        return _last.record
+        self._records = _Records(files, lengths)
+        self.declared_lengths = dict.fromkeys(range(sum(lengths)))
+        self.findings = list(_faults(root, files, found))
 
     @contextlib.contextmanager
     def _reading(self, episode: EpisodeId, leaf: Leaf) -> Iterator[Any]:
-        record, (file, number) = self._record(episode), self._locate(episode)
+        record, (file, number) = self._records.read(episode), self._records.locate(episode)
         try:
             yield record
         except (RaggedError, ValueError, TypeError, AttributeError, OSError, zlib.error) as error:
@@ -144,14 +151,14 @@ class RldsReader(Reader):
         return [key for key, feature in self.features.items() if is_plain(feature)]
 
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        file, number = self._locate(episode)
+        file, number = self._records.locate(episode)
         return [number, size_and_time(file.path) if file.path.exists() else None]
 
     def table_path(self, episode: EpisodeId) -> Path:
-        return self._locate(episode)[0].path
+        return self._records.locate(episode)[0].path
 
     def length(self, episode: EpisodeId) -> int:
-        self._record(episode)
+        self._records.read(episode)
         if _last.length is None:
             steps = self._steps.values()
             leaf = min(steps, key=lambda f: (f.encoding != "none", f.depth, len(f.shape)))
