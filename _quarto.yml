@@ -49,12 +49,13 @@ website:
           - {section: Conversion, contents: conversion/*.ipynb}
           - {section: Checks, contents: checks/*.ipynb}
           - {section: Statistics, contents: stats/*.ipynb}
-          - {section: Signals, contents: signals/*.ipynb}
+          - {section: Motion, contents: motion/*.ipynb}
+          - {section: Methods, contents: methods/*.ipynb}
           - {section: Scoring, contents: scoring/*.ipynb}
-          - {section: Pruning, contents: pruning/*.ipynb}
           - {section: Sampling, contents: sampling/*.ipynb}
           - {section: Loading, contents: loading/*.ipynb}
-          - {section: Reports, contents: reports/*.ipynb}
+          - {section: Trainers, contents: trainers/*.ipynb}
+          - {section: Review, contents: review/*.ipynb}
           - {section: Shards, contents: shards/*.ipynb}
           - {section: Jobs, contents: jobs/*.ipynb}
           - {section: Evidence, contents: evidence/*.ipynb}

@@ -21,24 +21,24 @@ if TYPE_CHECKING:
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
     from retime_nb.loading.packing import pack as pack
-    from retime_nb.reports.distributions import plot_actions as plot_actions
-    from retime_nb.reports.distributions import plot_draws as plot_draws
-    from retime_nb.reports.explorer import explore as explore
-    from retime_nb.reports.page import write_report as write_report
-    from retime_nb.reports.plots import plot_methods as plot_methods
-    from retime_nb.reports.plots import plot_scores as plot_scores
+    from retime_nb.motion.rotations import euler_to_rotation_6d as euler_to_rotation_6d
+    from retime_nb.motion.rotations import rotation_6d_to_euler as rotation_6d_to_euler
+    from retime_nb.review.distributions import plot_actions as plot_actions
+    from retime_nb.review.distributions import plot_draws as plot_draws
+    from retime_nb.review.explorer import explore as explore
+    from retime_nb.review.page import write_report as write_report
+    from retime_nb.review.plots import plot_methods as plot_methods
+    from retime_nb.review.plots import plot_scores as plot_scores
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
     from retime_nb.scoring.cache import open_cache as open_cache
     from retime_nb.scoring.reprune import prune as prune
     from retime_nb.scoring.run import score as score
     from retime_nb.scoring.summary import summarize as summarize
-    from retime_nb.signals.rotations import euler_to_rotation_6d as euler_to_rotation_6d
-    from retime_nb.signals.rotations import rotation_6d_to_euler as rotation_6d_to_euler
     from retime_nb.stats.computing import compute_stats as compute_stats
     from retime_nb.stats.computing import mixture_stats as mixture_stats
     from retime_nb.stats.normalizers import Normalizer as Normalizer
-    from retime_nb.stats.rewriting import write_stats as write_stats
+    from retime_nb.stats.stored import write_stats as write_stats
 
 _MODULES = {
     "DataError": "data.errors",
@@ -56,22 +56,22 @@ _MODULES = {
     "compute_stats": "stats.computing",
     "convert": "conversion.converting",
     "cycle": "loading.loader",
-    "euler_to_rotation_6d": "signals.rotations",
-    "explore": "reports.explorer",
+    "euler_to_rotation_6d": "motion.rotations",
+    "explore": "review.explorer",
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "pack": "loading.packing",
-    "plot_actions": "reports.distributions",
-    "plot_draws": "reports.distributions",
-    "plot_methods": "reports.plots",
-    "plot_scores": "reports.plots",
+    "plot_actions": "review.distributions",
+    "plot_draws": "review.distributions",
+    "plot_methods": "review.plots",
+    "plot_scores": "review.plots",
     "prune": "scoring.reprune",
-    "rotation_6d_to_euler": "signals.rotations",
+    "rotation_6d_to_euler": "motion.rotations",
     "score": "scoring.run",
     "summarize": "scoring.summary",
-    "write_report": "reports.page",
-    "write_stats": "stats.rewriting",
+    "write_report": "review.page",
+    "write_stats": "stats.stored",
 }
 __all__ = list(_MODULES)
 

@@ -25,7 +25,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.scoring.encoder import Encoder
+from retime_nb.methods.encoder import Encoder
 
 FRAMESKIP_FIELDS = {
     "dataset_name": "old",

@@ -13,8 +13,8 @@ from builders import make_dataset, record_lines
 from safetensors.torch import save_file
 
 import retime_nb as rt
-from retime_nb.scoring.checkpoint import load_checkpoint
-from retime_nb.scoring.encoder import DEVIATION, MEAN, MODEL, Encoder, centre_squares, pinned
+from retime_nb.methods.checkpoint import load_checkpoint
+from retime_nb.methods.encoder import DEVIATION, MEAN, MODEL, Encoder, centre_squares, pinned
 from retime_nb.scoring.pipeline import centre_square, score_episodes
 from retime_nb.scoring.settings import Settings
 
@@ -36,7 +36,7 @@ def checkpoint():
     ],
 )
 def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, device, onednn):
-    monkeypatch.setattr("retime_nb.scoring.encoder._onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr("retime_nb.methods.encoder._onednn_is_faster", lambda: onednn)
     images = rt.open_dataset(demo).episode(0).frames("front", [0, 40], centre_square)
     plain = timm.create_model(MODEL, num_classes=0, dynamic_img_size=True).eval()
     plain.load_state_dict(checkpoint.state, strict=True)
@@ -48,7 +48,7 @@ def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, 
 
 @pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
 def test_features_do_not_depend_on_the_place_in_a_batch(checkpoint, monkeypatch, request, onednn):
-    monkeypatch.setattr("retime_nb.scoring.encoder._onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr("retime_nb.methods.encoder._onednn_is_faster", lambda: onednn)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)  # each takes half of the batch
     image = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)

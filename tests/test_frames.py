@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.data import video
-from retime_nb.data.alignment import nearest
+from retime_nb.data.windows import nearest
 
 LENGTHS = (23, 1, 57, 30)
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import retime_nb as rt
-from retime_nb.pruning.coverage import draw_shares, longest_gap
-from retime_nb.pruning.topk import fill_gaps, keep_best
-from retime_nb.scoring.cues import Cues, protected_frames
+from retime_nb.methods.cues import Cues, protected_frames
+from retime_nb.methods.cutting import draw_shares, fill_gaps, keep_best, longest_gap
 
 
 def expected(reference, name):

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
-from retime_nb.scoring.events import event_scores
+from retime_nb.methods.events import event_scores
+from retime_nb.motion.grippers import gripper_events
+from retime_nb.motion.pauses import paused_frames
 from retime_nb.scoring.methods import cut
 from retime_nb.scoring.settings import METHODS, Settings
-from retime_nb.signals.grippers import gripper_events
-from retime_nb.signals.plateaus import paused_frames
 
 seeds, kinds = st.integers(0, 2**32), st.sampled_from(["position", "velocity"])
 

@@ -114,7 +114,7 @@ def score(
             "them out with --exclude-episodes."
         )
 
-# %% ../../nbs/cli/scoring.ipynb #100728ee
+# %% ../../nbs/cli/scoring.ipynb #d47e6b9c
 def status(
     cache: Annotated[Path, typer.Argument(help="A score cache, or what a Slurm job writes.")],
     as_json: JsonFlag = False,
@@ -171,7 +171,7 @@ def report(
     max_episodes: Annotated[int, typer.Option(help="Episodes to plot.")] = 12,
 ) -> None:
     """Write one self-contained HTML page about a cache."""
-    from retime_nb.reports.page import write_report
+    from retime_nb.review.page import write_report
 
     show_summary(write_report(cache, output, max_episodes))
     print(f"\nReport: {output}")

@@ -21,12 +21,13 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['stats']
 
-# %% ../../nbs/cli/statistics.ipynb #caca1935
+# %% ../../nbs/cli/statistics.ipynb #d97f452c
 def _deliver(
     results: dict[str, Stats], format: str | None, output: Path | None, as_json: bool
 ) -> None:
     from retime_nb.data.files import write_atomically, write_json
-    from retime_nb.stats.exports import exported, json_lines, plain
+    from retime_nb.stats.results import json_lines, plain
+    from retime_nb.trainers.statistics import exported
 
     first = next(iter(results.values()))
     if output:
@@ -46,7 +47,7 @@ def _deliver(
     else:
         print(*results.values(), sep="\n\n")
 
-# %% ../../nbs/cli/statistics.ipynb #6568fb7d
+# %% ../../nbs/cli/statistics.ipynb #15e66efd
 @with_flags
 def stats(
     datasets: Annotated[list[str] | None, typer.Argument(help="Paths or addresses.")] = None,
@@ -71,8 +72,8 @@ def stats(
     from retime_nb.formats.opening import open_with
     from retime_nb.sampling.config import load_config
     from retime_nb.stats.computing import Effort, mixture_stats
-    from retime_nb.stats.exports import FORMATS
-    from retime_nb.stats.rewriting import require_writable, write_stats
+    from retime_nb.stats.stored import require_writable, write_stats
+    from retime_nb.trainers.statistics import FORMATS, has_cameras
 
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets, or give --config, but not both.")
@@ -98,7 +99,7 @@ def stats(
     elif output:
         require_outside(output, [dataset.path for dataset in opened])
     # Only LeRobot's file has cameras.
-    unused = no_images or (format in ("starvla", "openpi") and not write)
+    unused = no_images or (format and not has_cameras(format) and not write)
     effort = Effort(
         "none" if unused else "all" if all_frames else "sampled",
         num_workers,

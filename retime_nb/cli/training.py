@@ -110,12 +110,12 @@ def trace(
             Table(title + f"; {stayed} had no frame to move to" * bool(stayed), rows, list(arrays))
         )
 
-# %% ../../nbs/cli/training.ipynb #b9f6bb83
+# %% ../../nbs/cli/training.ipynb #c45800b6
 def lerobot_train(
     config: _Config,
     arguments: Annotated[list[str] | None, typer.Argument(help="For lerobot-train.")] = None,
 ) -> None:
     """Run LeRobot's trainer on a config's draws."""
-    from retime_nb.loading import lerobot
+    from retime_nb.trainers import lerobot
 
     lerobot.lerobot_train(config, arguments or [])

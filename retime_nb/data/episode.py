@@ -5,7 +5,6 @@
 # %% ../../nbs/data/episode.ipynb #9d2ba341
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from retime_nb.data.dataset import Dataset
 
 # %% auto #0
-__all__ = ['Episode', 'digest']
+__all__ = ['Episode']
 
 # %% ../../nbs/data/episode.ipynb #197df2d9
 def _as_matrix(values: NDArray[Any]) -> NDArray[Any]:
@@ -87,7 +86,7 @@ def _frames(
         raise DataError(f"{episode.place}: the frames of {camera!r} differ in size.")
     return np.stack([images[position] for position in order])
 
-# %% ../../nbs/data/episode.ipynb #74d85d3d
+# %% ../../nbs/data/episode.ipynb #e12a089d
 class Episode:
     """One demonstration: `len(episode)` rows, each with values and a frame per camera."""
 
@@ -140,6 +139,10 @@ class Episode:
     @property
     def actions(self) -> NDArray[Any]:
         """The dataset's `action_keys` side by side, shape (rows, width), not normalized."""
+        return self._actions.copy()
+
+    @cached_property
+    def _actions(self) -> NDArray[Any]:
         return self.joined(self.dataset.action_keys)
 
     def joined(self, keys: Sequence[str]) -> NDArray[Any]:
@@ -199,13 +202,3 @@ class Episode:
 
     def _repr_html_(self) -> str:
         return self.describe()._repr_html_()
-
-# %% ../../nbs/data/episode.ipynb #46fcab44
-def digest(*arrays: ArrayLike) -> str:
-    """32 hexadecimal digits that change with any shape or value."""
-    hasher = hashlib.sha256()
-    for array in arrays:
-        values = np.ascontiguousarray(array, dtype="<f8")
-        hasher.update(repr(values.shape).encode())
-        hasher.update(values.tobytes())
-    return hasher.hexdigest()[:32]

@@ -5,7 +5,6 @@
 # %% ../../nbs/data/files.ipynb #cf1d99b4
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import uuid
@@ -18,8 +17,7 @@ from .errors import DataError, UsageError
 
 # %% auto #0
 __all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
-           'read_versioned', 'read_json_lines', 'inside', 'require_outside', 'user_cache', 'handle_key',
-           'size_and_time', 'text_digest']
+           'read_versioned', 'read_json_lines', 'inside', 'require_outside', 'user_cache']
 
 # %% ../../nbs/data/files.ipynb #d5f8fa55
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -132,21 +130,3 @@ def user_cache() -> Path:
     """$RETIME_CACHE_DIR, or else the user's cache. Everything in it can be made again."""
     common = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("RETIME_CACHE_DIR") or common / "retime")
-
-# %% ../../nbs/data/files.ipynb #00eb8c99
-def handle_key(path: Path) -> tuple[int, ...]:
-    """A key that differs once the file has changed, and in every process."""
-    stat = path.stat()
-    return os.getpid(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-# %% ../../nbs/data/files.ipynb #a34e5ddf
-def size_and_time(path: Path) -> tuple[str, int, int]:
-    """What shows, in any process, that a file has been touched."""
-    stat = path.stat()
-    return path.name, stat.st_size, stat.st_mtime_ns
-
-
-def text_digest(value: object) -> str:
-    """16 hexadecimal digits for some bytes, or for anything that JSON can hold."""
-    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
-    return hashlib.sha256(content).hexdigest()[:16]

@@ -13,7 +13,7 @@ from ..data.errors import UsageError
 from ..data.reader import EpisodeId
 
 # %% auto #0
-__all__ = ['MAX_SHARDS', 'shard_of', 'Shard', 'shards_to_run']
+__all__ = ['MAX_SHARDS', 'Key', 'shard_of', 'Shard', 'shards_to_run']
 
 # %% ../../nbs/shards/assignment.ipynb #55e96492
 def shard_of(name: str, episode: EpisodeId, count: int) -> int:
@@ -21,8 +21,9 @@ def shard_of(name: str, episode: EpisodeId, count: int) -> int:
     hashed = hashlib.sha256(f"{name}\0{episode}".encode()).digest()
     return int.from_bytes(hashed[:8], "little") % count
 
-# %% ../../nbs/shards/assignment.ipynb #93d19bf5
+# %% ../../nbs/shards/assignment.ipynb #6a6d65dc
 MAX_SHARDS = 10_000
+Key = tuple[str, EpisodeId]  # a dataset's name, and the id of one of its episodes
 
 
 @dataclass(frozen=True)
