@@ -1,11 +1,13 @@
 """Frame packs, batched fetching and the copy of rows: none of them may change a batch."""
 
+import gc
 import io
 import itertools
 import json
 import shutil
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 import torch
@@ -28,7 +30,9 @@ import retime_nb as rt
 from retime_nb.data.footage import Footage
 from retime_nb.demo.other_formats import example_droid
 from retime_nb.loading import dataset as loading
+from retime_nb.loading.pack import Entry, Place, write_pack_file
 from retime_nb.loading.packing import PackWork
+from retime_nb.loading.rows import CopiedRows
 from retime_nb.sampling import kept_remaps, proposals
 
 
@@ -241,3 +245,38 @@ def test_copied_rows_change_no_batch(run, real, tmp_path, monkeypatch, kind):
             == 99
         )
     assert len(list((tmp_path / "user/rows").glob("*.sqlite"))) == 1
+
+
+def open_files(folder):
+    return [
+        file.path for file in psutil.Process().open_files() if file.path.startswith(f"{folder}/")
+    ]
+
+
+@pytest.fixture
+def no_collection():
+    """Only what is closed, or that nothing refers to, is then let go."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_evicted_pack_files_are_closed(tmp_path, no_collection):
+    for id in range(300):
+        write_pack_file(tmp_path, f"{id:03d}", [(Entry("d", id, "c", "", "", 1), {id: b"image"})])
+    held = [Place(path, 0).read() for path in sorted(tmp_path.glob("*.arrow"))]
+    assert len(open_files(tmp_path)) == 256
+    assert [batch.to_pylist() for batch in held] == [
+        [{"row": id, "image": b"image"}] for id in range(300)
+    ]
+
+
+def test_evicted_copies_of_rows_are_closed(tmp_path, monkeypatch, no_collection):
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user"))
+    source = rt.open_dataset(make_dataset(tmp_path / "arm", (9, 7), camera=None)).reader
+    copies = [CopiedRows(source, [0, 1], ["action", f"key {n}"], "stamp") for n in range(80)]
+    assert [copy.length(0) for copy in copies] == [9] * 80
+    assert len(open_files(tmp_path / "user")) == 64
+
+    shutil.rmtree(tmp_path / "user")  # a run outlives its cache
+    assert np.array_equal(copies[0].column(1, "action"), source.column(1, "action"))
