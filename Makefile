@@ -67,7 +67,7 @@ docs: install $(QUARTO)
 	.ci/check-links
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
-BENCHMARKS ?= scoring statistics draws conversion loader scale
+BENCHMARKS ?= scoring statistics draws conversion loader endurance scale
 bench: .venv-lerobot/.installed .venv-tfds/.installed
 	$(MAKE) measure
 

@@ -41,7 +41,26 @@ website:
           - guides/config.ipynb
           - guides/stored_files.ipynb
           - guides/limits.ipynb
-      - {section: Benchmarks, href: benchmarks/index.ipynb, contents: benchmarks/*.ipynb}
+      - section: Benchmarks
+        href: benchmarks/index.ipynb
+        contents:
+          - section: Speed and memory
+            contents:
+              - benchmarks/timing.ipynb
+              - benchmarks/loader.ipynb
+              - benchmarks/endurance.ipynb
+              - benchmarks/scoring.ipynb
+              - benchmarks/conversion.ipynb
+              - benchmarks/statistics.ipynb
+              - benchmarks/draws.ipynb
+              - benchmarks/scale.ipynb
+          - section: Closed loop
+            contents:
+              - benchmarks/evidence.ipynb
+              - benchmarks/worlds.ipynb
+              - benchmarks/policy.ipynb
+              - benchmarks/trials.ipynb
+              - benchmarks/outcomes.ipynb
       - section: Components
         contents:
           - {section: Data, contents: data/*.ipynb}
@@ -58,6 +77,5 @@ website:
           - {section: Review, contents: review/*.ipynb}
           - {section: Shards, contents: shards/*.ipynb}
           - {section: Jobs, contents: jobs/*.ipynb}
-          - {section: Evidence, contents: evidence/*.ipynb}
           - {section: Demo, contents: demo/*.ipynb}
           - {section: Command line, contents: cli/*.ipynb}

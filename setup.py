@@ -11,6 +11,8 @@ settings = parser["DEFAULT"]
 extras = {
     extra: settings[f"{extra}_requirements"].split() for extra in ("lab", "evidence", "test", "dev")
 }
+# The benchmarks run from a checkout, where an editable install finds them.
+packages = find_packages(include=["retime_nb*"], exclude=["retime_nb.benchmarks*"])
 
 setup(
     version=settings["version"],
@@ -23,7 +25,7 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require=extras | {"dev": extras["lab"] + extras["test"] + extras["dev"]},
     # The job notebooks ship as they are, so that an installed package can run its shards.
-    packages=[*find_packages(include=["retime_nb*"]), "retime_nb.jobs"],
+    packages=[*packages, "retime_nb.jobs"],
     package_dir={"retime_nb": "retime_nb", "retime_nb.jobs": "nbs/jobs"},
     package_data={"retime_nb": ["py.typed"], "retime_nb.jobs": ["*.ipynb"]},
     entry_points={

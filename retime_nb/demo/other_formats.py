@@ -24,7 +24,7 @@ from ..formats.tfrecord import example_type, masked_crc
 # %% auto #0
 __all__ = ['FlatEpisode', 'write_rlds', 'droid_episode', 'example_droid']
 
-# %% ../../nbs/demo/other_formats.ipynb #9fd5ca4e
+# %% ../../nbs/demo/other_formats.ipynb #45710857
 FlatEpisode = Mapping[str, NDArray[Any]]  # by keys like steps/action; metadata has one row
 
 
@@ -43,7 +43,7 @@ def _features(episode: FlatEpisode) -> dict[str, Any]:
         node[kind] = {} if kind == "text" else details
     return tree
 
-
+# %% ../../nbs/demo/other_formats.ipynb #14cefa74
 def _record(episode: FlatEpisode) -> bytes:
     example = example_type()()
     for key, values in episode.items():
@@ -60,7 +60,7 @@ def _record(episode: FlatEpisode) -> bytes:
     length = struct.pack("<Q", len(payload))
     return length + masked_crc(length) + payload + masked_crc(payload)
 
-
+# %% ../../nbs/demo/other_formats.ipynb #a251e389
 def write_rlds(root: Path, name: str, files: Sequence[Sequence[FlatEpisode]]) -> Path:
     """Write a train split with these episodes in each of its files, and return its folder."""
     (folder := root / name / "1.0.0").mkdir(parents=True)
@@ -72,7 +72,7 @@ def write_rlds(root: Path, name: str, files: Sequence[Sequence[FlatEpisode]]) ->
     write_json(folder / "features.json", _features(files[0][0]))
     return folder
 
-# %% ../../nbs/demo/other_formats.ipynb #a226e1cc
+# %% ../../nbs/demo/other_formats.ipynb #2b8aea71
 def droid_episode(number: int) -> FlatEpisode:
     """Every fifth row of a demo episode, under DROID's keys."""
     motion = pick_and_place(np.random.default_rng([0, number]))
@@ -100,7 +100,7 @@ def droid_episode(number: int) -> FlatEpisode:
         f"episode_metadata/{key}": np.array([text]) for key, text in about.items()
     }
 
-
+# %% ../../nbs/demo/other_formats.ipynb #009303e8
 @cache
 def example_droid() -> Path:
     """Eight episodes in two files, written once per process."""
