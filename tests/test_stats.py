@@ -19,6 +19,7 @@ from builders import (
     set_value,
     snapshot,
     writable_copy,
+    write_lines,
     write_table,
 )
 from hypothesis import given
@@ -26,7 +27,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import retime_nb as rt
+from retime_nb.data.fingerprints import old_stats_fingerprint
+from retime_nb.data.footage import Footage
+from retime_nb.shards.assignment import Shard
 from retime_nb.stats import measuring
+from retime_nb.stats.computing import StatsJob, StatsParameters
 from retime_nb.stats.quantiles import Rows, exact_quantiles, weighted_quantiles
 from retime_nb.stats.results import dataset_stats
 from retime_nb.stats.stored import stored_episode_stats
@@ -189,6 +194,48 @@ def test_shards_resume_and_equal_one_process(tmp_path, retime):
     )
     assert retime(*command, "--shard-count", 1).out == sharded.out
     assert (work / "shard_00_of_01.jsonl").stat().st_size == 0
+
+
+def outcomes(root, work):
+    job = StatsJob(StatsParameters.parse({"datasets": root, "work_dir": work}))
+    return job.run_shard(Shard(0, 1))
+
+
+def test_a_result_with_an_older_fingerprint_holds_until_its_episode_changes(tmp_path):
+    root, log = make_dataset(tmp_path / "arm"), tmp_path / "work/shard_00_of_01.jsonl"
+    assert outcomes(root, log.parent) == {"written": 3}
+    plan = measuring.Plan.of(rt.open_dataset(root), "sampled")
+    entries = list(map(json.loads, log.read_text().splitlines()))
+    for entry, episode in zip(entries, plan.dataset, strict=True):
+        cameras = {CAMERA: episode.footage(CAMERA)}
+        entry["fingerprint"] = old_stats_fingerprint(plan.columns, plan.matrix(episode), cameras)
+    write_lines(log, entries)
+    assert outcomes(root, log.parent) == {"completed_before": 3}
+    set_value(data_file(root, 1), "observation.state", 3, 7.0)
+    assert outcomes(root, log.parent) == {"completed_before": 2, "written": 1}
+
+
+def test_an_episode_without_a_fingerprint_is_never_taken_as_done(tmp_path, monkeypatch):
+    def unreadable(footage):
+        raise rt.DataError("A frame that is not sampled cannot be read.")
+
+    monkeypatch.setattr(Footage, "checksums", unreadable)
+    root, work = make_dataset(tmp_path / "arm"), tmp_path / "work"
+    assert outcomes(root, work) == {"written": 3}
+    set_value(data_file(root, 1), "action", 3, 7.0)
+    assert rt.compute_stats(root, work_dir=work)["action"]["max"][0] == 7
+    job = StatsJob(StatsParameters.parse({"datasets": root, "work_dir": work}))
+    assert len(job.missing(job.assigned(Shard(0, 1)))) == 3
+
+
+def test_a_renamed_camera_is_measured_again(tmp_path):
+    root, work = make_dataset(tmp_path / "arm"), tmp_path / "work"
+    before = rt.compute_stats(root, work_dir=work)[CAMERA]
+    (folder,) = root.rglob(CAMERA)
+    folder.rename(folder.with_name("side"))
+    info = root / "meta/info.json"
+    info.write_text(info.read_text().replace(CAMERA, "side"))
+    assert np.array_equal(rt.compute_stats(root, work_dir=work)["side"]["mean"], before["mean"])
 
 
 @pytest.mark.parametrize("sharding", [(), ("--shard-count", 1)])

@@ -17,14 +17,11 @@ from ..data.errors import UsageError, unknown
 # %% auto #0
 __all__ = ['MODES', 'mode_named', 'Normalizer']
 
-# %% ../../nbs/stats/normalizers.ipynb #30b03ed2
+# %% ../../nbs/stats/normalizers.ipynb #11954818
 _ENDS = {"min_max": ("min", "max"), "quantile": ("q01", "q99")}
 MODES = ("mean_std", *_ENDS, "none")
-_OTHER_NAMES = {
-    "quantiles": "quantile",
-    "q99": "quantile",
-    "identity": "none",
-}  # LeRobot's, starVLA's
+# LeRobot's and starVLA's spellings
+_OTHER_NAMES = {"quantiles": "quantile", "q99": "quantile", "identity": "none"}
 
 
 def mode_named(name: object) -> str:
@@ -34,7 +31,18 @@ def mode_named(name: object) -> str:
         raise UsageError(unknown("normalization", name, MODES))
     return mode
 
-# %% ../../nbs/stats/normalizers.ipynb #94526d64
+# %% ../../nbs/stats/normalizers.ipynb #8c21b283
+def _apply(formula: Callable[[Any, Any, Any], Any], values: Any, offset: Any, scale: Any) -> Any:
+    if hasattr(values, "new_tensor"):  # a tensor, without importing torch
+        is_float = values.is_floating_point()
+        wide = values if is_float and values.element_size() >= 4 else values.float()
+        result = formula(wide, wide.new_tensor(offset), wide.new_tensor(scale))
+        return result.to(values.dtype) if is_float else result
+    array = np.asarray(values)
+    result = formula(array, offset, scale)
+    return result.astype(array.dtype if array.dtype.kind == "f" else np.float64)
+
+# %% ../../nbs/stats/normalizers.ipynb #c0650c39
 _Values = TypeVar("_Values")
 
 
@@ -65,21 +73,7 @@ class Normalizer:
         return cls(offset, scale)
 
     def __call__(self, values: _Values) -> _Values:
-        return cast(_Values, self._apply(values, lambda x, offset, scale: (x - offset) / scale))
+        return cast(_Values, _apply(lambda x, a, b: (x - a) / b, values, self.offset, self.scale))
 
     def inverse(self, values: _Values) -> _Values:
-        return cast(_Values, self._apply(values, lambda x, offset, scale: x * scale + offset))
-
-    def _apply(self, values: Any, formula: Callable[[Any, Any, Any], Any]) -> Any:
-        """Floats keep their type and device. Half precision is widened for the arithmetic."""
-        if hasattr(values, "new_tensor"):  # a tensor, without importing torch
-            wide = (
-                values
-                if values.is_floating_point() and values.element_size() >= 4
-                else values.float()
-            )
-            result = formula(wide, wide.new_tensor(self.offset), wide.new_tensor(self.scale))
-            return result.to(values.dtype) if values.is_floating_point() else result
-        array = np.asarray(values)
-        result = formula(array, self.offset, self.scale)
-        return result.astype(array.dtype if array.dtype.kind == "f" else np.float64)
+        return cast(_Values, _apply(lambda x, a, b: x * b + a, values, self.offset, self.scale))

@@ -44,7 +44,7 @@ def _sorted_chunks(parts: Sequence[Rows], width: int, size: int) -> Iterator[tup
         buffer[:, :filled].sort()
         yield buffer[:, :filled], part.weight
 
-# %% ../../nbs/stats/quantiles.ipynb #7bba5801
+# %% ../../nbs/stats/quantiles.ipynb #5c8f35ef
 def _running(pieces: Sequence[tuple[Floats, float]]) -> tuple[Floats, Floats]:
     """Values in ascending order, and the weight up to and including each."""
     values = np.concatenate([piece for piece, _ in pieces])
@@ -65,7 +65,7 @@ def _enclose(chunks: Iterable[tuple[Floats, float]], stride: int, targets: Float
         bounds.append([padded[low], padded[high + 1]])
     return np.array(bounds)
 
-
+# %% ../../nbs/stats/quantiles.ipynb #a9963dd8
 def _select(parts: Sequence[Rows], width: int, targets: Floats, chunk_values: int) -> Floats:
     size = max(1, min(chunk_values // width, max(part.count for part in parts)))
     bounds = _enclose(_sorted_chunks(parts, width, size), int((size / 20) ** 0.5) + 1, targets)

@@ -26,7 +26,7 @@ from .summaries import Floats, Summary, is_binary, merged
 # %% auto #0
 __all__ = ['Stats', 'dataset_stats', 'alike', 'weighted_stats', 'plain', 'json_lines']
 
-# %% ../../nbs/stats/results.ipynb #12f6f747
+# %% ../../nbs/stats/results.ipynb #bd414fb6
 class _EpisodeStats(Mapping[EpisodeId, dict[str, Summary]]):
     def __init__(self, measurements: Measurements) -> None:
         self._all = measurements
@@ -45,7 +45,7 @@ class _EpisodeStats(Mapping[EpisodeId, dict[str, Summary]]):
     def __len__(self) -> int:
         return len(self._places)
 
-
+# %% ../../nbs/stats/results.ipynb #ea528e3c
 @dataclass(frozen=True, repr=False, eq=False)
 class Stats(Tabular, Mapping[str, Summary]):
     """Min, max, mean, std, count and five quantiles of each feature."""
@@ -83,7 +83,7 @@ class Stats(Tabular, Mapping[str, Summary]):
         title = f"{self.title}: {self.frame_count:,} frames in {self.episode_count:,} episodes"
         return Table(title, rows, ["value", *shown])
 
-# %% ../../nbs/stats/results.ipynb #706cfa4f
+# %% ../../nbs/stats/results.ipynb #bfde136e
 def _moments(measurements: Measurements) -> Floats:
     counts = measurements.counts
     if not counts.any():
@@ -102,25 +102,22 @@ def _stats(
     title: str, parts: Sequence[Measurements], table: Floats, pixels: Mapping[str, Pixels]
 ) -> Stats:
     plan, counts = parts[0].plan, np.concatenate([part.counts for part in parts])
-    features = plan.summaries(table, int(counts.sum())) | {
-        k: p.summary() for k, p in pixels.items()
-    }
+    frames, cameras = int(counts.sum()), {key: own.summary() for key, own in pixels.items()}
+    features = plan.summaries(table, frames) | cameras
     binary = {key: is_binary(table)[place] for key, place in plan.places.items()}
-    return Stats(title, features, binary, int(counts.sum()), int(np.count_nonzero(counts)))
+    return Stats(title, features, binary, frames, int(np.count_nonzero(counts)))
 
-
+# %% ../../nbs/stats/results.ipynb #50cf0a4a
 def dataset_stats(measurements: Measurements) -> Stats:
     """The statistics of all rows of one dataset."""
     plan, table = measurements.plan, _moments(measurements)
-    table[4:-1] = exact_quantiles(
-        Rows(measurements.blocks, int(measurements.counts.sum())), plan.width
-    )
+    rows = Rows(measurements.blocks, int(measurements.counts.sum()))
+    table[4:-1] = exact_quantiles(rows, plan.width)
     pixels = {camera: _pixels(measurements, camera) for camera in plan.cameras}
-    return replace(
-        _stats(plan.dataset.name, [measurements], table, pixels), measurements=measurements
-    )
+    whole = _stats(plan.dataset.name, [measurements], table, pixels)
+    return replace(whole, measurements=measurements)
 
-# %% ../../nbs/stats/results.ipynb #2bfd849c
+# %% ../../nbs/stats/results.ipynb #16a67148
 def alike(plans: Sequence[Plan], needed: Sequence[str]) -> list[Plan]:
     """The plans of one embodiment, cut down to the columns that they share, in one order."""
     shared = []
@@ -138,7 +135,7 @@ def alike(plans: Sequence[Plan], needed: Sequence[str]) -> list[Plan]:
             )
     return [replace(plan, columns={key: plan.columns[key] for key in shared}) for plan in plans]
 
-
+# %% ../../nbs/stats/results.ipynb #7bfea1c1
 def weighted_stats(title: str, parts: Sequence[Measurements], shares: Sequence[float]) -> Stats:
     """The statistics of a mixture of alike datasets, each with its share of the draws."""
     pairs = list(zip(parts, shares, strict=True))
@@ -151,12 +148,12 @@ def weighted_stats(title: str, parts: Sequence[Measurements], shares: Sequence[f
     }
     return _stats(title, parts, table, pixels)
 
-# %% ../../nbs/stats/results.ipynb #e44ea17f
+# %% ../../nbs/stats/results.ipynb #4c3fad17
 def plain(features: Mapping[str, Summary]) -> dict[str, dict[str, Any]]:
     """Statistics as JSON values, which is LeRobot's layout."""
     return {k: {name: value.tolist() for name, value in own.items()} for k, own in features.items()}
 
-
+# %% ../../nbs/stats/results.ipynb #707ec98a
 def json_lines(entries: Mapping[Any, Mapping[str, Any]]) -> bytes:
     """`episodes_stats.jsonl`, from plain statistics by episode."""
     lines = (json.dumps({"episode_index": id, "stats": own}) + "\n" for id, own in entries.items())

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 __all__ = ['QUANTILES', 'LEVELS', 'STATISTICS', 'TABLE_ROWS', 'Floats', 'Summary', 'between', 'table_of', 'merged', 'is_binary',
            'named', 'summarize_rows']
 
-# %% ../../nbs/stats/summaries.ipynb #b6e8fc1b
+# %% ../../nbs/stats/summaries.ipynb #5f598c1c
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 LEVELS = np.array(list(QUANTILES.values()))
 STATISTICS = ("min", "max", "mean", "std", *QUANTILES)
@@ -28,7 +28,7 @@ def between(low: Floats, high: Floats, fraction: Floats) -> Floats:
     step = high - low
     return np.where(fraction < 0.5, low + step * fraction, high - step * (1 - fraction))
 
-
+# %% ../../nbs/stats/summaries.ipynb #09cc0d45
 def table_of(values: Floats) -> Floats:
     """The table (TABLE_ROWS, width) of finite values of shape (width, rows)."""
     ordered, count = np.sort(values), values.shape[1]
