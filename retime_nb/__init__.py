@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
     from retime_nb.loading.packing import pack as pack
+    from retime_nb.methods.method import Method as Method
+    from retime_nb.methods.records import Scores as Scores
     from retime_nb.motion.rotations import euler_to_rotation_6d as euler_to_rotation_6d
     from retime_nb.motion.rotations import rotation_6d_to_euler as rotation_6d_to_euler
     from retime_nb.review.distributions import plot_actions as plot_actions
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
     from retime_nb.scoring.cache import open_cache as open_cache
-    from retime_nb.scoring.reprune import prune as prune
+    from retime_nb.scoring.pruning import prune as prune
     from retime_nb.scoring.run import score as score
     from retime_nb.scoring.summary import summarize as summarize
     from retime_nb.stats.computing import compute_stats as compute_stats
@@ -45,10 +47,12 @@ _MODULES = {
     "Dataset": "data.dataset",
     "DrawPlan": "sampling.plan",
     "Episode": "data.episode",
+    "Method": "methods.method",
     "Normalizer": "stats.normalizers",
     "RetimeError": "data.errors",
     "RetimeWarning": "data.errors",
     "ScoreCache": "scoring.cache",
+    "Scores": "methods.records",
     "SynchronizationError": "data.windows",
     "UsageError": "data.errors",
     "build_dataloader": "loading.loader",
@@ -66,7 +70,7 @@ _MODULES = {
     "plot_draws": "review.distributions",
     "plot_methods": "review.plots",
     "plot_scores": "review.plots",
-    "prune": "scoring.reprune",
+    "prune": "scoring.pruning",
     "rotation_6d_to_euler": "motion.rotations",
     "score": "scoring.run",
     "summarize": "scoring.summary",

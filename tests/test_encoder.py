@@ -15,8 +15,7 @@ from safetensors.torch import save_file
 import retime_nb as rt
 from retime_nb.methods.checkpoint import load_checkpoint
 from retime_nb.methods.encoder import DEVIATION, MEAN, MODEL, Encoder, centre_squares, pinned
-from retime_nb.scoring.pipeline import centre_square, score_episodes
-from retime_nb.scoring.settings import Settings
+from retime_nb.methods.frameskip import FrameSkip, centre_square, score_with_vision
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
@@ -59,15 +58,17 @@ def test_features_do_not_depend_on_the_place_in_a_batch(checkpoint, monkeypatch,
 def test_either_naming_is_the_same_checkpoint(checkpoint, tmp_path):
     save_file(checkpoint.state, tmp_path / "model.safetensors")
     for path in (tmp_path / "model.safetensors", tmp_path, checkpoint.path):
-        assert load_checkpoint(str(path)).identity == checkpoint.identity
+        assert load_checkpoint(str(path)).fingerprint == checkpoint.fingerprint
     save_file(checkpoint.state | {"norm.bias": torch.ones(384)}, tmp_path / "other.safetensors")
-    assert load_checkpoint(str(tmp_path / "other.safetensors")).identity != checkpoint.identity
+    assert (
+        load_checkpoint(str(tmp_path / "other.safetensors")).fingerprint != checkpoint.fingerprint
+    )
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="older versions cannot load it safely")
 def test_a_pytorch_file(checkpoint, tmp_path):
     torch.save(checkpoint.state | {"mask_token": torch.zeros(1, 384)}, tmp_path / "dino.pth")
-    assert load_checkpoint(str(tmp_path / "dino.pth")).identity == checkpoint.identity
+    assert load_checkpoint(str(tmp_path / "dino.pth")).fingerprint == checkpoint.fingerprint
 
 
 class Touch:
@@ -122,14 +123,14 @@ def test_resizing_on_the_device_is_within_a_level_of_pillow(device, size):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_whole_frames_from_threads_give_the_same_scores(checkpoint, demo, real, device):
+def test_whole_frames_from_threads_give_the_same_scores(demo, real, device):
     episodes = [rt.open_dataset(path).episode(1) for path in (demo, real / "gr1_v20")]
-    settings = Settings(visual_frames=3)
 
     def scores(device, precision, feed):
-        encoder = Encoder(checkpoint, device, 4, precision)  # a batch has frames of two sizes
-        found = score_episodes(episodes, settings, lambda: encoder, {}, 2, feed)
-        return np.concatenate([record.scores for record in found])
+        # A batch of four has frames of two sizes.
+        method = FrameSkip(visual_frames=3, device=device, batch_size=4, precision=precision)
+        found = score_with_vision(method, episodes, lambda episode: False, 2, feed)
+        return np.concatenate([scored.values for scored in found])
 
     wanted, feed = scores("cpu", "float32", None), pinned if device == "cuda" else list
     exact, rough = (scores(device, precision, feed) for precision in ("float32", "bfloat16"))

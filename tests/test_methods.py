@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
-from retime_nb.methods.events import event_scores
+from retime_nb.data.registry import METHODS
+from retime_nb.methods.events import Events, event_scores
+from retime_nb.methods.method import kept_frames
 from retime_nb.motion.grippers import gripper_events
 from retime_nb.motion.pauses import paused_frames
-from retime_nb.scoring.methods import cut
-from retime_nb.scoring.settings import METHODS, Settings
 
 seeds, kinds = st.integers(0, 2**32), st.sampled_from(["position", "velocity"])
 
@@ -44,7 +44,7 @@ def gripper(length, changes, ramp=1, noise=0, seed=0):
 
 
 def kept_by_events(actions, grippers, **settings):
-    return cut(*event_scores(actions, grippers), Settings(method="events", **settings))
+    return kept_frames(Events(**settings), *event_scores(actions, grippers))
 
 
 def written(path, episodes, names=()):
@@ -145,7 +145,7 @@ def test_idle_drops_pauses_and_keeps_a_grasp_inside_one(tmp_path, kind):
     assert kept[12] and kept[~paused].mean() > 0.95 and kept[paused].mean() < 0.05
 
 
-@pytest.mark.parametrize("method", METHODS[1:])
+@pytest.mark.parametrize("method", list(METHODS)[1:])
 def test_shards_pruning_and_training_work_for_each_method(demo, tmp_path, retime, method):
     assert (
         retime("score", demo, "-o", tmp_path / "a", "--method", method, "--shard-count", 2).status

@@ -19,8 +19,10 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.formats import parquet
 from retime_nb.loading.packing import PackJob, PackWork
-from retime_nb.scoring.job import ScoreJob, Work
+from retime_nb.methods.frameskip import FrameSkip
+from retime_nb.scoring.run import ScoreJob, ScoreParameters
 from retime_nb.shards.assignment import shard_of, shards_to_run
+from retime_nb.shards.job import Sharding
 from retime_nb.shards.runner import Lifeline, NotebookRun, job_notebook, run_notebook
 from retime_nb.stats.sharding import StatsJob, StatsWork
 
@@ -161,8 +163,11 @@ def test_the_job_notebook_under_plain_papermill(tmp_path):
 
 
 def scoring_shard(root, folder):
-    job = ScoreJob.parse({"datasets": [root], "output_dir": folder, "settings": {"vision": False}})
-    return Work(job).job, lambda job, shard: Work(job).score_shard(shard)
+    given = ScoreParameters.parse({"datasets": [root], "output_dir": folder})
+    method = FrameSkip(vision=False)
+    job = ScoreJob(given, method, Sharding.of())
+    told = {key: job.parameters()[key] for key in ScoreParameters.model_fields}
+    return given.parse(told), lambda told, shard: ScoreJob(told, method, None).run_shard(shard)
 
 
 def statistics_shard(root, folder):

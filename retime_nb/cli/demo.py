@@ -16,7 +16,7 @@ from .scoring import report
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../../nbs/cli/demo.ipynb #e0625bf1
+# %% ../../nbs/cli/demo.ipynb #3d706589
 def demo(
     output_dir: Annotated[
         Path, typer.Option("-o", "--output-dir", help="Where to put it all.")
@@ -26,14 +26,12 @@ def demo(
 ) -> None:
     """Generate a small dataset, score it and write its report."""
     from retime_nb.demo.dataset import write_demo_dataset
-    from retime_nb.scoring import run
+    from retime_nb.scoring.run import score
 
     dataset, cache = output_dir / "pick_place", output_dir / "cache"
     if not (dataset / "meta/info.json").exists():
         print(f"Writing a LeRobot v3.0 dataset to {dataset}", file=sys.stderr)
         write_demo_dataset(dataset)
     print(f"Scoring it in two shards into {cache}", file=sys.stderr)
-    run.score(
-        dataset, cache, shard_count=2, vision=not no_vision, visual_checkpoint=visual_checkpoint
-    )
+    score(dataset, cache, shard_count=2, vision=not no_vision, visual_checkpoint=visual_checkpoint)
     report(cache, output_dir / "report.html")

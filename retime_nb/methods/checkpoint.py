@@ -88,14 +88,14 @@ def _read(path: Path) -> State:
     except (pickle.UnpicklingError, EOFError):
         raise ValueError("it is not a plain file of tensors") from None
 
-# %% ../../nbs/methods/checkpoint.ipynb #325a4ba0
+# %% ../../nbs/methods/checkpoint.ipynb #84fda5ff
 @dataclass(frozen=True, repr=False)
 class Checkpoint:
-    """DINOv2-small's tensors. `identity` depends on their values, not on the file or naming."""
+    """DINOv2-small's tensors. `fingerprint` depends on their values, not on the file or naming."""
 
     path: Path
     state: State
-    identity: str
+    fingerprint: str
 
 
 def load_checkpoint(given: str | None = None) -> Checkpoint:
