@@ -26,7 +26,7 @@ from ..shards.job import Sharding
 # %% auto #0
 __all__ = ['UNKNOWN', 'settle_code', 'fitted', 'settle_fit']
 
-# %% ../../nbs/scoring/generations.ipynb #a7eb7a45
+# %% ../../nbs/scoring/generations.ipynb #920a1e64
 _IN_NEW_PROCESS = """
 import json, sys
 from retime_nb.methods.choosing import choose_method
@@ -46,10 +46,10 @@ def _as_shards_see_it(method: Method) -> str | None:
             f"{method.name} holds other values here than after a new import. The shards import it "
             "anew, and will not use what this program has changed in it."
         )
-        warnings.warn(message, RetimeWarning, stacklevel=5)
+        warnings.warn(message, RetimeWarning, stacklevel=6)
     return found
 
-# %% ../../nbs/scoring/generations.ipynb #82d68461
+# %% ../../nbs/scoring/generations.ipynb #c1c207f6
 UNKNOWN = "unknown"
 
 
@@ -60,22 +60,22 @@ def settle_code(
     if method.is_built_in:
         return ()
     found = method.fingerprint() if sharding.in_process else _as_shards_see_it(method)
-    code: tuple[str, ...]
     if found is None:
-        code = (UNKNOWN if sharding.scope.count > 1 else f"{UNKNOWN} {uuid.uuid4().hex}",)
-        cause = (
+        message = (
             f"{method.name} holds something that cannot be read, so nobody can tell whether it has "
-            "changed. To resume runs, make it a Method with a `fingerprint` of its own."
+            "changed, and its episodes are scored again by every run. To be able to resume, make "
+            "it a Method with a `fingerprint` of its own."
         )
-    else:
-        code, cause = (
-            (found,) * bool(found),
-            f"The code or weights of {method.name} are not the cache's.",
+        warnings.warn(message, RetimeWarning, stacklevel=5)
+        return (UNKNOWN if sharding.scope.count > 1 else f"{UNKNOWN} {uuid.uuid4().hex}",)
+    if stored is not None and found in (stored or [""]):
+        return stored
+    if stored is not None:
+        message = (
+            f"{method.name} may have other code or weights now. Its episodes are scored again."
         )
-    if stored is None or stored[:1] == code != (UNKNOWN,) or found in stored:
-        return code if stored is None else stored
-    warnings.warn(f"{cause} Its episodes are scored again.", RetimeWarning, stacklevel=4)
-    return code
+        warnings.warn(message, RetimeWarning, stacklevel=5)
+    return (found,) if found else ()
 
 # %% ../../nbs/scoring/generations.ipynb #3402a80c
 def _fitted_ids(dataset: Dataset, stored: Fit | None) -> list[EpisodeId]:
@@ -101,7 +101,7 @@ def fitted(method: Method, dataset: Dataset) -> Any:
             f"finite numbers, arrays and text, in lists and dicts. {advice}"
         ) from error
 
-# %% ../../nbs/scoring/generations.ipynb #85962212
+# %% ../../nbs/scoring/generations.ipynb #721a7aa6
 def settle_fit(
     method: Method, code: tuple[str, ...], dataset: Dataset, stored: Fit | None
 ) -> Fit | None:
@@ -118,5 +118,5 @@ def settle_fit(
     fit = Fit(result=fitted(method, dataset), episodes=ids, stamp=stamp)
     if stored and stored.result != fit.result:
         message = f"The fit to {dataset.name} has changed, so its episodes are scored again."
-        warnings.warn(message, RetimeWarning, stacklevel=4)
+        warnings.warn(message, RetimeWarning, stacklevel=5)
     return fit

@@ -78,13 +78,13 @@ def _refuse_namesake(dataset: Dataset, before: DatasetOptions | None) -> None:
     if (known := _first_actions(other)) and not known & _first_actions(dataset):
         by_name([other, dataset])
 
-# %% ../../nbs/scoring/run.ipynb #b90421b3
+# %% ../../nbs/scoring/run.ipynb #ef06b497
 def _source(job: ScoreJob, name: str, stored: Manifest | None) -> Source:
     dataset = job.datasets[name]
     reading = job.method.reading(dataset)
     for finding in dataset.reader.findings:
         if finding.kind == "unreadable":
-            warnings.warn(f"{name}: {finding.message}", RetimeWarning, stacklevel=4)
+            warnings.warn(f"{name}: {finding.message}", RetimeWarning, stacklevel=6)
     if stored and name in stored.datasets:
         _refuse_namesake(dataset, stored.datasets[name].options)
     options = dataset.options.model_copy(update={"episodes": None, "exclude_episodes": None})
@@ -242,11 +242,12 @@ class ScoreJob(Job):
         asked = {name: set(ids) for name, ids in self.episodes.items()}
         return [f for f in cache.failures if f.episode in asked.get(f.dataset, ())]
 
-# %% ../../nbs/scoring/run.ipynb #549eda73
+# %% ../../nbs/scoring/run.ipynb #f90db298
 def _note_own_changes(job: ScoreJob) -> None:
     code = job.manifest.code
-    if code and not code[0].startswith(UNKNOWN) and (after := job.method.fingerprint()):
-        known = tuple(dict.fromkeys([code[0], *code[-8:], after]))
+    is_known = code and not code[0].startswith(UNKNOWN)
+    if is_known and (after := job.method.fingerprint()) and after not in code:
+        known = code[0], *code[1:][-7:], after
         register(job.folder, job.manifest.model_copy(update={"code": known}), present={})
 
 
