@@ -1,6 +1,7 @@
 """FrameSkip against the released arithmetic, and the properties of its pruner."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +14,12 @@ from retime_nb.methods.cues import Cues, protected_frames
 from retime_nb.methods.cutting import draw_shares, fill_gaps, keep_best, longest_gap
 
 
-def expected(reference, name):
-    lines = (reference / f"expected/frameskip_{name}.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines]
+def expected(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_reference_arrays(reference):
-    cases = expected(reference, "arrays")
+def test_reference_arrays():
+    cases = expected(Path(__file__).parent / "released/frameskip_arrays.jsonl")
     assert len(cases) == 12
     for case in cases:
         actions = np.array(case["actions"], np.float64)
@@ -43,7 +43,8 @@ def test_reference_arrays(reference):
 def test_reference_datasets(reference, real, tmp_path, name, case):
     dataset = rt.open_dataset(real / name, align="time" if case == "time" else "auto")
     cache = rt.score([dataset], tmp_path, vision=case != "no_vision")
-    wanted = [e for e in expected(reference, "real") if (e["dataset"], e["case"]) == (name, case)]
+    entries = expected(reference / "expected/frameskip_real.jsonl")
+    wanted = [e for e in entries if (e["dataset"], e["case"]) == (name, case)]
     assert len(wanted) == len(cache) == len(dataset)
     for entry in wanted:
         record, scores = cache[name, entry["episode"]], np.array(entry["scores"])

@@ -17,7 +17,7 @@ from .console import plain_messages, stopping_promptly
 # %% auto #0
 __all__ = ['make_app', 'main']
 
-# %% ../../nbs/cli/app.ipynb #12d3d654
+# %% ../../nbs/cli/app.ipynb #7772e0a0
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"retime {retime_nb.__version__}")
@@ -34,7 +34,7 @@ def _retime(
     if context.invoked_subcommand != "lerobot-train":  # a trainer may have more to save
         context.with_resource(stopping_promptly())
 
-
+# %% ../../nbs/cli/app.ipynb #3dac8882
 def make_app() -> typer.Typer:
     app = typer.Typer(
         callback=_retime,

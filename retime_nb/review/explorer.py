@@ -76,16 +76,12 @@ class _Views:
         Image.fromarray(pixels).save(file := io.BytesIO(), "jpeg", quality=90)
         return file.getvalue()
 
-# %% ../../nbs/review/explorer.ipynb #a1311352
-class _Explorer:
-    def __init__(self, views: _Views, widgets: Any) -> None:
-        self.views, dataset = views, views.dataset
-        self.record: Record | None = None
-        choices = [*views.caches, *METHODS]
+# %% ../../nbs/review/explorer.ipynb #cbf06ccb
+class _Controls:
+    def __init__(self, dataset: Dataset, choices: list[str], ratio: float, widgets: Any) -> None:
         self.episode = widgets.Dropdown(options=dataset.episode_ids, description="episode")
         self.camera = widgets.Dropdown(options=dataset.cameras, description="camera")
         self.method = widgets.Dropdown(options=choices, description="method")
-        ratio = min(views.method(choices[0]).ratio, 1)
         self.ratio = widgets.FloatSlider(
             ratio,
             min=min(ratio, 0.01),
@@ -112,6 +108,25 @@ class _Explorer:
         ]
         self.box = widgets.VBox(rows, layout={"max_width": "900px"})
         widgets.jslink((self.play, "value"), (self.frame, "value"))
+
+# %% ../../nbs/review/explorer.ipynb #ffbe0a5a
+def _fate(record: Record, frame: int) -> list[str]:
+    fate = "kept" if frame in record.keep_indices else "dropped"
+    kept = f"{len(record.keep_indices)} of {len(record)} frames kept"
+    return [kept, f"frame {frame}: {fate}, score {record.scores[frame]:.2f}"]
+
+
+def _caption(lines: list[str]) -> str:
+    text = "<br>".join(map(html.escape, lines))
+    return f'<div class="mathjax_ignore" style="margin-left:2em">{text}</div>'
+
+# %% ../../nbs/review/explorer.ipynb #b5cf9953
+class _Explorer(_Controls):
+    def __init__(self, views: _Views, widgets: Any) -> None:
+        choices = [*views.caches, *METHODS]
+        super().__init__(views.dataset, choices, min(views.method(choices[0]).ratio, 1), widgets)
+        self.views = views
+        self.record: Record | None = None
         for control in (self.episode, self.method, self.ratio):
             control.observe(self.rescore, "value")
         for control in (self.frame, self.camera):
@@ -122,7 +137,7 @@ class _Explorer:
         try:
             record = self.views.record(self.episode.value, self.method.value, self.ratio.value)
         except RetimeError as error:
-            self.record, self.caption.value = None, html.escape(str(error))
+            self.record, self.caption.value = None, _caption([str(error)])
             self.box.children[2].layout.visibility = self.picture.layout.visibility = "hidden"
             return
         self.record, self.plot.value = record, _plot(record)
@@ -134,11 +149,7 @@ class _Explorer:
         if (record := self.record) is None:
             return
         frame, id = self.frame.value, self.episode.value
-        fate = "kept" if frame in record.keep_indices else "dropped"
-        lines = [
-            f"{len(record.keep_indices)} of {len(record)} frames kept",
-            f"frame {frame}: {fate}, score {record.scores[frame]:.2f}",
-        ]
+        lines = _fate(record, frame)
         try:
             lines.append(self.views.episode(id).task)
             if self.camera.value:
@@ -147,8 +158,7 @@ class _Explorer:
         except RetimeError as error:
             self.picture.layout.visibility = "hidden"
             lines.append(str(error))
-        text = "<br>".join(map(html.escape, lines))
-        self.caption.value = f'<div class="mathjax_ignore" style="margin-left:2em">{text}</div>'
+        self.caption.value = _caption(lines)
         self.cursor.value = _cursor(frame, len(record))
 
 # %% ../../nbs/review/explorer.ipynb #04d2ce6f

@@ -89,7 +89,7 @@ class _Task:
 
         return DelayedSubmission(self, *arguments)
 
-# %% ../../nbs/shards/slurm.ipynb #6d68174f
+# %% ../../nbs/shards/slurm.ipynb #e7972f38
 def _queue() -> dict[str, str] | None:
     """The state of each of this user's tasks by id; None if Slurm does not answer."""
     command = ["squeue", "--noheader", "--array", "--format=%i %T", f"--user={getpass.getuser()}"]
@@ -99,7 +99,7 @@ def _queue() -> dict[str, str] | None:
         return None
     return dict(line.split()[:2] for line in lines.stdout.splitlines() if line.strip())
 
-
+# %% ../../nbs/shards/slurm.ipynb #7225d14c
 @dataclass(frozen=True)
 class Submitted:
     """A shard's last submission. Its state is done, failed, unknown, or Slurm's own word."""
@@ -134,7 +134,7 @@ def submissions(folder: Path) -> list[Submitted]:
         found.append(Submitted(name, job["job"], job["log"], job["asked"], state, error))
     return found
 
-
+# %% ../../nbs/shards/slurm.ipynb #23004611
 def submission_table(shards: Sequence[Submitted]) -> Table:
     rows = [
         [s.shard, s.job, s.state, "\n".join(filter(None, [s.error, s.log]))]
@@ -144,7 +144,7 @@ def submission_table(shards: Sequence[Submitted]) -> Table:
     title = f"Shards on Slurm: {len(shards) - len(rows)} of {len(shards)} done"
     return Table(title, rows, ["shard", "job", "state", "cause and log"] if rows else [])
 
-# %% ../../nbs/shards/slurm.ipynb #07d1dcdc
+# %% ../../nbs/shards/slurm.ipynb #9c65c236
 def _submit(runs: Sequence[NotebookRun], asked: Sequence[str], slurm: Slurm, ticks: Path) -> None:
     import submitit
 
@@ -169,38 +169,49 @@ def _submit(runs: Sequence[NotebookRun], asked: Sequence[str], slurm: Slurm, tic
         jobs = executor.map_array(_Task(), runs, [str(ticks)] * len(runs))
     except submitit.core.utils.FailedJobError as error:
         raise RetimeError(f"Slurm refused the job: {error}") from error
-    for run, digest, job in zip(runs, asked, jobs, strict=True):
-        entry = {"job": job.job_id, "log": str(job.paths.stderr), "asked": digest}
+    for run, own, job in zip(runs, asked, jobs, strict=True):
+        entry = {"job": job.job_id, "log": str(job.paths.stderr), "asked": own}
         write_json(_file(run.record, "job"), entry)
 
-# %% ../../nbs/shards/slurm.ipynb #83bd94bc
+# %% ../../nbs/shards/slurm.ipynb #de7041ac
+def _is_due(last: Submitted | None, asked: str, lacks: bool) -> bool:
+    return last is None or (
+        last.has_ended and (lacks or (last.state, last.asked) != ("done", asked))
+    )
+
+# %% ../../nbs/shards/slurm.ipynb #3e4f02a2
+def _submit_due(
+    runs: Sequence[NotebookRun], lacking: Sequence[bool], stamp: str, slurm: Slurm, ticks: Path
+) -> int:
+    folder, count = runs[0].record.parent, runs[0].record.stem.rpartition("_")[2]
+    with exclusive(folder / "slurm/submission", wait_s=120):
+        before, due = {s.shard: s for s in submissions(folder)}, {}
+        for name, other in before.items():
+            if other.has_ended and name.rpartition("_")[2] != count:
+                _file(folder / name, "job").unlink()  # of another shard count
+        for run, lacks in zip(runs, lacking, strict=True):
+            asked = hash_of([dict(run.parameters), stamp])
+            if _is_due(before.get(run.record.stem), asked, lacks):
+                due[asked] = run
+        if all(last.has_ended for last in before.values()):
+            ticks.write_bytes(b"")
+        if due:
+            _submit(list(due.values()), list(due), slurm, ticks)
+    return len(due)
+
+# %% ../../nbs/shards/slurm.ipynb #cb26bd0b
 def run_on_slurm(
-    runs: Sequence[NotebookRun], lacking: Sequence[bool], inputs: str, total: int, slurm: Slurm
+    runs: Sequence[NotebookRun], lacking: Sequence[bool], stamp: str, total: int, slurm: Slurm
 ) -> None:
     """Submit the runs that are unfinished, wait for all, and raise if any failed.
 
-    A run is finished if it lacks nothing, and ended well on the same parameters and `inputs`.
+    A run is finished if it lacks nothing, and ended well on the same parameters and `stamp`.
     """
-    folder, names = runs[0].record.parent, [run.record.stem for run in runs]
-    (folder / "slurm").mkdir(parents=True, exist_ok=True)
-    ticks = folder / "slurm/progress"
-    with exclusive(folder / "slurm/submission", wait_s=120):
-        before, todo = {s.shard: s for s in submissions(folder)}, {}
-        for name, other in before.items():
-            if other.has_ended and name.rpartition("_")[2] != names[0].rpartition("_")[2]:
-                _file(folder / name, "job").unlink()  # of another shard count
-        for run, name, lacks in zip(runs, names, lacking, strict=True):
-            asked, last = hash_of([dict(run.parameters), inputs]), before.get(name)
-            if not last or (
-                last.has_ended and (lacks or (last.state, last.asked) != ("done", asked))
-            ):
-                todo[asked] = run
-        if all(last.has_ended for last in before.values()):
-            ticks.write_bytes(b"")
-        if todo:
-            _submit(list(todo.values()), list(todo), slurm, ticks)
+    folder, names = runs[0].record.parent, {run.record.stem for run in runs}
+    (ticks := folder / "slurm/progress").parent.mkdir(parents=True, exist_ok=True)
+    submitted = _submit_due(runs, lacking, stamp, slurm, ticks)
     print(
-        f"Submitted {len(todo)} of {len(runs)} shards. They go on if you stop this command, and "
+        f"Submitted {submitted} of {len(runs)} shards. They go on if you stop this command, and "
         "`retime status` shows them.",
         file=sys.stderr,
     )
