@@ -18,7 +18,7 @@ from .errors import DataError
 # %% auto #0
 __all__ = ['Frame', 'StoredImage', 'MAX_PIXELS', 'decode_image', 'resized', 'encode_image', 'is_black']
 
-# %% ../../nbs/data/images.ipynb #6210d221
+# %% ../../nbs/data/images.ipynb #51797dc4
 Frame = NDArray[np.uint8]
 StoredImage = bytes | Frame
 MAX_PIXELS = 2**26
@@ -37,7 +37,7 @@ def decode_image(image: StoredImage, place: object = "the image") -> Frame:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DataError(f"{place} is not a readable image. Repair or restore the file.") from error
 
-
+# %% ../../nbs/data/images.ipynb #f853ab5b
 def resized(frame: Frame, size: tuple[int, int]) -> Frame:
     """A frame at a height and width; bilinear, and antialiased."""
     if frame.shape[:2] == size:

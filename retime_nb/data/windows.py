@@ -73,19 +73,19 @@ def nearest(
     lead = (queries - times[earlier]) - (times[later] - queries)
     return np.where(lead > (rounding(queries) if slack is None else slack), later, earlier)
 
-# %% ../../nbs/data/windows.ipynb #e7f29ded
+# %% ../../nbs/data/windows.ipynb #231f9e75
 def by_time(
     anchors: NDArray[np.intp],
     deltas: Sequence[float],
-    stamps: NDArray[np.float64],
+    timestamps: NDArray[np.float64],
     tolerance_s: float,
 ) -> WindowRows:
     """Timestamps may repeat, run backwards or be NaN. A row without a time is never chosen."""
-    times, rows = np.unique(stamps, return_index=True)
+    times, rows = np.unique(timestamps, return_index=True)
     if (finite := np.isfinite(times)).any():
         times, rows = times[finite], rows[finite]
-    queries = stamps[anchors, None] + np.array(deltas)
-    slack = rounding(queries, stamps[anchors, None])
+    queries = timestamps[anchors, None] + np.array(deltas)
+    slack = rounding(queries, timestamps[anchors, None])
     chosen = nearest(times, queries, 2 * slack)
     far = ~(np.abs(times[chosen] - queries) <= tolerance_s + slack)
     outside = (queries < times[0]) | (queries > times[-1])
