@@ -2,6 +2,9 @@
 
 import json
 import shlex
+import shutil
+import subprocess
+import sys
 from collections import Counter
 from fractions import Fraction
 
@@ -9,18 +12,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from builders import data_file, make_dataset, set_value
-from hypothesis import given
+from builders import (
+    data_file,
+    edit_columns,
+    make_dataset,
+    numbered,
+    set_value,
+    video_file,
+    write_lines,
+    write_video,
+)
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import retime_nb as rt
-from retime_nb.sampling.anchors import Anchors
+from retime_nb.data.fingerprints import hash_arrays, old_anchors_fingerprint
+from retime_nb.sampling import proposals, validity
+from retime_nb.sampling.anchors import Anchors, held_out
 from retime_nb.sampling.config import load_config
-from retime_nb.sampling.holdout import held_out
-from retime_nb.sampling.interleaving import interleave
+from retime_nb.sampling.plan import restore_state, save_state
 from retime_nb.sampling.randomness import hashed, permuted
-from retime_nb.sampling.state import restore_state, save_state
+from retime_nb.sampling.remapping import ProposedFrames
+from retime_nb.sampling.stream import interleave
 
 LENGTHS = {"a": (20, 60, 40), "b": (30,) * 12}
 
@@ -213,11 +227,7 @@ def test_plan_score_trace(roots, tmp_path, retime):
 
     # Without max_steps all episodes are needed, and the commands in the message supply them.
     endless = run | {"temporal_proposal_path": cache}
-    with pytest.raises(rt.RetimeError, match="lacks episodes") as error:
-        rt.DrawPlan.from_config(endless)
-    for line in str(error.value).splitlines():
-        if line.startswith("  retime "):
-            assert retime(*shlex.split(line)[1:]).status == 0
+    follow_advice(endless, retime)
     assert restore_state(rt.DrawPlan.from_config(endless), save_state(short, 8)) == 8
 
 
@@ -236,6 +246,152 @@ def test_failed_and_outdated_records_are_reported(tmp_path):
             rt.RetimeError, match=r"(?s)failed for 0.*exclude_episodes.*--episodes 2$"
         ):
             rt.DrawPlan.from_config(run)
+
+
+def follow_advice(run, retime):
+    """Run the commands in a plan's refusal, and return its words."""
+    with pytest.raises(rt.RetimeError, match="lacks episodes") as error:
+        rt.DrawPlan.from_config(run)
+    for line in str(error.value).splitlines():
+        if line.startswith("  retime "):
+            assert retime(*shlex.split(line)[1:]).status == 0
+    return str(error.value)
+
+
+def drawn_frames(run, episode):
+    draws = rt.DrawPlan.from_config(run | {"pruned_per_full": None}).draws(range(500))
+    return set(draws.frame[draws.episode == episode].tolist())
+
+
+@pytest.mark.parametrize("many", [2000, 0])  # with 0, the proposal is kept in the user's cache
+@pytest.mark.parametrize(
+    ("scored_on", "keys"),
+    [
+        ("observation.state", {}),
+        ("observation.state", {"exclude_keys": ["observation.state"]}),
+        ("observation.state", {"sample_format": "starvla"}),
+        ("action", {"exclude_keys": ["action"]}),
+    ],
+)
+def test_scores_of_other_action_keys_follow_the_data(
+    tmp_path, retime, monkeypatch, many, scored_on, keys
+):
+    monkeypatch.setattr(proposals, "MANY_EPISODES", many)
+    root, folder = make_dataset(tmp_path / "arm", camera=None), tmp_path / "cache"
+    before = rt.score(rt.open_dataset(root, action_keys=scored_on), folder, vision=False)
+    run = {"datasets": [root], "temporal_proposal_path": folder, **keys}
+    assert drawn_frames(run, 1) == set(before["arm", 1].keep_indices)
+
+    unscored = "action" if scored_on != "action" else "observation.state"
+    set_value(data_file(root, 1), unscored, 9, 50.0)
+    assert drawn_frames(run, 1) == set(before["arm", 1].keep_indices)
+
+    set_value(data_file(root, 1), scored_on, 9, 70.0)
+    with pytest.raises(rt.RetimeError, match="arm: 1 are not scored, or have changed"):
+        rt.DrawPlan.from_config(run)
+    if keys or many:  # the command starts a kernel, so only one case runs it
+        rt.score(rt.open_dataset(root, action_keys=scored_on), folder, vision=False)
+    else:
+        follow_advice(run, retime)
+    kept = set(rt.open_cache(folder)["arm", 1].keep_indices)
+    assert drawn_frames(run, 1) == kept != set(before["arm", 1].keep_indices)
+
+
+def test_a_proposal_that_was_kept_without_the_check_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(proposals, "MANY_EPISODES", 0)
+    root, folder = make_dataset(tmp_path / "arm", camera=None), tmp_path / "cache"
+    rt.score(rt.open_dataset(root, action_keys="observation.state"), folder, vision=False)
+    set_value(data_file(root, 1), "observation.state", 9, 70.0)
+    plan = rt.DrawPlan.from_config({"datasets": [root]})
+    (found,), unchecked = plan.found, [ProposedFrames.join("next", 3, {})]
+    unchecked[0].counts[:] = 0
+    as_released = [[found.fingerprints, found.action_keys]]
+    proposals.read_once(folder, "next", {"arm": found.anchors}, as_released, lambda: unchecked)
+    with pytest.raises(rt.RetimeError, match="arm: 1 are not scored"):
+        rt.DrawPlan.from_config({"datasets": [root], "temporal_proposal_path": folder})
+
+
+def test_scores_of_columns_that_are_gone(tmp_path, retime):
+    root = make_dataset(tmp_path / "arm", camera=None)
+    for id in range(3):
+        edit_columns(
+            data_file(root, id), joints=lambda _, id=id: np.arange((20, 31, 25)[id]) ** 2.0
+        )
+    for name in ("joints", "observation.state"):
+        rt.score(rt.open_dataset(root, action_keys=name), tmp_path / name, vision=False)
+    for path in (data_file(root, id) for id in range(3)):
+        pq.write_table(pq.read_table(path).drop(["joints", "observation.state"]), path)
+
+    # The state had the values that the action has, so those scores are still right.
+    run = {"datasets": [str(root)], "temporal_proposal_path": str(tmp_path / "observation.state")}
+    assert drawn_frames(run, 0) == set(
+        rt.open_cache(run["temporal_proposal_path"])["arm", 0].keep_indices
+    )
+
+    run["temporal_proposal_path"] = str(tmp_path / "joints")
+    assert "scored on joints" in (words := follow_advice(run, retime)) and "new folder" in words
+    (config := tmp_path / "run.yaml").write_text(json.dumps(run))
+    assert retime("score", "--config", config, "-o", tmp_path / "new", "--no-vision").status == 0
+    run["temporal_proposal_path"] = tmp_path / "new"
+    assert drawn_frames(run, 0) == set(rt.open_cache(tmp_path / "new")["arm", 0].keep_indices)
+
+
+def test_records_without_fingerprints(tmp_path, retime):
+    root, folder = make_dataset(tmp_path / "arm", camera=None), tmp_path / "cache"
+    cache = rt.score(rt.open_dataset(root, action_keys="observation.state"), folder, vision=False)
+    kept, (log,) = set(cache["arm", 2].keep_indices), folder.glob("*.jsonl")
+    records = [json.loads(line) | {"fingerprint": None} for line in log.read_text().splitlines()]
+    write_lines(log, records)
+    foreign = shutil.copytree(folder, tmp_path / "foreign", ignore=lambda *_: ["retime_cache.json"])
+    run = {"datasets": [root], "temporal_proposal_path": folder}
+    assert "arm: 0, 1, 2 are not scored" in follow_advice(run, retime)
+    assert drawn_frames(run, 2) == kept
+
+    set_value(data_file(root, 2), "observation.state", 9, 70.0)  # another tool's goes by length
+    assert drawn_frames(run | {"temporal_proposal_path": foreign}, 2) == kept
+
+
+@pytest.mark.parametrize("sample_format", ["lerobot", "starvla"])
+def test_a_manifest_with_old_fingerprints_survives_a_copy(tmp_path, monkeypatch, sample_format):
+    def old_form(seen, stored=""):
+        more = [seen.times, *(own.checksums() for own in seen.cameras), *seen.has_frame.values()]
+        present = hash_arrays(seen.episode.actions)
+        return old_anchors_fingerprint(present, seen.columns, seen.task, *more)
+
+    root, path = make_dataset(tmp_path / "arm"), tmp_path / "manifest.json"
+    run = {"valid_anchor_manifest_path": path, "sample_format": sample_format}
+    with monkeypatch.context() as patch:
+        patch.setattr(validity, "episode_fingerprint", old_form)
+        rt.DrawPlan.from_config(run | {"datasets": [root]})
+    copy = shutil.copytree(root, tmp_path / "b/arm", copy_function=shutil.copyfile)
+    assert rt.DrawPlan.from_config(run | {"datasets": [copy]}).epoch_draws == 76
+    write_video(video_file(copy, 2), map(numbered, range(100, 125)))
+    with pytest.raises(rt.RetimeError, match=r"2 episodes unchanged, 1 changed \(2\)"):
+        rt.DrawPlan.from_config(run | {"datasets": [copy]})
+
+
+@settings(max_examples=15)
+@given(st.sampled_from(["action", "observation.state", "timestamp"]), st.integers(0, 8))
+def test_a_named_manifest_notices_any_changed_value(tmp_path_factory, key, row):
+    folder = tmp_path_factory.mktemp("changed")
+    root = make_dataset(folder / "arm", (9,), camera=None)
+    run = {"datasets": [root], "valid_anchor_manifest_path": folder / "manifest.json"}
+    rt.DrawPlan.from_config(run)
+    edit_columns(
+        data_file(root, 0),
+        **{key: lambda rows: [np.add(v, n == row).tolist() for n, v in enumerate(rows)]},
+    )
+    with pytest.raises(rt.RetimeError, match=r"1 changed \(0\)"):
+        rt.DrawPlan.from_config(run)
+
+
+def test_a_first_draw_from_a_stored_manifest_imports_no_reader(roots):
+    plan_of(roots[:1])
+    code = (
+        "import sys, retime_nb as rt; rt.DrawPlan.from_config({'datasets': sys.argv[1]}).draws(0);"
+        "print(*sorted({'av', 'pyarrow', 'torch', 'PIL'} & sys.modules.keys()), end='')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, roots[0]]) == b""
 
 
 @given(
@@ -310,6 +466,7 @@ def test_a_config_with_a_long_list_of_episodes(tmp_path):
         ("datasets: [ROOT]\nbalance_trajectory_weights: false", "replacement: true"),
         ("datasets: [ROOT]\ndelta_timestamps: {action: [0.25]}", "0.2 and 0.3"),
         ("datasets: [ROOT]\nexclude_keys: [acton]", "Did you mean 'action'"),
+        ("datasets: [ROOT]\nsample_format: starvl", "Did you mean 'starvla'"),
         ("datasets: [ROOT]\nper_device_batch_size: 0", "per_device_batch_size"),
         ("datasets: [ROOT]\nseed: ${nothing}", "nothing"),
         ("datasets: [ROOT, ROOT]", "Rename one"),

@@ -13,6 +13,9 @@ import torch
 from builders import CAMERA, actions_of, data_file, edit_columns, make_dataset, shown
 
 import retime_nb as rt
+from retime_nb.data.registry import TRAINERS
+from retime_nb.sampling.trainer import Trainer
+from retime_nb.trainers.statistics import exported
 
 LENGTHS = (20, 31, 25)
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -160,6 +163,49 @@ def test_columns_that_only_some_datasets_have(tmp_path):
     with pytest.warns(rt.RetimeWarning, match="left out: reward"):
         (batch,) = rt.build_dataloader({"datasets": roots, "num_workers": 0})
     assert not {"reward", "blob"} & batch.keys() and batch["note"] == ["fine"] * 16
+
+
+def test_a_loader_opens_each_dataset_once(tmp_path, monkeypatch):
+    root, opened, original = make_dataset(tmp_path / "arm"), [], rt.Dataset.__init__
+    cache = rt.score(
+        rt.open_dataset(root, action_keys="observation.state"), tmp_path / "scores", vision=False
+    )
+    monkeypatch.setattr(rt.Dataset, "__init__", lambda *a: opened.append(1) or original(*a))
+    run = {"datasets": [root], "temporal_proposal_path": cache.path, "output_dir": tmp_path / "run"}
+    rt.build_dataloader(run | {"normalize": {"action": "min_max"}})
+    assert len(opened) == 1
+
+
+class Blind(Trainer):
+    def columns(self, dataset, stored, windowed):
+        return {"action": stored["action"]}
+
+    def arrange(self, excerpt):
+        return {"prompt": excerpt.tasks, "actions": excerpt.values["action"]}
+
+    def statistics(self, embodiments):
+        return {name: stats["action"]["max"].tolist() for name, stats in embodiments.items()}
+
+
+def test_a_trainer_is_one_class_and_one_line(run, monkeypatch):
+    monkeypatch.setitem(TRAINERS._addresses, "blind", f"{__name__}:Blind")
+    run = run | {"delta_timestamps": {"action": [0, 0.1]}}
+    (ours,), (usual,) = (
+        take(rt.build_dataloader(run | {"sample_format": f}), 1) for f in ("Blind", "lerobot")
+    )
+    assert list(ours[0]) == ["prompt", "actions", "draw", "dataset_index"]
+    assert np.array_equal([sample["actions"] for sample in ours], usual["action"])
+    stats = rt.compute_stats(run["datasets"][0], images="none")
+    assert exported({"arm": stats}, "blind") == {"arm": stats["action"]["max"].tolist()}
+
+
+def test_a_column_named_state_does_not_lend_the_state_its_statistics(tmp_path):
+    root = make_dataset(tmp_path / "arm", (16,), camera=None)
+    edit_columns(data_file(root, 0), state=lambda _: (100 + actions_of(5, 16)).tolist())
+    modes = dict.fromkeys(["observation.state", "state"], "min_max")
+    (batch,) = rt.build_dataloader({"datasets": [root], "normalize": modes, "num_workers": 0})
+    for key in modes:
+        assert np.allclose([batch[key].amin(0), batch[key].amax(0)], [[-1], [1]], atol=1e-3)
 
 
 def test_real_datasets_in_starvlas_format(real):

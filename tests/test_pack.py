@@ -27,13 +27,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import retime_nb as rt
+from retime_nb.data.fingerprints import old_pack_fingerprint
 from retime_nb.data.footage import Footage
 from retime_nb.demo.other_formats import example_droid
 from retime_nb.loading import dataset as loading
+from retime_nb.loading import packing
 from retime_nb.loading.pack import Entry, Place, write_pack_file
-from retime_nb.loading.packing import PackWork
+from retime_nb.loading.packing import PackJob
 from retime_nb.loading.rows import CopiedRows
-from retime_nb.sampling import kept_remaps, proposals
+from retime_nb.sampling import proposals
 
 
 @pytest.fixture
@@ -144,19 +146,39 @@ def test_a_stale_pack_is_refused_and_a_moved_dataset_is_not(run, tmp_path):
         assert shown(frames) == (first + batch["frame_index"]).tolist()
 
 
+def test_a_pack_with_old_fingerprints_survives_a_copy(run, tmp_path, monkeypatch, decoded):
+    def old_form(dataset, id, camera):
+        return old_pack_fingerprint(dataset.episode(id).footage(camera), len(dataset.episode(id)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(packing, "fingerprint_of", old_form)
+        path = rt.pack(run, tmp_path / "pack", lossless=True).path
+    copy = shutil.copytree(run["datasets"][0], tmp_path / "a/numbers", copy_function=shutil.copy)
+    decoded.clear()
+    assert rt.pack(run | {"datasets": [copy]}, path, lossless=True).episodes == 3 and not decoded
+    assert_same(batches(run), batches(run, datasets=[copy], pack_path=path))
+
+    # Of an episode's two batches, with a fingerprint of each form, the fuller one counts.
+    assert rt.pack(run, path, lossless=True, all_frames=True).frames == 96
+    decoded.clear()
+    for root in (run["datasets"][0], copy):
+        batches(run, 12, datasets=[root], pack_path=path)
+    assert not decoded
+
+
 def test_shards_resume_and_an_unfinished_pack_is_refused(
     run, retime, tmp_path, monkeypatch, decoded
 ):
     (config := tmp_path / "run {1}.yaml").write_text(json.dumps(run))
-    path, original = tmp_path / "pack é", PackWork._batches
+    path, original = tmp_path / "pack é", PackJob._batches
 
-    def interrupted(work, item):
-        if item[2] == 1:
+    def interrupted(job, index, key):
+        if key[1] == 1:
             raise KeyboardInterrupt
-        return original(work, item)
+        return original(job, index, key)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PackWork, "_batches", interrupted)
+        patch.setattr(PackJob, "_batches", interrupted)
         rt.pack(config, path, lossless=True)
     with pytest.raises(rt.RetimeError, match="unfinished: of numbers, the episodes 1, 2"):
         batches(run, pack_path=path)
@@ -194,12 +216,12 @@ def test_the_dataset_works_in_a_plain_dataloader(samples):
     assert_same([batch], [samples.collate(samples.__getitems__([0, 1, 2]))])
 
 
-def test_kept_targets_follow_the_score_cache(run, tmp_path, monkeypatch):
+def test_a_stored_proposal_follows_the_score_cache(run, tmp_path, monkeypatch):
     def frames():
         return rt.DrawPlan.from_config(run).draws(np.arange(200)).frame.tolist()
 
     direct = frames()
-    monkeypatch.setattr(kept_remaps, "MANY_EPISODES", 0)
+    monkeypatch.setattr(proposals, "MANY_EPISODES", 0)
     assert frames() == direct
     with monkeypatch.context() as patch:
         patch.setattr(proposals, "ScoreCache", None)

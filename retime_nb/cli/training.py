@@ -18,7 +18,7 @@ from ..data.tables import Table
 # %% auto #0
 __all__ = ['plan', 'pack', 'trace', 'lerobot_train']
 
-# %% ../../nbs/cli/training.ipynb #cc7de1f9
+# %% ../../nbs/cli/training.ipynb #73e04cef
 _Config = Annotated[Path, typer.Argument(help="A run config in YAML.")]
 _WorldSize = Annotated[
     int | None, typer.Option(min=1, help="Ranks of the run (expected_world_size, or else 1).")
@@ -39,7 +39,7 @@ def plan(
     run = load_config(config).model_copy(update={"temporal_proposal_path": None})
     if (steps := steps or run.max_steps) is None:
         raise UsageError("Give --steps, or set max_steps in the config.")
-    drawn = DrawPlan.from_config(run, world_size)
+    drawn = DrawPlan(run, world_size)
     touched = drawn.required_episodes(steps)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_json(output, {"format_version": 1, "steps": steps, "datasets": touched})

@@ -17,15 +17,17 @@ from .anchors import Anchors, Integers
 from .randomness import Words
 
 # %% auto #0
-__all__ = ['Targets', 'targets', 'Remap']
+__all__ = ['Intervals', 'intervals', 'ProposedFrames']
 
-# %% ../../nbs/sampling/remapping.ipynb #10e52831
+# %% ../../nbs/sampling/remapping.ipynb #6e7032a0
 _AXIS = 2**32
-Targets = tuple[NDArray[np.int32], Integers]  # an episode's frames, and where each interval ends
+Intervals = tuple[NDArray[np.int32], Integers]  # an episode's frames, and where each interval ends
 
 
-def targets(anchors: Anchors, position: int, weights: NDArray[np.float64], rule: str) -> Targets:
-    """An episode's targets, from a weight for each of its frames."""
+def intervals(
+    anchors: Anchors, position: int, weights: NDArray[np.float64], rule: str
+) -> Intervals:
+    """An episode's proposed frames, from a weight for each of its frames."""
     frames = np.flatnonzero(weights)
     frames = frames[anchors.contains(position, frames)]
     ends = frames + 1
@@ -35,18 +37,18 @@ def targets(anchors: Anchors, position: int, weights: NDArray[np.float64], rule:
     ends[-1:] = _AXIS
     return frames.astype(np.int32), ends + position * _AXIS
 
-
+# %% ../../nbs/sampling/remapping.ipynb #8980c4d3
 @dataclass(frozen=True, eq=False)
-class Remap:
-    """One dataset's targets, with the episodes' axes laid end to end."""
+class ProposedFrames:
+    """Where one dataset's draws are moved to."""
 
     rule: str
-    counts: Integers  # targets per episode; −1 where the proposal lacks the episode
+    counts: Integers  # frames per episode; −1 where the proposal lacks the episode
     frames: NDArray[np.int32]
     ends: Integers
 
     @classmethod
-    def join(cls, rule: str, episodes: int, found: Mapping[int, Targets]) -> Remap:
+    def join(cls, rule: str, episodes: int, found: Mapping[int, Intervals]) -> ProposedFrames:
         positions, counts = sorted(found), np.full(episodes, -1)
         counts[positions] = [len(found[position][0]) for position in positions]
         frames = np.concatenate([np.zeros(0, np.int32), *(found[p][0] for p in positions)])
@@ -54,21 +56,21 @@ class Remap:
         return cls(rule, counts, frames, ends)
 
     def move(self, positions: Integers, base_frames: Integers, luck: Words) -> Integers:
-        """The frames that draws move to. Their episodes must have targets."""
+        """The frames that draws move to. Their episodes must have proposed frames."""
         points = base_frames if self.rule == "next" else (luck >> np.uint64(32)).astype(np.int64)
         at = np.searchsorted(self.ends, positions * _AXIS + points, side="right")
         return self.frames[at].astype(np.int64)
 
     def frames_of(self, position: int) -> Integers:
-        """An episode's targets."""
+        """An episode's proposed frames."""
         return self.frames[self._firsts[position] : self._firsts[position + 1]].astype(np.int64)
 
     @cached_property
     def _firsts(self) -> Integers:
         return np.concatenate([[0], np.maximum(self.counts, 0).cumsum()])
 
-    def digest(self, episodes: NDArray[np.bool_]) -> str:
-        """A digest of how the marked episodes' draws are moved."""
+    def fingerprint(self, episodes: NDArray[np.bool_]) -> str:
+        """A hash of how the marked episodes' draws are moved."""
         own = np.repeat(episodes, np.maximum(self.counts, 0))
         columns = (self.counts[episodes], self.frames[own], self.ends[own])
         return hash_of(b"".join(column.astype("<i8").tobytes() for column in columns))

@@ -87,7 +87,7 @@ def test_lerobot_train_on_our_draws(demo, tmp_path):
     lengths = np.array([len(episode) for episode in rt.open_dataset(demo)])
     draws = plan.draws(np.arange(5000))
     assert seen == ((lengths.cumsum() - lengths)[draws.episode] + draws.frame)[:16].tolist()
-    assert (plan.config.seed, plan.global_batch) == (11, 4) and draws.pruned[4:16].all()
+    assert (plan.stream.seed, plan.global_batch) == (11, 4) and draws.pruned[4:16].all()
     assert set(draws.episode) == {1, 2, 3}  # 0 was not chosen; LeRobot holds out 4 and 5
     assert (lengths[draws.episode] - draws.frame).min() == 4
 
