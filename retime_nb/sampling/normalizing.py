@@ -92,10 +92,13 @@ def _load(path: Path) -> dict[str, Stats] | None:
         return {title: _from_json(title, own) for title, own in read_json(path).items()}
     return None
 
-# %% ../../nbs/sampling/normalizing.ipynb #49e7521b
+# %% ../../nbs/sampling/normalizing.ipynb #4b0201a8
 def _stats_key(contents: SampleContents, key: str) -> str:
     """Statistics call the state `observation.state`, also where samples call it `state`."""
-    is_state = key == "state" and "observation.state" not in contents.columns
+    own = contents.columns[key]
+    is_state = (
+        key == "state" and contents.columns.get("observation.state", own).sources == own.sources
+    )
     return "observation.state" if is_state else key
 
 
