@@ -33,7 +33,7 @@ def test_the_demo(tmp_path, retime):
     for episode in rt.open_dataset(tmp_path / "pick_place"):
         record = cache["pick_place", episode.id]
         gripping = np.flatnonzero(np.diff(episode.actions[:, -1])) + 1
-        assert record.visual_frames == 16 and set(gripping) <= set(record.keep_indices)
+        assert record.details["vac_frames"] == 16 and set(gripping) <= set(record.keep_indices)
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 6 * 8
 
 

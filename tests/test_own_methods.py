@@ -357,3 +357,15 @@ def test_frames_that_are_none_fail_their_episode(root, folder, kept, protected):
 def test_wrong_settings_are_named(root, folder, mine, retime, flags, words):
     done = retime("score", root, "-o", folder, "--method", "my_methods:Far", *flags)
     assert done.status == 2 and words in done.err and not folder.exists()
+
+
+@pytest.mark.filterwarnings("ignore:Field name")
+def test_a_setting_cannot_take_the_place_of_a_hook(root, folder):
+    class Clash(rt.Method):
+        budget: int = 3
+
+        def score(self, episode, fit):
+            return np.ones(len(episode))
+
+    with pytest.raises(rt.UsageError, match="cannot have a setting 'budget'"):
+        rt.score(root, folder, method=Clash)

@@ -100,8 +100,10 @@ class FunctionMethod(Method):
         own = self._address.partition(":")[0].partition(".")[0]
         return "" if _is_only_source(self._function, own) else code_fingerprint(self._function, own)
 
-# %% ../../nbs/methods/choosing.ipynb #1ccfd14c
+# %% ../../nbs/methods/choosing.ipynb #66d2e069
 def _applying(kind: type[Method], name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if taken := [key for key in kind.model_fields if key == "method" or hasattr(Method, key)]:
+        raise UsageError(f"{name} cannot have a setting {taken[0]!r}: ReTime uses that name.")
     own = {key: value for key, value in settings.items() if key in kind.model_fields}
     for key in [key for key in settings if key not in own and key not in RUN_TIME]:
         owners = [other for other in METHODS if key in METHODS[other].model_fields]

@@ -82,12 +82,14 @@ def is_same_episode(method: Method, episode: Episode, stored: str, present: str)
     footage = list(map(episode.footage, filmed))
     return stored == old_scorer_fingerprint(present, columns, episode.task, footage)
 
-# %% ../../nbs/methods/method.ipynb #381ab15a
+# %% ../../nbs/methods/method.ipynb #d623a374
 RUN_TIME = ("device", "batch_size", "visual_checkpoint")  # may change from one run to the next
 _Count = Annotated[int, pydantic.Field(ge=1, le=10**9)]
 
 
 class _Protocol(Options):
+    model_config = pydantic.ConfigDict(protected_namespaces=())  # a setting may be `model_path`
+
     ratio: pydantic.PositiveFloat = 0.2  # the share of frames to keep; 1 or more keeps all
     vision: bool = True  # whether the scores depend on the cameras
     min_keep: _Count = 5
