@@ -18,8 +18,7 @@ from PIL import Image
 
 import retime_nb as rt
 from retime_nb.demo.other_formats import write_rlds
-from retime_nb.formats.rlds_features import Leaf, values_of
-from retime_nb.formats.tfrecord import RecordFile, example_type
+from retime_nb.formats.tfrecord import Leaf, RecordFile, example_type, values_of
 
 SOURCES = ["bridge_rlds", "pusht_small.zarr", "robosuite_hdf5/lift.hdf5"]
 

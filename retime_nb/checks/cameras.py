@@ -15,61 +15,52 @@ from .rows import LEAVE_OUT
 from ..data.footage import Footage
 from ..data.images import Frame, is_black
 from ..data.reader import Finding, Severity
-from ..data.video import open_video
 from ..motion.pauses import true_ranges
 
 # %% auto #0
 __all__ = ['check_stream', 'checked_rows', 'frozen_stretch', 'check_frames']
 
-# %% ../../nbs/checks/cameras.ipynb #4c010e43
+# %% ../../nbs/checks/cameras.ipynb #ff75aed1
 def _about(footage: Footage, severity: Severity, kind: str, message: str, remedy: str) -> Finding:
     episode = footage.episode
     place = f"{footage.span.path}, episode {episode.id}" if footage.span else episode.place
     return Finding(severity, kind, place, message, remedy, footage.camera, (episode.id,))
 
 
-_CODECS = {
-    "libdav1d": "av1",
-    "libaom-av1": "av1",
-    "libsvtav1": "av1",
-    "av01": "av1",
-    "h265": "hevc",
-}
-_CODECS |= {"libx264": "h264", "avc1": "h264", "libx265": "hevc", "mp4v": "mpeg4"}
+def _check_length(footage: Footage, rate: float | None) -> Iterator[Finding]:
+    frames, rows = len(footage.index.times), len(footage.episode)
+    if frames == rows:
+        return
+    message = f"The video has {frames} frames for {rows} rows"
+    if rate and (short := footage.episode.timestamps[-1] - frames / rate) > 2 / rate:
+        message += f", and ends {short:.2g} s early."
+        yield _about(footage, "error", "video_short", message, LEAVE_OUT)
+    else:
+        remedy = "Rows get the frame nearest in time. Make sure that the timestamps are true."
+        yield _about(footage, "warning", "video_length", f"{message}.", remedy)
+
+# %% ../../nbs/checks/cameras.ipynb #ddd85a3e
+_CODECS = dict.fromkeys(["libdav1d", "libaom-av1", "libsvtav1", "av01"], "av1")
+_CODECS |= {"libx264": "h264", "avc1": "h264", "libx265": "hevc", "h265": "hevc", "mp4v": "mpeg4"}
 
 
 def check_stream(footage: Footage) -> Iterator[Finding]:
     """Does a video have a frame per row, and the declared codec and rate?"""
     if footage.span is None:
         return
-    feature, fix = footage.episode.dataset.features[footage.camera], "Correct meta/info.json."
-    times, rows, fps = footage.index.times, len(footage.episode), footage.episode.dataset.fps
-    rate = (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else fps
-    if len(times) != rows:
-        message = f"The video has {len(times)} frames for {rows} rows"
-        if rate and (short := footage.episode.timestamps[-1] - len(times) / rate) > 2 / rate:
-            yield _about(
-                footage,
-                "error",
-                "video_short",
-                f"{message}, and ends {short:.2g} s early.",
-                LEAVE_OUT,
-            )
-        else:
-            remedy = "Rows get the frame nearest in time. Make sure that the timestamps are true."
-            yield _about(footage, "warning", "video_length", f"{message}.", remedy)
-    if rate and (declared := feature.fps or fps) and abs(rate / declared - 1) > 0.005:
+    dataset, fix = footage.episode.dataset, "Correct the metadata (in LeRobot, meta/info.json)."
+    feature, times = dataset.features[footage.camera], footage.index.times
+    rate = (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else dataset.fps
+    yield from _check_length(footage, rate)
+    if rate and (declared := feature.fps or dataset.fps) and abs(rate / declared - 1) > 0.005:
         message = f"The video runs at {rate:.4g} fps, and {declared:g} are declared."
         yield _about(footage, "warning", "video_rate", message, fix)
-    found, claimed = (
-        _CODECS.get(name, name) for name in (open_video(footage.span.path).codec, feature.codec)
-    )
+    found, claimed = (_CODECS.get(name, name) for name in (footage.video.codec, feature.codec))
     if claimed and found != claimed:
-        yield _about(
-            footage, "warning", "codec", f"The codec is {found}, and {claimed} is declared.", fix
-        )
+        message = f"The codec is {found}, and {claimed} is declared."
+        yield _about(footage, "warning", "codec", message, fix)
 
-# %% ../../nbs/checks/cameras.ipynb #319cd09b
+# %% ../../nbs/checks/cameras.ipynb #154c93c1
 def checked_rows(length: int) -> NDArray[np.intp]:
     return np.linspace(0, length - 1, min(length, 16)).astype(np.intp)
 
@@ -81,13 +72,11 @@ def frozen_stretch(frames: Frame, moved: NDArray[np.bool_]) -> tuple[int, int] |
     stretches = true_ranges(same).tolist()
     return next(((a, b) for a, b in stretches if moved[a:b].sum() >= 4), None)
 
-
+# %% ../../nbs/checks/cameras.ipynb #c45960c3
 def check_frames(footage: Footage, frames: Frame, still: NDArray[np.bool_]) -> Iterator[Finding]:
     """Judge the frames at `checked_rows`. `still` marks the steps in which the robot rests."""
-    rows, shape = (
-        checked_rows(len(footage.episode)),
-        footage.episode.dataset.features[footage.camera].shape,
-    )
+    rows = checked_rows(len(footage.episode))
+    shape = footage.episode.dataset.features[footage.camera].shape
     size = frames.shape[1:3]
     if shape and size not in (shape[:2], shape[-2:]):  # channels last or first
         message = f"Frames are {size[0]} × {size[1]} (height × width), and {shape} is declared."

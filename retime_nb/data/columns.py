@@ -22,7 +22,7 @@ from .errors import DataError, RaggedError, UsageError, unknown
 __all__ = ['BOOKKEEPING', 'POSITIONAL', 'Column', 'regular_columns', 'stored_columns', 'origins', 'joined_column',
            'with_action_and_state']
 
-# %% ../../nbs/data/columns.ipynb #315056e1
+# %% ../../nbs/data/columns.ipynb #139113aa
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 POSITIONAL = BOOKKEEPING[1:]  # a writer numbers these anew
 
@@ -45,7 +45,7 @@ class Column:
             )
         return values
 
-
+# %% ../../nbs/data/columns.ipynb #e420bb98
 def regular_columns(episode: Episode) -> dict[str, NDArray[Any]]:
     """An episode's columns of numbers or text, but for those whose rows differ in shape."""
     columns = {}
@@ -79,7 +79,7 @@ def stored_columns(dataset: Dataset) -> dict[str, Column]:
             usual.setdefault(column.sources[0], column)
     return usual
 
-# %% ../../nbs/data/columns.ipynb #eb57d957
+# %% ../../nbs/data/columns.ipynb #ff7d616e
 def origins(
     dataset: Dataset, keys: Sequence[str], stored: Mapping[str, Column]
 ) -> list[tuple[str, int]]:
@@ -103,7 +103,7 @@ def origins(
             )
     return found
 
-
+# %% ../../nbs/data/columns.ipynb #0a5a8b48
 def joined_column(dataset: Dataset, keys: Sequence[str], stored: Mapping[str, Column]) -> Column:
     return Column(tuple(keys), (len(origins(dataset, keys, stored)),), joined=True)
 

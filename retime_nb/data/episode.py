@@ -24,7 +24,7 @@ from .windows import SynchronizationError, WindowRows, by_index, by_time, row_of
 # %% auto #0
 __all__ = ['Episode']
 
-# %% ../../nbs/data/episode.ipynb #d0ebdaad
+# %% ../../nbs/data/episode.ipynb #425d983b
 def _as_matrix(values: NDArray[Any]) -> NDArray[Any]:
     return values.reshape(len(values), int(np.prod(values.shape[1:])))
 
@@ -36,7 +36,7 @@ def _column(episode: Episode, key: str) -> NDArray[Any]:
             f"{episode.place}: {key!r} has {len(values)} rows; expected {len(episode)}, like the "
             "episode. Repair it, or leave the episode out with --exclude-episodes."
         )
-    return values
+    return values.astype(object) if values.dtype.kind in "SU" else values
 
 
 def _slice(episode: Episode, key: str) -> NDArray[Any]:

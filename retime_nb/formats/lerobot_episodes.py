@@ -51,7 +51,7 @@ def _columns(path: Path, wanted: re.Pattern[str]) -> dict[str, Any]:
         columns[key] = column if column.null_count or not numbers else column.to_numpy().tolist()
     return columns
 
-# %% ../../nbs/formats/lerobot_episodes.ipynb #8e27dd29
+# %% ../../nbs/formats/lerobot_episodes.ipynb #579e71e6
 class EpisodeTable(Mapping[int, dict[str, Any]]):
     """The table's rows by id, in ascending order."""
 
@@ -112,7 +112,7 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._ids)
 
-
+# %% ../../nbs/formats/lerobot_episodes.ipynb #b77b8aa1
 def read_extras(meta: Path) -> EpisodeTable:
     """What the table says about each episode beyond LeRobot's own columns, and its id."""
     return EpisodeTable(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, UsageError, unknown
+from ..data.errors import DataError, unknown
 from ..data.files import read_json, unreadable
 from ..data.reader import EpisodeId, Feature, Finding
 from .arrays import ArrayReader, feature_of
@@ -96,14 +95,19 @@ def _too_short(arrays: dict[str, _Array], end: int) -> Iterator[Finding]:
             remedy = "Restore the array, or leave out the last episodes."
             yield Finding("error", "length", str(array.path), message, remedy, key)
 
-# %% ../../nbs/formats/zarr_buffer.ipynb #459e3793
+# %% ../../nbs/formats/zarr_buffer.ipynb #56331d5d
 class ZarrReader(ArrayReader):
     """A replay buffer in zarr's format 2."""
 
-    format = "zarr"
+    format, expects = "zarr", "the .zgroup of format 2, not 3"
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        return (path / ".zgroup").exists()
 
     def __init__(self, root: Path) -> None:
-        self.root, self.slices, self.camera_aliases, self.findings = root, {}, {}, []
+        self.root = root
+        self.findings: list[Finding] = []
         self.fps = as_number(_attributes(root).get("fps")) or None
         self._arrays = _group(root / "data", self.findings)
         self._meta = _group(root / "meta", self.findings)
@@ -114,25 +118,8 @@ class ZarrReader(ArrayReader):
         self.features = {key: array.feature for key, array in self._arrays.items()}
         self.findings += _too_short(self._arrays, self._starts[-1])
 
-    def split(self, name: str) -> Sequence[EpisodeId]:
-        if name != "train":
-            raise UsageError(f"{self.root}: {unknown('split', name, ['train'])}")
-        return list(self.declared_lengths)
-
-    def keys(self, episode: EpisodeId) -> Sequence[str]:
-        return list(self._arrays)
-
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        return [self._starts[int(episode)], self.length(episode), self._files]
-
-    @cached_property
-    def _files(self) -> int:
-        """The sum of the sizes and times of all files."""
-        stats = (Path(top, name).stat() for top, _, names in os.walk(self.root) for name in names)
-        return sum(stat.st_size + stat.st_mtime_ns for stat in stats)
-
-    def table_path(self, episode: EpisodeId) -> Path:
-        return self.root
+        return [self._starts[int(episode)], self.length(episode), self._root_stamp]
 
     def length(self, episode: EpisodeId) -> int:
         return self.declared_lengths[episode] or 0

@@ -12,13 +12,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Floats', 'Mask', 'WINDOW', 'ActionType', 'motion_scales', 'is_still', 'true_ranges', 'without_jitter',
+__all__ = ['Floats', 'Mask', 'WINDOW', 'ActionType', 'true_ranges', 'motion_scales', 'is_still', 'without_jitter',
            'paused_frames']
 
-# %% ../../nbs/motion/pauses.ipynb #3c2ed1b0
+# %% ../../nbs/motion/pauses.ipynb #c002692f
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 
+def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """The runs of True in a mask, as rows of start and stop."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+# %% ../../nbs/motion/pauses.ipynb #2db0d6ab
 def motion_scales(ranges: Floats) -> Floats:
     """What counts as a full move of each value, given its range over the dataset."""
     moving = ranges[ranges > 0]
@@ -29,13 +35,7 @@ def is_still(values: Floats, scales: Floats, fps: float) -> NDArray[np.bool_]:
     """For each step between rows: whether no value moves by 2% of its scale per second."""
     return np.asarray((np.abs(np.diff(values, axis=0)) * fps < 0.02 * scales).all(axis=1))
 
-
-def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """The runs of True in a mask, as rows of start and stop."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-
-# %% ../../nbs/motion/pauses.ipynb #48614b61
-Mask = NDArray[np.bool_]
+# %% ../../nbs/motion/pauses.ipynb #74250e96
 WINDOW = 5  # frames; the shortest pause
 
 
@@ -46,13 +46,13 @@ def without_jitter(actions: Floats) -> Floats:
     smooth = np.square(np.diff(unit, axis=0)).mean(axis=0) < 1.0037 * unit.var(axis=0)
     return moving[:, smooth] if smooth.any() else moving
 
-
+# %% ../../nbs/motion/pauses.ipynb #53a4eebb
 def _travel(unit: Floats, frames: int) -> Floats:
     """Each value's range within each window, shape (windows, width)."""
     shifted = sliding_window_view(unit, len(unit) - frames + 1, axis=0)
     return np.asarray(np.ptp(shifted, axis=0).T)
 
-# %% ../../nbs/motion/pauses.ipynb #131bf1ea
+
 def _tolerances(unit: Floats) -> Floats:
     bends = sliding_window_view(np.square(np.diff(unit, 2, axis=0)), WINDOW, axis=0).mean(axis=2)
     noise = np.minimum(np.sqrt(np.quantile(bends, 0.1, axis=0)), 0.0337)  # about 1.2 deviations
@@ -78,7 +78,7 @@ def _plateaus(unit: Floats, tolerances: Floats) -> NDArray[np.int64]:
             flat[start:stop] = _flat(unit[start:stop], 1.237 * tolerances, 3 * WINDOW)
     return true_ranges(flat)
 
-# %% ../../nbs/motion/pauses.ipynb #62841735
+# %% ../../nbs/motion/pauses.ipynb #6fa43d11
 ActionType = Literal["auto", "position", "velocity"]
 _LEVELS = 256  # only so many of the longest plateaus are compared with each other
 
@@ -95,7 +95,7 @@ def _shared_level(levels: Floats, lengths: NDArray[np.int64], near: Floats) -> F
     sharing = [(np.abs(longest - level) <= near).all(axis=1).sum() for level in longest]
     return np.asarray(longest[np.argmax(sharing)])
 
-
+# %% ../../nbs/motion/pauses.ipynb #6edfcb97
 def paused_frames(actions: Floats, kind: ActionType = "auto", zero_is_rest: bool = False) -> Mask:
     """Which frames lie in a pause, from actions of shape (frames, width) without grippers.
 
