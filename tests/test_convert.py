@@ -1,6 +1,8 @@
 """Conversion: what survives, which frames land where, and what shards and faults change."""
 
+import gc
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -23,6 +25,7 @@ from builders import (
     set_value,
     shown,
     snapshot,
+    video_file,
     writable_copy,
     write_lines,
 )
@@ -30,12 +33,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.conversion.job import ConvertJob
-from retime_nb.conversion.work import ConvertWork
+from retime_nb.conversion.encoding import Encoding
+from retime_nb.conversion.job import ConvertJob, finish
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.parts import Part, common_schema
+from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.staging import ConvertParameters
+from retime_nb.conversion.writer import WRITERS, Writer
 from retime_nb.demo.other_formats import example_droid, write_rlds
+from retime_nb.formats.locating import UNFINISHED
 from retime_nb.formats.tfrecord import RecordFile
 from retime_nb.shards.assignment import Shard
-from retime_nb.shards.launching import records_of
+from retime_nb.shards.job import records_of
 
 FORMATS = ["lerobot-v3", "lerobot-v2.1", "zarr"]
 POSITIONAL = {"frame_index", "episode_index", "index", "task_index", "timestamp"}
@@ -194,6 +203,18 @@ def test_images_stay_exact_where_asked_or_where_no_codec_fits(tmp_path):
         )
 
 
+def test_a_video_that_no_encoder_takes_becomes_images(retime_command, tmp_path):
+    frames = np.random.default_rng(0).integers(0, 255, (6, 32, 48, 3), np.uint8)
+    recording = Recording("wave", {"action": np.eye(6)}, {"top": frames})
+    root = write_lerobot_v3(tmp_path / "in", [recording], Layout(10), Encoding("h264"))
+    command = [*retime_command, "convert", root, tmp_path / "out", "--to", "lerobot-v3", "--gop=5"]
+    # In a process of its own, so that waiting for one's own decoder fails instead of hanging.
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "stored as images" in done.stderr
+    old, new = (rt.open_dataset(path).episode(0)["top"] for path in (root, tmp_path / "out"))
+    assert np.array_equal(new, old)
+
+
 @pytest.mark.parametrize("to", FORMATS)
 def test_tasks_that_change_and_values_that_are_not_finite(tmp_path, to):
     root = make_dataset(tmp_path / "in", (4, 3), camera=None)
@@ -285,6 +306,7 @@ def test_a_key_mapping(retime, demo, tmp_path):
         ("--concat a=action[3:9]", "out of range"),
         ("--preset droid", "Unknown key"),
         ("--preset android", "Unknown preset"),
+        ("--to zar", "Did you mean 'zarr'"),
         ("--num-episodes 0", "num_episodes"),
         ("--crf 20", "for video"),
         ("--partition gpu", "--launcher slurm"),
@@ -330,18 +352,17 @@ def test_any_shards_in_any_order_choose_the_same_episodes(data, kinds):
     reached = kinds[: good[-1]] if len(good) == enough else kinds
     with tempfile.TemporaryDirectory() as folder:
         source = write_rlds(Path(folder), "d", [[episode(*pair) for pair in enumerate(kinds)]])
-        job = {"source": source, "target": Path(folder, "out"), "to": "zarr", "skip_bad": skip}
-        work = ConvertWork(
-            ConvertJob.parse(job | {"num_episodes": enough, "filters": {"success_only": True}})
-        )
+        asked = {"source": source, "target": Path(folder, "out"), "to": "zarr", "skip_bad": skip}
+        asked |= {"num_episodes": enough, "filters": {"success_only": True}}
+        job = ConvertJob(ConvertParameters.parse(asked))
         for index in data.draw(st.permutations(range(count))):
-            work.stage_shard(Shard(index, count))
+            job.run_shard(Shard(index, count))
         if not good or ("b" in reached and not skip):
             with pytest.raises(rt.DataError):
-                work.finish()
+                finish(job)
         else:
-            assert len(work.finish()["skipped"]) == reached.count("b")
-            assert sources_of(work.target.root) == good
+            assert len(finish(job)["skipped"]) == reached.count("b")
+            assert sources_of(job.target.root) == good
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -393,6 +414,22 @@ def test_a_full_disk(retime_command, demo, tmp_path, to, limit):
     assert snapshot(resumed) == snapshot(whole)
 
 
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux's /proc")
+@pytest.mark.parametrize("options", [{}, {"gop": 3}, {"codec": "images"}])
+def test_videos_are_closed_without_a_garbage_collection(tmp_path, options):
+    source = make_dataset(tmp_path / "in", (4,) * 6)
+    video_file(source, 3).write_bytes(video_file(source, 3).read_bytes()[:-200])
+    gc.disable()
+    try:
+        done = rt.convert(source, tmp_path / "out", "lerobot-v3", skip_bad=True, **options)
+        paths = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    finally:
+        gc.enable()
+    assert done.episodes == 5 and not [path for path in paths if UNFINISHED in path]
+    videos = {path for path in paths if path.startswith(f"{source.resolve()}/videos")}
+    assert videos <= {str(video_file(source, 0).resolve())}  # shared, and asked for its codec
+
+
 def test_finished_and_foreign_folders_are_left_alone(retime, demo, tmp_path):
     source = make_dataset(tmp_path / "in", camera=None)
     command = ["convert", source, tmp_path / "out", "--to", "lerobot-v3"]
@@ -429,6 +466,50 @@ def test_bad_records_are_named_and_can_be_skipped(retime, tmp_path):
         result = retime(*command, "--skip-bad")
         assert result.status == 0 and f"Skipped episode 7: {second}" in result.err
     assert sources_of(tmp_path / "out") == list(range(7))
+
+
+def test_settings_bind_once_a_shard_is_at_work_or_has_staged(demo, tmp_path):
+    def job(drop):
+        asked = {"source": demo, "target": tmp_path, "to": "zarr", "mapping": {"drop": drop}}
+        return ConvertJob(ConvertParameters.parse(asked))
+
+    job("*top")
+    chosen, shard = job("*images*"), Shard(0, 2)
+    with chosen.holding(shard), pytest.raises(rt.RetimeError, match="drop is"):
+        job("*top")
+    chosen.run_shard(shard)
+    with pytest.raises(rt.RetimeError, match="drop is"):
+        job("*top")
+    everything = chosen.assigned(Shard(0, 1))
+    assert chosen.missing(everything) == chosen.assigned(Shard(1, 2)) and finish(chosen) is None
+    chosen.run_shard(Shard(1, 2))
+    with chosen.holding(shard):
+        assert finish(chosen) is None  # the shard that is still at work will take the final step
+    assert finish(chosen)["episodes"] == 6 and not chosen.missing(everything)
+    assert not chosen.run_shard(shard) and not chosen.folder.exists()
+
+
+class ActionsWriter(Writer):
+    opening_file, record_file = "index.json", "conversion.json"
+
+    def stage_camera(self, footage, path):
+        return {"dtype": "none", "shape": [], "form": "ignored"}
+
+    def assemble(self, root, folders):
+        schema = common_schema(map(Part, folders))
+        return {"actions": [Part(own).columns(schema)["action"].tolist() for own in folders]}
+
+
+def test_a_new_format_is_one_class_and_one_line(demo, tmp_path, monkeypatch):
+    monkeypatch.setitem(WRITERS._addresses, "actions", f"{__name__}:ActionsWriter")
+    asked = {"source": demo, "target": tmp_path, "to": "Actions", "num_episodes": 2}
+    for staged in (2, 0):
+        job = ConvertJob(ConvertParameters.parse(asked))
+        assert job.run_shard(Shard(0, 1))["staged"] == staged and finish(job)["episodes"] == 2
+    written = json.loads((tmp_path / "index.json").read_text())["actions"]
+    assert written == [rt.open_dataset(demo).episode(id).actions.tolist() for id in (0, 1)]
+    with pytest.raises(rt.RetimeError, match="to is 'actions' there and 'zarr' here"):
+        rt.convert(demo, tmp_path, "zarr", num_episodes=2)
 
 
 def test_an_odd_episode_can_be_excluded_without_starting_again(tmp_path):

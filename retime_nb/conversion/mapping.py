@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -22,16 +22,9 @@ from ..data.options import Names, Options
 from ..motion.rotations import euler_to_rotation_6d
 
 # %% auto #0
-__all__ = ['PRESET_FPS', 'PRESETS', 'KeyMapping', 'Mapper', 'on_preset']
+__all__ = ['PRESET_FPS', 'PRESETS', 'KeyMapping', 'Mapper', 'value_names', 'on_preset']
 
-# %% ../../nbs/conversion/mapping.ipynb #3abd1334
-class KeyMapping(Options):
-    rename: dict[str, str] = pydantic.Field(default_factory=dict)  # the old key, and the new
-    concat: dict[str, Names] = pydantic.Field(default_factory=dict)  # a new key, and its terms
-    drop: Names = None  # keys, or patterns with *
-    floats: Literal["float32"] | None = None  # the type of all floats; None keeps each one's
-
-
+# %% ../../nbs/conversion/mapping.ipynb #326a9ffd
 class _Term:
     def __init__(self, text: str, dataset: Dataset) -> None:
         turned = re.fullmatch(r"rotation_6d\((.*)\)", text)
@@ -51,82 +44,86 @@ class _Term:
             )
         return euler_to_rotation_6d(values) if self.turned else values
 
-# %% ../../nbs/conversion/mapping.ipynb #2eef5972
+# %% ../../nbs/conversion/mapping.ipynb #9cbb7894
+class KeyMapping(Options):
+    rename: dict[str, str] = pydantic.Field(default_factory=dict)  # the old key, and the new
+    concat: dict[str, Names] = pydantic.Field(default_factory=dict)  # a new key, and its terms
+    drop: Names = None  # keys, or patterns with *
+    floats: Literal["float32"] | None = None  # the type of all floats; None keeps each one's
+
+# %% ../../nbs/conversion/mapping.ipynb #366e0380
+def _matches(key: str, pattern: str) -> bool:
+    return key == pattern or fnmatchcase(key, pattern)
+
+
+def _require_known(mapper: Mapper, columns: Sequence[str], stored: Sequence[str]) -> None:
+    dataset = mapper.dataset
+    needs = [(term.key, columns) for terms in mapper.joined.values() for term in terms]
+    for key, known in [*needs, *((key, [*stored, *dataset.cameras]) for key in mapper.renamed)]:
+        if key not in known:
+            raise UsageError(f"{dataset.name}: {unknown('key', key, known)}")
+    for pattern in mapper.dropped:
+        if not any(_matches(key, pattern) for key in (*stored, *dataset.features)):
+            raise UsageError(f"--drop: {unknown('key', pattern, dataset.features)}")
+
+# %% ../../nbs/conversion/mapping.ipynb #75b78208
+def _require_good_keys(mapper: Mapper, keys: list[str]) -> None:
+    if not keys or not all(mapper.joined.values()):
+        raise UsageError("The mapping leaves no feature, or joins one from nothing.")
+    for key in keys:
+        if keys.count(key) > 1 or key in POSITIONAL:
+            raise UsageError(f"Two features would be called {key!r}. Rename or drop one.")
+        if not re.fullmatch(r"[^./\\\0][^/\\\0]{0,199}", key):
+            raise UsageError(
+                f"{key!r} cannot name a folder. Use --rename to give it a key that can."
+            )
+
+# %% ../../nbs/conversion/mapping.ipynb #f30c34ca
 class Mapper:
     """A mapping that has been checked against a dataset."""
 
     def __init__(self, dataset: Dataset, mapping: KeyMapping) -> None:
         self.dataset, self._floats = dataset, mapping.floats
-        self._rename = {dataset.key(old): new for old, new in mapping.rename.items()}
-        self._drop = [dataset.key(pattern) for pattern in mapping.drop or ()]
-        self._joined = {
-            k: [_Term(t, dataset) for t in own or ()] for k, own in mapping.concat.items()
-        }
+        self.renamed = {dataset.key(old): new for old, new in mapping.rename.items()}
+        self.dropped = [dataset.key(pattern) for pattern in mapping.drop or ()]
+        self.joined = {k: [_Term(t, dataset) for t in v or ()] for k, v in mapping.concat.items()}
         columns = all_keys(dataset)
         stored = [k for k in columns if k in dataset.features or k not in dataset.reader.slices]
-        needs = [(term.key, columns) for terms in self._joined.values() for term in terms]
-        for key, known in [*needs, *((key, [*stored, *dataset.cameras]) for key in self._rename)]:
-            if key not in known:
-                raise UsageError(f"{dataset.name}: {unknown('key', key, known)}")
-        for pattern in self._drop:
-            if not any(self._matches(key, pattern) for key in (*stored, *dataset.features)):
-                raise UsageError(f"--drop: {unknown('key', pattern, dataset.features)}")
-        self.cameras, self.kept = self._carried(dataset.cameras), self._carried(stored)
-        self._require_good_keys([*self.cameras.values(), *self.kept.values(), *self._joined])
+        _require_known(self, columns, stored)
+        self.cameras, self.kept = self.carried(dataset.cameras), self.carried(stored)
+        _require_good_keys(self, [*self.cameras.values(), *self.kept.values(), *self.joined])
 
-    @staticmethod
-    def _matches(key: str, pattern: str) -> bool:
-        return key == pattern or fnmatchcase(key, pattern)
+    def _is_kept(self, key: str) -> bool:
+        is_dropped = any(_matches(key, pattern) for pattern in self.dropped)
+        return key in self.renamed or not (is_dropped or key in (*POSITIONAL, *self.joined))
 
-    def _carried(self, keys: Sequence[str]) -> dict[str, str]:
+    def carried(self, keys: Sequence[str]) -> dict[str, str]:
         """The new key of each of these that is kept."""
-        return {
-            key: self._rename.get(key, key.replace("/", "."))
-            for key in keys
-            if key in self._rename
-            or not (
-                key in (*POSITIONAL, *self._joined)
-                or any(self._matches(key, p) for p in self._drop)
-            )
-        }
-
-    def _require_good_keys(self, keys: list[str]) -> None:
-        if not keys or not all(self._joined.values()):
-            raise UsageError("The mapping leaves no feature, or joins one from nothing.")
-        for key in keys:
-            if keys.count(key) > 1 or key in POSITIONAL:
-                raise UsageError(f"Two features would be called {key!r}. Rename or drop one.")
-            if not re.fullmatch(r"[^./\\\0][^/\\\0]{0,199}", key):
-                raise UsageError(
-                    f"{key!r} cannot name a folder. Use --rename to give it a key that can."
-                )
+        return {k: self.renamed.get(k, k.replace("/", ".")) for k in keys if self._is_kept(k)}
 
     def columns(self, episode: Episode) -> dict[str, NDArray[Any]]:
         features, keys = self.dataset.features, self.dataset.reader.keys(episode.id)
         plain = [key for key in keys if key not in features or not features[key].is_camera]
-        columns = {new: episode[old] for old, new in self._carried(plain).items()}
-        for key, terms in self._joined.items():
+        columns = {new: episode[old] for old, new in self.carried(plain).items()}
+        for key, terms in self.joined.items():
             columns[key] = np.hstack([term.read(episode) for term in terms])
-        self._require_good_keys([*columns, *self.cameras.values()])
+        _require_good_keys(self, [*columns, *self.cameras.values()])
         floats = self._floats
         return {
             k: v.astype(floats) if floats and v.dtype.kind == "f" else v for k, v in columns.items()
         }
 
-    def declared(self) -> dict[str, str]:
-        """The new key of each column that the metadata promises, whether or not it exists."""
-        return self._carried([k for k, own in self.dataset.features.items() if not own.is_camera])
+# %% ../../nbs/conversion/mapping.ipynb #e416bbc8
+def value_names(mapper: Mapper) -> dict[str, Sequence[str]]:
+    """The names of each new column's values, where the source has them."""
+    known = {key: feature.names for key, feature in mapper.dataset.features.items()}
+    names: dict[str, Sequence[str]] = {new: known.get(old, ()) for old, new in mapper.kept.items()}
+    for key, terms in mapper.joined.items():
+        own = [() if term.turned else known.get(term.key, ())[term.range] for term in terms]
+        names[key] = sum(own, ()) if all(own) else ()
+    return names
 
-    def names(self) -> Mapping[str, Sequence[str]]:
-        """The names of each new column's values, where the source has them."""
-        known = {key: feature.names for key, feature in self.dataset.features.items()}
-        names = {new: known.get(old, ()) for old, new in self.kept.items()}
-        for key, terms in self._joined.items():
-            own = [() if t.turned else known.get(t.key, ())[t.range] for t in terms]
-            names[key] = sum(own, ()) if all(own) else ()
-        return names
-
-# %% ../../nbs/conversion/mapping.ipynb #8c143a1e
+# %% ../../nbs/conversion/mapping.ipynb #55305b02
 _CAMERAS = ("exterior_image_1_left", "exterior_image_2_left", "wrist_image_left")
 _VELOCITY, _GRIPPER = "action_dict.cartesian_velocity", "action_dict.gripper_position"
 PRESET_FPS = 15
@@ -146,7 +143,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-
+# %% ../../nbs/conversion/mapping.ipynb #3a89209c
 def on_preset(preset: str, own: KeyMapping) -> KeyMapping:
     """A preset with the user's changes, which speak of the source's keys too."""
     if preset not in PRESETS:
