@@ -225,7 +225,7 @@ def _seal(target: Target, stager: Stager, found: _Found) -> None:
     record |= _origin(stager) | {"skipped": skipped}
     write_json(target.sealed, {"ids": ids, "record": record})
 
-# %% ../../nbs/conversion/job.ipynb #c25f833e
+# %% ../../nbs/conversion/job.ipynb #ba9e6f8f
 def finish(job: ConvertJob) -> Json | None:
     """Take the final step and return the record; None while needed parts are lacking."""
     target, stager, writer = job.target, job.stager, job.stager.writer
@@ -238,6 +238,6 @@ def finish(job: ConvertJob) -> Json | None:
                 sealed, last = read_json(target.sealed), target.stage / "last.json"
                 opening = writer.assemble(target.root, list(map(stager.folder, sealed["ids"])))
                 writer.store_record(target.root, sealed["record"])
-                write_json(last, opening)  # here, a kill leaves no draft in the dataset
+                write_json(last, opening)  # a kill must not leave its draft in the dataset
                 last.replace(target.root / writer.opening_file)
     return record_in(target.root)
