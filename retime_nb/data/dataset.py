@@ -49,7 +49,7 @@ class Dataset(DatasetInfo, Tabular):
     def _table(self) -> Table:
         return overview(self)
 
-# %% ../../nbs/data/dataset.ipynb #01917e01
+# %% ../../nbs/data/dataset.ipynb #4227610b
 def no_action(dataset: Dataset, error: UsageError) -> Finding:
     remedy = "Give --action-keys to the commands that need an action."
     return Finding("warning", "no_action", str(dataset.path), str(error), remedy)
@@ -79,7 +79,7 @@ def facts(dataset: Dataset) -> dict[str, Any]:
         "findings": [{"severity": f.severity, "message": f.message} for f in findings],
     }
 
-
+# %% ../../nbs/data/dataset.ipynb #37984945
 def overview(dataset: Dataset) -> Table:
     known = facts(dataset)
     rows = [
