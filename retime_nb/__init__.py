@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from retime_nb.data.errors import RetimeError as RetimeError
     from retime_nb.data.errors import RetimeWarning as RetimeWarning
     from retime_nb.data.errors import UsageError as UsageError
+    from retime_nb.data.reader import Feature as Feature
+    from retime_nb.data.reader import Reader as Reader
     from retime_nb.data.windows import SynchronizationError as SynchronizationError
     from retime_nb.formats.opening import open_dataset as open_dataset
+    from retime_nb.formats.opening import register_reader as register_reader
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
     from retime_nb.loading.packing import pack as pack
@@ -47,8 +50,10 @@ _MODULES = {
     "Dataset": "data.dataset",
     "DrawPlan": "sampling.plan",
     "Episode": "data.episode",
+    "Feature": "data.reader",
     "Method": "methods.method",
     "Normalizer": "stats.normalizers",
+    "Reader": "data.reader",
     "RetimeError": "data.errors",
     "RetimeWarning": "data.errors",
     "ScoreCache": "scoring.cache",
@@ -71,6 +76,7 @@ _MODULES = {
     "plot_methods": "review.plots",
     "plot_scores": "review.plots",
     "prune": "scoring.pruning",
+    "register_reader": "formats.opening",
     "rotation_6d_to_euler": "motion.rotations",
     "score": "scoring.run",
     "summarize": "scoring.summary",
