@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from retime_nb.methods.records import Scores as Scores
     from retime_nb.motion.rotations import euler_to_rotation_6d as euler_to_rotation_6d
     from retime_nb.motion.rotations import rotation_6d_to_euler as rotation_6d_to_euler
-    from retime_nb.review.distributions import plot_actions as plot_actions
-    from retime_nb.review.distributions import plot_draws as plot_draws
     from retime_nb.review.explorer import explore as explore
-    from retime_nb.review.page import write_report as write_report
+    from retime_nb.review.plots import plot_actions as plot_actions
+    from retime_nb.review.plots import plot_draws as plot_draws
     from retime_nb.review.plots import plot_methods as plot_methods
     from retime_nb.review.plots import plot_scores as plot_scores
+    from retime_nb.review.report import write_report as write_report
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
     from retime_nb.scoring.cache import open_cache as open_cache
@@ -71,8 +71,8 @@ _MODULES = {
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "pack": "loading.packing",
-    "plot_actions": "review.distributions",
-    "plot_draws": "review.distributions",
+    "plot_actions": "review.plots",
+    "plot_draws": "review.plots",
     "plot_methods": "review.plots",
     "plot_scores": "review.plots",
     "prune": "scoring.pruning",
@@ -80,7 +80,7 @@ _MODULES = {
     "rotation_6d_to_euler": "motion.rotations",
     "score": "scoring.run",
     "summarize": "scoring.summary",
-    "write_report": "review.page",
+    "write_report": "review.report",
     "write_stats": "stats.stored",
 }
 __all__ = list(_MODULES)

@@ -39,7 +39,8 @@ from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parts import Part, common_schema
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
 from retime_nb.conversion.staging import ConvertParameters
-from retime_nb.conversion.writer import WRITERS, Writer
+from retime_nb.conversion.writer import Writer
+from retime_nb.data.registry import WRITERS
 from retime_nb.demo.other_formats import example_droid, write_rlds
 from retime_nb.formats.locating import UNFINISHED
 from retime_nb.formats.tfrecord import RecordFile

@@ -13,8 +13,15 @@ from builders import make_dataset, record_lines
 from safetensors.torch import save_file
 
 import retime_nb as rt
-from retime_nb.methods.checkpoint import load_checkpoint
-from retime_nb.methods.encoder import DEVIATION, MEAN, MODEL, Encoder, centre_squares, pinned
+from retime_nb.methods.encoder import (
+    DEVIATION,
+    MEAN,
+    MODEL,
+    Encoder,
+    centre_squares,
+    load_checkpoint,
+    pinned,
+)
 from retime_nb.methods.frameskip import FrameSkip, centre_square, score_with_vision
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.formats import parquet
-from retime_nb.loading.packing import PackJob, PackWork
+from retime_nb.loading.packing import PackJob, PackParameters
 from retime_nb.methods.frameskip import FrameSkip
 from retime_nb.scoring.run import ScoreJob, ScoreParameters
 from retime_nb.shards.assignment import shard_of, shards_to_run
 from retime_nb.shards.job import Sharding
 from retime_nb.shards.runner import Lifeline, NotebookRun, job_notebook, run_notebook
-from retime_nb.stats.sharding import StatsJob, StatsWork
+from retime_nb.stats.computing import StatsJob, StatsParameters
 
 
 @pytest.mark.parametrize(
@@ -164,28 +164,27 @@ def test_the_job_notebook_under_plain_papermill(tmp_path):
 
 def scoring_shard(root, folder):
     given = ScoreParameters.parse({"datasets": [root], "output_dir": folder})
-    method = FrameSkip(vision=False)
-    job = ScoreJob(given, method, Sharding.of())
-    told = {key: job.parameters()[key] for key in ScoreParameters.model_fields}
-    return given.parse(told), lambda told, shard: ScoreJob(told, method, None).run_shard(shard)
+    told = ScoreJob(given, FrameSkip(vision=False), Sharding.of()).parameters()
+    given = given.parse({key: told[key] for key in ScoreParameters.model_fields})
+    return lambda: ScoreJob(given, FrameSkip.parse(told["settings"]), None)
 
 
 def statistics_shard(root, folder):
-    job = StatsJob.parse({"datasets": [root], "work_dir": folder})
-    return StatsWork(job).job, lambda job, shard: StatsWork(job).measure_shard(shard)
+    told = StatsJob(StatsParameters.parse({"datasets": [root], "work_dir": folder})).parameters()
+    return lambda: StatsJob(StatsParameters.parse(told))
 
 
 def packing_shard(root, folder):
     config = {"datasets": [root], "delta_timestamps": {CAMERA: [-0.1, 0]}, "window_align": "time"}
-    job = PackJob.parse({"config": config, "output_dir": folder})
-    return PackWork(job).job, lambda job, shard: PackWork(job).pack_shard(shard)
+    told = PackJob(PackParameters.parse({"config": config, "output_dir": folder})).parameters()
+    return lambda: PackJob(PackParameters.parse(told))
 
 
 @pytest.mark.parametrize("start", [scoring_shard, statistics_shard, packing_shard])
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version, start):
     root = make_dataset(tmp_path / "d", [17] * 40, version)  # a row group each
-    job, run = start(root, tmp_path / "out")
+    job_in_a_shard = start(root, tmp_path / "out")
     parquet._open.cache_clear()  # a shard is a new process, and has nothing from its starter
     monkeypatch.setattr(parquet, "_groups", parquet._Groups(2**28))
     read, batches, whole = set(), pq.ParquetFile.iter_batches, pq.ParquetFile.read
@@ -204,7 +203,7 @@ def test_a_shard_reads_only_its_own_episodes(tmp_path, monkeypatch, version, sta
 
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", noted_batches)
     monkeypatch.setattr(pq.ParquetFile, "read", noted_whole)
-    run(job.parse(job.model_dump(mode="json")), shards_to_run(2, 1)[0])
+    job_in_a_shard().run_shard(shards_to_run(2, 1)[0])
     assert read == {id for id in range(40) if shard_of("d", id, 2) == 1}
 
 

@@ -163,7 +163,7 @@ def status(
     if missing := opened.missing:
         print("\nMissing:", printable(listing(f"{name}:{id}" for name, id in missing)))
 
-# %% ../../nbs/cli/scoring.ipynb #fd9696f6
+# %% ../../nbs/cli/scoring.ipynb #129b3cd3
 def prune(
     cache: _Cache,
     output_dir: _Output,
@@ -196,7 +196,7 @@ def report(
     max_episodes: Annotated[int, typer.Option(help="Episodes to plot.")] = 12,
 ) -> None:
     """Write one self-contained HTML page about a cache."""
-    from retime_nb.review.page import write_report
+    from retime_nb.review.report import write_report
 
     show_summary(write_report(cache, output, max_episodes))
     print(f"\nReport: {output}")

@@ -12,7 +12,7 @@ from typing import Any
 from .errors import UsageError, unknown
 
 # %% auto #0
-__all__ = ['READERS', 'METHODS', 'DEFAULT_METHOD', 'TRAINERS', 'DEFAULT_TRAINER', 'Registry']
+__all__ = ['READERS', 'WRITERS', 'METHODS', 'DEFAULT_METHOD', 'TRAINERS', 'DEFAULT_TRAINER', 'Registry']
 
 # %% ../../nbs/data/registry.ipynb #f679c391
 class Registry(Mapping[str, Any]):
@@ -42,6 +42,16 @@ READERS = Registry(
     rlds="retime_nb.formats.rlds:RldsReader",
     zarr="retime_nb.formats.zarr_buffer:ZarrReader",
     hdf5="retime_nb.formats.hdf5:Hdf5Reader",
+)
+
+# %% ../../nbs/data/registry.ipynb #493ce908
+WRITERS = Registry(
+    "target format",
+    **{
+        "lerobot-v3": "retime_nb.conversion.lerobot_v3:V3Writer",
+        "lerobot-v2.1": "retime_nb.conversion.lerobot_v21:V21Writer",
+        "zarr": "retime_nb.conversion.zarr_buffer:ZarrWriter",
+    },
 )
 
 # %% ../../nbs/data/registry.ipynb #fe1814a6

@@ -139,7 +139,7 @@ class _Tasks:
         texts = {index: self.at(episode, row) for index, row in row_of.items()}
         return [texts[index] for index in indices]
 
-# %% ../../nbs/formats/lerobot.ipynb #3becfa77
+# %% ../../nbs/formats/lerobot.ipynb #5ae0a082
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
@@ -150,8 +150,8 @@ class LeRobotReader(Reader):
         return (path / "meta/info.json").exists()
 
     def __init__(self, root: Path) -> None:
-        from retime_nb.formats.lerobot_episodes import EpisodeTable
         from retime_nb.formats.lerobot_files import V2_DATA, V3_DATA, PathTemplate, RowFiles
+        from retime_nb.formats.lerobot_meta import EpisodeTable
 
         self.root = root
         self.findings: list[Finding] = []
@@ -216,7 +216,7 @@ class LeRobotReader(Reader):
 
     @cached_property
     def _extras(self) -> Entries:
-        from retime_nb.formats.lerobot_episodes import read_extras
+        from retime_nb.formats.lerobot_meta import read_extras
 
         return read_extras(self.root / "meta")
 

@@ -6,14 +6,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from ..data.errors import listing
-from .records import Floats, stored_floats
-from ..motion.grippers import named_grippers
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from ..data.errors import listing
+from .records import Floats, stored_floats
+from ..motion.grippers import named_grippers
 
 # %% auto #0
 __all__ = ['MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_rows', 'coherence_samples', 'gripper_of',

@@ -6,20 +6,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
 from ..data.episode import Episode
 from ..data.errors import listing
 from .cutting import bound_gaps, spread
 from .idle import GripperMethod, arm_of, events_of, moving_frames
 from .method import pruned
 from .records import Frames, Notice, Record, Scores, checked_actions
-
-import numpy as np
-from numpy.typing import NDArray
-
-from ..motion.grippers import gripper_events
-from ..motion.pauses import ActionType, Floats, paused_frames, true_ranges, without_jitter
+from ..motion.pauses import ActionType, Floats, true_ranges, without_jitter
 
 # %% auto #0
 __all__ = ['RESTART', 'TURN', 'STOPPING', 'event_scores', 'Events']

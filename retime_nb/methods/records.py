@@ -68,7 +68,11 @@ def checked_frames(values: ArrayLike, length: int, what: str) -> Frames:
     frames = np.asarray(values)
     if not frames.size:
         return np.zeros(0, np.int64)
-    if frames.ndim != 1 or frames.dtype.kind not in "iu" or not 0 <= frames.min() <= frames.max() < length:
+    if (
+        frames.ndim != 1
+        or frames.dtype.kind not in "iu"
+        or not 0 <= frames.min() <= frames.max() < length
+    ):
         raise DataError(f"{what} must be a list of whole numbers from 0 to {length - 1}.")
     is_ascending = (frames[1:] > frames[:-1]).all()
     return (frames if is_ascending else np.unique(frames)).astype(np.int64)
