@@ -108,14 +108,14 @@ def _read(copy: CopiedRows, id: EpisodeId) -> _Rows:
         raise RetimeError(f"{copy.path} is damaged. Delete it, and start again.") from error
     return _decoded(text, content)
 
-# %% ../../nbs/loading/rows.ipynb #da12f4f1
+# %% ../../nbs/loading/rows.ipynb #72963a6d
 class CopiedRows(Reader):
     """A reader that has some keys of some episodes from the user's cache."""
 
     def __init__(
         self, source: Reader, ids: Sequence[EpisodeId], keys: Sequence[str], stamp: str
     ) -> None:
-        self.source, self.copied_keys, self.slow_to_seek = source, keys, source.slow_to_seek
+        self.source, self.copied_keys = source, keys
         for name in Reader.__annotations__:
             setattr(self, name, getattr(source, name))
         path = user_cache() / "rows" / f"{hash_of([1, str(source.root), keys, ids])}-{stamp}.sqlite"

@@ -32,8 +32,12 @@ from ..scoring.cache import ScoreCache, default_remap, fill_command
 # %% auto #0
 __all__ = ['MANY_EPISODES', 'read_once', 'Proposal', 'require_covered']
 
-# %% ../../nbs/sampling/proposals.ipynb #5fa576a4
+# %% ../../nbs/sampling/proposals.ipynb #b88595bd
 _COLUMNS = ["dataset_name", "trajectory_id", "weights"]
+
+
+def _is_table(path: Path) -> bool:
+    return path.is_file() or path.suffix.lower() == ".parquet"
 
 
 def _table_rows(path: Path) -> Iterator[tuple[str, str, Any]]:
@@ -74,7 +78,14 @@ def _from_table(
             found[name][position] = intervals(anchors, position, weights, rule)
     return found
 
-# %% ../../nbs/sampling/proposals.ipynb #71bb3513
+# %% ../../nbs/sampling/proposals.ipynb #839811c5
+def _cache_at(path: Path) -> ScoreCache | None:
+    """The score cache there; None for a table, and where nothing has been scored yet."""
+    return (
+        ScoreCache(path) if not _is_table(path) and path.exists() and any(path.iterdir()) else None
+    )
+
+
 def _fingerprint_under(keys: Sequence[str], dataset: Dataset, id: EpisodeId) -> str | None:
     """The fingerprint of an episode's actions if these are its action keys; None without them."""
     try:
@@ -143,10 +154,12 @@ def read_once(
 
     return built_once(user_cache() / "proposals" / f"{hash_of(run)}.npz", load, build)
 
-# %% ../../nbs/sampling/proposals.ipynb #2795b14c
+# %% ../../nbs/sampling/proposals.ipynb #c2eccc32
 def _remedy(
     path: Path, cache: ScoreCache | None, run: RunDatasets, index: int, ids: list[EpisodeId]
 ) -> str:
+    if _is_table(path):
+        return "have no row. Add their weights, or list them under exclude_episodes."
     if cache is not None and cache.is_foreign:
         return (
             "have no record of their length, and this cache cannot be added to. Make a new "
@@ -177,7 +190,7 @@ def _lacks(
     if rest := [id for id in ids if id not in failed]:
         yield f"{name}: {listing(rest)} {_remedy(path, cache, run, index, rest)}"
 
-# %% ../../nbs/sampling/proposals.ipynb #44b4d656
+# %% ../../nbs/sampling/proposals.ipynb #d80e2f6f
 class Proposal:
     """The proposed frames of each dataset of a run."""
 
@@ -190,8 +203,7 @@ class Proposal:
         training: Sequence[Anchors],
     ) -> None:
         self.path, self._run = path, run
-        self._is_table = path.is_file() or path.suffix.lower() == ".parquet"
-        self.rule = rule or ("uniform" if self._is_table else default_remap(path))
+        self.rule = rule or ("uniform" if _is_table(path) else default_remap(path))
         anchors = dict(zip(run.names, training, strict=True))
         data = [[own.fingerprints, own.action_keys, own.stamp] for own in found]
         self.datasets = read_once(
@@ -201,26 +213,19 @@ class Proposal:
     def _read(
         self, anchors: Mapping[str, Anchors], found: Sequence[FoundAnchors]
     ) -> list[ProposedFrames]:
-        usable = _from_table(self.path, anchors, self.rule) if self._is_table else {}
-        if (cache := self._cache()) is not None:
-            for at, (name, own) in enumerate(anchors.items()):
+        usable = _from_table(self.path, anchors, self.rule) if _is_table(self.path) else {}
+        cache, joined = _cache_at(self.path), []
+        for at, (name, own) in enumerate(anchors.items()):
+            if cache is not None:
                 usable[name] = _from_cache(cache, self._run, at, found[at], own, self.rule)
-        return [
-            ProposedFrames.join(self.rule, len(a.ids), usable.get(n, {}))
-            for n, a in anchors.items()
-        ]
-
-    def _cache(self) -> ScoreCache | None:
-        is_cache = not self._is_table and self.path.exists() and any(self.path.iterdir())
-        return ScoreCache(self.path) if is_cache else None
+            joined.append(ProposedFrames.join(self.rule, len(own.ids), usable.get(name, {})))
+        return joined
 
     def lacking(self, episodes: Mapping[int, list[EpisodeId]]) -> RetimeError:
         """The error for episodes, by dataset index, that a run needs and that are not here."""
-        lines, cache = [f"{self.path} lacks episodes that this run needs."], self._cache()
-        no_row = "have no row. Add their weights, or list them under exclude_episodes."
+        lines, cache = [f"{self.path} lacks episodes that this run needs."], _cache_at(self.path)
         for at, ids in episodes.items():
-            of_table = [f"{self._run.names[at]}: {listing(ids)} {no_row}"]
-            lines += of_table if self._is_table else _lacks(self.path, cache, self._run, at, ids)
+            lines += _lacks(self.path, cache, self._run, at, ids)
         return RetimeError("\n".join(lines))
 
 # %% ../../nbs/sampling/proposals.ipynb #47afa1c3

@@ -78,7 +78,7 @@ class LeRobot(Trainer):
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
         return plain(only_embodiment(embodiments, "lerobot"))
 
-# %% ../../nbs/trainers/lerobot.ipynb #8c82759a
+# %% ../../nbs/trainers/lerobot.ipynb #bbb87063
 @dataclass(frozen=True)
 class LeRobotRun:
     """What LeRobot has decided."""
@@ -93,21 +93,16 @@ class LeRobotRun:
     delta_timestamps: Mapping[str, Sequence[float]]
 
 
-def _conflicts(config: RunConfig, run: LeRobotRun, theirs: Mapping[str, Any]) -> Iterator[str]:
-    def rounded(value: Any) -> Any:
-        return (
-            {k: np.round(v, 4).tolist() for k, v in value.items()}
-            if isinstance(value, dict)
-            else value
-        )
+def _rounded(value: Any) -> Any:
+    """Offsets to 0.1 ms, since LeRobot computes them as k / fps and a user types them."""
+    is_windows = isinstance(value, dict)
+    return {k: np.round(v, 4).tolist() for k, v in value.items()} if is_windows else value
 
+
+def _conflicts(config: RunConfig, run: LeRobotRun, theirs: Mapping[str, Any]) -> Iterator[str]:
     for key, value in theirs.items():
-        ours = getattr(config, key)
-        if (
-            key in config.model_fields_set
-            and ours not in (None, {})
-            and rounded(ours) != rounded(value)
-        ):
+        ours = getattr(config, key) if key in config.model_fields_set else None
+        if ours not in (None, {}) and _rounded(ours) != _rounded(value):
             yield f"{key} is {ours!r} in the config and {value!r} in LeRobot"
     for key in ("image_size", "normalize", "pack_path"):
         if getattr(config, key):
@@ -181,7 +176,21 @@ class LeRobotSampler:
             for index in (self._firsts[draws.episode] + draws.frame).tolist():
                 yield self._relative[index] if self._relative else index
 
-# %% ../../nbs/trainers/lerobot.ipynb #cb3538d7
+# %% ../../nbs/trainers/lerobot.ipynb #65fcc4ef
+def _decided(cfg: Any, dataset: Any, every: range, given: Mapping[str, Any]) -> LeRobotRun:
+    """From LeRobot's config, its dataset of `every` episode, and its sampler's arguments."""
+    return LeRobotRun(
+        Path(dataset.root),
+        cfg.batch_size,
+        given["seed"],
+        cfg.steps,
+        cfg.dataset.episodes or every,
+        given["episode_indices_to_use"] or every,
+        given["drop_n_last_frames"],
+        dataset.delta_timestamps or {},
+    )
+
+# %% ../../nbs/trainers/lerobot.ipynb #6b8b791b
 class _Hooks:
     """Stand-ins for three names in LeRobot's training script."""
 
@@ -199,17 +208,7 @@ class _Hooks:
     def sampler(self, starts: Sequence[int], ends: Sequence[int], **given: Any) -> LeRobotSampler:
         from retime_nb.loading.loader import batches_per_epoch, rank_and_world_size
 
-        cfg, every = self.cfg, range(len(starts))
-        run = LeRobotRun(
-            Path(self.dataset.root),
-            cfg.batch_size,
-            given["seed"],
-            cfg.steps,
-            cfg.dataset.episodes or every,
-            given["episode_indices_to_use"] or every,
-            given["drop_n_last_frames"],
-            self.dataset.delta_timestamps or {},
-        )
+        cfg, run = self.cfg, _decided(self.cfg, self.dataset, range(len(starts)), given)
         config, (rank, world_size) = adopt(self._config, run), rank_and_world_size()
         self.plan = DrawPlan(config, world_size)
         batches = batches_per_epoch(self.plan, config.traceable_sampling)
