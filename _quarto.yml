@@ -34,6 +34,7 @@ website:
           - guides/clusters.ipynb
           - guides/droid.ipynb
           - guides/experiment.ipynb
+          - guides/extending.ipynb
       - section: Reference
         contents:
           - guides/commands.ipynb

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
     from retime_nb.scoring.cache import open_cache as open_cache
+    from retime_nb.scoring.job import score as score
     from retime_nb.scoring.pruning import prune as prune
-    from retime_nb.scoring.run import score as score
     from retime_nb.scoring.summary import summarize as summarize
     from retime_nb.stats.computing import compute_stats as compute_stats
     from retime_nb.stats.computing import mixture_stats as mixture_stats
@@ -78,7 +78,7 @@ _MODULES = {
     "prune": "scoring.pruning",
     "register_reader": "formats.opening",
     "rotation_6d_to_euler": "motion.rotations",
-    "score": "scoring.run",
+    "score": "scoring.job",
     "summarize": "scoring.summary",
     "write_report": "review.report",
     "write_stats": "stats.stored",

@@ -27,11 +27,10 @@ from hypothesis import strategies as st
 from test_lerobot import INFO_KEYS, JSON, SURVIVABLE
 
 import retime_nb as rt
-from retime_nb.conversion.encoding import Encoding
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
-from retime_nb.demo.dataset import demo_recording
-from retime_nb.demo.motion import POSE_NAMES
+from retime_nb.conversion.video import Encoding
+from retime_nb.demo.dataset import POSE_NAMES, demo_recording
 
 DRIFT = {"timestamps_start", "timestamps_drift", "idle"}
 TOP = "observation.images.top"

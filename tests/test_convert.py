@@ -33,12 +33,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.conversion.encoding import Encoding
 from retime_nb.conversion.job import ConvertJob, finish
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parts import Part, common_schema
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
 from retime_nb.conversion.staging import ConvertParameters
+from retime_nb.conversion.video import Encoding
 from retime_nb.conversion.writer import Writer
 from retime_nb.data.registry import WRITERS
 from retime_nb.demo.other_formats import example_droid, write_rlds

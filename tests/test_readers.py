@@ -169,10 +169,10 @@ def test_text_encoded_images_and_a_short_column(root):
 
 def test_the_default_stamp_notices_a_changed_episode(root):
     register_reader(NpzReader)
-    before = rt.open_dataset(root).stamps(True)
-    assert rt.open_dataset(root).stamps(True) == before
+    before = rt.open_dataset(root).stamp(True)
+    assert rt.open_dataset(root).stamp(True) == before
     save(root, 2, action=np.zeros((30, 7), np.float32))
-    assert rt.open_dataset(root).stamps(True) != before
+    assert rt.open_dataset(root).stamp(True) != before
 
 
 def test_statistics_follow_a_reader_that_is_corrected_in_a_notebook(root):

@@ -20,7 +20,7 @@ import retime_nb as rt
 from retime_nb.formats import parquet
 from retime_nb.loading.packing import PackJob, PackParameters
 from retime_nb.methods.frameskip import FrameSkip
-from retime_nb.scoring.run import ScoreJob, ScoreParameters
+from retime_nb.scoring.job import ScoreJob, ScoreParameters
 from retime_nb.shards.assignment import shard_of, shards_to_run
 from retime_nb.shards.job import Sharding
 from retime_nb.shards.runner import Lifeline, NotebookRun, job_notebook, run_notebook

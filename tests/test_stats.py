@@ -124,7 +124,9 @@ def test_every_numeric_feature_of_the_real_datasets(real, name, monkeypatch):
 
 def test_rows_that_are_not_kept_in_memory_are_read_again(tmp_path):
     dataset = rt.open_dataset(make_dataset(tmp_path, camera=None))
-    measured = measuring.measure_all(replace(measuring.Plan.of(dataset, "none"), keep_bytes=5000))
+    measured = measuring.measure_all(
+        replace(measuring.StatsPlan.of(dataset, "none"), keep_bytes=5000)
+    )
     assert_summarizes(dataset_stats(measured)["action"], np.vstack([e.actions for e in dataset]))
     write_table(data_file(tmp_path, 1), pa.table(rows_of(1, 9)))
     with pytest.raises(rt.DataError, match="changed while it was read"):
@@ -204,7 +206,7 @@ def outcomes(root, work):
 def test_a_result_with_an_older_fingerprint_holds_until_its_episode_changes(tmp_path):
     root, log = make_dataset(tmp_path / "arm"), tmp_path / "work/shard_00_of_01.jsonl"
     assert outcomes(root, log.parent) == {"written": 3}
-    plan = measuring.Plan.of(rt.open_dataset(root), "sampled")
+    plan = measuring.StatsPlan.of(rt.open_dataset(root), "sampled")
     entries = list(map(json.loads, log.read_text().splitlines()))
     for entry, episode in zip(entries, plan.dataset, strict=True):
         cameras = {CAMERA: episode.footage(CAMERA)}

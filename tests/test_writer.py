@@ -9,9 +9,9 @@ import pytest
 from builders import actions_of, numbered, shown
 
 import retime_nb as rt
-from retime_nb.conversion.encoding import Encoding
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.video import Encoding
 
 LENGTHS = (70, 1, 90, 33)
 

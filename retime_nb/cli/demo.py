@@ -16,7 +16,7 @@ from .scoring import report
 # %% auto #0
 __all__ = ['demo']
 
-# %% ../../nbs/cli/demo.ipynb #3d706589
+# %% ../../nbs/cli/demo.ipynb #d9482c6a
 def demo(
     output_dir: Annotated[
         Path, typer.Option("-o", "--output-dir", help="Where to put it all.")
@@ -26,7 +26,7 @@ def demo(
 ) -> None:
     """Generate a small dataset, score it and write its report."""
     from retime_nb.demo.dataset import write_demo_dataset
-    from retime_nb.scoring.run import score
+    from retime_nb.scoring.job import score
 
     dataset, cache = output_dir / "pick_place", output_dir / "cache"
     if not (dataset / "meta/info.json").exists():

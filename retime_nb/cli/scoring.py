@@ -64,10 +64,10 @@ def _settings(items: list[str] | None) -> dict[str, Any]:
             raise UsageError(f"--setting {key}: {text!r} is not valid YAML. Quote it.") from None
     return settings
 
-# %% ../../nbs/cli/scoring.ipynb #fb250cde
+# %% ../../nbs/cli/scoring.ipynb #4f53c9a9
 def _score(given: dict[str, Any], method: Method, flags: ShardFlags) -> None:
     from retime_nb.scoring.cache import ScoreCache, failure_table
-    from retime_nb.scoring.run import ScoreJob, ScoreParameters
+    from retime_nb.scoring.job import ScoreJob, ScoreParameters
     from retime_nb.scoring.summary import summarize
     from retime_nb.shards.job import Sharding
 

@@ -77,7 +77,7 @@ class Target:
             if record_in(self.root):
                 shutil.rmtree(self.stage, ignore_errors=True)
 
-# %% ../../nbs/conversion/job.ipynb #26115adc
+# %% ../../nbs/conversion/job.ipynb #f1d74a86
 def _settings(stager: Stager) -> tuple[Json, Json]:
     """What shapes a part, and what chooses among parts."""
     asked = stager.asked.model_dump(mode="json", exclude={"target", "num_workers", "skip_bad"})
@@ -91,7 +91,7 @@ def _settings(stager: Stager) -> tuple[Json, Json]:
 def _origin(stager: Stager) -> Json:
     """What a record says of where its dataset came from."""
     settings, choice = _settings(stager)
-    stamp = stager.dataset.stamps(bool(stager.mapper.cameras))
+    stamp = stager.dataset.stamp(bool(stager.mapper.cameras))
     return {"settings": settings | choice, "source_files": stamp}
 
 

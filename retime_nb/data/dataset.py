@@ -20,7 +20,7 @@ from .tables import Table, Tabular
 # %% auto #0
 __all__ = ['Dataset', 'no_action', 'facts', 'overview', 'by_name']
 
-# %% ../../nbs/data/dataset.ipynb #0c41f170
+# %% ../../nbs/data/dataset.ipynb #17348821
 class Dataset(DatasetInfo, Tabular):
     """The chosen episodes of one source. Iterating gives each `Episode` in order."""
 
@@ -40,7 +40,7 @@ class Dataset(DatasetInfo, Tabular):
         other.reader = reader
         return other
 
-    def stamps(self, with_cameras: bool) -> str:
+    def stamp(self, with_cameras: bool) -> str:
         """One stamp for the files of all chosen episodes, with or without their cameras'."""
         cameras = self.cameras if with_cameras else []
         return hash_of([[id, self.reader.stamp(id, cameras)] for id in self.episode_ids])

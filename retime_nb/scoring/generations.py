@@ -101,7 +101,7 @@ def fitted(method: Method, dataset: Dataset) -> Any:
             f"finite numbers, arrays and text, in lists and dicts. {advice}"
         ) from error
 
-# %% ../../nbs/scoring/generations.ipynb #721a7aa6
+# %% ../../nbs/scoring/generations.ipynb #293d01d3
 def settle_fit(
     method: Method, code: tuple[str, ...], dataset: Dataset, stored: Fit | None
 ) -> Fit | None:
@@ -112,7 +112,7 @@ def settle_fit(
         chosen = {"episodes": tuple(map(str, ids)), "exclude_episodes": None}
         dataset = open_with(dataset.options.model_copy(update=chosen))
     reading = dataset.options.model_dump(include={"align", "fps", "state_keys"})
-    stamp = hash_of([code[:1], reading, dataset.cameras, dataset.stamps(method.vision)])
+    stamp = hash_of([code[:1], reading, dataset.cameras, dataset.stamp(method.vision)])
     if stored and stored.stamp == stamp and code != (UNKNOWN,):
         return stored
     fit = Fit(result=fitted(method, dataset), episodes=ids, stamp=stamp)

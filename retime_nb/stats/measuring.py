@@ -24,7 +24,7 @@ from .pixels import Pixels, count_pixels, sampled_frames
 from .summaries import TABLE_ROWS, Floats, Summary, named, table_of
 
 # %% auto #0
-__all__ = ['IMAGE_MODES', 'finite_rows', 'Plan', 'Measured', 'measure', 'Measurements', 'measure_all']
+__all__ = ['IMAGE_MODES', 'finite_rows', 'StatsPlan', 'Measured', 'measure', 'Measurements', 'measure_all']
 
 # %% ../../nbs/stats/measuring.ipynb #dcd6ee0a
 _LARGEST = 1e150  # the square of anything smaller is finite
@@ -42,12 +42,12 @@ def _not_finite(episode: Episode, values: Floats, places: Mapping[str, slice]) -
     value = str(values[at, row]).replace("nan", "NaN")
     return DataError(f"{episode.place}, row {row}: {key!r} is {value}; expected finite numbers.")
 
-# %% ../../nbs/stats/measuring.ipynb #20d30c4a
+# %% ../../nbs/stats/measuring.ipynb #11778330
 IMAGE_MODES = ("sampled", "all", "none")
 
 
 @dataclass(frozen=True)
-class Plan:
+class StatsPlan:
     """What to measure in one dataset."""
 
     dataset: Dataset
@@ -58,7 +58,7 @@ class Plan:
     keep_bytes: int = 192 * 2**20  # rows up to this size are read only once
 
     @classmethod
-    def of(cls, dataset: Dataset, images: str) -> Plan:
+    def of(cls, dataset: Dataset, images: str) -> StatsPlan:
         """Every numeric column, of every episode."""
         if images not in IMAGE_MODES:
             raise UsageError(unknown("choice of images", images, IMAGE_MODES))
@@ -95,7 +95,7 @@ class Plan:
         columns = self.columns
         return {k: named(table[:, at], count, columns[k].shape) for k, at in self.places.items()}
 
-# %% ../../nbs/stats/measuring.ipynb #82fd7231
+# %% ../../nbs/stats/measuring.ipynb #f983f1ab
 @dataclass(frozen=True, eq=False)
 class Measured:
     """One episode's statistics. An episode without rows has a count of 0, and is passed over."""
@@ -106,7 +106,7 @@ class Measured:
     values: Floats | None = None
 
 
-def measure(plan: Plan, episode: Episode) -> Measured:
+def measure(plan: StatsPlan, episode: Episode) -> Measured:
     try:
         values, pixels = plan.matrix(episode), {}
         if not (count := values.shape[1]):
@@ -118,12 +118,12 @@ def measure(plan: Plan, episode: Episode) -> Measured:
         raise DataError(f"{error} Or leave it out with --exclude-episodes {episode.id}.") from error
     return Measured(count, table_of(values), pixels, values)
 
-# %% ../../nbs/stats/measuring.ipynb #d1af17fa
+# %% ../../nbs/stats/measuring.ipynb #b897fdce
 @dataclass
 class Measurements:
     """The statistics of each episode of a plan, in the plan's order."""
 
-    plan: Plan
+    plan: StatsPlan
     pixels: list[dict[str, Pixels]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -157,8 +157,8 @@ class Measurements:
                 yield values
                 tick()
 
-# %% ../../nbs/stats/measuring.ipynb #c4f58932
-def measure_all(plan: Plan, threads: int = 0) -> Measurements:
+# %% ../../nbs/stats/measuring.ipynb #838cc710
+def measure_all(plan: StatsPlan, threads: int = 0) -> Measurements:
     """Measure a plan's episodes in this process. Threads help only where there is video."""
     result, episodes = Measurements(plan), map(plan.dataset.episode, plan.ids)
     with counting(len(plan.ids), "episode") as tick:
