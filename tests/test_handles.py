@@ -1,5 +1,6 @@
 """Files are closed when they are no longer used, without help from the garbage collector."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -143,3 +144,28 @@ def test_videos_that_fail_are_closed_too(tmp_path, damage, most):
     findings = rt.check(root).findings
     assert [len(f.episodes) for f in findings if f.kind == "unreadable"] == [FILES]
     assert open_in(root / "videos") == most
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def test_a_seek_leaves_no_memory_behind(tmp_path):
+    if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+        pytest.skip("only glibc says how much is allocated")
+    libc.mallinfo2.restype = MallocInfo
+    dataset = rt.open_dataset(make_dataset(tmp_path / "arm", (30,)))
+    episode = dataset.episode(0)
+
+    def in_use_after(seeks):
+        for _ in range(seeks):
+            episode.frames(dataset.cameras[0], [0])
+        gc.collect()
+        return libc.mallinfo2().in_use
+
+    before = in_use_after(200)
+    assert in_use_after(1000) - before < 50_000  # a packet for each seek would be 150 kB

@@ -96,13 +96,14 @@ def _open_stream(path: Path) -> tuple[Any, Any]:
         on_failure.pop_all()
     return container, stream
 
-# %% ../../nbs/data/video.ipynb #dcd2690e
+# %% ../../nbs/data/video.ipynb #6f505a94
 class _Track:
     """An open file's video stream. Its pts count `tick`s of seconds, from `origin` on."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.lock, self.pixels = path, threading.Lock(), _Pixels()
         self._container, self.stream = _open_stream(path)
+        self._demuxing = self._container.demux(self.stream)
         name = self.stream.codec_context.name
         self.codec: str = "av1" if name in ("libdav1d", "libaom-av1") else name
         self.tick = float(self.stream.time_base)
@@ -111,14 +112,17 @@ class _Track:
         self.period = 1 / float(rate) / self.tick
 
     def close(self) -> None:
+        self._demuxing.close()
         self._container.close()
 
     def packets_from(self, pts: int) -> Iterator[Any]:
         """Packets in stored order, from a keyframe at or before `pts`."""
         target, step = pts, math.ceil(self.period)
         while True:  # Some containers seek by decoding time, and land a keyframe late.
+            self._demuxing.close()  # PyAV 18 leaks a packet if this is merely dropped
             self._container.seek(target, stream=self.stream)
-            packets = (packet for packet in self._container.demux(self.stream) if packet.size)
+            self._demuxing = self._container.demux(self.stream)
+            packets = (packet for packet in self._demuxing if packet.size)
             head = list(itertools.islice(packets, 1))
             if head and head[0].pts is None:
                 raise unreadable(self.path, "a video", "its frames have no time stamps")
