@@ -49,7 +49,7 @@ def _finish(ax: Axes, length: int, label: str) -> Axes:
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return ax
 
-# %% ../../nbs/review/plots.ipynb #bdbd40b1
+# %% ../../nbs/review/plots.ipynb #d247aa4f
 def strip_rows(record: Record, count: int = 8) -> list[int]:
     rows = []
     for part in np.array_split(np.arange(len(record)), min(count, len(record))):
@@ -66,7 +66,8 @@ def _add_strip(ax: Axes, record: Record, episode: Episode) -> None:
         shot.imshow(frame)
         shot.set(xticks=[], yticks=[], anchor="S")
         shot.set_title(str(row), size=8, pad=2)
-        shot.spines[:].set(color=BLUE, lw=2, visible=row in record.keep_indices)
+        for side in shot.spines.values():
+            side.set(color=BLUE, lw=2, visible=row in record.keep_indices)
 
 
 def thumbnail(frame: Frame, side: int = 192) -> Frame:
