@@ -70,6 +70,8 @@ website:
           - {section: Checks, contents: checks/*.ipynb}
           - {section: Statistics, contents: stats/*.ipynb}
           - {section: Motion, contents: motion/*.ipynb}
+          - {section: Edits, contents: edits/*.ipynb}
+          - {section: Curation, contents: curation/*.ipynb}
           - {section: Methods, contents: methods/*.ipynb}
           - {section: Scoring, contents: scoring/*.ipynb}
           - {section: Sampling, contents: sampling/*.ipynb}

@@ -1,4 +1,4 @@
-"""ReTime: score, prune and sample the frames of robot demonstrations.
+"""ReTime: clean, re-time and sample robot demonstrations.
 
 This facade is the one hand-written module. It loads each name on first use, so that
 `import retime_nb` costs nothing and only what needs torch imports it.
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from retime_nb.checks.checking import check as check
     from retime_nb.conversion.converting import convert as convert
+    from retime_nb.curation.job import curate as curate
     from retime_nb.data.dataset import Dataset as Dataset
     from retime_nb.data.episode import Episode as Episode
     from retime_nb.data.errors import DataError as DataError
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from retime_nb.data.reader import Feature as Feature
     from retime_nb.data.reader import Reader as Reader
     from retime_nb.data.windows import SynchronizationError as SynchronizationError
+    from retime_nb.edits.edit_list import EditList as EditList
     from retime_nb.formats.opening import open_dataset as open_dataset
+    from retime_nb.formats.opening import open_edits as open_edits
     from retime_nb.formats.opening import register_reader as register_reader
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
@@ -49,6 +52,7 @@ _MODULES = {
     "DataError": "data.errors",
     "Dataset": "data.dataset",
     "DrawPlan": "sampling.plan",
+    "EditList": "edits.edit_list",
     "Episode": "data.episode",
     "Feature": "data.reader",
     "Method": "methods.method",
@@ -64,12 +68,14 @@ _MODULES = {
     "check": "checks.checking",
     "compute_stats": "stats.computing",
     "convert": "conversion.converting",
+    "curate": "curation.job",
     "cycle": "loading.loader",
     "euler_to_rotation_6d": "motion.rotations",
     "explore": "review.explorer",
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
+    "open_edits": "formats.opening",
     "pack": "loading.packing",
     "plot_actions": "review.plots",
     "plot_draws": "review.plots",

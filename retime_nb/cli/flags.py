@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['flag', 'DatasetFlags', 'ShardFlags', 'with_flags']
 
-# %% ../../nbs/cli/flags.ipynb #8af5680a
+# %% ../../nbs/cli/flags.ipynb #edbe139e
 def flag(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
@@ -42,6 +42,13 @@ class DatasetFlags:
     split: Annotated[str | None, flag("NAME", "The split to read; train by default.")] = None
     episodes: Annotated[list[str] | None, flag("IDS", f"Only these episodes, {_IDS}")] = None
     exclude_episodes: Annotated[list[str] | None, flag("IDS", "All but these episodes.")] = None
+    edits: Annotated[list[str] | None, flag("FILE", "An edit list; once per dataset, or none.")] = (
+        None
+    )
+    action_type: Annotated[str | None, flag("position|velocity|delta", "Inferred by default.")] = (
+        None
+    )
+    gripper_dims: Annotated[list[str] | None, flag("6,13", "Places or names in the action.")] = None
 
     def options(self, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
         """Each dataset's options, from its path or its config entry, with the flags applied."""
@@ -57,28 +64,32 @@ def _own_ids(items: Sequence[str], name: str, names: Sequence[str]) -> list[str]
         if at == name or at not in names
     ]
 
-# %% ../../nbs/cli/flags.ipynb #e6c5e450
+# %% ../../nbs/cli/flags.ipynb #b6938747
 def _applied(flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
     from retime_nb.data.options import DatasetOptions
     from retime_nb.formats.locating import located
 
-    if flags.name and len(flags.name) != len(datasets):
-        raise UsageError(f"Give --name once for each of the {len(datasets)} datasets, in order.")
+    each = {key: own for key in ("name", "edits") if (own := getattr(flags, key))}
+    for key in [key for key, own in each.items() if len(own) != len(datasets)]:
+        hint = " Say `--edits none` for one that has no list." * (key == "edits")
+        raise UsageError(
+            f"Give --{key} once for each of the {len(datasets)} datasets, in order.{hint}"
+        )
     given = {key: value for key, value in vars(flags).items() if value not in (None, [])}
     merged = []
     for position, dataset in enumerate(datasets):
         base = {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
-        name = {"name": flags.name[position]} if flags.name else {}
-        merged.append(base | given | name)
+        own = {key: typed[position] for key, typed in each.items()}
+        merged.append(base | given | own | ({"edits": None} if own.get("edits") == "none" else {}))
     parsed = [located(DatasetOptions.parse(values)) for values in merged]
     names = [options.dataset_name for options in parsed]
     for dataset, values, options in zip(datasets, merged, parsed, strict=True):
         values |= {"path": options.path, "name": options.name}
         for key in given.keys() & {"episodes", "exclude_episodes"}:
-            own = _own_ids(getattr(options, key), options.dataset_name, names)
+            ids = _own_ids(getattr(options, key), options.dataset_name, names)
             before = None if isinstance(dataset, str) else getattr(dataset, key)
             # Exclusions add to those of a config; a choice replaces its choice.
-            values[key] = [*(before or ()), *own] if key != "episodes" else own or before
+            values[key] = [*(before or ()), *ids] if key != "episodes" else ids or before
     return [DatasetOptions.parse(values) for values in merged]
 
 # %% ../../nbs/cli/flags.ipynb #acef0704

@@ -83,7 +83,7 @@ def _score(given: dict[str, Any], method: Method, flags: ShardFlags) -> None:
             "them out with --exclude-episodes."
         )
 
-# %% ../../nbs/cli/scoring.ipynb #feb5303a
+# %% ../../nbs/cli/scoring.ipynb #1cfdd1f4
 @dataclass(frozen=True)
 class MethodFlags:
     """A method and its settings, as typed. None is a flag that was not given."""
@@ -94,8 +94,6 @@ class MethodFlags:
     gripper_boost: _Boost = None
     min_keep: _MinKeep = None
     max_gap: _MaxGap = None
-    gripper_dims: Annotated[list[str] | None, flag("6,13", "For events and idle; or names.")] = None
-    action_type: Annotated[str | None, flag("position|velocity", "Guessed by default.")] = None
     seed: Annotated[int | None, typer.Option(help="For random (0).")] = None
     no_vision: Annotated[bool | None, typer.Option("--no-vision", help="Open no video.")] = None
     visual_frames: Annotated[int | None, typer.Option(help="Frames seen per episode (16).")] = None
@@ -105,17 +103,21 @@ class MethodFlags:
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N (CUDA if any).")] = None
     batch_size: Annotated[int | None, typer.Option(help="Images per forward pass.")] = None
 
-    def chosen(self) -> Method:
+    def chosen(self, flags: DatasetFlags) -> Method:
         from retime_nb.methods.choosing import choose_method
 
         given = _given(**vars(self))
         name, others = given.pop("method", DEFAULT_METHOD), _settings(given.pop("setting", None))
         given |= {"vision": False} if given.pop("no_vision", False) else {}
+        if name.strip().lower() in METHODS:  # a method may hold the robot's flags as its settings
+            robot = _given(gripper_dims=flags.gripper_dims or None, action_type=flags.action_type)
+            fields = METHODS[name.strip().lower()].model_fields
+            given |= {key: value for key, value in robot.items() if key in fields}
         if twice := given.keys() & others.keys():
             raise UsageError(f"{listing(twice)} is given both by its flag and by --setting.")
         return choose_method(name, given | others)
 
-# %% ../../nbs/cli/scoring.ipynb #db9bdd1a
+# %% ../../nbs/cli/scoring.ipynb #41371266
 @with_flags
 def score(
     output_dir: _Output,
@@ -132,7 +134,7 @@ def score(
 
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets to score, or give --config, but not both.")
-    method = settings.chosen()
+    method = settings.chosen(flags)
     sources = [entry.options() for entry in load_config(config).datasets] if config else datasets
     given = {"output_dir": output_dir, "required_draws": required_draws}
     _score(given | {"datasets": flags.options(sources or [])}, method, sharding)

@@ -16,8 +16,8 @@ import pydantic
 from .errors import UsageError, listing, unknown
 
 # %% auto #0
-__all__ = ['Names', 'AnyCase', 'PathText', 'PathsAreDatasets', 'Options', 'is_remote', 'DatasetOptions', 'differences',
-           'match_ids']
+__all__ = ['Names', 'AnyCase', 'PathText', 'ActionType', 'PathsAreDatasets', 'Options', 'is_remote', 'DatasetOptions',
+           'differences', 'match_ids']
 
 # %% ../../nbs/data/options.ipynb #653f4db1
 _Self = TypeVar("_Self", bound="Options")
@@ -69,7 +69,7 @@ PathText = Annotated[
     pydantic.AfterValidator(lambda v: os.path.abspath(os.path.expanduser(v))),  # noqa: PTH100, PTH111
 ]
 
-# %% ../../nbs/data/options.ipynb #000cb1fc
+# %% ../../nbs/data/options.ipynb #2d4165a1
 def is_remote(path: object) -> bool:
     return isinstance(path, str) and path.lower().startswith(("hf://", "http://", "https://"))
 
@@ -77,6 +77,9 @@ def is_remote(path: object) -> bool:
 _Source = Annotated[
     PathText, pydantic.WrapValidator(lambda v, local: v if is_remote(v) else local(v))
 ]
+
+
+ActionType = Literal["auto", "position", "velocity", "delta"]
 
 
 class DatasetOptions(Options):
@@ -94,6 +97,15 @@ class DatasetOptions(Options):
     episodes: Names = None
     exclude_episodes: Names = None
     state_keys: Names = None
+    edits: PathText | None = None
+    action_type: Annotated[ActionType, AnyCase] = "auto"
+    gripper_dims: Names = None
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_unused(self, dump: Any) -> Any:
+        """Stored files of a dataset that has no use for these keys do without them."""
+        unused = {"edits": None, "action_type": "auto", "gripper_dims": None}
+        return {key: value for key, value in dump(self).items() if unused.get(key, ...) != value}
 
     @property
     def dataset_name(self) -> str:

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from .errors import DataError, UsageError
 
 # %% auto #0
-__all__ = ['SynchronizationError', 'WindowRows', 'row_offsets', 'by_index', 'rounding', 'nearest', 'by_time']
+__all__ = ['SynchronizationError', 'WindowRows', 'row_offsets', 'by_index', 'rounding', 'nearest', 'by_time', 'on_clock']
 
-# %% ../../nbs/data/windows.ipynb #171adcca
+# %% ../../nbs/data/windows.ipynb #bba259e4
 class SynchronizationError(DataError):
     """A window asks for a moment inside its episode at which no row was recorded."""
 
@@ -29,8 +29,9 @@ class WindowRows:
     rows: NDArray[np.intp]
     is_pad: NDArray[np.bool_]
     out_of_sync: NDArray[np.bool_]
+    times: NDArray[np.float64] | None = None  # in a re-timed episode, where `rows` are the nearest
 
-# %% ../../nbs/data/windows.ipynb #f4c105ad
+# %% ../../nbs/data/windows.ipynb #7a02f541
 def row_offsets(deltas: Sequence[float], fps: float) -> NDArray[np.intp]:
     """Offsets in seconds as numbers of rows. Each must be within 0.1 ms of a row."""
     for delta in deltas:
@@ -46,7 +47,14 @@ def row_offsets(deltas: Sequence[float], fps: float) -> NDArray[np.intp]:
     return np.array([round(delta * fps) for delta in deltas], np.intp)
 
 
-def by_index(anchors: NDArray[np.intp], offsets: NDArray[np.intp], length: int) -> WindowRows:
+def by_index(
+    anchors: NDArray[np.intp],
+    offsets: NDArray[np.intp],
+    length: int,
+    clock: NDArray[np.float64] | None = None,
+) -> WindowRows:
+    if clock is not None:
+        return on_clock(clock[anchors, None] + offsets, clock)
     wanted = anchors[:, None] + offsets
     rows = np.minimum(np.maximum(wanted, 0), length - 1)
     return WindowRows(rows, rows != wanted, np.zeros(rows.shape, bool))
@@ -90,3 +98,11 @@ def by_time(
     far = ~(np.abs(times[chosen] - queries) <= tolerance_s + slack)
     outside = (queries < times[0]) | (queries > times[-1])
     return WindowRows(rows[chosen], far & outside, far & ~outside)
+
+# %% ../../nbs/data/windows.ipynb #8e7a41f9
+def on_clock(times: NDArray[np.float64], clock: NDArray[np.float64]) -> WindowRows:
+    """The windows at `times`, given when each row begins and the last ends, all in frames."""
+    is_late = times > clock[-1] - 1e-6
+    inside = np.where(is_late, clock[-2], np.maximum(times, 0))
+    is_pad = is_late | (times < -1e-6)
+    return WindowRows(nearest(clock[:-1], inside), is_pad, np.zeros(times.shape, bool), inside)

@@ -118,7 +118,7 @@ class _Protocol(Options):
         own = type(self).__module__.partition(".")[0]
         return code_fingerprint([type(self), files, self.__pydantic_private__], own)
 
-# %% ../../nbs/methods/method.ipynb #e9599661
+# %% ../../nbs/methods/method.ipynb #15002e16
 class _Hooks(_Protocol):
     remap: ClassVar[str] = "uniform"  # how a training run moves draws to its kept frames
     prunable: ClassVar[tuple[str, ...]] = ("ratio", "min_keep", "max_gap")  # without scoring
@@ -154,7 +154,7 @@ class _Hooks(_Protocol):
     def notices(
         self, records: Iterable[Record], names: Sequence[str], reading: Mapping[str, Any]
     ) -> Iterable[Notice]:
-        """Its doubts about one dataset, given the names of the action's values."""
+        """Its doubts about one dataset, given the names of its action's values, and any `fit`."""
         return ()
 
 # %% ../../nbs/methods/method.ipynb #884a0d78

@@ -24,11 +24,15 @@ if TYPE_CHECKING:
 # %% auto #0
 __all__ = ['SampleContents', 'sample_contents']
 
-# %% ../../nbs/sampling/contents.ipynb #bbc8aecc
+# %% ../../nbs/sampling/contents.ipynb #31b391d0
 def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
-    rows, reader = np.arange(len(episode)), episode.dataset.reader
     if key == "timestamp":
         return episode.timestamps
+    rows, reader = np.arange(len(episode)), episode.dataset.reader
+    if episode.origin and (
+        key in ("frame_index", "episode_index") or key not in reader.keys(episode.id)
+    ):
+        return _bookkeeping(episode.origin.recorded, key)[episode.origin.frames]  # as recorded
     if key == "frame_index":
         return rows
     if key == "episode_index":
@@ -37,7 +41,7 @@ def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
         return episode[key].reshape(len(rows), -1)[:, 0]
     return rows + reader.first_row(episode.id) if key == "index" else np.zeros_like(rows)
 
-# %% ../../nbs/sampling/contents.ipynb #df2f6f10
+# %% ../../nbs/sampling/contents.ipynb #6994f9df
 @dataclass(frozen=True)
 class SampleContents:
     """What one dataset's samples hold."""
@@ -54,11 +58,15 @@ class SampleContents:
         return {key: column.shape for key, column in self.columns.items()}
 
     def read(
-        self, episode: Episode, normalizers: Mapping[str, Callable[[Any], Any]] | None = None
+        self,
+        episode: Episode,
+        normalizers: Mapping[str, Callable[[Any], Any]] | None = None,
+        keys: Sequence[str] = (),
     ) -> dict[str, NDArray[Any]]:
-        """All rows of each column, as samples hold them."""
+        """All rows of each column, or of those of some `keys`, as samples hold them."""
         columns, cast = {}, self.settings.trainer.cast
-        for key, column in self.columns.items():
+        for key in keys or self.columns:
+            column = self.columns[key]
             values = _bookkeeping(episode, key) if key in BOOKKEEPING else column.read(episode)
             if normalizers and key in normalizers:
                 values = normalizers[key](values).reshape(values.shape)
@@ -69,7 +77,10 @@ class SampleContents:
     def windows(self, episode: Episode, anchors: NDArray[np.intp]) -> dict[str, WindowRows]:
         """The rows of each window around some anchors."""
         if self.offsets:
-            return {key: by_index(anchors, own, len(episode)) for key, own in self.offsets.items()}
+            return {
+                key: by_index(anchors, own, len(episode), episode.clock)
+                for key, own in self.offsets.items()
+            }
         align, tolerance_s = self.settings.window_align, self.settings.tolerance_s
         return {
             k: episode.window_rows(anchors, d, align, tolerance_s) for k, d in self.deltas.items()

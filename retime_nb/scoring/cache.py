@@ -258,12 +258,21 @@ def _setting_flags(manifest: Manifest | None) -> Iterator[str]:
         else:
             yield from ("--setting", f"{key}={json.dumps(value)}")
 
-# %% ../../nbs/scoring/cache.ipynb #7c9ccef3
+# %% ../../nbs/scoring/cache.ipynb #34724ff6
 def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> str:
     """The `retime score` that adds these episodes of a dataset to the cache at `path`."""
     manifest, name = read_manifest(path), dataset.dataset_name
     source = manifest.datasets.get(name) if manifest else None
-    reading = {"align", "action_keys", "cameras", "fps"}
+    reading = {
+        "align",
+        "action_keys",
+        "state_keys",
+        "cameras",
+        "fps",
+        "edits",
+        "action_type",
+        "gripper_dims",
+    }
     options = ((source and source.options) or dataset).model_dump(
         include=reading, exclude_defaults=True
     )

@@ -61,13 +61,14 @@ class Totals:
             f"{self.effective:,.0f} ({self.effective / self.frames:.1%})",
         ]
 
-# %% ../../nbs/scoring/summary.ipynb #2a1b5087
+# %% ../../nbs/scoring/summary.ipynb #26f3bf8d
 def _totals(cache: ScoreCache, name: str, ids: Iterable[EpisodeId]) -> Totals:
     totals = Totals()
     records = (totals.add(cache[name, id], cache.method.remap) for id in ids)
     source = cache.manifest.datasets.get(name) if cache.manifest else None
     if source and not cache.is_foreign:
-        totals.notices += cache.method.notices(records, source.action_names, source.reading)
+        reading = source.reading | ({"fit": source.fit.result} if source.fit else {})
+        totals.notices += cache.method.notices(records, source.action_names, reading)
     deque(records, maxlen=0)  # those that the method did not ask for
     return totals
 

@@ -154,10 +154,14 @@ def _require_agreement(root: Path, stats: Stats, cameras: list[str]) -> None:
             "If the stored statistics are the wrong ones, rename that file and run this again."
         )
 
-# %% ../../nbs/stats/stored.ipynb #797a8f67
+# %% ../../nbs/stats/stored.ipynb #a6f32776
 def require_writable(dataset: Dataset) -> None:
     """Refuse a dataset that cannot take statistics. Ask before the long work of measuring."""
     remedy = "Write the statistics to a file with -o."
+    if dataset.options.edits:
+        raise UsageError(
+            f"Statistics of the edited frames do not describe the recordings. {remedy}"
+        )
     if dataset.reader.statistics == "none":
         raise UsageError(f"{dataset.reader.format} has no place for statistics. {remedy}")
     if not os.access(dataset.path / "meta", os.W_OK):

@@ -78,7 +78,7 @@ class LeRobot(Trainer):
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
         return plain(only_embodiment(embodiments, "lerobot"))
 
-# %% ../../nbs/trainers/lerobot.ipynb #bbb87063
+# %% ../../nbs/trainers/lerobot.ipynb #60047ec4
 @dataclass(frozen=True)
 class LeRobotRun:
     """What LeRobot has decided."""
@@ -108,6 +108,8 @@ def _conflicts(config: RunConfig, run: LeRobotRun, theirs: Mapping[str, Any]) ->
         if getattr(config, key):
             yield f"{key} is set, but LeRobot makes the samples"
     entry = config.datasets[0]
+    if entry.edits:
+        yield "edits is set, but LeRobot reads the files; give it a `retime convert --edits` copy"
     if len(config.datasets) > 1 or Path(entry.path).resolve() != run.root.resolve():
         yield f"the config must have one dataset, LeRobot's {run.root}"
     elif entry.episodes is not None:
