@@ -28,11 +28,11 @@ from omegaconf import OmegaConf
 
 import retime_nb as rt
 from retime_nb.data.fingerprints import hash_arrays, old_anchors_fingerprint
+from retime_nb.data.randomness import hashed, permuted
 from retime_nb.sampling import proposals, validity
 from retime_nb.sampling.anchors import Anchors, held_out
 from retime_nb.sampling.config import load_config
 from retime_nb.sampling.plan import restore_state, save_state
-from retime_nb.sampling.randomness import hashed, permuted
 from retime_nb.sampling.remapping import ProposedFrames
 from retime_nb.sampling.stream import interleave
 

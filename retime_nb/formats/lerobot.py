@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
     from retime_nb.formats.lerobot_files import Entries, RowFiles, VideoFiles
 
 # %% auto #0
-__all__ = ['LeRobotReader']
+__all__ = ['split_in', 'LeRobotReader']
 
 # %% ../../nbs/formats/lerobot.ipynb #ea5838e5
 def _discover_episodes(rows: RowFiles, findings: list[Finding]) -> Entries:
@@ -53,17 +53,17 @@ def _discover_episodes(rows: RowFiles, findings: list[Finding]) -> Entries:
         raise DataError(f"{root} has no episode table and no readable rows.{causes}")
     return entries
 
-# %% ../../nbs/formats/lerobot.ipynb #f2ad8f1d
-def _split(root: Path, splits: object, ids: list[int], name: str) -> list[int]:
+# %% ../../nbs/formats/lerobot.ipynb #aca32c56
+def split_in(file: Path, splits: object, ids: list[int], name: str) -> list[int]:
     splits = splits if isinstance(splits, dict) else {}
     # A lone split is everything. Its range is rarely updated when episodes are added.
     if len(splits) < 2 and name in ("train", *splits):
         return ids
     if name not in splits:
-        raise UsageError(f"{root}: {unknown('split', name, splits or ['train'])}")
+        raise UsageError(f"{file}: {unknown('split', name, splits or ['train'])}")
     if not (bounds := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(splits[name]))):
         raise DataError(
-            f"{root / 'meta/info.json'}: the split {name!r} is {splits[name]!r}; "
+            f"{file}: the split {name!r} is {splits[name]!r}; "
             "expected a range of episodes like '0:50'."
         )
     return [id for id in ids if int(bounds[1]) <= id < int(bounds[2])]
@@ -139,7 +139,7 @@ class _Tasks:
         texts = {index: self.at(episode, row) for index, row in row_of.items()}
         return [texts[index] for index in indices]
 
-# %% ../../nbs/formats/lerobot.ipynb #5ae0a082
+# %% ../../nbs/formats/lerobot.ipynb #7bc26daf
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
@@ -175,7 +175,9 @@ class LeRobotReader(Reader):
         _check_count(root, info, len(self.entries), self.findings)
 
     def split(self, name: str) -> Sequence[EpisodeId]:
-        return _split(self.root, self.info.get("splits"), list(self.entries), name)
+        return split_in(
+            self.root / "meta/info.json", self.info.get("splits"), list(self.entries), name
+        )
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._rows.locate(episode)[0].keys
