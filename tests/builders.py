@@ -40,6 +40,23 @@ def shown(frames):
     return (bits @ (1 << np.arange(16))).tolist()
 
 
+def played(root):
+    """The numbers on all frames of all videos, as a plain player shows them."""
+    numbers = []
+    for path in sorted(root.rglob("*.mp4")):
+        with av.open(str(path)) as container:
+            numbers += shown(
+                [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+            )
+    return numbers
+
+
+def recorded_frames(episode):
+    """The frames of its source that a converted episode says it has."""
+    ranges = episode.metadata["source_frames"].split(",")
+    return [frame for own in ranges for frame in range(*map(int, own.split(":")))]
+
+
 def write_video(path, frames, fps=10, codec="h264-b-frames", pts=None, **container_options):
     """`pts` are in milliseconds, for a rate that varies."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ from builders import (
     edit_columns,
     edit_info,
     make_dataset,
+    played,
     set_value,
     shown,
     snapshot,
@@ -35,9 +36,9 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.conversion.job import ConvertJob, finish
 from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.parameters import ConvertParameters
 from retime_nb.conversion.parts import Part, common_schema
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
-from retime_nb.conversion.staging import ConvertParameters
 from retime_nb.conversion.video import Encoding
 from retime_nb.conversion.writer import Writer
 from retime_nb.data.registry import WRITERS
@@ -136,17 +137,6 @@ def test_a_false_rate_is_asked_about(retime, tmp_path):
     episode = rt.open_dataset(tmp_path / "out", align="time").episode(2)
     assert shown(episode[CAMERA]) == list(range(2000, 2025))
     assert np.allclose(episode.footage(CAMERA).index.times, np.arange(25) / 9.4, atol=1e-5)
-
-
-def played(root):
-    """The numbers on all frames of all videos, as a plain player shows them."""
-    numbers = []
-    for path in sorted(root.rglob("*.mp4")):
-        with av.open(str(path)) as container:
-            numbers += shown(
-                [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-            )
-    return numbers
 
 
 @pytest.mark.parametrize("to", FORMATS[:2])

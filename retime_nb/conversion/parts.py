@@ -86,7 +86,7 @@ def write_part(
             for key, stage in cameras.items()
         }
 
-# %% ../../nbs/conversion/parts.ipynb #d3efcbd0
+# %% ../../nbs/conversion/parts.ipynb #fdcca998
 class Part:
     """A staged episode. `facts` is its `part.json`."""
 
@@ -95,6 +95,11 @@ class Part:
 
     def __len__(self) -> int:
         return int(self.facts["length"])
+
+    @property
+    def label(self) -> str:
+        """Its episode, for messages."""
+        return str(self.facts.get("label", self.folder.name))
 
     @property
     def cameras(self) -> dict[str, Facts]:
@@ -117,7 +122,7 @@ class Part:
         rows, texts = zip(*self.facts["tasks"], strict=True)
         return zip(texts, np.diff([*rows, len(self)]).tolist(), strict=True)
 
-# %% ../../nbs/conversion/parts.ipynb #197d17bf
+# %% ../../nbs/conversion/parts.ipynb #69a20d85
 def _outline(part: Part) -> dict[str, str]:
     kinds = {k: (own["dtype"], own["shape"]) for k, own in part.cameras.items()}
     for key, (dtype, shape) in part.facts["columns"].items():
@@ -132,7 +137,7 @@ def common_schema(parts: Iterable[Part]) -> Schema:
         first = first or part
         if found := differences(_outline(first), _outline(part)):
             raise DataError(
-                f"Episode {part.folder.name} differs from episode {first.folder.name}: "
+                f"Episode {part.label} differs from episode {first.label}: "
                 f"{'; '.join(found[:5])}. Leave episodes out with --exclude-episodes, or keys "
                 "with --drop."
             )

@@ -122,15 +122,18 @@ def _ranks(packets: Sequence[Any]) -> list[int]:
 def lead_of(packets: Sequence[Any]) -> int:
     return max(place - rank for place, rank in enumerate(_ranks(packets)))
 
-# %% ../../nbs/conversion/video.ipynb #00066099
-def write_packets(path: Path, episodes: Iterable[Sequence[Any]], fps: float, lead: int) -> None:
-    """Write the packets of episodes end to end. Their streams must be of one `kind_of`."""
+# %% ../../nbs/conversion/video.ipynb #0562f8c4
+def write_packets(
+    path: Path, episodes: Iterable[Sequence[Any]], fps: float, lead: int, like: Any = None
+) -> None:
+    """Write the packets of episodes end to end, under the header of the first or of `like`."""
     tick, done, first = 1 / frame_rate(fps), 0, next(rest := iter(episodes))
+    template = first[0].stream if like is None else like
     with writing_mp4(path) as container:
         if hasattr(container, "add_stream_from_template"):
-            stream = container.add_stream_from_template(first[0].stream, opaque=True)
+            stream = container.add_stream_from_template(template, opaque=True)
         else:  # PyAV before 14
-            stream = container.add_stream(template=first[0].stream)
+            stream = container.add_stream(template=template)
         stream.time_base = tick
         for packets in chain([first], rest):
             for place, (packet, rank) in enumerate(zip(packets, _ranks(packets), strict=True)):

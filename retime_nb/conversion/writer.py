@@ -21,19 +21,22 @@ from ..data.registry import WRITERS
 # %% auto #0
 __all__ = ['Writer', 'record_in']
 
-# %% ../../nbs/conversion/writer.ipynb #3902168a
+# %% ../../nbs/conversion/writer.ipynb #10eac4cb
 @dataclass(frozen=True)
 class Writer(ABC):
-    """One format, as it is written from one source."""
+    """One format, as it is written from the source of `mapper` and any `others`."""
 
     mapper: Mapper
     fps: float | None = None
     video: Mapping[str, Any] = field(default_factory=dict)  # `codec`, `crf` and `gop`, if given
+    others: Sequence[Mapper] = ()  # of the sources that are merged with the first
+    splits: Mapping[str, str] = field(default_factory=dict)  # ranges of episodes, like "0:50"
 
     opening_file: ClassVar[str]
     record_file: ClassVar[str]
     needs_rate: ClassVar[bool] = False  # then `fps` is known, and agrees with the timestamps
     has_video: ClassVar[bool] = False  # otherwise the options of `video` are refused
+    has_splits: ClassVar[bool] = False  # otherwise a validation split is refused
 
     @abstractmethod
     def stage_camera(self, footage: Footage, path: Path) -> Facts:

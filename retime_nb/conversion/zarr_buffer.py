@@ -108,9 +108,10 @@ def _write_groups(root: Path, folders: Sequence[Path]) -> None:
     for group in (data, meta):
         (group / ".zgroup").write_text(json.dumps(ZGROUP))
 
-# %% ../../nbs/conversion/zarr_buffer.ipynb #40934df9
+# %% ../../nbs/conversion/zarr_buffer.ipynb #09f110fe
 class ZarrWriter(Writer):
     opening_file, record_file = ".zgroup", ".zattrs"
+    has_splits = True
 
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         return stage_chunks(footage, path)
@@ -120,7 +121,8 @@ class ZarrWriter(Writer):
         return ZGROUP
 
     def store_record(self, root: Path, record: Mapping[str, Any]) -> None:
-        super().store_record(root, {"fps": self.fps, "retime_conversion": record})
+        splits = {"splits": self.splits} if self.splits else {}
+        super().store_record(root, {"fps": self.fps, **splits, "retime_conversion": record})
 
     @classmethod
     def read_record(cls, root: Path) -> dict[str, Any] | None:
