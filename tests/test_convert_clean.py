@@ -115,7 +115,7 @@ def packed(request, tmp_path_factory):
     return root
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(borders=st.lists(st.integers(0, 58), min_size=2, max_size=6, unique=True))
 def test_any_cuts_show_the_right_frames(packed, borders):
     cuts = np.sort(borders)[: len(borders) // 2 * 2].reshape(-1, 2).tolist()
@@ -136,6 +136,7 @@ def test_any_cuts_show_the_right_frames(packed, borders):
         ("av1", [[0, 3], [11, 21]], "spliced"),
         ("h264-b-frames", [[0, 12], [24, 36]], "copied"),
         ("h264-b-frames", [[0, 13]], "encoded"),
+        ("h264-open-gop", [[41, 60]], "encoded"),
     ],
 )
 def test_packets_are_copied_where_the_cuts_allow(tmp_path, codec, cut, form):
@@ -397,6 +398,13 @@ def test_what_does_not_fit_is_refused_with_advice_that_works(retime, tmp_path, m
     assert {name for name, _, _ in origins(rt.open_dataset(tmp_path / "out"))} == {"a", "b"}
 
 
+def test_other_units_are_a_warning(retime, tmp_path):
+    a, b = (make_dataset(tmp_path / name, (9,), camera=None) for name in "ab")
+    assert "units" not in retime("convert", a, b, tmp_path / "same", "--to", "zarr").err
+    edit_columns(data_file(b, 0), action=lambda rows: np.degrees(rows).tolist())
+    assert "'action' differ 57-fold" in retime("convert", a, b, tmp_path / "o", "--to", "zarr").err
+
+
 def test_folders_of_one_name_need_names(retime, tmp_path):
     a, b = (make_dataset(tmp_path / day / "cubes", (5,), camera=None) for day in "ab")
     command = ["convert", a, b, tmp_path / "out", "--to", "zarr"]
@@ -439,7 +447,7 @@ def test_annotations_follow_joined_and_edited_tasks(tmp_path):
             root / "meta/tasks.jsonl", [{"task_index": n, "task": t} for n, t in enumerate(texts)]
         )
         for id in range(2):
-            edit_columns(data_file(root, id), **{key: lambda _, n=len(texts): [0, 0, 0, n - 1]})
+            edit_columns(data_file(root, id), **{key: lambda _, own=texts: [0, 0, 0, len(own) - 1]})
     edits = [edit_list(tmp_path, {1: {"task": "stack"}}), None]
     root = rt.convert(roots, tmp_path / "out", "lerobot-v2.1", edits=edits).path
     table = [

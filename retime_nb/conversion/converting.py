@@ -96,7 +96,7 @@ def _run(asked: ConvertParameters, sharding: Sharding) -> Conversion:
         warnings.warn(notice, RetimeWarning, stacklevel=3)
     return done
 
-# %% ../../nbs/conversion/converting.ipynb #9b165d2e
+# %% ../../nbs/conversion/converting.ipynb #15e26a56
 _Path = str | os.PathLike[str]
 _Source = Dataset | DatasetOptions | _Path
 
@@ -106,6 +106,8 @@ def _sources(
 ) -> list[Any]:
     sources = list(source) if isinstance(source, list | tuple) else [source]
     lists = list(edits) if isinstance(edits, list | tuple) else [edits]
+    if not all(own is None or isinstance(own, str | os.PathLike) for own in lists):
+        raise UsageError("edits takes the paths of edit lists. Store a list with its `save` first.")
     if edits is not None and len(lists) != len(sources):
         raise UsageError(
             f"edits needs an entry for each of the {len(sources)} sources, in order. Use None "

@@ -64,14 +64,14 @@ def _copy_modality(mapper: Mapper, root: Path) -> None:
             message = "modality.json is left out, since the mapping changes keys that it names."
             warnings.warn(message, RetimeWarning, stacklevel=2)
 
-# %% ../../nbs/conversion/lerobot_writer.ipynb #112f5207
+# %% ../../nbs/conversion/lerobot_writer.ipynb #19b16189
 def _video_notices(writer: LeRobotWriter, forms: Mapping[str, int]) -> Iterator[str]:
     if forms.get("images") and writer.video.get("codec") != "images":
         yield "Cameras with an odd side, or one under 64 pixels, are stored as images, not video."
     if keys := [key for key, codec in writer.codecs.items() if codec == "mpeg4"]:
         yield (
-            f"The videos of {listing(keys)} are MPEG-4. LeRobot trains on those, but cannot delete "
-            "episodes from them or split them. For that, convert to a new folder with --codec av1."
+            f"The videos of {listing(keys)} are MPEG-4. LeRobot cannot delete episodes from "
+            "such a dataset, or split it. For that, convert to a new folder with --codec av1."
         )
 
 

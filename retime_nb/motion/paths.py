@@ -129,7 +129,7 @@ def gripping(motion: Motion, margin: int = 0) -> NDArray[np.bool_]:
                 mask[max(frame - margin - 1, 0) : frame + margin + 1] = True
     return mask
 
-# %% ../../nbs/motion/paths.ipynb #6f267561
+# %% ../../nbs/motion/paths.ipynb #8e757fc0
 def state_steps(motion: Motion) -> Floats:
     """The length of each step of the state's positions: (frames - 1, 2), in scales and units."""
     values, first = motion.profile.values, len(motion.profile.action)
@@ -151,5 +151,5 @@ OTHER_UNITS = 15  # degrees are 57 times radians, and centimetres 100 times metr
 
 def unit_factors(sizes: Floats, usual: Sequence[float] | Floats) -> Floats:
     """How many times the usual size each side's numbers are; 1 unless that is far off."""
-    factors = np.divide(sizes, usual, out=np.ones_like(sizes), where=sizes * usual > 0)
+    factors = np.divide(sizes, usual, out=np.ones(np.shape(sizes)), where=sizes * usual > 0)
     return np.where((factors > OTHER_UNITS) | (factors < 1 / OTHER_UNITS), factors, 1)

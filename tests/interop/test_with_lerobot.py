@@ -4,12 +4,22 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from builders import PACKED_DATA, edit_columns, writable_copy
+from builders import (
+    CAMERA,
+    PACKED_DATA,
+    edit_columns,
+    make_dataset,
+    played,
+    recorded_frames,
+    shown,
+    writable_copy,
+)
 from safetensors.torch import load_file
 
 import retime_nb as rt
@@ -125,3 +135,85 @@ def test_lerobot_reads_the_statistics_that_we_write(cr5_on_the_grid):
     assert theirs[700]["episode_index"] == 3 and theirs.meta.stats.keys() == stats.keys()
     for key, summary in stats.items():
         assert all(np.array_equal(theirs.meta.stats[key][name], summary[name]) for name in summary)
+
+
+@pytest.fixture(scope="module")
+def merged(real, tmp_path_factory):
+    """Real AV1 recordings, cut on and off their keyframes, and merged."""
+    folder = tmp_path_factory.mktemp("merged")
+    curated = rt.curate(real / "cr5_v21")
+    curated.save(folder / "curated.yaml")
+    cuts = {1: {"cut": [[0, 31], [60, 91], [120, 150]], "task": "wave"}, 4: {"cut": [[0, 45]]}}
+    (folder / "typed.json").write_text(json.dumps({"episodes": cuts}))
+    sources = [
+        rt.open_dataset(real / "cr5_v21", edits=folder / "curated.yaml", episodes=[0, 2, 3]),
+        rt.open_dataset(real / "cr5_v30", edits=folder / "typed.json", episodes=[1, 4]),
+    ]
+    with pytest.warns(rt.RetimeWarning, match="ignores splits"):
+        done = rt.convert(sources, folder / "clean", "lerobot-v3", validation_fraction=0.2)
+    assert done.cameras["spliced"] >= 3 and "encoded" not in done.cameras
+    return done.path
+
+
+def assert_shows_recorded_frames(root, recordings, backend):
+    """Every row, in a shuffled order, against the frame that the copy's record names."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    theirs = LeRobotDataset("local/clean", root=root, video_backend=backend)
+    ours = [e for split in ("train", "val") for e in rt.open_dataset(root, split=split)]
+    first = exact = 0
+    for episode in ours:
+        about, frames = episode.metadata, recorded_frames(episode)
+        recorded = rt.open_dataset(recordings / about["source_dataset"]).episode(
+            about["source_episode"]
+        )
+        pictures, actions = recorded.frames(CAMERA, frames), recorded.actions[frames]
+        for row in np.random.default_rng(0).permutation(len(frames)).tolist():
+            item = theirs[first + row]
+            assert (item["episode_index"], item["frame_index"]) == (episode.id, row)
+            assert np.array_equal(item["action"], actions[row]) and item["task"] == episode.task
+            error = np.abs(item[CAMERA].numpy().transpose(1, 2, 0) * 255 - pictures[row]).mean()
+            is_patch = row == 0 or frames[row] != frames[row - 1] + 1
+            assert error < (2 if is_patch else 0.01), (episode.id, row, error)
+            exact += error < 0.01
+        first += len(frames)
+    assert len(theirs) == first > exact
+
+
+@pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
+def test_lerobot_reads_a_trimmed_and_merged_copy(real, merged, backend):
+    assert_shows_recorded_frames(merged, real, backend)
+
+
+@pytest.mark.parametrize(
+    "codec", ["av1", "av1-long-gop", "h264-b-frames", "h264-open-gop", "mpeg4"]
+)
+@pytest.mark.filterwarnings("ignore:The videos of")
+def test_lerobot_sees_the_kept_frames_and_edits_all_but_mpeg4(tmp_path, codec):
+    from lerobot.datasets.dataset_tools import delete_episodes
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    source, edits = make_dataset(tmp_path / "in", (100, 100), codec=codec), tmp_path / "e.yaml"
+    edits.write_text("episodes: {0: {cut: [[0, 33], [49, 72]]}, 1: {cut: [[25, 36]]}}")
+    root = rt.convert(source, tmp_path / "out", "lerobot-v3", edits=edits).path
+    kept = np.r_[33:49, 72:100, 1000:1025, 1036:1100]
+    for backend in ("torchcodec", "pyav"):
+        theirs = LeRobotDataset("local/clean", root=root, video_backend=backend)
+        for rows in (np.arange(len(kept)), np.random.default_rng(0).permutation(len(kept))):
+            frames = [theirs[int(row)][CAMERA].numpy().transpose(1, 2, 0) * 255 for row in rows]
+            assert shown(frames) == kept[rows].tolist()
+    with pytest.raises(ValueError, match="mpeg4") if codec == "mpeg4" else nullcontext():
+        delete_episodes(theirs, [0], tmp_path / "fewer")
+        first = len(rt.open_dataset(root).episode(0))
+        assert played(tmp_path / "fewer") == kept[first:].tolist()
+
+
+def test_lerobot_trains_on_a_trimmed_and_merged_copy(merged, tmp_path):
+    episodes = rt.open_dataset(merged, split="train").episode_ids
+    flags = [flag for flag in DIFFUSION if not flag.startswith(("--dataset.e", "--steps"))]
+    flags += [f"--dataset.root={merged}", f"--dataset.episodes={episodes}", "--steps=2"]
+    command = [sys.executable, "-m", "lerobot.scripts.lerobot_train", *flags, "--output_dir=out"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    weights = load_file(tmp_path / "out/checkpoints/000002/pretrained_model/model.safetensors")
+    assert all(tensor.isfinite().all() for tensor in weights.values())
