@@ -262,6 +262,16 @@ def test_relabelling_against_sound_timestamps_is_a_warning(retime, tmp_path):
         assert len(rt.open_dataset(tmp_path / str(fps)).episode(0)) == 20
 
 
+def test_deltas_that_outgrow_their_limit_are_a_warning(tmp_path):
+    action = np.clip(2 * np.sin(np.arange(200)[:, None] / [7, 11]), -1, 1)
+    root = write_lerobot_v3(tmp_path / "in", [Recording("push", {"action": action})], Layout(20))
+    with pytest.warns(rt.RetimeWarning, match="end at ±1"):
+        done = rt.convert(
+            rt.open_dataset(root, action_type="delta"), tmp_path / "out", "zarr", resample=10
+        )
+    assert np.allclose(rt.open_dataset(done.path).episode(0).actions, action[::2] + action[1::2])
+
+
 def test_a_false_rate_is_not_resampled(tmp_path):
     root = make_dataset(tmp_path / "in", camera=None, timestamps=lambda rows: np.arange(rows) / 8)
     with pytest.raises(rt.UsageError, match="--fps 8"):

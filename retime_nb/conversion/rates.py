@@ -74,7 +74,7 @@ def on_new_clock(dataset: Dataset, resample: float | None) -> Dataset:
         )
     return evenly_spaced(dataset, resample)
 
-# %% ../../nbs/conversion/rates.ipynb #86c3f049
+# %% ../../nbs/conversion/rates.ipynb #ab9888c3
 def _taken_nearest(mapper: Mapper, reader: EditedReader) -> list[str]:
     joined = [term.key for terms in mapper.joined.values() for term in terms]
     used = {reader.slices[k].key if k in reader.slices else k for k in (*mapper.kept, *joined)}
@@ -91,10 +91,16 @@ def _taken_nearest(mapper: Mapper, reader: EditedReader) -> list[str]:
 
 
 def retiming(mapper: Mapper) -> Iterator[str]:
-    """A warning, if a re-timed copy has floats that are neither action nor state."""
+    """Warnings about what a re-timed copy's values have come to mean."""
     reader = mapper.dataset.reader
     if not (isinstance(reader, EditedReader) and reader.is_retimed):
         return
+    limits = [v.limit for v in reader.known_robot().action if v.kind == "delta" and v.limit]
+    if limits and reader.step != 1:
+        yield (
+            f"The deltas of {mapper.dataset.name} end at ±{max(limits):g}, and their sums at the "
+            "lower rate can pass that. They are not clipped, so the controller has to take them."
+        )
     if keys := _taken_nearest(mapper, reader):
         yield (
             f"{mapper.dataset.name} is re-timed. What is neither action nor state is not "
