@@ -48,7 +48,7 @@ TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
             {"missing_camera", "standard_column", "timestamps_start", "constant", "count", "split"},
         ),
         ("franka_tables_v21", 1, {"missing_camera", "no_action", "pickles", "count"}),
-        ("rebot_v30", 0, {"gripper_units", "task_column"}),
+        ("rebot_v30", 0, {"gripper_units", "task_column", "idle"}),
         (
             "so101_broken_v30",
             1,

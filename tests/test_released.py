@@ -118,8 +118,23 @@ def test_a_cache_is_reported_on(name, retime):
     assert "arm" in page and "data:image/" in page
 
 
+# The release's pause detector was wrong on real robots, so these two have other scores now.
+CORRECTED = ("idle", "events")
+UNCHANGED = [name for name in jobs.SCORINGS if name not in CORRECTED]
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+def test_a_cache_of_a_corrected_method_is_scored_again_whole(name):
+    before = contents(folder := f"caches/{name}", "shard_*.jsonl")
+    part = rt.open_dataset("data/arm", episodes=[0, 1])
+    assert len(rt.score(part, folder, **jobs.SCORINGS[name][1])) == 2  # and none of the old records
+    again = jobs.cache_values(jobs.score(name, folder))
+    assert again == jobs.cache_values(jobs.score(name, "new"))
+    assert again["counts"] == EXPECTED["caches"][name]["counts"] and appended(folder, before)
+
+
 @also_touched
-@pytest.mark.parametrize("name", jobs.SCORINGS)
+@pytest.mark.parametrize("name", UNCHANGED)
 def test_scoring_again_adds_nothing(name, stored):
     before = contents(folder := f"caches/{name}", "shard_*.jsonl")
     assert_same(jobs.cache_values(jobs.score(name, folder)), EXPECTED["caches"][name])
@@ -135,7 +150,7 @@ def test_a_cache_follows_its_dataset_to_another_place():
     assert contents("moved", "shard_*.jsonl") == before
 
 
-@pytest.mark.parametrize("name", jobs.SCORINGS)
+@pytest.mark.parametrize("name", UNCHANGED)
 def test_a_changed_episode_is_scored_again(name):
     before = contents(folder := f"caches/{name}", "shard_*.jsonl")
     change_video(0)
@@ -145,7 +160,7 @@ def test_a_changed_episode_is_scored_again(name):
     assert scored_since(folder, before) == [("arm", 0)] * sees_video + [("arm", 1)]
 
 
-@pytest.mark.parametrize("name", jobs.SCORINGS)
+@pytest.mark.parametrize("name", UNCHANGED)
 def test_a_new_cache_has_the_releases_scores(name):
     tolerance = 2e-3 if name == "vision" else 1e-5
     assert_same(jobs.cache_values(jobs.score(name, "new")), EXPECTED["caches"][name], tolerance)

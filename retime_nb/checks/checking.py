@@ -133,7 +133,7 @@ def _check_camera(
     pixels[camera] = Pixels.of(frames[:, ::4, ::4])
     yield from check_frames(footage, frames, moving)
 
-# %% ../../nbs/checks/checking.ipynb #4805ad17
+# %% ../../nbs/checks/checking.ipynb #e1bbeab2
 class _Behaviours:
     """Checks each sound episode's motion and cameras."""
 
@@ -150,8 +150,9 @@ class _Behaviours:
             motion = Motion(self.robot, self.robot.read(episode))
             findings += _check_pauses(episode, still := at_rest(motion), self.robot.fps)
             moving, still_share = travelling(motion), float(still.mean())
-            commanded = sum(own[0] < len(self.robot.action) for own in motion.grippers)
-            travel = np.ptp(motion.path[:, len(motion.arm) :][:, :commanded], axis=0)
+            travel = np.ptp(
+                motion.path[:, len(motion.arm) :][:, : motion.commanded_grippers], axis=0
+            )
         for camera in self.dataset.cameras:
             own = _check_camera(episode, camera, moving, pixels)
             findings += _guarded(own, f"episode {id}, {camera}", camera, id)

@@ -16,22 +16,27 @@ from ..motion.paths import Motion, gripping, true_ranges
 from ..motion.pauses import Mask, active_span, pauses_of, travelling
 
 # %% auto #0
-__all__ = ['GRIP_MARGIN_S', 'GRASP_S', 'LEAD_IN_KEEPS_S', 'TAIL_KEEPS_S', 'PAUSE_KEEPS_S', 'SHORTEST_CUT_S', 'grasping', 'Rests',
-           'rests_of', 'frames_in', 'rows_in_doubt', 'cuts_of']
+__all__ = ['GRIP_MARGIN_S', 'GRASP_S', 'LEAD_IN_KEEPS_S', 'TAIL_KEEPS_S', 'PAUSE_KEEPS_S', 'SHORTEST_CUT_S', 'grasp_pauses',
+           'grasping', 'Rests', 'rests_of', 'frames_in', 'rows_in_doubt', 'cuts_of']
 
-# %% ../../nbs/curation/cuts.ipynb #06a5d8b1
+# %% ../../nbs/curation/cuts.ipynb #499ab311
 GRIP_MARGIN_S = 0.3  # kept before the first move, even at the lead-in's expense
 GRASP_S = 1.0
 
 
+def grasp_pauses(motion: Motion) -> Mask:
+    """The slow stretches in which a gripper that is not measured may be closing or opening."""
+    profile, mask = motion.profile, np.zeros(len(motion), bool)
+    if not any(value.grips and not value.switch for value in profile.state):
+        near = gripping(motion, profile.frames(GRASP_S))
+        for start, stop in true_ranges(~travelling(motion)):
+            mask[start:stop] = near[start:stop].any()
+    return mask
+
+
 def grasping(motion: Motion) -> Mask:
     """The frames that belong to a gripper's move."""
-    profile = motion.profile
-    kept = gripping(motion, profile.frames(GRASP_S))
-    if not any(value.grips and not value.switch for value in profile.state):
-        for start, stop in true_ranges(~travelling(motion)):
-            kept[start:stop] = kept[start:stop].any()
-    return kept
+    return gripping(motion, motion.profile.frames(GRASP_S)) | grasp_pauses(motion)
 
 # %% ../../nbs/curation/cuts.ipynb #ffd62a28
 LEAD_IN_KEEPS_S, TAIL_KEEPS_S, PAUSE_KEEPS_S = 0.1, 0.5, 0.1

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ..data.footage import Footage
 
 # %% auto #0
-__all__ = ['Picture', 'SIZE', 'LOOK_EVERY_S', 'CHANGE', 'CHANGED_PIXELS', 'rows_to_look_at', 'small_pictures', 'differ',
-           'still_parts']
+__all__ = ['Picture', 'SIZE', 'LOOK_EVERY_S', 'CHANGE', 'CHANGED_PIXELS', 'TILE', 'LIGHT', 'rows_to_look_at', 'small_pictures',
+           'differ', 'still_parts']
 
 # %% ../../nbs/curation/pictures.ipynb #357283a9
 Picture = NDArray[np.uint8]
@@ -34,8 +34,9 @@ def small_pictures(footage: Footage, rows: Iterable[int]) -> dict[int, Picture]:
     pictures = list(footage.decode(numbers.tolist(), SIZE))
     return {row: pictures[at] for row, at in zip(wanted.tolist(), order, strict=True)}
 
-# %% ../../nbs/curation/pictures.ipynb #7283aac1
-CHANGE, CHANGED_PIXELS = 20, 2
+# %% ../../nbs/curation/pictures.ipynb #914c4317
+CHANGE, CHANGED_PIXELS = 24, 2
+TILE, LIGHT = 10, 30  # pixels, and levels
 
 
 def _around(picture: NDArray[np.int16], pick: np.ufunc) -> NDArray[np.int16]:
@@ -46,7 +47,9 @@ def _around(picture: NDArray[np.int16], pick: np.ufunc) -> NDArray[np.int16]:
 
 def differ(one: Picture, other: Picture, slack: bool = False) -> bool:
     a, b = one.astype(np.int16), other.astype(np.int16)
-    b -= np.median((b - a)[::4, ::4], axis=(0, 1)).astype(np.int16)
+    tiles = (b - a).reshape(SIZE[0] // TILE, TILE, SIZE[1] // TILE, TILE, 3)[:, ::3, :, ::3]
+    light = np.median(tiles, axis=(1, 3)).clip(-LIGHT, LIGHT).astype(np.int16)
+    b -= light.repeat(TILE, axis=0).repeat(TILE, axis=1)
     beyond = np.abs(b - a)
     if slack and beyond.max() > CHANGE:
         pairs = (a, b), (b, a)

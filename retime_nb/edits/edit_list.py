@@ -78,7 +78,7 @@ def keep_persons_edits(new: EditList, old: EditList) -> None:
         else:
             new.put(edit)
 
-# %% ../../nbs/edits/edit_list.ipynb #235fc983
+# %% ../../nbs/edits/edit_list.ipynb #66d8120b
 FORMAT_VERSION = 1
 SLOW_IN_YAML = 5000  # episodes, which take about two seconds to open
 
@@ -147,7 +147,8 @@ class EditList(Tabular, Mapping[EpisodeId, Edit]):
     def flagged(self) -> list[Edit]:
         """The edits of the episodes that are dropped by the tool or flagged, worst first."""
         own = [edit for edit in self.values() if edit.flags]
-        return sorted(own, key=lambda edit: -sum(getattr(f, "weight", 1) for f in edit.flags))
+        weights = {edit.id: sorted(-getattr(f, "weight", 1) for f in edit.flags) for edit in own}
+        return sorted(own, key=lambda edit: [*weights[edit.id], 0])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""

@@ -35,15 +35,14 @@ def _turns(path: Floats) -> NDArray[np.bool_]:
     bends = np.abs(path[:-6] - 2 * path[3:-3] + path[6:]).max(axis=1)
     return np.asarray(bends > np.quantile(bends, 1 - TURNING) + 1e-4)  # a straight line has none
 
-# %% ../../nbs/methods/events.ipynb #e9541440
+# %% ../../nbs/methods/events.ipynb #caa2a631
 RESTART, TURN, STOPPING = 8, 3, 1 / 8
 
 
 def event_scores(motion: Motion) -> tuple[Floats, NDArray[np.int64]]:
     """Each frame's density in [0, 1], and the frames that must stay: both ends and the events."""
     moving, events, density = ~at_rest(motion), events_of(motion), np.zeros(len(motion))
-    commands = sum(place < len(motion.profile.action) for place in motion.arm)
-    density[moving] = np.where(_turns(motion.path[moving, :commands]), TURN, 1)
+    density[moving] = np.where(_turns(motion.commands[moving]), TURN, 1)
     pauses, starts = true_ranges(~moving), set(events[:, 0].tolist())
     for start, stop in pauses.tolist():
         if starts.isdisjoint(range(stop, stop + 4)):

@@ -28,10 +28,13 @@ from .profile import SWAY_S, Floats, Profile, Value, read_values
 from .roles import Evidence, label_values
 
 # %% auto #0
-__all__ = ['REST_S', 'REST_SHARE', 'PEER_FLOOR', 'SWAY_FLOOR', 'CALMEST', 'CALMER', 'FASTEST_SWAY', 'WIDEST_SWAY', 'ASSUMED_FPS',
-           'WIDEST_STATE', 'MOST_EPISODES', 'MOST_NUMBERS', 'profile_of', 'fit_profile']
+__all__ = ['FINEST', 'REST_S', 'REST_SHARE', 'PEER_FLOOR', 'SWAY_FLOOR', 'CALMEST', 'CALMER', 'FASTEST_SWAY', 'WIDEST_SWAY',
+           'ASSUMED_FPS', 'WIDEST_STATE', 'MOST_EPISODES', 'MOST_NUMBERS', 'profile_of', 'fit_profile']
 
-# %% ../../nbs/motion/fitting.ipynb #2e94c9c2
+# %% ../../nbs/motion/fitting.ipynb #baf9b908
+FINEST = 200  # an encoder has more counts than this in a full move
+
+
 def _deviations(episodes: Sequence[Floats]) -> Floats:
     bends = np.vstack([np.square(np.diff(own, 2, axis=0)) for own in episodes])
     if len(bends) < 8:
@@ -53,8 +56,10 @@ def _measure_noise(seen: Evidence) -> None:
                 seen.label([at], limit=float(saturates and not value.rest))
                 noise = min(noise, 0.1 * max(brisk[own].max(), sizes[:, at].max() / 2))
             else:
-                count = counts[at] if counts[at] < spans[own].max() / 200 else 0
-                noise = min(max(6 * deviations[at], 2 * count), spans[at])
+                flickers = spans[at] < 3.5 * counts[at] and not value.grips
+                is_count = counts[at] < (spans[own].max() if flickers else spans[at]) / FINEST
+                count = counts[at] if is_count else 0
+                noise = max(min(6 * deviations[at], spans[at]), 2 * count)
             seen.label([at], noise=0.0 if value.switch else float(noise))
 
 # %% ../../nbs/motion/fitting.ipynb #427dd6ab

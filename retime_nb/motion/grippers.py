@@ -65,7 +65,7 @@ def chosen_grippers(names: Sequence[str], wanted: Sequence[str] | None) -> list[
             raise UsageError(f"--gripper-dims: {unknown('action value', word, names)}")
     return sorted(found)
 
-# %% ../../nbs/motion/grippers.ipynb #1f6aa5e2
+# %% ../../nbs/motion/grippers.ipynb #75178224
 ARM_WIDTHS = range(4, 11)  # from x, y, z and a gripper, to a 6D pose and a gripper
 BURST_TIME, BURST_TRAVEL = 0.2, 0.8  # in this share of the time it makes this share of its travel
 
@@ -78,9 +78,10 @@ def _acts_like_one(episodes: Sequence[Floats], stride: int) -> NDArray[np.bool_]
     bursts = moves[: int(np.ceil(BURST_TIME * len(moves)))].sum(axis=0) / np.where(total, total, 1)
     # With long pauses, everything comes in bursts. The rest of a gripper's travel is still less.
     usual = np.median(1 - bursts[total > 0]) if total.any() else 0
-    is_switch = ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
-    is_bursty = (bursts > BURST_TRAVEL) & (1 - bursts < usual / 2)
-    return np.asarray((np.ptp(rows, axis=0) > 0) & (is_switch | is_bursty))
+    to_an_end = np.minimum(rows - rows.min(axis=0), rows.max(axis=0) - rows)
+    at_ends = (to_an_end <= np.ptp(rows, axis=0) / 20).mean(axis=0)
+    is_bursty = (bursts > BURST_TRAVEL) & ((1 - bursts < usual / 2) | (at_ends > 1 - BURST_TIME))
+    return np.asarray((np.ptp(rows, axis=0) > 0) & ((at_ends == 1) | is_bursty))
 
 
 def guessed_grippers(episodes: Sequence[Floats], stride: int) -> list[int]:

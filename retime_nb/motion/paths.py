@@ -64,7 +64,7 @@ def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The runs of True in a mask, as rows of start and stop."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
-# %% ../../nbs/motion/paths.ipynb #d77e91ca
+# %% ../../nbs/motion/paths.ipynb #b07605ee
 SPEED_WINDOW_S = 0.2
 
 
@@ -77,7 +77,8 @@ class Motion:
         path = travelled(matrix, values) / scales
         noise = np.array([0 if value.is_rate else value.noise for value in values]) / np.abs(scales)
         self.arm = [place for place, value in enumerate(values) if value.part == "arm"]
-        self.grippers = groups(values)
+        self.grippers = groups(values)  # the action's come first
+        self.commanded_grippers = len(groups(profile.action))
         openings = [path[:, own].mean(axis=1) for own in self.grippers]
         self.path: Floats = np.column_stack([path[:, self.arm], *openings])
         self.noise = np.array([*noise[self.arm], *(noise[own].mean() for own in self.grippers)])
@@ -89,9 +90,15 @@ class Motion:
         """The largest of each row's distances, of shape (rows, the path's first values)."""
         return np.asarray((distances - self.noise[: distances.shape[1]]).max(axis=1, initial=0))
 
+    @property
+    def commands(self) -> Floats:
+        """The part of `path` that is the arm's command."""
+        return self.path[:, : sum(place < len(self.profile.action) for place in self.arm)]
+
     def reach(self, start: int, stop: int) -> float:
         """How far the robot ranges in the frames from `start` up to `stop`, in scales."""
-        return float(self.beyond_noise(np.ptp(self.path[start:stop], axis=0)[None])[0])
+        wider = self.noise / 2  # over many frames, noise strays further
+        return float(self.beyond_noise(np.ptp(self.path[start:stop], axis=0)[None] - wider)[0])
 
     @cached_property
     def speeds(self) -> Floats:
@@ -107,19 +114,19 @@ class Motion:
         places = range(len(self.arm), self.path.shape[1])
         return [gripper_events(self.path[:, place], self.noise[place]) for place in places]
 
-# %% ../../nbs/motion/paths.ipynb #bb04bb1e
+# %% ../../nbs/motion/paths.ipynb #26e4fbdc
 def events_of(motion: Motion) -> NDArray[np.int64]:
     """The commanded openings and closings, or else the measured ones, in the order of time."""
-    pairs = zip(motion.grippers, motion.moves, strict=True)
-    commanded = [moves for own, moves in pairs if own[0] < len(motion.profile.action)]
+    commanded = motion.moves[: motion.commanded_grippers]
     events = np.concatenate([np.zeros((0, 3), np.int64), *(commanded or motion.moves)])
     return events[np.argsort(events[:, 1], kind="stable")]
 
 
-def gripping(motion: Motion, margin: int = 0) -> NDArray[np.bool_]:
-    """Which frames are within `margin` frames of a gripper's move."""
+def gripping(motion: Motion, margin: int = 0, commanded: bool = False) -> NDArray[np.bool_]:
+    """Which frames are within `margin` frames of a gripper's move, or only of an event's."""
     mask = np.zeros(len(motion), bool)
-    for place, moves in enumerate(motion.moves, len(motion.arm)):
+    count = motion.commanded_grippers if commanded else 0
+    for place, moves in enumerate(motion.moves[: count or None], len(motion.arm)):
         for first, _, last in moves.tolist():
             way = motion.path[first - 1 : last + 1, place]
             # A gripper may stop halfway for a long time. It moves where it passes a new fiftieth.
@@ -129,7 +136,7 @@ def gripping(motion: Motion, margin: int = 0) -> NDArray[np.bool_]:
                 mask[max(frame - margin - 1, 0) : frame + margin + 1] = True
     return mask
 
-# %% ../../nbs/motion/paths.ipynb #8e757fc0
+# %% ../../nbs/motion/paths.ipynb #3c4fa493
 def state_steps(motion: Motion) -> Floats:
     """The length of each step of the state's positions: (frames - 1, 2), in scales and units."""
     values, first = motion.profile.values, len(motion.profile.action)
@@ -143,7 +150,7 @@ def sizes_of(matrix: Floats, action_width: int) -> Floats:
     """The root mean square of the action's values and of the state's, for a median value."""
     rms = np.sqrt(np.square(matrix).mean(axis=0))
     sides = (own[own > 0] for own in np.split(rms, [action_width]))
-    return np.array([np.sort(own)[len(own) * 2 // 3] if own.size else 0 for own in sides])
+    return np.array([np.sort(own)[len(own) * 2 // 3] if own.size else 0.0 for own in sides])
 
 
 OTHER_UNITS = 15  # degrees are 57 times radians, and centimetres 100 times metres
@@ -151,5 +158,5 @@ OTHER_UNITS = 15  # degrees are 57 times radians, and centimetres 100 times metr
 
 def unit_factors(sizes: Floats, usual: Sequence[float] | Floats) -> Floats:
     """How many times the usual size each side's numbers are; 1 unless that is far off."""
-    factors = np.divide(sizes, usual, out=np.ones(np.shape(sizes)), where=sizes * usual > 0)
+    factors = np.divide(sizes, usual, out=np.ones_like(sizes), where=sizes * usual > 0)
     return np.where((factors > OTHER_UNITS) | (factors < 1 / OTHER_UNITS), factors, 1)

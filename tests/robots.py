@@ -1,0 +1,60 @@
+"""Simulated recordings whose pauses, grasps and kinds of action are known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+
+FPS = 30
+# Frames of each phase, whether the arm travels in it, and whether the gripper ends it closed.
+SCRIPT = [(60, 0, 0), (45, 1, 0), (50, 0, 0), (60, 1, 0), (24, 0, 1), (70, 1, 1), (20, 0, 0)]
+SCRIPT += [(45, 1, 0), (70, 0, 0)]
+STARTS = np.cumsum([0, *(frames for frames, _, _ in SCRIPT)])
+LEAD_IN, PAUSE, GRASP, TAIL = (range(STARTS[at], STARTS[at + 1]) for at in (0, 2, 4, 8))
+
+
+@dataclass
+class Take:
+    action: np.ndarray  # the arm's values, then the gripper
+    state: np.ndarray
+    travelling: np.ndarray
+
+    @property
+    def matrix(self):
+        return np.hstack([self.action, self.state])
+
+
+def take(seed, kind="position", noise=1e-4, lag=2, width=5, steady=False):
+    """One pick and place. With `steady`, each move has one constant speed."""
+    rng, route = np.random.default_rng(seed), np.random.default_rng(0)
+    steps, closed = [], []
+    for frames, travels, grips in SCRIPT:
+        way = route.uniform(0.4, 1, width) * route.choice([-1, 1], width) + rng.normal(
+            0, 0.1, width
+        )
+        shape = np.ones(frames) if steady else np.sin(np.linspace(0, np.pi, frames + 2)[1:-1])
+        steps.append(travels * way * (shape / shape.sum())[:, None])
+        before = closed[-1][-1] if closed else 0
+        closed.append(np.interp(range(frames), [6, 14], [before, grips]))
+    steps, closed = np.vstack(steps), np.concatenate(closed)[:, None]
+    places = 1.5 + steps.cumsum(axis=0) - steps
+    arm = {"position": places + steps, "delta": steps, "velocity": steps * FPS}[kind]
+    late = np.maximum(np.arange(len(places)) - lag, 0)
+    state = np.hstack([places + rng.normal(0, noise, places.shape), 0.08 * (1 - closed)])[late]
+    return Take(np.hstack([arm, closed]), state, steps.any(axis=1))
+
+
+def written(path, takes, names=(), cameras=None, task="pick and place", fps=FPS):
+    """A LeRobot dataset. `cameras` has the frames of each take."""
+    recordings = [
+        Recording(
+            task,
+            {"action": own.action.astype("f4"), "observation.state": own.state.astype("f4")},
+            {"observation.images.top": cameras[at]} if cameras else {},
+        )
+        for at, own in enumerate(takes)
+    ]
+    named = {"action": names, "observation.state": names} if names else {}
+    return write_lerobot_v3(path, recordings, Layout(fps, names=named))
