@@ -67,7 +67,7 @@ docs: install $(QUARTO)
 	.ci/check-links
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
-BENCHMARKS ?= scoring statistics draws conversion loader endurance scale
+BENCHMARKS ?= curating scoring statistics draws conversion loader endurance scale
 bench: .venv-lerobot/.installed .venv-tfds/.installed
 	$(MAKE) measure
 
@@ -82,10 +82,12 @@ measure: install
 	done
 	$(BIN)/nbdev-clean
 
-# Hours of work. Stop it at any time, and it resumes from build/evidence.
+# Hours of work. Stop it at any time, and it resumes from build/evidence. Without the two MALLOC
+# settings, every update would fetch its arrays from the system anew.
 evidence: .venv-evidence/.installed
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
 	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" OMP_NUM_THREADS=1 TQDM_DISABLE=1 \
+	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
 	.venv-evidence/bin/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags evidence \
 		nbs/benchmarks/evidence.ipynb
 	$(BIN)/nbdev-test --save --n-workers 0 nbs/guides/choosing.ipynb

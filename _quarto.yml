@@ -13,7 +13,7 @@ format:
 
 website:
   title: ReTime
-  description: Score, prune and sample the frames of robot demonstrations
+  description: Clean, re-time and sample robot demonstrations
   sidebar:
     style: floating
     search: true
@@ -24,6 +24,7 @@ website:
       - section: Guides
         contents:
           - guides/datasets.ipynb
+          - guides/curating.ipynb
           - guides/converting.ipynb
           - guides/checking.ipynb
           - guides/statistics.ipynb
@@ -50,6 +51,7 @@ website:
               - benchmarks/timing.ipynb
               - benchmarks/loader.ipynb
               - benchmarks/endurance.ipynb
+              - benchmarks/curating.ipynb
               - benchmarks/scoring.ipynb
               - benchmarks/conversion.ipynb
               - benchmarks/statistics.ipynb
@@ -59,6 +61,7 @@ website:
             contents:
               - benchmarks/evidence.ipynb
               - benchmarks/worlds.ipynb
+              - benchmarks/scripted.ipynb
               - benchmarks/policy.ipynb
               - benchmarks/trials.ipynb
               - benchmarks/outcomes.ipynb

@@ -66,14 +66,17 @@ def _as_json(edits: EditList) -> dict[str, Any]:
     about = {"path": str(edits.path), "settings": edits.settings, "robot": robot}
     return about | edits.totals() | {"notes": edits.notes, "flagged_episodes": flagged}
 
-# %% ../../nbs/cli/curating.ipynb #46880828
+# %% ../../nbs/cli/curating.ipynb #58f104c8
 @with_flags
 def curate(
     dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr or HDF5.")],
     output: Annotated[
         Path, typer.Option("-o", "--output", help="The edit list, .yaml or .json. Your edits stay.")
     ] = Path("edits.yaml"),
-    pace: Annotated[str, flag("recorded", "How the remaining frames are timed.")] = "recorded",
+    pace: Annotated[
+        str | None, flag("recorded|even", "Even speeds up slow travel (recorded).")
+    ] = None,
+    speed: Annotated[float | None, flag("S", "Aim at episodes S times as short.")] = None,
     strength: Annotated[float, typer.Option(help="How much is cut; 0 is nothing.")] = 1,
     as_json: JsonFlag = False,
     work_dir: Annotated[Path | None, typer.Option(help="For shards (the user's cache).")] = None,
@@ -88,7 +91,7 @@ def curate(
     from retime_nb.formats.opening import open_with
     from retime_nb.shards.job import Sharding
 
-    settings = CurateSettings.parse({"pace": pace, "strength": strength})
+    settings = CurateSettings.of(pace, speed, strength)
     (options,), sharding = flags.options([dataset]), Sharding.of(**shards.arguments())
     require_outside(output := output.expanduser(), [Path(options.path)])
     if output.exists():

@@ -78,7 +78,7 @@ def keep_persons_edits(new: EditList, old: EditList) -> None:
         else:
             new.put(edit)
 
-# %% ../../nbs/edits/edit_list.ipynb #66d8120b
+# %% ../../nbs/edits/edit_list.ipynb #c8504f31
 FORMAT_VERSION = 1
 SLOW_IN_YAML = 5000  # episodes, which take about two seconds to open
 
@@ -154,6 +154,11 @@ class EditList(Tabular, Mapping[EpisodeId, Edit]):
         """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""
         _save(self, Path(path).expanduser())
 
+    def chunk_length(self, recorded: int) -> int:
+        """How many actions on the new clock span what `recorded` actions did, on average."""
+        totals = self.totals()
+        return max(1, round(recorded * totals["frames_after"] / max(totals["frames_kept"], 1)))
+
     def totals(self) -> dict[str, Any]:
         """How many episodes and frames there are before and after, as far as the list knows."""
         return _totals(self)
@@ -161,15 +166,16 @@ class EditList(Tabular, Mapping[EpisodeId, Edit]):
     def _table(self) -> Table:
         return _overview(self)
 
-# %% ../../nbs/edits/edit_list.ipynb #7d4f24c7
+# %% ../../nbs/edits/edit_list.ipynb #53693cdd
 def _totals(edits: EditList) -> dict[str, Any]:
     measured = [edit for edit in edits.values() if edit.frames is not None]
     cut: dict[str, int] = {}
-    after = 0.0
+    after, kept = 0.0, 0
     for edit in measured:
         if edit.drop:
             continue
         after += (durations := edit.durations).sum()
+        kept += int((durations > 0).sum())
         for start, stop, reason, by in (Cut(*own) for own in edit.cut):
             word, own = reason if by == TOOL else "by hand", durations[start:stop]
             cut[word] = cut.get(word, 0) + int((own == 0).sum())
@@ -179,6 +185,7 @@ def _totals(edits: EditList) -> dict[str, Any]:
         "dropped": sum(bool(edit.drop) for edit in edits.values()),
         "flagged": sum(bool(edit.flags) and not edit.drop for edit in edits.values()),
         "frames": sum(edit.frames or 0 for edit in measured),
+        "frames_kept": kept,
         "frames_after": round(after),
         "frames_cut": cut,
     }
@@ -191,6 +198,8 @@ def _overview(edits: EditList) -> Table:
         after = totals["frames_after"]
         rows.append(["frames", f"{before:,} recorded, {after:,} edited ({after / before:.1%})"])
         rows += [[f"cut: {reason}", f"{count:,}"] for reason, count in totals["frames_cut"].items()]
+        if saved := totals["frames_kept"] - after:
+            rows.append(["saved by speed", f"{saved:,}"])
     name = edits.path.name if edits.path else "Edits"
     return Table(name + (f" of {edits.dataset.name}" if edits.dataset is not None else ""), rows)
 

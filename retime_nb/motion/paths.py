@@ -64,7 +64,7 @@ def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The runs of True in a mask, as rows of start and stop."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
-# %% ../../nbs/motion/paths.ipynb #b07605ee
+# %% ../../nbs/motion/paths.ipynb #37d022ae
 SPEED_WINDOW_S = 0.2
 
 
@@ -91,6 +91,10 @@ class Motion:
         return np.asarray((distances - self.noise[: distances.shape[1]]).max(axis=1, initial=0))
 
     @property
+    def arm_path(self) -> Floats:
+        return self.path[:, : len(self.arm)]
+
+    @property
     def commands(self) -> Floats:
         """The part of `path` that is the arm's command."""
         return self.path[:, : sum(place < len(self.profile.action) for place in self.arm)]
@@ -100,13 +104,17 @@ class Motion:
         wider = self.noise / 2  # over many frames, noise strays further
         return float(self.beyond_noise(np.ptp(self.path[start:stop], axis=0)[None] - wider)[0])
 
-    @cached_property
-    def speeds(self) -> Floats:
-        """The arm's speed at each frame, in scales per second."""
+    def speeds_of(self, path: Floats) -> Floats:
+        """The speed of each of the path's first values at each frame, in scales per second."""
         half = self.profile.frames(SPEED_WINDOW_S / 2)
         around = np.clip(np.arange(-half, len(self) + half), 0, len(self) - 1)
-        reaches = self.beyond_noise(ranges(self.path[around, : len(self.arm)], 2 * half + 1))
-        return reaches * self.profile.fps / (2 * half)
+        reaches = ranges(path[around], 2 * half + 1) - self.noise[: path.shape[1]]
+        return np.maximum(reaches, 0) * self.profile.fps / (2 * half)
+
+    @cached_property
+    def speeds(self) -> Floats:
+        """The speed of the arm's fastest value at each frame."""
+        return np.asarray(self.speeds_of(self.arm_path).max(axis=1, initial=0))
 
     @cached_property
     def moves(self) -> list[NDArray[np.int64]]:

@@ -21,7 +21,7 @@ from ..data.tables import printable
 # %% auto #0
 __all__ = ['Floats', 'Kind', 'Rotation', 'SWAY_S', 'Value', 'read_values', 'Profile', 'spans', 'described']
 
-# %% ../../nbs/motion/profile.ipynb #848e0492
+# %% ../../nbs/motion/profile.ipynb #d2f43a25
 Floats = NDArray[np.float64]
 Kind = Literal["position", "velocity", "delta", "rate"]
 Rotation = Literal["", "angle", "euler", "axis-angle", "quaternion", "6d"]
@@ -41,6 +41,7 @@ class Value(Options):
     rest: float = 0  # the rate that moves nothing: 1 for the w of a quaternion
     limit: pydantic.NonNegativeFloat = 0  # the size at which a rate saturates, if it does
     switch: bool = False  # it has two states, and nothing between them
+    is_thing: bool = False  # it describes an object, and not the robot
     unused: bool = False  # it is constant, or only jitters
     scale: float = 1  # negative for a finger that moves against the rest of its hand
     noise: pydantic.NonNegativeFloat = 0  # changes up to this size mean nothing
@@ -116,7 +117,7 @@ class Profile(Options):
 
     __repr__ = __str__
 
-# %% ../../nbs/motion/profile.ipynb #5e4db55a
+# %% ../../nbs/motion/profile.ipynb #4c8345dd
 def spans(places: Sequence[int]) -> str:
     """Ascending numbers, with runs shortened: `0-5, 7`."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(places), lambda p: p[1] - p[0])]
@@ -135,6 +136,8 @@ def _phrase(value: Value) -> str:
         return "unused"
     if value.part == "other" and not value.is_rate:
         return "not motion"
+    if value.is_thing:
+        return "objects"
     kind = _KINDS.get(value.kind, "velocities or deltas")
     return kind + f" ({_ROTATIONS.get(value.rotation, value.rotation)})" * bool(value.rotation)
 
