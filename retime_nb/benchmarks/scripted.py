@@ -25,11 +25,11 @@ __all__ = ['TASKS', 'DEMONSTRATIONS', 'PAUSE_STEPS', 'STOP_CHANCE', 'HESITATION_
 TASKS = ("bin-picking", "peg-insert-side", "pick-place")
 DEMONSTRATIONS = 30
 
-# %% ../../nbs/benchmarks/scripted.ipynb #ea33b9b3
+# %% ../../nbs/benchmarks/scripted.ipynb #72b4ae20
 class MetaWorld(World):
     """One task, with the 50 placements of a seed."""
 
-    fps, horizon = 80, 400
+    fps, horizon = 20, 400
 
     def __init__(self, task: str, seed: int) -> None:
         import metaworld
@@ -83,13 +83,13 @@ class Operator:
         """The action of a hand at rest."""
         return np.append(self._random.normal(0, TREMOR, 3), self._gripper)
 
-# %% ../../nbs/benchmarks/scripted.ipynb #a7519685
+# %% ../../nbs/benchmarks/scripted.ipynb #1aa3f113
 GRIP_STEPS = 15
 FADING_STEPS, FADING_CHANCE, FADE = (20, 80), 0.006, 0.15  # FADE is the share of the way per step
 
 
 class Pace:
-    """A person's speed from step to step, as a share of the expert's. Times are at 80 Hz."""
+    """A person's speed from step to step, as a share of the expert's."""
 
     def __init__(self, random: np.random.Generator, pauses: bool = True) -> None:
         self._random, self._pauses, self._gain, self._drift = random, pauses, 0.0, random.normal()
