@@ -87,7 +87,7 @@ measure: install
 evidence: .venv-evidence/.installed
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
 	RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" OMP_NUM_THREADS=1 TQDM_DISABLE=1 \
-	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
+	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=4000000000 MUJOCO_GL=egl \
 	.venv-evidence/bin/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags evidence \
 		nbs/benchmarks/evidence.ipynb
 	$(BIN)/nbdev-test --save --n-workers 0 nbs/guides/choosing.ipynb

@@ -52,7 +52,7 @@ def scene(own, ball=range(0)):
     """A camera that sees the first joint, and in the frames `ball` something that rolls."""
     frames = np.full((len(own.state), 64, 96, 3), 180, np.uint8)
     for row, frame in enumerate(frames):
-        left = int(20 * own.state[row, 0]) % 80
+        left = int(20 * own.state[row, 0] + 0.5) % 80
         frame[5:25, left : left + 12] = 30
         left = np.clip(row - ball.start, 0, len(ball))
         frame[50:56, left : left + 6] = 220, 40, 40
@@ -138,6 +138,50 @@ def test_a_fault_of_most_episodes_drops_none(tmp_path):
     assert not any(edit.drop for edit in edits.values()) and "4 of 5 episodes" in edits.notes[0]
 
 
+# Paces
+
+
+@pytest.mark.parametrize("kind", ["position", "velocity", "delta"])
+def test_an_even_pace_is_never_faster_than_the_recordings(tmp_path, kind):
+    takes = [take(n, kind) for n in range(3)]
+    edits = rt.curate(path := written(tmp_path / "d", takes), pace="even")
+    edits.save(listed := tmp_path / "edits.yaml")
+    durations = rt.open_edits(listed)[0].durations
+    assert (durations[GRASP[2] : GRASP[19]] == 1).all() and edits.chunk_length(100) < 90
+
+    rt.convert(path, tmp_path / "clean", "zarr", edits=listed)
+    new = rt.open_dataset(tmp_path / "clean").episode(0)["observation.state"][:, :5]
+    tops = np.max([np.abs(np.diff(own.state[:, :5], axis=0)).max(axis=0) for own in takes], axis=0)
+    assert abs(len(new) - durations.sum()) <= 1 and np.allclose(
+        new[-1], takes[0].state[-1, :5], atol=0.01
+    )
+    assert (np.abs(np.diff(new, axis=0)).max(axis=0) < 1.1 * tops).all()
+
+
+def test_a_speed_is_reached_or_said_to_be_missed(arm, tmp_path, retime):
+    done = retime("curate", arm, "-o", tmp_path / "edits.yaml", "--speed", 2.5, "--json")
+    totals = json.loads(done.out)
+    assert totals["frames"] / totals["frames_after"] == pytest.approx(2.5, rel=0.02)
+    assert "times the recorded ones" in done.err and "reaches only" not in done.err
+    with pytest.warns(rt.RetimeWarning) as caught:
+        edits = rt.curate(arm, speed=10)
+    assert (
+        "--speed 10 reaches only" in str(caught[0].message) and edits[0].durations[GRASP[10]] == 1
+    )
+    assert retime("curate", arm, "--speed", 2, "--pace", "recorded").status == 2
+
+
+def test_waiting_and_pushing_keep_their_pace(tmp_path):
+    takes, pushed = [take(n) for n in range(3)], range(PAUSE.stop + 2, PAUSE.stop + 20)
+    for own in takes:
+        rows = np.arange(len(own.state))[:, None]
+        things = np.clip(rows - [PAUSE.start, pushed.start], 0, [len(PAUSE) - 5, len(pushed)]) / 200
+        own.state = np.hstack([own.state, things])
+    durations = rt.curate(written(tmp_path / "d", takes), pace="even")[0].durations
+    assert (durations[PAUSE[5] : PAUSE[-8]] == 1).all() and (durations[pushed] == 1).all()
+    assert durations[LEAD_IN.stop + 2] < 0.5
+
+
 # Running it again
 
 
@@ -152,7 +196,8 @@ def rerun(retime, dataset, path, change, *more):
 
 def test_a_persons_edits_survive_and_the_tools_are_replaced(arm, tmp_path, retime):
     before = snapshot(arm)
-    assert retime("curate", arm, "-o", path := tmp_path / "edits.yaml").status == 0
+    path = tmp_path / "edits.yaml"
+    assert retime("curate", arm, "-o", path).status == 0
     first = path.read_bytes()
     assert retime("curate", arm, "-o", path).status == 0 and path.read_bytes() == first
 

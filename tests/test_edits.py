@@ -162,7 +162,10 @@ def test_every_job_works_through_edits_on_every_format(real, tmp_path, retime, n
     path = listed(tmp_path, {first.id: {"cut": [[0, 2], [len(first) - 1, len(first)]]}})
     options = {"fps": 10, "episodes": [first.id], "edits": path}
     (episode,) = edited = rt.open_dataset(real / name, **options)
-    assert np.array_equal(episode.actions, first.actions[2:-1]) and episode.timestamps[0] == first.timestamps[0]
+    assert (
+        np.array_equal(episode.actions, first.actions[2:-1])
+        and episode.timestamps[0] == first.timestamps[0]
+    )
     for camera in edited.cameras[:1]:
         assert np.array_equal(episode.frames(camera, [0, 3]), first.frames(camera, [2, 5]))
     if "is_first" in edited.features:
@@ -173,7 +176,13 @@ def test_every_job_works_through_edits_on_every_format(real, tmp_path, retime, n
     cache = rt.score(edited, tmp_path / "cache", method="events")
     assert [len(record) for record in cache.values()] == [len(first) - 3]
     run = {"datasets": [{"path": real / name, "cameras": [], **options}], "num_workers": 0}
-    batch = next(iter(rt.build_dataloader(run | {"temporal_proposal_path": cache.path, "per_device_batch_size": 4})))
+    batch = next(
+        iter(
+            rt.build_dataloader(
+                run | {"temporal_proposal_path": cache.path, "per_device_batch_size": 4}
+            )
+        )
+    )
     assert np.allclose(batch["action"], first.actions[batch["frame_index"]])
     assert retime("report", cache.path, "-o", tmp_path / "r.html").status == 0
     kinds = {finding.kind for finding in rt.check(edited).findings}

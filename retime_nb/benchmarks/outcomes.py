@@ -103,7 +103,7 @@ def outcome_table(outcomes: Outcomes, groups: Sequence[str]) -> Table:
     headers = ["case", "data", "success, %", "gain, points", "times as soon"]
     return Table("Means over the seeds, with paired 95% intervals", rows, headers)
 
-# %% ../../nbs/benchmarks/outcomes.ipynb #2c6e5523
+# %% ../../nbs/benchmarks/outcomes.ipynb #545762c1
 SOONER = 1.8
 _TARGETS = [  # an arm, a group, a rival, and the gain to reach; None is "not behind"
     ("speed 2", "ALOHA", BASE, None),
@@ -111,7 +111,7 @@ _TARGETS = [  # an arm, a group, a rival, and the gain to reach; None is "not be
     ("pace even", "ALOHA", BASE, 5),
     *(("pace even", group, BASE, None) for group in ("Push-T", "insertion", "waiting")),
     *(("curate", group, "idle", None) for group in ("pauses", "fading pauses")),
-    *(("curate", group, BASE, None) for group in GROUPS),
+    *(("curate", group, BASE, None) for group in GROUPS if "," not in group),
 ]
 
 

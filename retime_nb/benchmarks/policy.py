@@ -17,7 +17,7 @@ from .worlds import FilmedAloha, Floats, World
 # %% auto #0
 __all__ = ['WIDTH', 'KEYPOINTS', 'FLOW_STEPS', 'Pictures', 'Policy', 'Eye', 'Network', 'train', 'roll_out']
 
-# %% ../../nbs/benchmarks/policy.ipynb #68e64e24
+# %% ../../nbs/benchmarks/policy.ipynb #54b3a7fc
 WIDTH, KEYPOINTS, FLOW_STEPS = 256, 16, 8
 Pictures = NDArray[np.uint8]
 
@@ -32,7 +32,7 @@ class Eye(nn.Module):
         maps = self.maps(pictures.permute(0, 3, 1, 2) / 64 - 1)
         weights = maps.flatten(2).softmax(dim=2)
         axis = torch.linspace(-3, 3, maps.shape[-1])
-        return (weights @ torch.cartesian_prod(axis, axis)).flatten(1)
+        return torch.flatten(weights @ torch.cartesian_prod(axis, axis), 1)
 
 # %% ../../nbs/benchmarks/policy.ipynb #aa5fba84
 class Network(nn.Module):

@@ -83,7 +83,7 @@ class Operator:
         """The action of a hand at rest."""
         return np.append(self._random.normal(0, TREMOR, 3), self._gripper)
 
-# %% ../../nbs/benchmarks/scripted.ipynb #1aa3f113
+# %% ../../nbs/benchmarks/scripted.ipynb #1b26e4f4
 GRIP_STEPS = 15
 FADING_STEPS, FADING_CHANCE, FADE = (20, 80), 0.006, 0.15  # FADE is the share of the way per step
 
@@ -116,7 +116,8 @@ class SlowOperator(Operator):
         if gain > 0.1 and abs(wanted[3] - self._gripper) > 0.1:
             self._gripper, self._gripping = float(wanted[3]), GRIP_STEPS
         gain = 1 if self._gripping > 0 else gain  # the expert times its grasp for its own speed
-        return self.hold() + np.append(np.clip(wanted[:3] + gain * self._wander, -gain, gain), 0)
+        move = np.clip(wanted[:3] + gain * self._wander, -gain, gain)
+        return np.asarray(self.hold() + np.append(move, 0))
 
 # %% ../../nbs/benchmarks/scripted.ipynb #da26eb0b
 def _recording(task: str, rows: list[tuple[Floats, Floats]]) -> Recording:
@@ -141,7 +142,7 @@ def _attempts(task: str, seed: int, data: str) -> Iterator[Recording]:
         if done:
             yield _recording(task, rows)
 
-# %% ../../nbs/benchmarks/scripted.ipynb #7ec0dfb1
+# %% ../../nbs/benchmarks/scripted.ipynb #9c6871da
 BELT_SPEED, CATCH, BIN = 0.1, 0.02, np.array([0.25, 0.3])  # m/s and m
 
 
@@ -185,7 +186,7 @@ def _belt_attempts(seed: int) -> Iterator[Recording]:
     world = Belt(seed)
     for placement in range(50):
         pace, state = Pace(np.random.default_rng([seed, placement]), False), world.reset(placement)
-        command, stage, rows, after = state[:3].copy(), "fetch", [], 15
+        command, stage, rows, after = state[:3].copy(), "fetch", list[tuple[Floats, Floats]](), 15
         while len(rows) < 500 and after:
             way = (BIN if stage != "fetch" else np.array([0, state[4]])) - command[:2]
             command[:2] += (

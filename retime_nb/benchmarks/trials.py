@@ -58,8 +58,9 @@ class Trial:
     def case(self) -> str:
         return f"{self.task}, {self.data}, {self.policy}"
 
-# %% ../../nbs/benchmarks/trials.ipynb #61fa11f5
+# %% ../../nbs/benchmarks/trials.ipynb #e6724880
 _PACES = RECORDED, *CURATED
+_MAIN = RECORDED, "pace even", "speed 2", "constant"
 CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, and how many seeds
     ("aloha", "human", "state"): (ARMS, 10),
     ("push-t", "human", "state"): (ARMS, 8),
@@ -67,8 +68,8 @@ CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, an
     ("belt", "slow", "state"): ((*_PACES, "idle"), 5),
     **{(task, "fading", "state"): ((*_PACES[:3], "idle"), 3) for task in TASKS},
     **{(task, "pauses", "state"): ((*_PACES[:3], "idle"), 3) for task in TASKS},
-    ("aloha", "human", "flow"): ((*_PACES, "constant"), 5),
-    ("aloha", "human", "image"): ((*_PACES, "constant", "frameskip"), 5),
+    ("aloha", "human", "flow"): (_MAIN, 5),
+    ("aloha", "human", "image"): ((*_MAIN, "frameskip"), 5),
 }
 
 
@@ -80,7 +81,7 @@ def all_trials() -> list[Trial]:
         for arm in arms
     ]
 
-# %% ../../nbs/benchmarks/trials.ipynb #e871bb55
+# %% ../../nbs/benchmarks/trials.ipynb #f7f0e6eb
 def _edits(dataset: rt.Dataset, arm: str) -> rt.EditList:
     if arm in CURATED:
         return rt.curate(dataset, **CURATED[arm])
@@ -94,7 +95,8 @@ def run_config(
     dataset: rt.Dataset, arm: str, seed: int, chunk: int, folder: Path
 ) -> dict[str, Any]:
     """The config of a run, whose edit list or score cache is made in `folder`."""
-    entry, cache = {"path": dataset.path, "fps": dataset.fps, "cameras": []}, None
+    entry: dict[str, Any] = {"path": dataset.path, "fps": dataset.fps, "cameras": []}
+    cache = None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rt.RetimeWarning)  # that speeds exceed the recorded ones
         if arm in ("idle", "frameskip"):
@@ -168,7 +170,7 @@ def _demonstrations(trial: Trial, folder: Path, recorded: Path) -> rt.Dataset:
             write_demonstrations(path, trial.task, trial.seed, trial.data)
     return rt.open_dataset(path)
 
-# %% ../../nbs/benchmarks/trials.ipynb #3b22ec61
+# %% ../../nbs/benchmarks/trials.ipynb #da0e6e70
 @lru_cache(maxsize=len(ARMS))
 def _prepared(path: Path, fps: int, arm: str, chunk: int) -> tuple[dict[str, Any], object]:
     """A run's config, and the folder that holds its files for as long as it is kept."""
@@ -177,7 +179,7 @@ def _prepared(path: Path, fps: int, arm: str, chunk: int) -> tuple[dict[str, Any
 
 
 def _pictures(entry: dict[str, Any]) -> Pictures:
-    dataset = rt.open_dataset(**entry | {"cameras": None})
+    dataset = rt.open_dataset(entry["path"], edits=entry.get("edits"))
     return np.concatenate([episode[dataset.cameras[0]] for episode in dataset])
 
 
@@ -188,7 +190,7 @@ def run_trial(trial: Trial, folder: Path, recorded: Path) -> list[int]:
         _world(trial.task, trial.policy, trial.seed),
         _demonstrations(trial, folder, recorded).path,
     )
-    config = _prepared(path, world.fps, trial.arm, world.chunk)[0] | {"seed": trial.seed}
+    config = dict(_prepared(path, world.fps, trial.arm, world.chunk)[0], seed=trial.seed)
     dataset = rt.open_dataset(**(entry := config["datasets"][0]))
     states = windows(dataset, world.state_keys, [-1 / world.fps, 0])
     chunks = windows(dataset, dataset.action_keys, config["delta_timestamps"]["action"])

@@ -117,7 +117,13 @@ class MethodFlags:
             raise UsageError(f"{listing(twice)} is given both by its flag and by --setting.")
         return choose_method(name, given | others)
 
-# %% ../../nbs/cli/scoring.ipynb #41371266
+# %% ../../nbs/cli/scoring.ipynb #992a58f2
+_DEFAULTS_COST = (
+    "note: FrameSkip at a ratio of 0.2 lowered success on human demonstrations in our trials. "
+    "`retime curate` did not. See the guide Choosing (nbs/guides/choosing.ipynb)."
+)
+
+
 @with_flags
 def score(
     output_dir: _Output,
@@ -135,6 +141,8 @@ def score(
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets to score, or give --config, but not both.")
     method = settings.chosen(flags)
+    if method.name == DEFAULT_METHOD and method.ratio == type(method).model_fields["ratio"].default:
+        print(_DEFAULTS_COST, file=sys.stderr)
     sources = [entry.options() for entry in load_config(config).datasets] if config else datasets
     given = {"output_dir": output_dir, "required_draws": required_draws}
     _score(given | {"datasets": flags.options(sources or [])}, method, sharding)

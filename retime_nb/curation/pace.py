@@ -22,7 +22,7 @@ from ..motion.resampling import within_limits
 __all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'HOMING', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'waiting', 'pushing',
            'homing', 'Pacing', 'Paced', 'fit_pacing', 'excess']
 
-# %% ../../nbs/curation/pace.ipynb #41d86209
+# %% ../../nbs/curation/pace.ipynb #5c4264aa
 GRIP_MARGIN_S, WAITING_S = 0.2, 0.3
 HOMING = 0.1  # scales
 
@@ -34,7 +34,7 @@ def waiting(motion: Motion, commanded: Floats) -> Mask:
     shortest = motion.profile.frames(WAITING_S + (motion.profile.lag_s or 0))
     for start, stop in true_ranges(mask):
         mask[start:stop] = stop - start >= shortest
-    return mask
+    return np.asarray(mask)
 
 
 def pushing(motion: Motion) -> Mask:
@@ -44,7 +44,7 @@ def pushing(motion: Motion) -> Mask:
     mask, near = speeds > STILL * profile.speed, gripping(motion, profile.frames(GRASP_S))
     for start, stop in true_ranges(mask):
         mask[start:stop] = not near[start]
-    return mask
+    return np.asarray(mask)
 
 
 def homing(motion: Motion) -> Mask:
@@ -54,7 +54,7 @@ def homing(motion: Motion) -> Mask:
         mask[np.flatnonzero(far).max(initial=goal) : goal + 1] = True
     return mask
 
-# %% ../../nbs/curation/pace.ipynb #03227abe
+# %% ../../nbs/curation/pace.ipynb #30189e42
 SHORTEST_EVEN, SHORTEST = 1 / 5, 1 / 10
 RAMP_S = 0.1
 
@@ -63,7 +63,7 @@ class Pacing(Options):
     """The rule that gives a dataset's steps their durations."""
 
     reference: float  # scales per second
-    tops: tuple[float, ...]  # each commanded value's fastest speed
+    tops: tuple[float, ...]  # each value's fastest speed
     boost: float = 1
 
 
@@ -84,19 +84,25 @@ class Paced:
 
     @cached_property
     def speeds(self) -> Floats:
-        return self.motion.speeds_of(self.motion.commands)
+        return self.motion.speeds_of(self.motion.arm_path)
+
+    @property
+    def commanded(self) -> Floats:
+        return self.speeds[:, : self.motion.commands.shape[1]]
 
     @cached_property
     def speed(self) -> Floats:
-        return np.asarray(np.linalg.norm(self.speeds, axis=1))
+        return np.asarray(np.linalg.norm(self.commanded, axis=1))
 
     @cached_property
     def _spared(self) -> tuple[Mask, Floats]:
         """The frames of homing and pushing, and each frame's least duration under any boost."""
         motion, profile = self.motion, self.motion.profile
         always = gripping(motion, profile.frames(GRIP_MARGIN_S), commanded=True)
-        always |= grasp_pauses(motion) | waiting(motion, self.speeds.max(axis=1, initial=0))
-        least = within_limits(always * 1.0, motion.matrix[:, : len(profile.action)], profile.action)
+        always |= grasp_pauses(motion) | waiting(motion, self.commanded.max(axis=1, initial=0))
+        least = within_limits(
+            always.astype(float), motion.matrix[:, : len(profile.action)], profile.action
+        )
         return homing(motion) | pushing(motion), least
 
     def durations(self, pacing: Pacing, also_spared: Mask | bool = False) -> Floats:
@@ -131,7 +137,7 @@ def fit_pacing(motions: Sequence[Motion], strength: float, speed: float | None) 
         low, high = (middle, high) if after > sum(map(len, motions)) / speed else (low, middle)
     return pacing
 
-# %% ../../nbs/curation/pace.ipynb #e187d52e
+# %% ../../nbs/curation/pace.ipynb #b5b6863e
 def _demands(motion: Motion, durations: Floats) -> Floats:
     """The command's speed and acceleration at each new frame, shape (frames, 2)."""
     clock, half = np.cumsum(durations) - durations, motion.profile.frames(SPEED_WINDOW_S / 2)
@@ -142,7 +148,7 @@ def _demands(motion: Motion, durations: Floats) -> Floats:
         .T
     )
     before, now, after = path[: -2 * half], path[half:-half], path[2 * half :]
-    return np.linalg.norm([after - before, after - 2 * now + before], axis=2).T
+    return np.asarray(np.linalg.norm([after - before, after - 2 * now + before], axis=2).T)
 
 
 def excess(motions: Sequence[Motion], pacing: Pacing) -> Floats:

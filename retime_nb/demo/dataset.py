@@ -18,7 +18,8 @@ from ..conversion.recordings import Recording, write_lerobot_v3
 from ..conversion.video import Encoding
 
 # %% auto #0
-__all__ = ['FPS', 'POSE_NAMES', 'Motion', 'pick_and_place', 'render', 'demo_recording', 'write_demo_dataset']
+__all__ = ['FPS', 'POSE_NAMES', 'FUMBLED', 'STALE', 'Motion', 'pick_and_place', 'render', 'demo_recording', 'write_demo_dataset',
+           'raw_recording', 'write_raw_dataset']
 
 # %% ../../nbs/demo/dataset.ipynb #b1dc03a8
 FPS = 10
@@ -121,4 +122,32 @@ def write_demo_dataset(
         (demo_recording(n, seed, views) for n in range(episodes)),
         layout,
         Encoding("h264", crf=23),
+    )
+
+# %% ../../nbs/demo/dataset.ipynb #1599360c
+FUMBLED, STALE = 3, 6
+
+
+def raw_recording(number: int) -> Recording:
+    """Take `number`, as it comes from the recorder."""
+    motion, rng = pick_and_place(np.random.default_rng([1, number])), np.random.default_rng(number)
+    rows = np.arange(-rng.integers(10, 30), len(motion.poses) + rng.integers(10, 25))
+    rows = np.clip(rows, 0, len(motion.poses) - 1)
+    if number == FUMBLED:  # the gripper closes, opens and closes again
+        shut = int(np.argmax(motion.poses[rows, 6] > 0.9))
+        again = rows[shut - 4 : shut + 1]
+        rows = np.concatenate([rows[:shut], again[::-1], again, rows[shut:]])
+    commands = np.vstack([motion.poses[rows[1:]], motion.poses[rows[-1:]]])
+    take = Motion(commands, motion.poses[rows], motion.cube[rows], motion.plate)
+    frames = np.stack([render(take, row, "front", "red") for row in range(len(rows))])
+    take.poses[0, 0] += 0.15 * (number == STALE)
+    columns = {"observation.state": take.poses, "action": take.commands}
+    return Recording("put the red cube on the plate", columns, {"observation.images.front": frames})
+
+
+def write_raw_dataset(target: Path, episodes: int = 10) -> Path:
+    """Write raw takes as LeRobot v3.0 to the new folder `target`."""
+    layout = Layout(FPS, "demo_gripper", dict.fromkeys(["observation.state", "action"], POSE_NAMES))
+    return write_lerobot_v3(
+        target, map(raw_recording, range(episodes)), layout, Encoding("h264", crf=23)
     )

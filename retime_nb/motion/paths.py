@@ -64,7 +64,7 @@ def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The runs of True in a mask, as rows of start and stop."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
-# %% ../../nbs/motion/paths.ipynb #37d022ae
+# %% ../../nbs/motion/paths.ipynb #38fdf19b
 SPEED_WINDOW_S = 0.2
 
 
@@ -109,7 +109,7 @@ class Motion:
         half = self.profile.frames(SPEED_WINDOW_S / 2)
         around = np.clip(np.arange(-half, len(self) + half), 0, len(self) - 1)
         reaches = ranges(path[around], 2 * half + 1) - self.noise[: path.shape[1]]
-        return np.maximum(reaches, 0) * self.profile.fps / (2 * half)
+        return np.asarray(np.maximum(reaches, 0) * self.profile.fps / (2 * half))
 
     @cached_property
     def speeds(self) -> Floats:

@@ -14,8 +14,8 @@ from .paths import Motion, gripping, ranges, state_steps, true_ranges
 from .profile import SWAY_S, Floats
 
 # %% auto #0
-__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'stays', 'pauses_of', 'travelling',
-           'active_span', 'at_rest']
+__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'COASTING_S', 'stays', 'pauses_of',
+           'travelling', 'active_span', 'at_rest', 'idle_frames']
 
 # %% ../../nbs/motion/pauses.ipynb #c9628935
 Mask = NDArray[np.bool_]
@@ -100,3 +100,20 @@ def at_rest(motion: Motion, strength: float = 1) -> Mask:
     resting, (start, stop) = pauses_of(motion, strength), active_span(motion, strength)
     resting[:start] = resting[stop:] = True
     return resting
+
+# %% ../../nbs/motion/pauses.ipynb #478b2368
+COASTING_S = 0.5
+
+
+def idle_frames(motion: Motion) -> Mask:
+    """The frames at rest, and those in which the robot only coasts."""
+    coasting, window = np.zeros(len(motion), bool), _window(motion)
+    if len(motion) > window and motion.commands.size:
+        reaches = motion.beyond_noise(ranges(motion.commands, window + 1))
+        for start, stop in true_ranges(reaches <= _tolerance(motion)):
+            coasting[start : min(stop + window - 1, start + motion.profile.frames(COASTING_S))] = (
+                True
+            )
+        if not any(value.is_rate and not value.grips for value in motion.profile.action):
+            coasting[:-1] &= ~_quick_steps(motion) if motion.profile.state else False
+    return at_rest(motion) | (coasting & ~gripping(motion, commanded=True))

@@ -31,7 +31,7 @@ from .paths import groups, unwrapped
 from .profile import Floats, Kind, Value, spans
 
 # %% auto #0
-__all__ = ['SMALL_TURN', 'EXACT', 'CLEAR', 'FOLLOWS', 'Evidence', 'label_values']
+__all__ = ['FINEST', 'SMALL_TURN', 'EXACT', 'CLEAR', 'FOLLOWS', 'Evidence', 'label_values']
 
 # %% ../../nbs/motion/roles.ipynb #07c7f4e2
 class Evidence:
@@ -61,8 +61,9 @@ class Evidence:
         runs = groupby(places, lambda at: (at in self.state, self.values[at].column))
         return [list(own) for _, own in runs]
 
-# %% ../../nbs/motion/roles.ipynb #e9d1acde
+# %% ../../nbs/motion/roles.ipynb #9eb59496
 _FORCE = re.compile(r"efforts?|torques?|forces?|wrench|currents?|load|time|timestamps?")
+FINEST = 200  # an encoder has more counts than this in a full move
 SMALL_TURN = 0.8  # the cosine of 37°
 
 
@@ -74,9 +75,10 @@ def _label_shapes(seen: Evidence) -> None:
             if sort in ("quaternion", "6d") and own[0] in seen.action:
                 small = [own[at] for at in places if rows[:, own[at]].min() > SMALL_TURN]
                 seen.label(small, rest=1)
+    least = min(np.ptp(seen.rows, axis=0).max() / FINEST, 0.5)  # below it, an encoder flickers
     for place, period in enumerate(periods(seen.episodes)):
         low, high = seen.rows[:, place].min(), seen.rows[:, place].max()
-        is_switch = low < high and np.isin(seen.rows[:, place], (low, high)).all()
+        is_switch = high - low > least and np.isin(seen.rows[:, place], (low, high)).all()
         if is_switch and not seen.values[place].rotation:
             seen.label([place], switch=True)
         elif period:
