@@ -68,10 +68,14 @@ def test_a_list_as_people_type_it(tmp_path, text):
         ("{1: {speed: [[0, 9, 2], [8, 12, 3]]}}", "[0, 9] and [8, 12] overlap"),
         ("{1: {drop: shaky, too dark}}", "'too dark'"),
         ("{1: {drop: a}, 01: {drop: b}}", "episode 1 is given twice"),
-        ("{1: {cut: [[0, 2]], cut: [[5, 7]]}}", "cut is given twice"),
+        ("{1: {cut: [[0, 2]], cut: [[5, 7]]}}", "cut is given twice under 1"),
         ("{1: {frames: 31, pace: eJwDAAAAAAE=}}", "pace is damaged"),
         ("{1: drop}", "episode 1: expected keys"),
         ("[1, 2]", "take keys"),
+        (
+            "{}\nrobot: {fps: 10, action_keys: [a], action: [{name: a, column: a, index: 0, scale: 0}]}",
+            "scale",
+        ),
         ("[" * 100_000, "nest"),
         ("{}\nformat_version: 2", "format version '2'"),
     ],
@@ -110,6 +114,17 @@ def test_any_edit_survives_its_file(tmp_path, task, reason, seed, ending):
     rt.EditList([edit, Edit("take a")]).save(path := tmp_path / f"edits.{ending}")
     back = rt.open_edits(path)
     assert dict(back) == {3: edit, "take a": Edit("take a")} and back[3].flags[0].frames == (1, 4)
+
+
+def test_an_empty_file_is_no_list_but_may_become_one(tmp_path):
+    dataset, path = make_dataset(tmp_path / "d", camera=None), tmp_path / "edits.yaml"
+    path.touch()
+    with pytest.raises(rt.UsageError, match="expected the key `episodes`"):
+        rt.open_dataset(dataset, edits=path)
+    with pytest.raises(rt.UsageError, match="Save the list"):
+        rt.open_dataset(dataset, edits=(edits := rt.curate(dataset)))
+    edits.save(path)
+    assert len(rt.open_dataset(dataset, edits=path)) == 3
 
 
 def test_a_typed_list_learns_its_lengths_from_the_dataset(tmp_path):

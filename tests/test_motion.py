@@ -1,8 +1,9 @@
 """The robot's profile, its pauses and grippers, and values on a new clock."""
 
+import h5py
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from robots import FPS, GRASP, LEAD_IN, PAUSE, TAIL, take, written
 from scipy.spatial.transform import Rotation
@@ -43,6 +44,20 @@ def test_without_a_state_the_kind_is_a_guess_and_says_so(kind):
     assert at_rest(Motion(profile, actions[0]))[take(0).travelling].mean() < 0.02
 
 
+def test_a_copy_of_the_commands_does_not_make_deltas_positions(tmp_path):
+    takes = [take(n, "delta", steady=True) for n in range(3)]
+    copied = profile_of([np.hstack([own.action, own.action]) for own in takes], FPS, 6)
+    assert copied.action[0].is_rate and not copied.is_sure
+
+    with h5py.File(tmp_path / "lab.hdf5", "w") as file:  # as Isaac Lab records it
+        for number, own in enumerate(takes):
+            arrays = {"actions": own.action, "obs/actions": own.action, "obs/eef_pos": own.state}
+            for key, values in arrays.items():
+                file[f"data/demo_{number}/{key}"] = values
+    profile = fit_profile(rt.open_dataset(tmp_path / "lab.hdf5", fps=FPS))
+    assert profile.action[0].kind == "delta" and profile.is_sure
+
+
 def test_two_unnamed_arms_have_two_grippers():
     pairs = [(take(n), take(n + 9)) for n in range(3)]
     matrices = [np.hstack([a.action, b.action[::-1], a.state, b.state[::-1]]) for a, b in pairs]
@@ -73,6 +88,7 @@ def test_a_turn_in_radians_beside_millimetres_is_no_pause():
     assert not resting[PAUSE[2] : PAUSE[-2]].any() and resting[10:50].all()
 
 
+@example([(0, 0, 0, 0)], 1, None)
 @given(
     st.lists(st.tuples(*[st.sampled_from([0, 1, -3, 0.5, 1e-30, 1e30])] * 4), min_size=1),
     st.integers(1, 4),

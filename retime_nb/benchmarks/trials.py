@@ -170,7 +170,7 @@ def _demonstrations(trial: Trial, folder: Path, recorded: Path) -> rt.Dataset:
             write_demonstrations(path, trial.task, trial.seed, trial.data)
     return rt.open_dataset(path)
 
-# %% ../../nbs/benchmarks/trials.ipynb #da0e6e70
+# %% ../../nbs/benchmarks/trials.ipynb #a1524ec7
 @lru_cache(maxsize=len(ARMS))
 def _prepared(path: Path, fps: int, arm: str, chunk: int) -> tuple[dict[str, Any], object]:
     """A run's config, and the folder that holds its files for as long as it is kept."""
@@ -190,7 +190,8 @@ def run_trial(trial: Trial, folder: Path, recorded: Path) -> list[int]:
         _world(trial.task, trial.policy, trial.seed),
         _demonstrations(trial, folder, recorded).path,
     )
-    config = dict(_prepared(path, world.fps, trial.arm, world.chunk)[0], seed=trial.seed)
+    config = dict(_prepared(path, world.fps, trial.arm, world.chunk)[0])
+    config["seed"] = trial.seed
     dataset = rt.open_dataset(**(entry := config["datasets"][0]))
     states = windows(dataset, world.state_keys, [-1 / world.fps, 0])
     chunks = windows(dataset, dataset.action_keys, config["delta_timestamps"]["action"])

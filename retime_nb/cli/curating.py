@@ -66,7 +66,7 @@ def _as_json(edits: EditList) -> dict[str, Any]:
     about = {"path": str(edits.path), "settings": edits.settings, "robot": robot}
     return about | edits.totals() | {"notes": edits.notes, "flagged_episodes": flagged}
 
-# %% ../../nbs/cli/curating.ipynb #58f104c8
+# %% ../../nbs/cli/curating.ipynb #bce34367
 @with_flags
 def curate(
     dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr or HDF5.")],
@@ -87,14 +87,14 @@ def curate(
     """Cut the dead time and find the bad takes, in an edit list."""
     from retime_nb.curation.job import CurateSettings, curated, run_in_shards
     from retime_nb.data.files import require_outside
-    from retime_nb.edits.edit_list import read_edits
+    from retime_nb.edits.edit_list import has_content, read_edits
     from retime_nb.formats.opening import open_with
     from retime_nb.shards.job import Sharding
 
     settings = CurateSettings.of(pace, speed, strength)
     (options,), sharding = flags.options([dataset]), Sharding.of(**shards.arguments())
     require_outside(output := output.expanduser(), [Path(options.path)])
-    if output.exists():
+    if has_content(output):
         read_edits(output)
     if shards.shard_index is not None:
         recorded = open_with(options.model_copy(update={"edits": None}))

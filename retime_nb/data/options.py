@@ -69,7 +69,7 @@ PathText = Annotated[
     pydantic.AfterValidator(lambda v: os.path.abspath(os.path.expanduser(v))),  # noqa: PTH100, PTH111
 ]
 
-# %% ../../nbs/data/options.ipynb #2d4165a1
+# %% ../../nbs/data/options.ipynb #f15261f7
 def is_remote(path: object) -> bool:
     return isinstance(path, str) and path.lower().startswith(("hf://", "http://", "https://"))
 
@@ -77,6 +77,12 @@ def is_remote(path: object) -> bool:
 _Source = Annotated[
     PathText, pydantic.WrapValidator(lambda v, local: v if is_remote(v) else local(v))
 ]
+
+
+def _saved(edits: Any) -> Any:
+    if isinstance(edits, Mapping):
+        raise ValueError("expected the path of an edit list. Save the list, and give its path")
+    return edits
 
 
 ActionType = Literal["auto", "position", "velocity", "delta"]
@@ -97,7 +103,7 @@ class DatasetOptions(Options):
     episodes: Names = None
     exclude_episodes: Names = None
     state_keys: Names = None
-    edits: PathText | None = None
+    edits: Annotated[PathText | None, pydantic.BeforeValidator(_saved)] = None
     action_type: Annotated[ActionType, AnyCase] = "auto"
     gripper_dims: Names = None
 

@@ -24,7 +24,7 @@ from .matching import bind, changed_episodes, content_fingerprint
 from ..motion.profile import Profile
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'SLOW_IN_YAML', 'keep_persons_edits', 'EditList', 'read_edits']
+__all__ = ['FORMAT_VERSION', 'SLOW_IN_YAML', 'keep_persons_edits', 'has_content', 'EditList', 'read_edits']
 
 # %% ../../nbs/edits/edit_list.ipynb #9c93a138
 def _persons_part(old: Edit) -> Edit:
@@ -78,14 +78,18 @@ def keep_persons_edits(new: EditList, old: EditList) -> None:
         else:
             new.put(edit)
 
-# %% ../../nbs/edits/edit_list.ipynb #c8504f31
+# %% ../../nbs/edits/edit_list.ipynb #f2ca4247
 FORMAT_VERSION = 1
 SLOW_IN_YAML = 5000  # episodes, which take about two seconds to open
 
 
+def has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
 def _save(edits: EditList, path: Path) -> None:
     require_outside(path, [edits.dataset.path] if edits.dataset is not None else [])
-    if edits.path is None and edits.settings and edits.dataset is not None and path.exists():
+    if edits.path is None and edits.settings and edits.dataset is not None and has_content(path):
         keep_persons_edits(edits, read_edits(path))
     content: dict[str, Any] = {"format_version": FORMAT_VERSION}
     content |= {"settings": edits.settings} if edits.settings else {}
@@ -203,7 +207,7 @@ def _overview(edits: EditList) -> Table:
     name = edits.path.name if edits.path else "Edits"
     return Table(name + (f" of {edits.dataset.name}" if edits.dataset is not None else ""), rows)
 
-# %% ../../nbs/edits/edit_list.ipynb #00c2a6ff
+# %% ../../nbs/edits/edit_list.ipynb #de09be34
 def _id(key: str) -> EpisodeId:
     key = key.strip()
     return int(key) if key.isdecimal() and len(key) < 19 else key
@@ -211,7 +215,7 @@ def _id(key: str) -> EpisodeId:
 
 def _parsed(content: Any, path: Path) -> EditList:
     known = ("format_version", "settings", "robot", "episodes")
-    if not isinstance(content := {} if content is None else content, dict):
+    if not isinstance(content, dict):
         raise UsageError("expected the key `episodes`, and under it an entry per episode.")
     parts = {key.strip().lower(): value for key, value in content.items()}
     if (version := parts.get("format_version", FORMAT_VERSION)) not in (1, "1"):

@@ -19,17 +19,17 @@ from ..data.files import reading
 # %% auto #0
 __all__ = ['DEEPEST', 'is_json', 'read_content', 'encoded']
 
-# %% ../../nbs/edits/encodings.ipynb #e7e3b666
+# %% ../../nbs/edits/encodings.ipynb #5393067a
 DEEPEST = 20
 
 
-def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def _mapping(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[Any, Any]:
     found: dict[Any, Any] = {}
     for key, value in pairs:
         if not isinstance(key, str):
             raise ValueError(f"{key!r:.40} cannot be a key")
         if key in found:
-            raise ValueError(f"{key} is given twice; join the two entries")
+            raise ValueError(f"{key} is given twice{place}; join the two")
         found[key] = value
     return found
 
@@ -49,7 +49,8 @@ def _yaml_as_typed(text: str) -> Any:
         elif isinstance(event, yaml.CollectionEndEvent):
             event, value = stack.pop()
             if isinstance(event, yaml.MappingStartEvent):
-                value = _mapping(zip(value[::2], value[1::2], strict=True))
+                place = f" under {stack[-1][1][-1]!s:.40}" if stack[-1][1] else ""
+                value = _mapping(zip(value[::2], value[1::2], strict=True), place)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise ValueError(f"*{event.anchor} is not defined, or holds an alias itself")

@@ -46,7 +46,7 @@ def splits_of(episode: Episode, cuts: list[list[int]], robot: Profile) -> list[i
         return [stop for start, stop in cuts if not stays(motion, start, stop)]
     return [stop for _, stop in cuts]
 
-# %% ../../nbs/edits/pieces.ipynb #6de7a086
+# %% ../../nbs/edits/pieces.ipynb #50c860cf
 class Piece:
     """The frames `kept` of a recording, which last `durations`. It is an episode's `Origin`."""
 
@@ -91,6 +91,11 @@ class Piece:
             values = {v.index: v for v in reversed(self._robot().values) if v.column == key}
             own = [values[index] for index in sorted(values)]
             rows = self.recorded[key][self.kept]
+            if own and own[-1].index >= rows[0].size:
+                raise DataError(
+                    f"{self.recorded.place}: {key!r} has {rows[0].size} values, fewer than the "
+                    "edit list's `robot`. Run `retime curate` again."
+                )
             self._tracks[key] = Track(rows, self._clock, own, self._step or 1)
         return self._tracks[key](times)
 

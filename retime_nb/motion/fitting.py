@@ -219,10 +219,10 @@ def profile_of(
         seen.partners.values(),
     )
 
-# %% ../../nbs/motion/fitting.ipynb #ea01fc70
+# %% ../../nbs/motion/fitting.ipynb #b0348745
 WIDEST_STATE = 128  # values in one column
 _STATE_KEY = re.compile(r"obs|states?\b|proprio", re.IGNORECASE)
-_NO_STATE = re.compile(r"embeddings?|intrinsics?|depth|tactile")
+_NO_STATE = re.compile(r"actions?|embeddings?|intrinsics?|depth|tactile")
 
 
 def _values(dataset: Dataset) -> tuple[list[str], list[Value], int]:

@@ -18,7 +18,7 @@ from .profile import Floats, Kind, Rotation
 
 # %% auto #0
 __all__ = ['MOVE_S', 'LONGEST_LAG_S', 'MOST_MOVES', 'named_kind', 'unit_rotations', 'periods', 'named_rotations', 'side_of',
-           'Match', 'best_match', 'added_up', 'kind_of_rate', 'shape_kind']
+           'Match', 'best_match', 'added_up', 'kind_of_rate', 'stops_at_zero', 'shape_kind']
 
 # %% ../../nbs/motion/kinds.ipynb #02bb1b53
 _VELOCITY = re.compile(r"q?vel|velocit(y|ies)|twist|[vw][xyz]|speed")
@@ -129,19 +129,23 @@ def kind_of_rate(gain: float, fps: float | None) -> Kind:
         return "delta"
     return "velocity" if fps and 2 / 3 < gain * fps < 3 / 2 else "rate"
 
-# %% ../../nbs/motion/kinds.ipynb #8b327990
+# %% ../../nbs/motion/kinds.ipynb #3ddb3aa6
+def stops_at_zero(episodes: Sequence[Floats]) -> bool:
+    """Whether, in most episodes, several values are all near zero in the middle of the work."""
+    size, stops = np.sqrt(np.square(np.vstack(episodes)).mean(axis=0)).max(), 0
+    for own in episodes:
+        going = np.flatnonzero((np.abs(own) > 0.1 * size).any(axis=1))
+        stops += bool(going.size and going[-1] - going[0] > going.size)
+    return episodes[0].shape[1] > 1 and 2 * stops >= len(episodes)
+
+
 def shape_kind(episodes: Sequence[Floats]) -> Kind:
     """The likely kind of an arm's values."""
+    if stops_at_zero(episodes):
+        return "rate"
     rows = np.vstack(episodes)
     size = np.sqrt(np.square(rows).mean(axis=0)) + 1e-300
-    stops = 0
-    for own in episodes:
-        going = np.flatnonzero((np.abs(own) > 0.1 * size.max()).any(axis=1))
-        stops += bool(going.size and going[-1] - going[0] >= going.size + 1)
-    one_sided = np.abs(rows.mean(axis=0)) > 0.7 * size
-    if rows.shape[1] > 1 and 2 * stops >= len(episodes):
-        return "rate"
-    if one_sided.mean() >= 0.5:
+    if (np.abs(rows.mean(axis=0)) > 0.7 * size).mean() >= 0.5:
         return "position"
     leaps = np.max([np.abs(np.diff(own, axis=0)).max(axis=0, initial=0) for own in episodes], 0)
     return "rate" if np.median(leaps / size) > 1 else "position"

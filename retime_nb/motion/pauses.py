@@ -14,8 +14,8 @@ from .paths import Motion, gripping, ranges, state_steps, true_ranges
 from .profile import SWAY_S, Floats
 
 # %% auto #0
-__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'COASTING_S', 'stays', 'pauses_of',
-           'travelling', 'active_span', 'at_rest', 'idle_frames']
+__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'GRASP_S', 'COASTING_S', 'stays',
+           'pauses_of', 'travelling', 'active_span', 'at_rest', 'grasp_pauses', 'grasping', 'idle_frames']
 
 # %% ../../nbs/motion/pauses.ipynb #c9628935
 Mask = NDArray[np.bool_]
@@ -100,6 +100,24 @@ def at_rest(motion: Motion, strength: float = 1) -> Mask:
     resting, (start, stop) = pauses_of(motion, strength), active_span(motion, strength)
     resting[:start] = resting[stop:] = True
     return resting
+
+# %% ../../nbs/motion/pauses.ipynb #91217984
+GRASP_S = 1.0
+
+
+def grasp_pauses(motion: Motion) -> Mask:
+    """The slow stretches in which a gripper that is not measured may be closing or opening."""
+    profile, mask = motion.profile, np.zeros(len(motion), bool)
+    if not any(value.grips and not value.switch for value in profile.state):
+        near = gripping(motion, profile.frames(GRASP_S))
+        for start, stop in true_ranges(~travelling(motion)):
+            mask[start:stop] = near[start:stop].any()
+    return mask
+
+
+def grasping(motion: Motion) -> Mask:
+    """The frames that belong to a gripper's move."""
+    return gripping(motion, motion.profile.frames(GRASP_S)) | grasp_pauses(motion)
 
 # %% ../../nbs/motion/pauses.ipynb #478b2368
 COASTING_S = 0.5

@@ -21,7 +21,7 @@ from ..data.tables import printable
 # %% auto #0
 __all__ = ['Floats', 'Kind', 'Rotation', 'SWAY_S', 'Value', 'read_values', 'Profile', 'spans', 'described']
 
-# %% ../../nbs/motion/profile.ipynb #d2f43a25
+# %% ../../nbs/motion/profile.ipynb #3538a888
 Floats = NDArray[np.float64]
 Kind = Literal["position", "velocity", "delta", "rate"]
 Rotation = Literal["", "angle", "euler", "axis-angle", "quaternion", "6d"]
@@ -45,6 +45,13 @@ class Value(Options):
     unused: bool = False  # it is constant, or only jitters
     scale: float = 1  # negative for a finger that moves against the rest of its hand
     noise: pydantic.NonNegativeFloat = 0  # changes up to this size mean nothing
+
+    @pydantic.field_validator("scale")
+    @classmethod
+    def _not_zero(cls, scale: float) -> float:
+        if not scale:
+            raise ValueError("a scale cannot be 0")
+        return scale
 
     @property
     def is_rate(self) -> bool:
