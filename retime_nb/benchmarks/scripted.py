@@ -142,7 +142,7 @@ def _attempts(task: str, seed: int, data: str) -> Iterator[Recording]:
         if done:
             yield _recording(task, rows)
 
-# %% ../../nbs/benchmarks/scripted.ipynb #9c6871da
+# %% ../../nbs/benchmarks/scripted.ipynb #5e689469
 BELT_SPEED, CATCH, BIN = 0.1, 0.02, np.array([0.25, 0.3])  # m/s and m
 
 
@@ -181,7 +181,7 @@ class Belt(World):
         now = states[:, -1]
         return np.hstack([now, np.tanh((now[:, 3:] - now[:, :2]) / 0.05)])
 
-
+# %% ../../nbs/benchmarks/scripted.ipynb #a7ecc79c
 def _belt_attempts(seed: int) -> Iterator[Recording]:
     world = Belt(seed)
     for placement in range(50):

@@ -48,7 +48,7 @@ class World(ABC):
     def to_actions(states: Floats, targets: Floats) -> Floats:
         return targets
 
-# %% ../../nbs/benchmarks/worlds.ipynb #6ac89d58
+# %% ../../nbs/benchmarks/worlds.ipynb #c3de3c9d
 CLOSED, OPEN, SUBSTEPS = 0.02239, 0.058, 10
 _ARM_AT_START = [0, -0.96, 1.16, 0, -0.3, 0, CLOSED, -CLOSED]
 _JOINTS = [0, 1, 2, 3, 4, 5, 6, 6, 7, 8, 9, 10, 11, 12, 13, 13]  # the action's value for each
@@ -60,7 +60,7 @@ def joints_of(values: Floats) -> Floats:
     own = values[_JOINTS]
     return np.where(_FINGERS, _FINGERS * (CLOSED + own * (OPEN - CLOSED)), own)
 
-
+# %% ../../nbs/benchmarks/worlds.ipynb #5c0e1c36
 class Aloha(World):
     """A state is the robot's 14 values, and the cube's position and quaternion."""
 

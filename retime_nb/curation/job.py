@@ -42,7 +42,7 @@ from ..shards.threads import decoding_threads, map_ahead
 __all__ = ['CurateSettings', 'Rule', 'fit_rule', 'CurateParameters', 'CurateJob', 'gathered', 'run_in_shards', 'curate',
            'curated']
 
-# %% ../../nbs/curation/job.ipynb #ba6039ba
+# %% ../../nbs/curation/job.ipynb #eb0e2eb2
 class CurateSettings(Options):
     pace: Annotated[Literal["recorded", "even"], AnyCase] = "recorded"
     speed: Annotated[float, pydantic.Field(ge=1, le=10)] | None = None
@@ -61,7 +61,7 @@ class CurateSettings(Options):
             raise UsageError("--speed changes the pace, so leave out --pace recorded.")
         return own
 
-
+# %% ../../nbs/curation/job.ipynb #1ae6bcbb
 class Rule(Options):
     profile: Profile
     strength: float
@@ -89,7 +89,7 @@ def _takes(dataset: Dataset, ids: Sequence[EpisodeId], rule: Rule) -> Iterator[T
 
     return map_ahead(take, ids, decoding_threads() if dataset.cameras else 0)
 
-# %% ../../nbs/curation/job.ipynb #19da4a31
+# %% ../../nbs/curation/job.ipynb #f277c99c
 class CurateParameters(Options):
     """The parameters of the notebook `jobs/curate_shard.ipynb`, but for the shard."""
 
@@ -108,7 +108,7 @@ def _stored_rule(dataset: Dataset, asked: CurateParameters, stamp: str) -> Rule:
     name = hash_of([stamp, dataset.options.model_dump(), asked.settings.model_dump()])
     return Rule.parse(built_once(Path(asked.work_dir, f"rule_{name}.json"), read_json, build))
 
-
+# %% ../../nbs/curation/job.ipynb #40aa88e1
 class CurateJob(Job):
     """Stores a take per episode in a work folder."""
 
@@ -177,7 +177,7 @@ def run_in_shards(
     job.run(sharding)
     return job
 
-# %% ../../nbs/curation/job.ipynb #6ceaa5f6
+# %% ../../nbs/curation/job.ipynb #0a8ba19d
 def _edit(id: EpisodeId, take: Take, faults: list[Fault]) -> Edit:
     flags = [Flag(*fault[1:]) for fault in faults]
     edit = Edit(
@@ -188,7 +188,7 @@ def _edit(id: EpisodeId, take: Take, faults: list[Fault]) -> Edit:
     edit.seal = edit.proposal
     return edit
 
-
+# %% ../../nbs/curation/job.ipynb #f4a160f1
 def _warn_of_pace(edits: EditList, rule: Rule, wanted: float | None) -> None:
     kept = sum(edit.frames or 0 for edit in edits.values() if not edit.drop)
     reached = kept / max(edits.totals()["frames_after"], 1)
@@ -232,7 +232,7 @@ def _proposed(
         _warn_of_pace(edits, rule, settings.speed)
     return edits
 
-# %% ../../nbs/curation/job.ipynb #ed11806b
+# %% ../../nbs/curation/job.ipynb #aa104405
 def curate(
     dataset: Dataset | str | os.PathLike[str],
     pace: str | None = None,
@@ -255,7 +255,7 @@ def curate(
     given, sharding = as_dataset(dataset), Sharding.of(shard_count, slurm=slurm)
     return curated(given.options, settings, work_dir, sharding, given)
 
-
+# %% ../../nbs/curation/job.ipynb #766489d7
 def curated(
     options: DatasetOptions,
     settings: CurateSettings,

@@ -54,7 +54,7 @@ def homing(motion: Motion) -> Mask:
         mask[np.flatnonzero(far).max(initial=goal) : goal + 1] = True
     return mask
 
-# %% ../../nbs/curation/pace.ipynb #30189e42
+# %% ../../nbs/curation/pace.ipynb #346d7b52
 SHORTEST_EVEN, SHORTEST = 1 / 5, 1 / 10
 RAMP_S = 0.1
 
@@ -75,7 +75,7 @@ def _ramped(durations: Floats, half: int) -> Floats:
     )
     return np.asarray(np.max(list(slopes), axis=0))
 
-
+# %% ../../nbs/curation/pace.ipynb #cbc89c82
 @dataclass
 class Paced:
     """What an episode's pace depends on."""

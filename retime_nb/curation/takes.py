@@ -67,7 +67,7 @@ def outline_of(motion: Motion) -> list[float]:
     poses = motion.path[rows, : len(motion.arm)].ravel()
     return list((poses @ _projection(len(poses))).round(3).tolist())
 
-# %% ../../nbs/curation/takes.ipynb #f57b24f0
+# %% ../../nbs/curation/takes.ipynb #1486c04b
 def _look(take: Take, episode: Episode, motion: Motion, rests: Rests) -> list[dict[int, Picture]]:
     rows = [row for own in rows_in_doubt(rests, motion.profile.fps) for row in own]
     cameras = []
@@ -90,7 +90,7 @@ def _shortened(error: DataError, episode: Episode) -> str:
     text = str(error).split(f", episode {episode.id}: ")[-1].replace(f"{episode.dataset.path}/", "")
     return text.split(". ")[0].rstrip(".")
 
-
+# %% ../../nbs/curation/takes.ipynb #c28717f3
 def take_of(
     episode: Episode, profile: Profile, strength: float = 1, pacing: Pacing | None = None
 ) -> Take:

@@ -59,7 +59,7 @@ def _slice(episode: Episode, key: str) -> NDArray[Any]:
         )
     return values[:, part.start : part.end]
 
-# %% ../../nbs/data/episode.ipynb #7a802bee
+# %% ../../nbs/data/episode.ipynb #48c434a5
 def _window_rows(
     episode: Episode,
     anchors: NDArray[np.intp],
@@ -79,7 +79,7 @@ def _window_rows(
     beyond = (wanted - np.clip(wanted, seconds[0], seconds[-1])) * fps
     return on_clock(np.interp(wanted, seconds, clock[:-1]) + beyond, clock)
 
-
+# %% ../../nbs/data/episode.ipynb #00edebfd
 def _window(
     episode: Episode,
     frame: int,

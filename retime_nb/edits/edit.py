@@ -171,7 +171,7 @@ def _author(value: Any) -> str:
         raise UsageError(f"{unknown('author', value, [TOOL, PERSON])} Quote a reason with a comma")
     return word
 
-# %% ../../nbs/edits/edit.ipynb #aa31d947
+# %% ../../nbs/edits/edit.ipynb #cd4c8be9
 SLOWEST, FASTEST = 0.1, 50
 
 
@@ -194,7 +194,7 @@ def _rows(kind: Any, form: str, least: int, *more: Callable[[Any], Any]) -> Call
 def _flag(start: int, stop: int, reason: str, weight: float = 1) -> Flag:
     return Flag(reason, start, stop, weight)
 
-
+# %% ../../nbs/edits/edit.ipynb #96a1fb6f
 _READERS: dict[str, Callable[[Any], Any]] = {
     "drop": _reason,
     "drop_by": _author,

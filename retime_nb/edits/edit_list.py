@@ -78,7 +78,7 @@ def keep_persons_edits(new: EditList, old: EditList) -> None:
         else:
             new.put(edit)
 
-# %% ../../nbs/edits/edit_list.ipynb #f2ca4247
+# %% ../../nbs/edits/edit_list.ipynb #1a80d895
 FORMAT_VERSION = 1
 SLOW_IN_YAML = 5000  # episodes, which take about two seconds to open
 
@@ -105,7 +105,7 @@ def _save(edits: EditList, path: Path) -> None:
         message = f"{len(edits):,} episodes open ten times as fast from a file named .json."
         warnings.warn(message, RetimeWarning, stacklevel=3)
 
-
+# %% ../../nbs/edits/edit_list.ipynb #7d4876c6
 class EditList(Tabular, Mapping[EpisodeId, Edit]):
     """An `Edit` by episode id. Change them as you like, and `save`."""
 

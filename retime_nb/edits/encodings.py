@@ -19,7 +19,7 @@ from ..data.files import reading
 # %% auto #0
 __all__ = ['DEEPEST', 'is_json', 'read_content', 'encoded']
 
-# %% ../../nbs/edits/encodings.ipynb #5393067a
+# %% ../../nbs/edits/encodings.ipynb #9ce3a567
 DEEPEST = 20
 
 
@@ -33,7 +33,7 @@ def _mapping(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[Any, Any
         found[key] = value
     return found
 
-
+# %% ../../nbs/edits/encodings.ipynb #a652f719
 def _yaml_as_typed(text: str) -> Any:
     stack: list[tuple[Any, list[Any]]] = [(None, [])]  # each open collection, with its items
     anchors: dict[str, Any] = {}
@@ -66,7 +66,7 @@ def _yaml_as_typed(text: str) -> Any:
         raise ValueError("it holds several documents; remove the lines with ---")
     return documents[0] if documents else None
 
-
+# %% ../../nbs/edits/encodings.ipynb #5b789459
 def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 

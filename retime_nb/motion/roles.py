@@ -119,7 +119,7 @@ def _label_state(seen: Evidence) -> None:
     if _positions(seen):
         seen.label([at for at in seen.state if seen.values[at].is_rate], part="other")
 
-# %% ../../nbs/motion/roles.ipynb #8dc9457d
+# %% ../../nbs/motion/roles.ipynb #011e6fa9
 CLEAR = 0.15  # by how much one correlation has to lead the other
 
 
@@ -142,7 +142,7 @@ def _column_kind(seen: Evidence, own: list[int], leads: Floats | None) -> Kind:
     )
     return kind
 
-
+# %% ../../nbs/motion/roles.ipynb #01f2c410
 def _matches(seen: Evidence) -> tuple[Match, Match] | None:
     """How the state follows each command as a position, and as a rate."""
     if not (state := _positions(seen)):
