@@ -292,14 +292,16 @@ def test_shards_give_the_same_list_and_resume(arm, tmp_path, retime, monkeypatch
 # Real robots
 
 
-def test_g1_loses_its_swaying_lead_ins(real):
-    edits, waits, gone = rt.curate(dataset := rt.open_dataset(real / "g1_tables_v21")), 0, 0
+@pytest.mark.parametrize(("options", "share"), [({}, 0.6), ({"gripper_dims": "none"}, 0.4)])
+def test_g1_loses_its_swaying_lead_ins(real, options, share):
+    dataset = rt.open_dataset(real / "g1_tables_v21", **options)
+    edits, waits, gone = rt.curate(dataset), 0, 0
     for episode in dataset:
         arms = episode["observation.state"][:, :14]
         waits += (first := (np.abs(arms - arms[0]).max(axis=1) > 0.1).argmax())
         gone += cut(edits, episode.id)[:first].sum()
         assert edits[episode.id].cut[:1] == [] or edits[episode.id].cut[0].stop <= first + 1
-    assert gone / waits >= 0.6
+    assert gone / waits >= share
 
 
 def test_cr5_has_its_bad_takes_flagged_and_keeps_every_grasp(real):

@@ -123,7 +123,7 @@ def _measure_grippers(seen: Evidence, paths: Sequence[Floats]) -> None:
                 [at], scale=sign * scale, unused=bool(travel[own].mean() < EVENT_SIZE * scale)
             )
 
-# %% ../../nbs/motion/fitting.ipynb #1f8f9222
+# %% ../../nbs/motion/fitting.ipynb #47b7f197
 CALMEST, CALMER = 0.02, 4  # in this share of the time it may be so many times calmer
 FASTEST_SWAY, WIDEST_SWAY = 0.4, 0.1
 
@@ -136,10 +136,11 @@ def _sway(motions: Sequence[Motion], speed: float) -> float:
     spread = np.subtract(*np.quantile([path[0] for path in paths], [0.75, 0.25], axis=0))
     every = [ranges(path, frames)[:: frames // 2] for path in paths]
     firsts, beyond_noise = np.array([own[0] for own in every]), motions[0].beyond_noise
-    if np.median(beyond_noise(firsts)) > min(FASTEST_SWAY * speed * SWAY_S, WIDEST_SWAY):
+    if np.median(beyond_noise(firsts)) > FASTEST_SWAY * speed * SWAY_S:
         return 0
     calmest = np.quantile(beyond_noise(np.vstack(every)), CALMEST)
-    return float(min(np.median(beyond_noise(np.minimum(firsts, spread))), CALMER * calmest))
+    sway = np.median(beyond_noise(np.minimum(firsts, spread)))
+    return float(min(sway, CALMER * calmest, WIDEST_SWAY))
 
 # %% ../../nbs/motion/fitting.ipynb #2d273933
 THING_RESTS = 0.2

@@ -18,7 +18,7 @@ from .profile import Floats
 
 # %% auto #0
 __all__ = ['ARM_WIDTHS', 'BURST_TIME', 'BURST_TRAVEL', 'EVENT_SIZE', 'words', 'says', 'named_grippers', 'is_pose',
-           'chosen_grippers', 'guessed_grippers', 'gripper_events']
+           'chosen_grippers', 'guessed_grippers', 'gripper_events', 'working_frames']
 
 # %% ../../nbs/motion/grippers.ipynb #dfd1f68a
 def words(name: str) -> list[str]:
@@ -127,3 +127,12 @@ def gripper_events(signal: Floats, noise: float = 0) -> NDArray[np.int64]:
         first, last = np.flatnonzero(way[:middle] <= edge)[-1] + 1, np.argmax(way >= 1 - edge)
         events.append([start + first, start + middle, start + last])
     return np.array(events, np.int64).reshape(-1, 3)
+
+# %% ../../nbs/motion/grippers.ipynb #53cdf0fe
+def working_frames(signal: Floats, events: NDArray[np.int64]) -> NDArray[np.intp]:
+    found = [np.zeros(0, np.intp)]
+    for first, _, last in events.tolist():
+        way = signal[first - 1 : last + 1]
+        passed = np.maximum.accumulate((way - way[0]) / (way[-1] - way[0]) * 50 // 1)
+        found.append(first + np.flatnonzero(np.diff(passed)))
+    return np.concatenate(found)

@@ -166,7 +166,7 @@ def _infer_kinds(seen: Evidence, arm: list[int], matches: tuple[Match, Match] | 
                 if matches[is_rate].strength[at] > EXACT:
                     seen.label([at], kind="rate" if is_rate else "position")
 
-# %% ../../nbs/motion/roles.ipynb #321bcec9
+# %% ../../nbs/motion/roles.ipynb #34c956a5
 FOLLOWS = 0.8  # a correlation
 
 
@@ -179,6 +179,9 @@ def _follow(seen: Evidence, matches: tuple[Match, Match], fps: float | None) -> 
                 exact.add(at)
             lags += [match.lag[at]] * (not seen.values[at].grips)
             gains += [match.gain[at]] * (seen.values[at].kind == "rate")
+    for own in (own for own in seen.columns(seen.state) if len(own) == len(seen.action)):
+        if 3 * sum(seen.partners.get(at) == twin for at, twin in enumerate(own)) >= len(own):
+            seen.partners = dict(enumerate(own))  # a column that mirrors the action
     for own in groups(seen.values, "euler"):
         seen.label(own if exact.issuperset(own) else (), rotation="")
     seen.lag_s = float(np.median(lags) / seen.fps) if lags else None
