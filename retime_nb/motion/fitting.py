@@ -123,7 +123,7 @@ def _measure_grippers(seen: Evidence, paths: Sequence[Floats]) -> None:
                 [at], scale=sign * scale, unused=bool(travel[own].mean() < EVENT_SIZE * scale)
             )
 
-# %% ../../nbs/motion/fitting.ipynb #47b7f197
+# %% ../../nbs/motion/fitting.ipynb #467e2b08
 CALMEST, CALMER = 0.02, 4  # in this share of the time it may be so many times calmer
 FASTEST_SWAY, WIDEST_SWAY = 0.4, 0.1
 
@@ -139,7 +139,11 @@ def _sway(motions: Sequence[Motion], speed: float) -> float:
     if np.median(beyond_noise(firsts)) > FASTEST_SWAY * speed * SWAY_S:
         return 0
     calmest = np.quantile(beyond_noise(np.vstack(every)), CALMEST)
-    sway = np.median(beyond_noise(np.minimum(firsts, spread)))
+    shown = np.minimum(firsts, spread)
+    sway, commands = np.median(beyond_noise(shown)), motions[0].commands.shape[1]
+    shown[:, :commands] = 0  # a leader arm is never held twice alike, so the state has to agree
+    if commands < arm and not np.median(beyond_noise(shown)):
+        return 0
     return float(min(sway, CALMER * calmest, WIDEST_SWAY))
 
 # %% ../../nbs/motion/fitting.ipynb #2d273933
