@@ -73,7 +73,7 @@ def test_a_list_as_people_type_it(tmp_path, text):
         ("{1: drop}", "episode 1: expected keys"),
         ("[1, 2]", "take keys"),
         (
-            "{}\nrobot: {fps: 10, action_keys: [a], action: [{name: a, column: a, index: 0, scale: 0}]}",
+            "{}\nrobot: {action: [{name: a, column: a, index: 0, scale: 0}]}",
             "scale",
         ),
         ("[" * 100_000, "nest"),

@@ -58,6 +58,15 @@ def test_a_copy_of_the_commands_does_not_make_deltas_positions(tmp_path):
     assert profile.action[0].kind == "delta" and profile.is_sure
 
 
+@given(seeds, st.floats(0.015, 0.12))
+@settings(max_examples=20)
+def test_a_steady_creep_is_no_pause_at_any_speed(seed, share):
+    joint = np.cumsum(np.repeat([0, 1, share, -1, 0], [30, 30, 150, 30, 30])) / 30
+    matrix = joint[:, None] + np.random.default_rng(seed).normal(0, 5e-5, (270, 1))
+    resting = at_rest(Motion(profile_of([matrix], FPS, action_type="position"), matrix))
+    assert resting[:25].all() and not resting[62:208].any()
+
+
 def test_two_unnamed_arms_have_two_grippers():
     pairs = [(take(n), take(n + 9)) for n in range(3)]
     matrices = [np.hstack([a.action, b.action[::-1], a.state, b.state[::-1]]) for a, b in pairs]

@@ -83,9 +83,11 @@ class Outcomes:
             Interval(*np.exp(interval(known)).tolist()) if known.size else Interval(*[np.nan] * 3)
         )
 
-# %% ../../nbs/benchmarks/outcomes.ipynb #98d68e57
+# %% ../../nbs/benchmarks/outcomes.ipynb #eb8b1540
 def _text(found: Interval, form: str = "+.0f") -> str:
-    mean, low, high = (format(value, form).replace("-", "−") for value in found)
+    mean, low, high = (
+        format(round(value, int(form[-2])) + 0, form).replace("-", "−") for value in found
+    )
     return "no success" if np.isnan(found.mean) else f"{mean} ({low} to {high})"
 
 
@@ -130,7 +132,7 @@ def target_table(outcomes: Outcomes) -> Table:
         rows.append([arm, group, target, _text(gain, "+.1f"), verdict])
     return Table("Targets", rows, ["data", "case", "target", "found", "verdict"])
 
-# %% ../../nbs/benchmarks/outcomes.ipynb #a7149df6
+# %% ../../nbs/benchmarks/outcomes.ipynb #a523594a
 def plot_gains(outcomes: Outcomes) -> Figure:
     """Each arm's gain in success over its gain in speed, in a panel per group."""
     import matplotlib.pyplot as plt
@@ -152,6 +154,8 @@ def plot_gains(outcomes: Outcomes) -> Figure:
             )
         ax.set_title(f"{group} ({outcomes.rates(BASE, group).mean():.0f}% as recorded)", size=9)
         ax.spines[["top", "right"]].set_visible(False)
+    for ax in axes[len(groups) :]:
+        ax.set_visible(False)
     figure.legend(marks.values(), marks, loc="outside upper center", ncols=6, frameon=False)
     figure.supxlabel("success comes so many times as soon", size=10)
     figure.supylabel("gain in success (points)", size=10)

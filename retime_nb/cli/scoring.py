@@ -117,10 +117,10 @@ class MethodFlags:
             raise UsageError(f"{listing(twice)} is given both by its flag and by --setting.")
         return choose_method(name, given | others)
 
-# %% ../../nbs/cli/scoring.ipynb #992a58f2
+# %% ../../nbs/cli/scoring.ipynb #6f0cc23c
 _DEFAULTS_COST = (
     "note: FrameSkip at a ratio of 0.2 lowered success on human demonstrations in our trials. "
-    "`retime curate` did not. See the guide Choosing (nbs/guides/choosing.ipynb)."
+    "`retime curate` showed no such loss. See the guide Choosing (nbs/guides/choosing.ipynb)."
 )
 
 

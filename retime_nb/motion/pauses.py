@@ -14,8 +14,8 @@ from .paths import Motion, gripping, ranges, state_steps, true_ranges
 from .profile import SWAY_S, Floats
 
 # %% auto #0
-__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'GRASP_S', 'COASTING_S', 'stays',
-           'pauses_of', 'travelling', 'active_span', 'at_rest', 'grasp_pauses', 'grasping', 'idle_frames']
+__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'CREEP_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'GRASP_S', 'COASTING_S',
+           'stays', 'pauses_of', 'travelling', 'active_span', 'at_rest', 'grasp_pauses', 'grasping', 'idle_frames']
 
 # %% ../../nbs/motion/pauses.ipynb #c9628935
 Mask = NDArray[np.bool_]
@@ -39,14 +39,29 @@ def stays(motion: Motion, start: int, stop: int) -> bool:
     limit = motion.profile.speed * max(DRIFT_S, 1 / motion.profile.fps)
     return motion.reach(start, stop + 1) <= limit
 
-# %% ../../nbs/motion/pauses.ipynb #cb21a135
+# %% ../../nbs/motion/pauses.ipynb #15e664c2
+CREEP_S = 1.0
+
+
+def _drifts(motion: Motion, start: int, stop: int) -> bool:
+    return motion.reach(start, stop + 1) > DRIFT_S * motion.profile.speed
+
+
 def _plateaus(
     motion: Motion, reaches: Floats, start: int, tolerance: float, tries: int = 5
 ) -> Iterator[tuple[int, int]]:
     """`reaches` has that of each window of steps from the frame `start` on."""
-    for first, last in true_ranges(reaches <= tolerance).tolist():
+    is_still = reaches <= tolerance
+    for first, last in true_ranges(
+        (tolerance / 2 < reaches) & (reaches < 1.5 * tolerance)
+    ).tolist():
+        if last - first >= motion.profile.frames(CREEP_S) and _drifts(
+            motion, start + first, start + last
+        ):
+            is_still[first:last] = False
+    for first, last in true_ranges(is_still).tolist():
         begin, end = start + first, start + last - 1 + _window(motion)
-        if motion.reach(begin, end + 1) <= DRIFT_S * motion.profile.speed:
+        if not _drifts(motion, begin, end):
             yield begin, end
         elif tries:
             yield from _plateaus(motion, reaches[first:last], begin, tolerance / 2, tries - 1)
