@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shlex
 import subprocess
 import textwrap
 
@@ -19,6 +20,7 @@ from retime_nb.methods.events import Events, event_scores
 from retime_nb.methods.method import kept_frames
 from retime_nb.motion.fitting import profile_of
 from retime_nb.motion.paths import Motion
+from retime_nb.scoring.cache import fill_command
 
 seeds, kinds = st.integers(0, 2**32), st.sampled_from(["position", "velocity"])
 
@@ -133,6 +135,19 @@ def test_shards_pruning_and_training_work_for_each_method(demo, tmp_path, retime
     assert retime("report", direct.path, "-o", tmp_path / "r.html", "--max-episodes", 1).status == 0
     other = retime("score", demo, "-o", direct.path, "--no-vision", "--ratio", 0.4)
     assert other.status == 1 and f"method is '{method}'" in other.err
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"), [({"gripper_dims": [6]}, {}), ({"gripper_dims": [6]},) * 2]
+)
+def test_the_advice_to_fill_a_cache_keeps_what_was_said_of_the_robot(
+    demo, tmp_path, retime, options, settings
+):
+    dataset = rt.open_dataset(demo, **options)
+    required = {"datasets": {demo.name: [0]}}
+    cache = rt.score(dataset, tmp_path / "c", method="idle", required_draws=required, **settings)
+    words = shlex.split(fill_command(cache.path, dataset.options, [1]))
+    assert retime(*words[1:]).status == 0 and len(record_lines(cache.path)) == 6
 
 
 def test_uniform_and_random(tmp_path):

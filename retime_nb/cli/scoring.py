@@ -83,7 +83,7 @@ def _score(given: dict[str, Any], method: Method, flags: ShardFlags) -> None:
             "them out with --exclude-episodes."
         )
 
-# %% ../../nbs/cli/scoring.ipynb #1cfdd1f4
+# %% ../../nbs/cli/scoring.ipynb #5b3e0132
 @dataclass(frozen=True)
 class MethodFlags:
     """A method and its settings, as typed. None is a flag that was not given."""
@@ -112,7 +112,9 @@ class MethodFlags:
         if name.strip().lower() in METHODS:  # a method may hold the robot's flags as its settings
             robot = _given(gripper_dims=flags.gripper_dims or None, action_type=flags.action_type)
             fields = METHODS[name.strip().lower()].model_fields
-            given |= {key: value for key, value in robot.items() if key in fields}
+            given |= {
+                key: value for key, value in robot.items() if key in fields.keys() - others.keys()
+            }
         if twice := given.keys() & others.keys():
             raise UsageError(f"{listing(twice)} is given both by its flag and by --setting.")
         return choose_method(name, given | others)

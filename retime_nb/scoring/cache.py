@@ -258,7 +258,7 @@ def _setting_flags(manifest: Manifest | None) -> Iterator[str]:
         else:
             yield from ("--setting", f"{key}={json.dumps(value)}")
 
-# %% ../../nbs/scoring/cache.ipynb #34724ff6
+# %% ../../nbs/scoring/cache.ipynb #b9ef3ce4
 def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> str:
     """The `retime score` that adds these episodes of a dataset to the cache at `path`."""
     manifest, name = read_manifest(path), dataset.dataset_name
@@ -288,6 +288,10 @@ def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> s
         file.parent.mkdir(parents=True, exist_ok=True)
         write_json(file, {"datasets": {name: ids}})
     words = ["retime", "score", dataset.path, "-o", str(path), *_setting_flags(manifest)]
+    method = method_of(manifest)
+    for key in options.keys() & type(method).model_fields.keys():
+        if (own := getattr(method, key)) == type(method).model_fields[key].default:
+            words += ["--setting", f"{key}={json.dumps(own)}"]  # else its flag would set this too
     for key, value in options.items():
         text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
         words += [f"--{key.replace('_', '-')}", text]
