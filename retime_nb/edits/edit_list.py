@@ -78,9 +78,9 @@ def keep_persons_edits(new: EditList, old: EditList) -> None:
         else:
             new.put(edit)
 
-# %% ../../nbs/edits/edit_list.ipynb #1a80d895
+# %% ../../nbs/edits/edit_list.ipynb #99807098
 FORMAT_VERSION = 1
-SLOW_IN_YAML = 5000  # episodes, which take about two seconds to open
+SLOW_IN_YAML = 5000  # episodes
 
 
 def has_content(path: Path) -> bool:
@@ -102,7 +102,7 @@ def _save(edits: EditList, path: Path) -> None:
     write_atomically(path.resolve(), encoded(content, path))
     edits.path = path
     if len(edits) > SLOW_IN_YAML and not is_json(path):
-        message = f"{len(edits):,} episodes open ten times as fast from a file named .json."
+        message = f"{len(edits):,} episodes are slow to open as YAML. Name the file .json."
         warnings.warn(message, RetimeWarning, stacklevel=3)
 
 # %% ../../nbs/edits/edit_list.ipynb #7d4876c6
