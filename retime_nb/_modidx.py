@@ -2720,6 +2720,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'retime_nb/sampling/anchors.py')},
             'retime_nb.sampling.config': { 'retime_nb.sampling.config.DatasetConfig': ( 'sampling/config.html#datasetconfig',
                                                                                         'retime_nb/sampling/config.py'),
+                                           'retime_nb.sampling.config.DatasetConfig._from_open_dataset': ( 'sampling/config.html#datasetconfig._from_open_dataset',
+                                                                                                           'retime_nb/sampling/config.py'),
                                            'retime_nb.sampling.config.DatasetConfig.options': ( 'sampling/config.html#datasetconfig.options',
                                                                                                 'retime_nb/sampling/config.py'),
                                            'retime_nb.sampling.config.RunConfig': ( 'sampling/config.html#runconfig',

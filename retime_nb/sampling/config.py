@@ -46,6 +46,15 @@ class DatasetConfig(DatasetOptions):
     weight: pydantic.NonNegativeFloat = 1.0
     embodiment: str = "new_embodiment"
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_open_dataset(cls, entry: Any) -> Any:
+        """An open `Dataset` stands for all its options. Keys beside it overrule them."""
+        keys = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+        if isinstance(options := getattr(keys.get("path"), "options", None), DatasetOptions):
+            return options.model_dump() | keys | {"path": options.path}
+        return entry
+
     def options(self) -> DatasetOptions:
         return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
 
