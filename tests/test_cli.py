@@ -123,6 +123,7 @@ def test_limiting_the_work(tmp_path, retime):
     cache = rt.open_cache(tmp_path / "c")
     assert done.status == 0 and not cache.missing
     assert list(cache) == [("a", 0), ("a", 1), ("a", 2), ("b", 1)]
+    assert not list(cache.path.glob("*.ipynb"))  # no shards were asked for
 
 
 @pytest.mark.parametrize(
@@ -191,7 +192,7 @@ def test_the_manual_has_every_flag_and_config_key():
 def test_progress_in_a_log_is_plain_lines(demo, tmp_path, retime_command, monkeypatch):
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
     call = [*retime_command, "score", demo, "-o", tmp_path, "--method", "idle"]
-    log = subprocess.run(call, capture_output=True, check=True).stderr
+    log = subprocess.run([*call, "--shard-count", "1"], capture_output=True, check=True).stderr
     assert b"\r" not in log and b"\x1b" not in log and log.isascii()
     assert log.splitlines()[-1].startswith(b"progress: 6 of 6 (100%)")
 

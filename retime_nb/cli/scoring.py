@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +20,7 @@ from ..data.registry import DEFAULT_METHOD, METHODS
 from ..data.tables import printable
 
 if TYPE_CHECKING:
+    from retime_nb.data.options import DatasetOptions
     from retime_nb.methods.method import Method
     from retime_nb.scoring.summary import Summary
 
@@ -71,7 +73,7 @@ def _score(given: dict[str, Any], method: Method, flags: ShardFlags) -> None:
     from retime_nb.scoring.summary import summarize
     from retime_nb.shards.job import Sharding
 
-    sharding = replace(Sharding.of(**flags.arguments()), in_process=False)
+    sharding = Sharding.of(**flags.arguments())
     job = ScoreJob(ScoreParameters.parse(given), method, sharding)
     job.run(sharding)
     cache = ScoreCache(job.folder, sharding.scope)
@@ -138,16 +140,18 @@ def score(
     flags: DatasetFlags,
 ) -> None:
     """Score and prune datasets. Run it again to resume."""
-    from retime_nb.sampling.config import load_config
-
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets to score, or give --config, but not both.")
     method = settings.chosen(flags)
     if method.name == DEFAULT_METHOD and method.ratio == type(method).model_fields["ratio"].default:
         print(_DEFAULTS_COST, file=sys.stderr)
-    sources = [entry.options() for entry in load_config(config).datasets] if config else datasets
+    sources: Sequence[DatasetOptions | str] = datasets or []
+    if config:
+        from retime_nb.sampling.config import load_config
+
+        sources = [entry.options() for entry in load_config(config).datasets]
     given = {"output_dir": output_dir, "required_draws": required_draws}
-    _score(given | {"datasets": flags.options(sources or [])}, method, sharding)
+    _score(given | {"datasets": flags.options(sources)}, method, sharding)
 
 # %% ../../nbs/cli/scoring.ipynb #83ab290e
 def status(
