@@ -462,7 +462,7 @@ def test_a_config_with_a_long_list_of_episodes(tmp_path):
     [
         ("datasets: [{path: ROOT, wieght: 2}]", "Did you mean 'weight'"),
         ("datasets: [ROOT]\nbatch_size: 2", "Did you mean 'per_device_batch_size'"),
-        ("datasets: [ROOT]\nseed: 1\nseed: 2", "duplicate key"),
+        ("datasets: [ROOT]\nseed: 1\nseed: 2", "seed is given twice"),
         ("datasets: [ROOT]\nbalance_trajectory_weights: false", "replacement: true"),
         ("datasets: [ROOT]\ndelta_timestamps: {action: [0.25]}", "0.2 and 0.3"),
         ("datasets: [ROOT]\nexclude_keys: [acton]", "Did you mean 'action'"),

@@ -13,6 +13,7 @@ import typer
 import retime_nb
 from . import curating, datasets, demo, scoring, statistics, training
 from .console import plain_messages, stopping_promptly
+from .flags import with_typed_paths
 
 # %% auto #0
 __all__ = ['make_app', 'main']
@@ -59,7 +60,7 @@ def make_app() -> typer.Typer:
         training.pack,
         training.trace,
     ):
-        app.command()(command)
+        app.command()(with_typed_paths(command))
     app.command(context_settings={"ignore_unknown_options": True})(training.lerobot_train)
     return app
 

@@ -18,6 +18,7 @@ from typing import Annotated
 import typer
 
 from ..data.errors import RetimeError, RetimeWarning, UsageError
+from ..data.files import DISK_FULL, filling
 from ..data.tables import printable
 
 # %% auto #0
@@ -28,11 +29,21 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    with filling("The standard output"):
+        print(json.dumps(value, indent=2), flush=True)
 
 
 def warn(message: object) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"Out of memory. {error}".strip().rstrip(".") + "."
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    return message + " Make room, and run the same command again." * (error.errno in DISK_FULL)
 
 
 @contextmanager
@@ -44,11 +55,8 @@ def plain_messages() -> Iterator[None]:
         warnings.showwarning = lambda message, *place, **more: warn(message)
         try:
             yield
-        except (RetimeError, OSError) as error:
-            message = str(error)
-            if isinstance(error, OSError) and error.filename and error.strerror:
-                message = f"{error.filename}: {error.strerror}."
-            print(f"error: {printable(message)}", file=sys.stderr)
+        except (RetimeError, OSError, MemoryError) as error:
+            print(f"error: {printable(_message(error))}", file=sys.stderr)
             raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
 
 # %% ../../nbs/cli/console.ipynb #801bf0a4

@@ -86,14 +86,14 @@ def curate(
 ) -> None:
     """Cut the dead time and find the bad takes, in an edit list."""
     from retime_nb.curation.job import CurateSettings, curated, run_in_shards
-    from retime_nb.data.files import require_outside
+    from retime_nb.data.files import require_output_file
     from retime_nb.edits.edit_list import has_content, read_edits
     from retime_nb.formats.opening import open_with
     from retime_nb.shards.job import Sharding
 
     settings = CurateSettings.of(pace, speed, strength)
     (options,), sharding = flags.options([dataset]), Sharding.of(**shards.arguments())
-    require_outside(output := output.expanduser(), [Path(options.path)])
+    require_output_file(output, [options.path])
     if has_content(output):
         read_edits(output)
     if shards.shard_index is not None:

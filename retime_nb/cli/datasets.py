@@ -5,6 +5,7 @@
 # %% ../../nbs/cli/datasets.ipynb #063639f2
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,11 +73,16 @@ def check(dataset: _Dataset, as_json: JsonFlag = False, *, flags: DatasetFlags) 
     raise typer.Exit(0 if result.ok else 1)
 
 # %% ../../nbs/cli/datasets.ipynb #3a8e888d
+def _apart(items: list[str] | None) -> list[str]:
+    """Split at the commas before a key. Others belong to a value, as in `NEW=A,B`."""
+    return [part for item in items or () for part in re.split(r",(?=[^,=]*=)", item.strip(", "))]
+
+
 def _pairs(items: list[str] | None, name: str, form: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
-    for item in items or ():
+    for item in _apart(items):
         key, _, value = (part.strip() for part in item.partition("="))
-        if not (key and value) or key in pairs:
+        if not (key and value) or key in pairs or "=" in value:
             raise UsageError(f"{name} takes {form}, once per key; got {item!r}.")
         pairs[key] = value
     return pairs
@@ -103,7 +109,7 @@ class _Changes:
     def arguments(self) -> dict[str, Any]:
         given = vars(self) | {"by_position": self.by_position or None}
         for key, form in (("resize", "[CAMERA=]HxW"), ("flip", "[CAMERA=]HOW")):
-            items = [item if "=" in item else f"*={item}" for item in given[key] or ()]
+            items = [item if "=" in item else f"*={item}" for item in _apart(given[key])]
             given[key] = _pairs(items, f"--{key}", form)
         return given
 

@@ -9,17 +9,19 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from ..data.errors import UsageError, unknown
+from ..data.files import typed_path
 
 if TYPE_CHECKING:
     from retime_nb.data.options import DatasetOptions
 
 # %% auto #0
-__all__ = ['flag', 'DatasetFlags', 'ShardFlags', 'with_flags']
+__all__ = ['flag', 'DatasetFlags', 'ShardFlags', 'with_flags', 'with_typed_paths']
 
 # %% ../../nbs/cli/flags.ipynb #edbe139e
 def flag(metavar: str, text: str) -> Any:
@@ -80,12 +82,14 @@ def _applied(flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]) -> l
     for position, dataset in enumerate(datasets):
         base = {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
         own = {key: typed[position] for key, typed in each.items()}
-        merged.append(base | given | own | ({"edits": None} if own.get("edits") == "none" else {}))
+        merged.append(base | given | own)
     parsed = [located(DatasetOptions.parse(values)) for values in merged]
     names = [options.dataset_name for options in parsed]
     for dataset, values, options in zip(datasets, merged, parsed, strict=True):
         values |= {"path": options.path, "name": options.name}
         for key in given.keys() & {"episodes", "exclude_episodes"}:
+            if key == "episodes" and not options.episodes:
+                raise UsageError("--episodes names no episode. Is a variable unset?")
             ids = _own_ids(getattr(options, key), options.dataset_name, names)
             before = None if isinstance(dataset, str) else getattr(dataset, key)
             # Exclusions add to those of a config; a choice replaces its choice.
@@ -106,6 +110,9 @@ class ShardFlags:
     gpus: Annotated[int | None, flag("N", "GPUs per shard on Slurm.")] = None
     cpus: Annotated[int | None, flag("N", "CPUs per shard on Slurm.")] = None
     memory: Annotated[str | None, flag("32G", "Memory per shard on Slurm.")] = None
+    gpu_type: Annotated[str | None, flag("NAME", "Slurm's type of GPU, such as a100.")] = None
+    qos: Annotated[str | None, flag("NAME", "Slurm's quality of service.")] = None
+    constraint: Annotated[str | None, flag("FEATURES", "Slurm's features of a node.")] = None
 
     def arguments(self) -> dict[str, Any]:
         """`shard_count`, `shard_index` and `slurm`, as the Python functions take them."""
@@ -114,10 +121,20 @@ class ShardFlags:
         if (launcher := given.pop("launcher", "local").lower()) not in ("local", "slurm"):
             raise UsageError(unknown("launcher", launcher, ["local", "slurm"]))
         if given and launcher == "local":
-            raise UsageError(f"--{next(iter(given))} needs --launcher slurm.")
+            raise UsageError(f"--{next(iter(given)).replace('_', '-')} needs --launcher slurm.")
         return split | {"slurm": given if launcher == "slurm" else None}
 
 # %% ../../nbs/cli/flags.ipynb #ffd66541
+def _signed(
+    command: Callable[..., None], run: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """`run`, with the command's name and help, and these parameters."""
+    functools.update_wrapper(run, command)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    return run
+
+
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each keyword of a command that is a group of flags by the flags of that group."""
     own = dict(inspect.signature(command, eval_str=True).parameters)
@@ -129,12 +146,24 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         for name, hint in group.items()
     ]
 
-    @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{key: values.pop(key) for key in hints[name]})
         command(**values)
 
-    run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in (*own.values(), *added)}
-    return run
+    return _signed(command, run, [*own.values(), *added])
+
+# %% ../../nbs/cli/flags.ipynb #cfee67f8
+def with_typed_paths(command: Callable[..., None]) -> Callable[..., None]:
+    def path(text: str) -> Path:  # `--help` shows this function's name
+        try:
+            return typed_path(text)
+        except UsageError as error:  # Typer would drop the message of a ValueError
+            raise typer.BadParameter(str(error)) from None
+
+    signature = inspect.signature(command, eval_str=True)
+    for parameter in signature.parameters.values():
+        kind, *details = get_args(parameter.annotation) or [None]
+        if kind in (Path, Path | None):
+            details[0].parser = path
+    return _signed(command, lambda **values: command(**values), [*signature.parameters.values()])

@@ -53,7 +53,7 @@ def show_summary(summary: Summary) -> None:
 
 # %% ../../nbs/cli/scoring.ipynb #f2b38979
 def _settings(items: list[str] | None) -> dict[str, Any]:
-    import yaml
+    from retime_nb.data.typed import read_yaml
 
     settings: dict[str, Any] = {}
     for item in items or ():
@@ -61,8 +61,8 @@ def _settings(items: list[str] | None) -> dict[str, Any]:
         if not equals or (key := key.strip().replace("-", "_")) in settings:
             raise UsageError(f"--setting takes KEY=VALUE, once per key; got {item!r}.")
         try:
-            settings[key] = yaml.safe_load(text)
-        except yaml.YAMLError:
+            settings[key] = read_yaml(text)
+        except ValueError:
             raise UsageError(f"--setting {key}: {text!r} is not valid YAML. Quote it.") from None
     return settings
 

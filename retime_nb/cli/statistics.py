@@ -14,6 +14,7 @@ import typer
 from .console import JsonFlag, print_json
 from .flags import DatasetFlags, ShardFlags, with_flags
 from ..data.errors import UsageError, unknown
+from ..data.files import require_output_file
 from ..data.registry import DEFAULT_TRAINER, TRAINERS
 
 if TYPE_CHECKING:
@@ -24,21 +25,23 @@ if TYPE_CHECKING:
 __all__ = ['stats']
 
 # %% ../../nbs/cli/statistics.ipynb #bf0b08de
+def _is_per_episode(output: Path | None) -> bool:
+    return output is not None and output.suffix.lower() == ".jsonl"
+
+
 def _deliver(
     results: dict[str, Stats], format: str | None, output: Path | None, as_json: bool
 ) -> None:
-    from retime_nb.data.files import write_atomically, write_json
+    from retime_nb.data.files import json_bytes, write_output
     from retime_nb.stats.results import json_lines, plain
     from retime_nb.trainers.statistics import exported
 
     first = next(iter(results.values()))
     if output:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        if output.suffix == ".jsonl":
-            episodes = {id: plain(own) for id, own in first.episodes.items()}
-            write_atomically(output, json_lines(episodes))
+        if _is_per_episode(output):
+            write_output(output, json_lines({id: plain(own) for id, own in first.episodes.items()}))
         else:
-            write_json(output, exported(results, format or DEFAULT_TRAINER))
+            write_output(output, json_bytes(exported(results, format or DEFAULT_TRAINER)))
     if format and (as_json or not output):
         print_json(exported(results, format))
     elif as_json:
@@ -52,18 +55,24 @@ def _deliver(
 def _require_deliverable(
     datasets: list[Dataset], format: str | None, output: Path | None, write: bool
 ) -> None:
-    from retime_nb.data.files import require_outside
     from retime_nb.stats.stored import require_writable
 
-    per_episode = output is not None and output.suffix == ".jsonl"
+    per_episode = _is_per_episode(output)
     if (write or per_episode) and len(datasets) > 1:
         raise UsageError("--write and .jsonl output take one dataset.")
     if per_episode and format not in (None, DEFAULT_TRAINER):
         raise UsageError("Only LeRobot's format has a .jsonl file.")
     if write:
         require_writable(datasets[0])
-    elif output:
-        require_outside(output, [dataset.path for dataset in datasets])
+
+# %% ../../nbs/cli/statistics.ipynb #6185f649
+def _with_all_splits(dataset: Dataset) -> Dataset:
+    from retime_nb.formats.opening import open_with
+
+    reader, options = dataset.reader, dataset.options
+    if options.split != "train" or len(reader.split("train")) == len(reader.declared_lengths):
+        return dataset
+    return open_with(options.model_copy(update={"split": "all"}))
 
 # %% ../../nbs/cli/statistics.ipynb #0b6658f6
 def _images(no_images: bool, all_frames: bool, format: str | None, write: bool) -> str:
@@ -124,6 +133,10 @@ def stats(
     run = load_config(config or {"datasets": datasets})
     opened = [open_with(options) for options in flags.options([e.options() for e in run.datasets])]
     _require_deliverable(opened, format, output, write)
+    if output:
+        require_output_file(output, [config, *run.inputs, *(d.options.edits for d in opened)])
+    if write and flags.split is None:
+        opened = [_with_all_splits(opened[0])]
     if shard_index is not None:
         return _run_shard(opened, images, work_dir, shards)
     tags = embodiment * len(opened) if embodiment and len(embodiment) == 1 else embodiment

@@ -32,17 +32,17 @@ def plan(
     world_size: _WorldSize = None,
 ) -> None:
     """List the episodes that a run will touch."""
-    from retime_nb.data.files import write_json
+    from retime_nb.data.files import json_bytes, require_output_file, write_output
     from retime_nb.sampling.config import load_config
     from retime_nb.sampling.plan import DrawPlan
 
-    run = load_config(config).model_copy(update={"temporal_proposal_path": None})
+    require_output_file(output, [config, *(run := load_config(config)).inputs])
+    run = run.model_copy(update={"temporal_proposal_path": None})
     if (steps := steps or run.max_steps) is None:
         raise UsageError("Give --steps, or set max_steps in the config.")
     drawn = DrawPlan(run, world_size)
     touched = drawn.required_episodes(steps)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    write_json(output, {"format_version": 1, "steps": steps, "datasets": touched})
+    write_output(output, json_bytes({"format_version": 1, "steps": steps, "datasets": touched}))
     rows = []
     for (name, ids), anchors in zip(touched.items(), drawn.stream.anchors, strict=True):
         total = len(anchors.used)

@@ -5,39 +5,106 @@
 # %% ../../nbs/data/files.ipynb #cf1d99b4
 from __future__ import annotations
 
+import errno
+import glob
 import json
 import os
+import re
+import stat
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from .errors import DataError, UsageError
 
 # %% auto #0
-__all__ = ['MAX_TEXT_BYTES', 'write_atomically', 'write_json', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json',
-           'read_versioned', 'read_json_lines', 'inside', 'require_outside', 'user_cache']
+__all__ = ['DISK_FULL', 'MAX_TEXT_BYTES', 'DEEPEST_JSON', 'Inputs', 'filling', 'write_atomically', 'json_bytes', 'write_json',
+           'remove_leftovers', 'write_output', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json', 'read_versioned',
+           'read_json_lines', 'inside', 'typed_path', 'require_outside', 'require_output_file', 'job_files',
+           'user_cache']
 
 # %% ../../nbs/data/files.ipynb #d5f8fa55
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """Replace `path` so that a reader sees the old content or the new, never a part."""
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def filling(path: Path | str) -> Iterator[None]:
+    """Name `path` in the error of a full disk, unless that names a file already."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in DISK_FULL or error.filename:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+
+# %% ../../nbs/data/files.ipynb #d539c37c
+def _inherit(descriptor: int, model: Path) -> None:
+    with suppress(FileNotFoundError):
+        old = model.stat()
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):
+                os.fchown(descriptor, owner, group)
+        with suppress(OSError):  # some file systems have no permissions
+            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some cannot do this either
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes | memoryview, like: Path | None = None) -> None:
+    """Replace `path` so that a reader sees the old content or the new, never a part.
+
+    The file keeps its permissions, or takes those of `like`.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
+            _inherit(file.fileno(), like or path)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            partial.replace(path)
+        except FileNotFoundError:  # another writer has ended, and took this draft for a leftover
+            write_atomically(path, content, like)
+        _sync_folder(path.parent)
     except OSError as error:  # the temporary name would mean nothing to a user
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
 
 
 def write_json(path: Path, value: object) -> None:
     """Write indented JSON atomically."""
-    write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
+    write_atomically(path, json_bytes(value))
+
+# %% ../../nbs/data/files.ipynb #36a2e339
+def remove_leftovers(path: Path) -> None:
+    """Delete the drafts that killed writers left of `path`, and of `path` with more suffixes."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        with suppress(OSError):  # it may be another user's
+            leftover.unlink()
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """Write a file that the user has named, atomically. A link keeps pointing to it."""
+    path = path.resolve() if path.is_symlink() else path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
+    remove_leftovers(path)
 
 # %% ../../nbs/data/files.ipynb #ada015af
 MAX_TEXT_BYTES = 2**30
@@ -73,6 +140,18 @@ def unreadable(path: Path, kind: str, cause: object) -> DataError:
     return DataError(f"{path} cannot be read as {kind} ({cause}). Repair or restore the file.")
 
 # %% ../../nbs/data/files.ipynb #9432008a
+DEEPEST_JSON = 64
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_JSON):
+        inner = (own.values() if type(own) is dict else own for own in level)
+        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+            return False
+    return True
+
+
 def _parse(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -81,6 +160,8 @@ def _parse(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
         raise unreadable(path, "JSON", f"line {line}: {getattr(error, 'msg', error)}") from error
     if not isinstance(value, dict):
         raise DataError(f"{path}, line {first_line}: expected a JSON object, found {value!r:.40}.")
+    if text.count("[") + text.count("{") > DEEPEST_JSON and _is_too_deep(value):
+        raise DataError(f"{path} is nested more than {DEEPEST_JSON} levels deep. Repair the file.")
     return value
 
 
@@ -118,15 +199,56 @@ def inside(root: Path, relative: str) -> Path:
         )
     return root.joinpath(*parts)
 
-# %% ../../nbs/data/files.ipynb #56ffc343
-def require_outside(output: Path, sources: Sequence[Path]) -> None:
-    """Refuse an output that would land inside a source, which is read-only."""
-    for source in sources:
-        if output.resolve().is_relative_to(source.resolve()):
+# %% ../../nbs/data/files.ipynb #0765456d
+def typed_path(given: str | os.PathLike[str]) -> Path:
+    """A path as a person or their script gave it, with `~` expanded."""
+    text = os.path.expanduser(given)  # noqa: PTH111  (pathlib raises for an unknown user)
+    if not text.strip() or "\0" in text:
+        raise UsageError(f"Expected a path; got {text!r}. Is a variable unset?")
+    if re.search(r"[\ud800-\udfff]", whole := str((path := Path(text)).absolute())):
+        shown = whole.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        raise UsageError(f"The path {shown} is not UTF-8. Rename it, or make a link to it.")
+    for own in (own for own in (path, *path.parents) if not os.path.lexists(own)):
+        if re.fullmatch(r"\$[A-Za-z_]\w*", own.name) or re.fullmatch(r"~[^/]*", str(own)):
+            raise UsageError(
+                f"The path {text} has {own.name}, which is not expanded here. Write it out; a run "
+                "config can also say ${oc.env:NAME}."
+            )
+        if text.strip().lower() in ("none", "null"):
+            raise UsageError(f"{text} is no path. Leave it out, or write ./{text} if you mean it.")
+    return path
+
+# %% ../../nbs/data/files.ipynb #6258ef0b
+Inputs = Iterable[str | os.PathLike[str] | None]
+
+
+def require_outside(output: Path, inputs: Inputs) -> None:
+    """Refuse an output that would replace one of the inputs, or land inside one."""
+    whole = Path(os.path.abspath(output))  # noqa: PTH100  (it keeps links, and folds `..`)
+    places = [Path(os.path.realpath(own)) for own in (output, *whole.parents)]
+    for source in map(Path, filter(None, inputs)):
+        if places[0] == (real := Path(os.path.realpath(source))):
+            raise UsageError(f"{output} would replace the input {source}. Choose another name.")
+        if any(place.is_relative_to(real) for place in places):
             raise UsageError(f"{output} lies inside the dataset {source}. Choose a place outside.")
+
+
+def require_output_file(output: Path, inputs: Inputs) -> None:
+    """Refuse a place for `write_output` that is among the inputs, or is no plain file."""
+    require_outside(output, inputs)
+    if output.exists() and not output.is_file():
+        kind = "a folder" if output.is_dir() else "a device or a pipe"
+        raise UsageError(f"{output} is {kind}. Name a file to write.")
+
+
+def job_files(path: str | os.PathLike[str] | None) -> list[Path]:
+    """The inputs in a score cache or a pack, where other files are welcome; or else the file."""
+    if path is None or not (path := Path(path)).is_dir():
+        return [path] if path else []
+    return [*path.glob("retime_*.json"), *path.glob("shard_*")]
 
 # %% ../../nbs/data/files.ipynb #05dbe260
 def user_cache() -> Path:
     """$RETIME_CACHE_DIR, or else the user's cache. Everything in it can be made again."""
     common = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("RETIME_CACHE_DIR") or common / "retime")
+    return Path(os.environ.get("RETIME_CACHE_DIR") or common / "retime").expanduser()

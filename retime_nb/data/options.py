@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 
 from .errors import UsageError, listing, unknown
+from .files import typed_path
 
 # %% auto #0
 __all__ = ['Names', 'AnyCase', 'PathText', 'ActionType', 'PathsAreDatasets', 'Options', 'is_remote', 'DatasetOptions',
@@ -54,20 +55,31 @@ def _sentence(problem: Any) -> str:
     return (f"{place}: " if place else "") + text.rstrip(".") + "."
 
 # %% ../../nbs/data/options.ipynb #d7038f6c
+def _split(item: Any) -> list[str]:
+    if item is None or isinstance(item, list | tuple | Mapping):
+        raise ValueError(f"expected names or ids with commas between them; got {item!r:.40}")
+    if listed := re.fullmatch(r"\s*\[([^][]*)\]\s*", text := str(item)):
+        return [part.strip().strip("'\"") for part in listed[1].split(",")]
+    return [part.strip() for part in text.split(",")]
+
+
 def _as_names(value: Any) -> Any:
     if value is None or isinstance(value, Mapping):
         return value
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
+    return [part for item in items for part in _split(item) if part]
+
+
+def _as_path(value: Any) -> Any:
+    value = str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+    if not isinstance(value, str | os.PathLike):
+        return value
+    return os.path.abspath(typed_path(value))  # noqa: PTH100  (it keeps links, and folds `..`)
 
 
 Names = Annotated[tuple[str, ...] | None, pydantic.BeforeValidator(_as_names)]
 AnyCase = pydantic.BeforeValidator(lambda v: v.strip().lower() if isinstance(v, str) else v)
-PathText = Annotated[
-    str,
-    pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
-    pydantic.AfterValidator(lambda v: os.path.abspath(os.path.expanduser(v))),  # noqa: PTH100, PTH111
-]
+PathText = Annotated[str, pydantic.BeforeValidator(_as_path)]
 
 # %% ../../nbs/data/options.ipynb #f15261f7
 def is_remote(path: object) -> bool:
@@ -82,7 +94,7 @@ _Source = Annotated[
 def _saved(edits: Any) -> Any:
     if isinstance(edits, Mapping):
         raise ValueError("expected the path of an edit list. Save the list, and give its path")
-    return edits
+    return None if isinstance(edits, str) and edits.lower() == "none" else edits
 
 
 ActionType = Literal["auto", "position", "velocity", "delta"]
@@ -117,6 +129,11 @@ class DatasetOptions(Options):
     def dataset_name(self) -> str:
         return self.name or Path(self.path).name
 
+    @property
+    def inputs(self) -> list[str | None]:
+        """What no output may replace."""
+        return [self.path, self.edits]
+
 
 def _as_datasets(value: Any) -> Any:
     items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
@@ -136,6 +153,7 @@ def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str
 
 # %% ../../nbs/data/options.ipynb #8082f802
 _Id = TypeVar("_Id")
+_ID_OR_RANGE = r"(\d{1,18})(?: *[-\N{EN DASH}] *(\d{1,18}))?"
 
 
 def match_ids(wanted: Iterable[object], ids: Sequence[_Id], dataset: str) -> set[_Id]:
@@ -143,11 +161,13 @@ def match_ids(wanted: Iterable[object], ids: Sequence[_Id], dataset: str) -> set
     by_text = {str(id): id for id in ids}
     names: list[str] = []
     for name in map(str, wanted):
-        span = None if name in by_text else re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", name)
+        span = None if name in by_text else re.fullmatch(_ID_OR_RANGE, name)
         numbers = range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0)
         names.extend(map(str, numbers) if 0 < len(numbers) <= len(ids) else [name])
     if missing := [name for name in names if name not in by_text]:
+        hint = " Write ids with commas, and a range with both its ends, as in 3,10-19."
         raise UsageError(
             f"{dataset} has no episode {listing(missing, 10)}. Its episodes are {listing(ids, 10)}."
+            + hint * any(re.search(r"\d[ :.;]+\d", name) for name in missing)
         )
     return {by_text[name] for name in names}

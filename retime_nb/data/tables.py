@@ -18,8 +18,10 @@ __all__ = ['printable', 'Table', 'Tabular']
 
 # %% ../../nbs/data/tables.ipynb #96e35d67
 def printable(value: object) -> str:
-    """`value` as text, with control characters other than the newline made visible."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], str(value))
+    """`value` as text, with undecodable bytes, and control characters but the newline, visible."""
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: repr(m[0])[1:-1], str(value)
+    )
 
 # %% ../../nbs/data/tables.ipynb #0ed789f4
 @dataclass(frozen=True, repr=False)

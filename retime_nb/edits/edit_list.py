@@ -15,7 +15,7 @@ from typing import Any
 from ..data.dataset import Dataset
 from ..data.episode import Episode
 from ..data.errors import DataError, RetimeWarning, UsageError, listing, unknown
-from ..data.files import require_outside, write_atomically
+from ..data.files import require_output_file, typed_path, write_output
 from ..data.reader import EpisodeId
 from ..data.tables import Table, Tabular
 from .edit import PERSON, TOOL, Cut, Edit, entry_of, parse_edit
@@ -88,7 +88,7 @@ def has_content(path: Path) -> bool:
 
 
 def _save(edits: EditList, path: Path) -> None:
-    require_outside(path, [edits.dataset.path] if edits.dataset is not None else [])
+    require_output_file(path, [edits.dataset.path] if edits.dataset is not None else [])
     if edits.path is None and edits.settings and edits.dataset is not None and has_content(path):
         keep_persons_edits(edits, read_edits(path))
     content: dict[str, Any] = {"format_version": FORMAT_VERSION}
@@ -98,8 +98,7 @@ def _save(edits: EditList, path: Path) -> None:
     content["episodes"] = {id: entry_of(edit) for id, edit in edits.items()}
     for id, entry in content["episodes"].items():  # a program may have changed them in any way
         parse_edit(id, entry)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path.resolve(), encoded(content, path))
+    write_output(path, encoded(content, path))
     edits.path = path
     if len(edits) > SLOW_IN_YAML and not is_json(path):
         message = f"{len(edits):,} episodes are slow to open as YAML. Name the file .json."
@@ -156,7 +155,7 @@ class EditList(Tabular, Mapping[EpisodeId, Edit]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""
-        _save(self, Path(path).expanduser())
+        _save(self, typed_path(path))
 
     def chunk_length(self, recorded: int) -> int:
         """How many actions on the new clock span what `recorded` actions did, on average."""

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,58 +14,12 @@ import yaml
 
 from ..data.errors import UsageError
 from ..data.files import reading
+from ..data.typed import Dumper, read_yaml, unique_keys
 
 # %% auto #0
-__all__ = ['DEEPEST', 'is_json', 'read_content', 'encoded']
+__all__ = ['is_json', 'read_content', 'encoded']
 
 # %% ../../nbs/edits/encodings.ipynb #9ce3a567
-DEEPEST = 20
-
-
-def _mapping(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
-    for key, value in pairs:
-        if not isinstance(key, str):
-            raise ValueError(f"{key!r:.40} cannot be a key")
-        if key in found:
-            raise ValueError(f"{key} is given twice{place}; join the two")
-        found[key] = value
-    return found
-
-# %% ../../nbs/edits/encodings.ipynb #a652f719
-def _yaml_as_typed(text: str) -> Any:
-    stack: list[tuple[Any, list[Any]]] = [(None, [])]  # each open collection, with its items
-    anchors: dict[str, Any] = {}
-    for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-        if isinstance(event, yaml.ScalarEvent):
-            is_null = not event.style and event.value in ("", "~", "null", "Null", "NULL")
-            value: Any = None if is_null else event.value
-        elif isinstance(event, yaml.CollectionStartEvent):
-            if len(stack) > DEEPEST:
-                raise ValueError(f"it is nested more than {DEEPEST} levels deep")
-            stack.append((event, []))
-            continue
-        elif isinstance(event, yaml.CollectionEndEvent):
-            event, value = stack.pop()
-            if isinstance(event, yaml.MappingStartEvent):
-                place = f" under {stack[-1][1][-1]!s:.40}" if stack[-1][1] else ""
-                value = _mapping(zip(value[::2], value[1::2], strict=True), place)
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise ValueError(f"*{event.anchor} is not defined, or holds an alias itself")
-            value = anchors[event.anchor]
-            for opened, _ in stack[1:]:  # an alias inside an anchor could double at every level
-                opened.anchor = None
-        else:
-            continue
-        if anchor := getattr(event, "anchor", None):
-            anchors[anchor] = value
-        stack[-1][1].append(value)
-    if len(documents := stack[0][1]) > 1:
-        raise ValueError("it holds several documents; remove the lines with ---")
-    return documents[0] if documents else None
-
-# %% ../../nbs/edits/encodings.ipynb #5b789459
 def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
@@ -76,14 +29,11 @@ def read_content(path: Path) -> Any:
     with reading(path):
         text = path.read_text(encoding="utf-8-sig")
         try:
-            return (
-                json.loads(text, object_pairs_hook=_mapping)
-                if is_json(path)
-                else _yaml_as_typed(text)
-            )
-        except (yaml.YAMLError, ValueError) as error:
-            cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-            raise UsageError(f"{path} cannot be read as an edit list: {cause}.") from None
+            if is_json(path):
+                return json.loads(text, object_pairs_hook=unique_keys)
+            return read_yaml(text, plain=str)
+        except ValueError as error:
+            raise UsageError(f"{path} cannot be read as an edit list: {error}.") from None
 
 # %% ../../nbs/edits/encodings.ipynb #56c58179
 _REMINDER = """\
@@ -97,8 +47,7 @@ def encoded(content: dict[str, Any], path: Path) -> bytes:
     """The bytes of a file of this name. The content's last key has to be `episodes`."""
     if not is_json(path):
         style: dict[str, Any] = {"default_flow_style": None, "sort_keys": False, "width": 10**6}
-        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        text: str = yaml.dump(content, Dumper=dumper, allow_unicode=True, **style)
+        text: str = yaml.dump(content, Dumper=Dumper, allow_unicode=True, **style)
         return (_REMINDER + text).encode()
     head = orjson.dumps(content | {"episodes": {}}).removesuffix(b"}}")
     lines = (orjson.dumps({str(id): entry})[1:-1] for id, entry in content["episodes"].items())

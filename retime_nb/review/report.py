@@ -11,7 +11,6 @@ import itertools
 import os
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -20,7 +19,7 @@ from PIL import Image
 
 from ..data.dataset import Dataset
 from ..data.errors import DataError, RetimeError, UsageError
-from ..data.files import write_atomically
+from ..data.files import require_output_file, typed_path, write_output
 from ..data.images import is_black
 from ..data.reader import EpisodeId
 from ..formats.opening import open_with
@@ -200,11 +199,10 @@ def write_report(
 ) -> Summary:
     """Write a cache's report to `path`, with at most `max_episodes` plots. Returns its summary."""
     cache = cache if isinstance(cache, ScoreCache) else open_cache(cache)
-    target = Path(path).expanduser()
+    target = typed_path(path)
     if not 0 <= max_episodes <= 500:
         raise UsageError(f"--max-episodes is {max_episodes}; a page can show from 0 to 500.")
-    if target.is_dir():
-        raise UsageError(f"{target} is a folder. Name a file, such as {target / 'report.html'}.")
+    require_output_file(target, cache.inputs)
     summary, status = summarize(cache), cache.status()
     panels = make_panels(cache, choose_episodes(cache, summary, max_episodes))
     _warn_of_black_thumbnails(summary, panels)
@@ -221,6 +219,5 @@ def write_report(
         longest_gap=longest_gap,
         effective_count=partial(effective_count, remap=cache.method.remap),
     )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, page.encode(errors="replace"))
+    write_output(target, page.encode(errors="replace"))
     return summary

@@ -5,7 +5,6 @@
 # %% ../../nbs/sampling/config.ipynb #016ebdc1
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -19,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..data.errors import UsageError, unknown
-from ..data.files import reading, write_atomically
+from ..data.files import job_files, reading, typed_path, write_atomically
 from retime_nb.data.options import (
     AnyCase,
     DatasetOptions,
@@ -29,6 +28,7 @@ from retime_nb.data.options import (
     PathText,
 )
 from ..data.registry import DEFAULT_TRAINER, TRAINERS
+from ..data.typed import Dumper, read_yaml
 from ..formats.locating import located
 
 if TYPE_CHECKING:
@@ -131,13 +131,14 @@ class RunConfig(Options):
             )
         return self
 
+    @property
+    def inputs(self) -> list[str | Path | None]:
+        """What no output may replace."""
+        manifests = self.valid_anchor_manifest_path, self.valid_anchor_manifest_migration_path
+        stored = *job_files(self.temporal_proposal_path), *job_files(self.pack_path)
+        return [*(path for entry in self.datasets for path in entry.inputs), *manifests, *stored]
+
 # %% ../../nbs/sampling/config.ipynb #39cf3a1a
-# OmegaConf 2.4 refuses alias bombs, but its default would also refuse a long list of episodes.
-_LIMIT: dict[str, Any] = {
-    name: 10**6
-    for name in inspect.signature(OmegaConf.create).parameters
-    if name == "max_yaml_expanded_nodes"
-}
 ConfigLike = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -149,26 +150,28 @@ def load_config(config: ConfigLike) -> RunConfig:
     source, values = "config", config
     try:
         if isinstance(config, str | os.PathLike):
-            source = str(path := Path(config).expanduser())
+            source = str(path := typed_path(config))
             with reading(path):
-                values = OmegaConf.create(path.read_text(encoding="utf-8-sig"), **_LIMIT)
+                values = read_yaml(text := path.read_text(encoding="utf-8-sig")) or {}
+            if "${" in text and isinstance(values, dict):
+                values = OmegaConf.create(values, flags={"allow_objects": True})
         plain = (
             OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
         )
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise UsageError(f"{source} is not a valid YAML mapping. {cause}") from None
+    except UsageError:
+        raise
+    except (ValueError, OmegaConfBaseException) as error:
+        cause = " ".join(str(error).split())
+        raise UsageError(f"{source} is not a valid YAML mapping: {cause}.") from None
     run = RunConfig.parse(plain, source)
     return run.model_copy(update={"datasets": [located(entry) for entry in run.datasets]})
 
 # %% ../../nbs/sampling/config.ipynb #fae6d959
-class _Dumper(yaml.SafeDumper):
-    def _text(self, text: str) -> Any:
-        quotes = "'" if text[:1].isdigit() else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text.replace("${", "\\${"), quotes)
+class _Dumper(Dumper):
+    pass
 
 
-_Dumper.add_representer(str, _Dumper._text)
+_Dumper.add_representer(str, lambda own, text: own.represent_text(text.replace("${", "\\${")))
 
 
 def write_config(path: Path, config: RunConfig) -> None:

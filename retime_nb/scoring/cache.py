@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..data.errors import DataError
-from ..data.files import user_cache, write_json
+from ..data.files import job_files, user_cache, write_json
 from ..data.fingerprints import hash_of
 from ..data.options import DatasetOptions
 from ..data.reader import EpisodeId
@@ -220,6 +220,12 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
         """The keys whose values a dataset's fingerprints begin with; None if they are unknown."""
         source = self.manifest.datasets.get(name) if self.manifest else None
         return source.reading.get("action_keys") if source else None
+
+    @property
+    def inputs(self) -> list[str | Path | None]:
+        """What no output may replace: the cache's own files, and those that it was made from."""
+        sources = self.manifest.datasets.values() if self.manifest else ()
+        return [*job_files(self.path), *(p for s in sources if s.options for p in s.options.inputs)]
 
     def status(self) -> dict[str, Any]:
         """Counts of done, failed and missing episodes, in all and per dataset, as plain values."""

@@ -222,6 +222,7 @@ class ScoreJob(Job):
             raise UsageError("No episodes are selected, so there is nothing to score.")
         asked = _asked(self)
         self.gpus = 0 if sharding and sharding.slurm else method.gpus()
+        self.takes_any_gpu = ":" not in str(getattr(method, "device", ""))
         self.manifest = _claim(self, asked, sharding)
 
     def parameters(self) -> dict[str, Any]:
@@ -289,7 +290,8 @@ def score(
     or either as "module:name". `settings` are `ratio`, `min_keep`, `max_gap`, `vision`, and the
     method's own. Finished episodes are not scored again. One that cannot be scored gives a
     warning, is listed in the cache's `failures`, and is tried again next time.
-    `slurm` submits the shards, with any of partition, account, time, gpus, cpus and memory.
+    `slurm` submits the shards, with any of partition, account, qos, constraint, time, gpus,
+    gpu_type, cpus and memory.
     """
     several = [datasets] if isinstance(datasets, Dataset | str | os.PathLike) else datasets
     opened = [as_dataset(item) for item in several]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..data.errors import UsageError, listing
-from ..data.files import require_outside
+from ..data.files import require_outside, typed_path
 from ..data.fingerprints import hash_arrays
 from ..data.reader import EpisodeId
 from ..methods.choosing import MethodLike, choose_method
@@ -100,10 +100,10 @@ def prune(
     cache's own, and is needed if that is a user's with a `cut`.
     """
     source = cache if isinstance(cache, ScoreCache) else open_cache(cache)
-    folder, manifest = Path(output_dir).expanduser().absolute(), _changed(source, changes)
+    folder, manifest = typed_path(output_dir).absolute(), _changed(source, changes)
     if folder.resolve() == source.path.resolve():
         raise UsageError(f"{folder} is the cache to be read. Choose a new folder for the result.")
-    require_outside(folder, [Path(s.options.path) for s in manifest.datasets.values() if s.options])
+    require_outside(folder, source.inputs)
     cutting = _cutting(manifest, method)
     register(folder, manifest, present={})
     _write(source, folder, cutting)

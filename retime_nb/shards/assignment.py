@@ -55,6 +55,10 @@ class Shard:
     def owns(self, name: str, episode: EpisodeId) -> bool:
         return shard_of(name, episode, self.count) == self.index
 
+    def parts(self, count: int) -> list[Shard]:
+        """Shards of a `count` times finer split, which together have this one's episodes."""
+        return [Shard(self.index + k * self.count, count * self.count) for k in range(count)]
+
 
 def shards_to_run(count: int | None, index: int | None = None) -> list[Shard]:
     """The shard `index`, or all of them. No count is a count of 1."""

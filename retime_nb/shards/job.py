@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..data.errors import RetimeError
-from ..data.files import read_versioned, user_cache, write_json
+from ..data.files import filling, read_versioned, remove_leftovers, user_cache, write_json
 from ..data.fingerprints import hash_of
 from ..data.options import differences
 from ..data.reader import EpisodeId
@@ -62,6 +62,7 @@ def claim(
             )
         if (merged := merge(stored, asked) if stored else asked) != stored:
             write_json(manifest, merged)
+        remove_leftovers(manifest)
     return merged
 
 # %% ../../nbs/shards/job.ipynb #6da4bf71
@@ -99,7 +100,8 @@ def _launch(job: Job, sharding: Sharding) -> None:
         missing = job.missing(job.assigned(sharding.scope))
         unfinished = {shard_of(*key, sharding.shards[0].count) for key in missing}
         lacking = [shard.index in unfinished for shard in sharding.shards]
-        run_on_slurm(runs, lacking, hash_of(job.stamp()), total, sharding.slurm)
+        gpus = (sharding.slurm.gpus or 0) * job.takes_any_gpu
+        run_on_slurm(runs, lacking, hash_of(job.stamp()), total, sharding.slurm, gpus)
 
 # %% ../../nbs/shards/job.ipynb #fb6f29f3
 class Job(ABC):
@@ -109,6 +111,7 @@ class Job(ABC):
     folder: Path
     episodes: Mapping[str, Sequence[EpisodeId]]  # by dataset name
     gpus = 0  # of this machine, to spread the shards over
+    takes_any_gpu = False  # whether a shard works on the first GPU that it sees
 
     @abstractmethod
     def parameters(self) -> Mapping[str, Any]:
@@ -142,7 +145,8 @@ class Job(ABC):
     def run_shard(self, shard: Shard) -> Counter[str]:
         """Do one shard's work in this process, and count the outcomes."""
         keys, counts = self.assigned(shard), Counter[str]()
-        with self.holding(shard), counting(len(keys), "episode") as tick:
+        with filling(self.folder), self.holding(shard), counting(len(keys), "episode") as tick:
+            remove_leftovers(self.folder / shard.name)
             with closing(self.work(shard, keys)) as outcomes:  # it ends while the lock is held
                 for outcome in outcomes:
                     counts[outcome] += 1

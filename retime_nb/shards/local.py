@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from queue import SimpleQueue
@@ -18,14 +18,14 @@ from .runner import Lifeline, NotebookRun, run_notebook
 from .threads import usable_cores
 
 # %% auto #0
-__all__ = ['slots', 'run_locally']
+__all__ = ['slots', 'run_in_slots', 'run_locally']
 
 # %% ../../nbs/shards/local.ipynb #f5d9ddc5
 def slots(shards: int, gpus: int) -> list[dict[str, str]]:
     """The environment variables of each shard that may run at the same time."""
     cores = usable_cores()
-    count = max(1, min(shards, cores, gpus or cores))
-    share = str(cores // count)
+    count = max(1, min(shards, gpus or cores))
+    share = str(max(1, cores // count))
     common = dict.fromkeys(("RETIME_CORES", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), share)
     if gpus < 2:  # nothing to spread over, and a name like cuda:3 keeps its meaning
         return [common] * count
@@ -34,8 +34,10 @@ def slots(shards: int, gpus: int) -> list[dict[str, str]]:
     return [common | {"CUDA_VISIBLE_DEVICES": name.strip()} for name in names[:count]]
 
 # %% ../../nbs/shards/local.ipynb #0c27ab0d
-def run_locally(runs: Sequence[NotebookRun], total: int, unit: str, gpus: int = 0) -> None:
-    """Run notebooks in parallel under one bar of `total` items, then raise their errors."""
+def run_in_slots(
+    runs: Sequence[NotebookRun], gpus: int, ticks: Path, watch: Callable[[], object] = lambda: None
+) -> None:
+    """Run notebooks in parallel, then raise their errors. `watch` is called now and then."""
     free: SimpleQueue[dict[str, str]] = SimpleQueue()
     for slot in slots(len(runs), gpus):
         free.put(slot)
@@ -43,22 +45,18 @@ def run_locally(runs: Sequence[NotebookRun], total: int, unit: str, gpus: int = 
     def work(run: NotebookRun) -> None:
         slot = free.get()
         try:
-            run_notebook(run, lifeline, slot | {PROGRESS_VARIABLE: ticks.name})
+            run_notebook(run, lifeline, slot | {PROGRESS_VARIABLE: str(ticks)})
         finally:
             free.put(slot)
 
-    with (
-        tempfile.NamedTemporaryFile(prefix="retime-progress-") as ticks,
-        Lifeline() as lifeline,
-        progress_bar(total, unit) as bar,
-    ):
+    with Lifeline() as lifeline:
         pool = ThreadPoolExecutor(free.qsize())
         try:
             futures = [pool.submit(work, run) for run in runs]
             running = True
             while running:
                 running = bool(wait(futures, timeout=0.2).not_done)
-                bar.update(Path(ticks.name).stat().st_size - bar.n)
+                watch()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             lifeline.cut()
@@ -66,3 +64,13 @@ def run_locally(runs: Sequence[NotebookRun], total: int, unit: str, gpus: int = 
     if failures := [error for future in futures if (error := future.exception())]:
         messages = list(dict.fromkeys(map(str, failures)))
         raise failures[0] if len(messages) == 1 else RetimeError("\n".join(messages[:10]))
+
+# %% ../../nbs/shards/local.ipynb #a9d34f7c
+def run_locally(runs: Sequence[NotebookRun], total: int, unit: str, gpus: int = 0) -> None:
+    """Run notebooks under one bar of `total` items."""
+    with (
+        tempfile.NamedTemporaryFile(prefix="retime-progress-") as file,
+        progress_bar(total, unit) as bar,
+    ):
+        ticks = Path(file.name)
+        run_in_slots(runs, gpus, ticks, lambda: bar.update(ticks.stat().st_size - bar.n))

@@ -5,6 +5,7 @@
 # %% ../../nbs/shards/runner.ipynb #0c63be2f
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import shutil
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data import errors
-from ..data.files import write_atomically, write_json
+from ..data.files import filling, write_atomically, write_json
 from .assignment import Shard
 from .log import exclusive
 
@@ -33,6 +34,11 @@ class NotebookRun:
     template: Path
     parameters: Mapping[str, Any]
     record: Path
+
+    def parts(self, count: int) -> list[NotebookRun]:
+        """A shard's run as `count` runs, each with a share of its episodes."""
+        shard = Shard(self.parameters["shard_index"], self.parameters["shard_count"])
+        return shard_runs(self.template, self.parameters, shard.parts(count), self.record.parent)
 
 
 def job_notebook(name: str) -> Path:
@@ -154,6 +160,8 @@ def _explain(error: Exception, record: Path) -> errors.RetimeError:
     for kind in (errors.UsageError, errors.DataError, errors.RetimeError):
         if name == kind.__name__:
             return kind(message)
+    if name == "OSError" and os.strerror(errno.ENOSPC) in str(message):  # there is no record then
+        return errors.RetimeError(f"{record.stem} stopped: {message}. Make room, and run it again.")
     if name == "DeadKernelError":
         name, message = "its process was killed", "is the machine out of memory?"
     return errors.RetimeError(f"{record.stem} stopped ({name}: {message}). See {record}.")
@@ -167,7 +175,8 @@ def run_notebook(run: NotebookRun, lifeline: Lifeline, env: Mapping[str, str]) -
     with private as folder, exclusive(run.record):
         executed = Path(folder) / run.record.name
         try:
-            _execute(run, Path(folder), lifeline, env)
+            with filling(folder):
+                _execute(run, Path(folder), lifeline, env)
         except Exception as error:
             raise _explain(error, run.record) from error
         finally:

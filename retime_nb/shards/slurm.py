@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import getpass
 import itertools
+import os
+import re
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,9 +26,11 @@ from ..data.files import read_json, write_json
 from ..data.fingerprints import hash_of
 from ..data.options import Options
 from ..data.tables import Table
+from .assignment import MAX_SHARDS
+from .local import run_in_slots
 from .log import exclusive
-from .progress import PROGRESS_VARIABLE, progress_bar
-from .runner import Lifeline, NotebookRun, run_notebook
+from .progress import progress_bar
+from .runner import NotebookRun
 
 # %% auto #0
 __all__ = ['Slurm', 'Submitted', 'submissions', 'submission_table', 'run_on_slurm']
@@ -57,6 +62,23 @@ class Slurm(Options):
     gpus: pydantic.NonNegativeInt | None = None
     cpus: pydantic.PositiveInt | None = None
     memory: Annotated[str, pydantic.Field(pattern=r"^\d+([KMGTkmgt][Bb]?)?$")] | None = None
+    gpu_type: Annotated[str, pydantic.Field(pattern=r"^[\w.+-]+$")] | None = None
+    qos: _Word | None = None
+    constraint: Annotated[str, pydantic.Field(pattern=r"^[\w.,:=+@&|*()\[\]-]+$")] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Slurm:
+        if self.gpu_type and not self.gpus:
+            raise ValueError("--gpu-type needs --gpus, the number of GPUs per shard")
+        return self
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        """What was asked for, in submitit's words."""
+        gres = self.gpus and ":".join(filter(None, ["gpu", self.gpu_type, str(self.gpus)]))
+        named = self.model_dump(include={"partition", "account", "qos", "constraint", "time"})
+        named |= {"cpus_per_task": self.cpus, "mem": self.memory, "gres": gres}
+        return {key: value for key, value in named.items() if value}
 
     @classmethod
     def of(cls, values: Mapping[str, Any] | None) -> Slurm | None:
@@ -72,12 +94,14 @@ def _file(record: Path, kind: str) -> Path:
     return record.parent / "slurm" / f"{record.stem}.{kind}.json"
 
 
+@dataclass(frozen=True)
 class _Task:
+    gpus: int = 0  # to spread the shard over
+
     def __call__(self, run: NotebookRun, ticks: str) -> None:
         _file(run.record, "end").unlink(missing_ok=True)
         try:
-            with Lifeline() as lifeline:
-                run_notebook(run, lifeline, {PROGRESS_VARIABLE: ticks})
+            run_in_slots(run.parts(max(self.gpus, 1)), self.gpus, Path(ticks))
         except RetimeError as error:
             write_json(_file(run.record, "end"), {"error": str(error)})
             raise
@@ -145,31 +169,56 @@ def submission_table(shards: Sequence[Submitted]) -> Table:
     return Table(title, rows, ["shard", "job", "state", "cause and log"] if rows else [])
 
 # %% ../../nbs/shards/slurm.ipynb #9c65c236
-def _submit(runs: Sequence[NotebookRun], asked: Sequence[str], slurm: Slurm, ticks: Path) -> None:
+_OF_A_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_DEFAULTS = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}  # the others are named like their keys
+
+
+@contextmanager
+def _clean_environment(slurm: Slurm) -> Iterator[None]:
+    from submitit.helpers import clean_env
+
+    overruled = {f"SBATCH_{_DEFAULTS.get(key, key.upper())}" for key in slurm.resources}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _OF_THE_CLUSTER or (name.startswith("SBATCH_") and name not in overruled)
+    }
+    with clean_env(_OF_A_JOB):
+        os.environ.update(kept)
+        yield
+
+# %% ../../nbs/shards/slurm.ipynb #6aa45dcf
+def _require_plain(folder: Path) -> None:
+    if found := re.search(r"[%\\\x00-\x1f\x7f]", str(folder.absolute())):
+        raise UsageError(
+            f"Slurm cannot take the {found[0]!r} in {str(folder)!r}. Choose another folder."
+        )
+
+# %% ../../nbs/shards/slurm.ipynb #dd815c00
+def _submit(due: Mapping[str, NotebookRun], slurm: Slurm, ticks: Path, gpus: int) -> None:
+    """`due` has each run under the hash of what it is asked to do."""
     import submitit
 
-    if "%" in str(folder := ticks.parent):
-        raise UsageError(f"Slurm reads the % in {folder} as a placeholder. Choose another folder.")
-    executor = submitit.SlurmExecutor(folder, max_num_timeout=100)
-    resources = {"partition": slurm.partition, "account": slurm.account, "time": slurm.time}
-    resources |= {"cpus_per_task": slurm.cpus, "mem": slurm.memory}
-    resources |= {"gres": slurm.gpus and f"gpu:{slurm.gpus}"}
+    runs = list(due.values())
+    executor = submitit.SlurmExecutor(ticks.parent, max_num_timeout=100)
     executor.update_parameters(
         job_name=f"retime-{runs[0].template.stem}",
         array_parallelism=len(runs),
         signal_delay_s=min(90, slurm.time * 10),
         additional_parameters={"requeue": True},
         wckey=None,
-        **{key: value for key, value in resources.items() if value},
+        **slurm.resources,
     )
     for run in runs:
         for kind in ("job", "end"):
             _file(run.record, kind).unlink(missing_ok=True)
     try:
-        jobs = executor.map_array(_Task(), runs, [str(ticks)] * len(runs))
+        with _clean_environment(slurm):
+            jobs = executor.map_array(_Task(gpus), runs, [str(ticks)] * len(runs))
     except submitit.core.utils.FailedJobError as error:
         raise RetimeError(f"Slurm refused the job: {error}") from error
-    for run, own, job in zip(runs, asked, jobs, strict=True):
+    for (own, run), job in zip(due.items(), jobs, strict=True):
         entry = {"job": job.job_id, "log": str(job.paths.stderr), "asked": own}
         write_json(_file(run.record, "job"), entry)
 
@@ -181,7 +230,12 @@ def _is_due(last: Submitted | None, asked: str, lacks: bool) -> bool:
 
 # %% ../../nbs/shards/slurm.ipynb #3e4f02a2
 def _submit_due(
-    runs: Sequence[NotebookRun], lacking: Sequence[bool], stamp: str, slurm: Slurm, ticks: Path
+    runs: Sequence[NotebookRun],
+    lacking: Sequence[bool],
+    stamp: str,
+    slurm: Slurm,
+    ticks: Path,
+    gpus: int,
 ) -> int:
     folder, count = runs[0].record.parent, runs[0].record.stem.rpartition("_")[2]
     with exclusive(folder / "slurm/submission", wait_s=120):
@@ -196,20 +250,29 @@ def _submit_due(
         if all(last.has_ended for last in before.values()):
             ticks.write_bytes(b"")
         if due:
-            _submit(list(due.values()), list(due), slurm, ticks)
+            _submit(due, slurm, ticks, gpus)
     return len(due)
 
 # %% ../../nbs/shards/slurm.ipynb #cb26bd0b
 def run_on_slurm(
-    runs: Sequence[NotebookRun], lacking: Sequence[bool], stamp: str, total: int, slurm: Slurm
+    runs: Sequence[NotebookRun],
+    lacking: Sequence[bool],
+    stamp: str,
+    total: int,
+    slurm: Slurm,
+    gpus: int,
 ) -> None:
     """Submit the runs that are unfinished, wait for all, and raise if any failed.
 
     A run is finished if it lacks nothing, and ended well on the same parameters and `stamp`.
+    Each is spread over `gpus` of those that it gets.
     """
     folder, names = runs[0].record.parent, {run.record.stem for run in runs}
+    _require_plain(folder)
+    if gpus * runs[0].parameters["shard_count"] > MAX_SHARDS:
+        raise UsageError(f"--shard-count times --gpus may be at most {MAX_SHARDS:,}.")
     (ticks := folder / "slurm/progress").parent.mkdir(parents=True, exist_ok=True)
-    submitted = _submit_due(runs, lacking, stamp, slurm, ticks)
+    submitted = _submit_due(runs, lacking, stamp, slurm, ticks, gpus)
     print(
         f"Submitted {submitted} of {len(runs)} shards. They go on if you stop this command, and "
         "`retime status` shows them.",

@@ -5,8 +5,8 @@
 # %% ../../nbs/stats/stored.ipynb #6fa7233f
 from __future__ import annotations
 
-import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
@@ -18,8 +18,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.dataset import Dataset
-from ..data.errors import DataError, UsageError
-from ..data.files import read_json, read_json_lines, write_atomically
+from ..data.errors import DataError, RetimeWarning, UsageError
+from retime_nb.data.files import (
+    json_bytes,
+    read_json,
+    read_json_lines,
+    remove_leftovers,
+    write_atomically,
+)
 from ..formats.lerobot_meta import as_count, episode_table_files
 from ..formats.parquet import reading_parquet
 from .results import Stats, json_lines, plain
@@ -109,7 +115,9 @@ def _episode_table(path: Path, stats: Stats, keys: list[str]) -> bytes:
     return bytes(sink.getvalue())
 
 # %% ../../nbs/stats/stored.ipynb #992e0b85
-def _new_files(root: Path, stats: Stats, keys: list[str]) -> Iterator[tuple[Path, bytes]]:
+def _new_files(
+    root: Path, stats: Stats, keys: list[str], is_whole: bool
+) -> Iterator[tuple[Path, bytes]]:
     def chosen(features: Any) -> dict[str, Any]:
         return plain({key: features[key] for key in keys})
 
@@ -122,8 +130,8 @@ def _new_files(root: Path, stats: Stats, keys: list[str]) -> Iterator[tuple[Path
         }
         entries |= {id: entries.get(id, {}) | chosen(own) for id, own in stats.episodes.items()}
         yield root / "meta/episodes_stats.jsonl", json_lines(dict(sorted(entries.items())))
-    whole = stored_stats(root) | chosen(stats)
-    yield root / "meta/stats.json", (json.dumps(whole, indent=2) + "\n").encode()
+    if is_whole:
+        yield root / "meta/stats.json", json_bytes(stored_stats(root) | chosen(stats))
 
 # %% ../../nbs/stats/stored.ipynb #1f7bcb2f
 def _keep_old(path: Path) -> None:
@@ -132,7 +140,7 @@ def _keep_old(path: Path) -> None:
     for number in count(1):
         backup = path.with_name(f"{path.name}.bak{number if number > 1 else ''}")
         if not backup.exists():
-            write_atomically(backup, content)
+            write_atomically(backup, content, like=path)
         if backup.read_bytes() == content:
             return
 
@@ -177,13 +185,26 @@ def write_stats(stats: Stats) -> list[Path]:
     require_writable(plan.dataset)
     # A joined action or state is the user's view, and no column of the dataset.
     keys = [key for key in stats if key not in plan.columns or not plan.columns[key].joined]
-    if reader.format.startswith("LeRobot v2.0"):
+    left_out = len(reader.declared_lengths) - len(plan.ids)
+    if reader.format.startswith("LeRobot v2.0") and not left_out:
         _require_agreement(root, replace(stats, features={k: stats[k] for k in keys}), plan.cameras)
     changed = []
-    for path, content in list(_new_files(root, stats, keys)):
+    for path, content in list(_new_files(root, stats, keys, is_whole=not left_out)):
         if not path.exists() or path.read_bytes() != content:
             if path.exists():
                 _keep_old(path)
             write_atomically(path, content)
             changed.append(path)
+        remove_leftovers(path)
+    if left_out:
+        message = (
+            f"{root / 'meta/stats.json'} stays as it is, since it describes all episodes, and "
+        )
+        message += (
+            f"{left_out:,} were not measured. Only the measured episodes' own statistics are "
+        )
+        message += (
+            "stored. `retime convert` writes a dataset of some episodes, with its statistics."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=2)
     return changed

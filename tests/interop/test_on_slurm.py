@@ -37,12 +37,13 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=2
 MpiDefault=none
+GresTypes=gpu
 ReturnToService=2
 StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool
 SlurmctldPidFile={home}/slurmctld.pid
 SlurmdPidFile={home}/slurmd.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000 Gres=gpu:model:2 Features=fast,wide
 PartitionName=work Nodes={host} Default=YES PriorityTier=1
 PartitionName=urgent Nodes={host} PriorityTier=2
 """
@@ -67,6 +68,9 @@ def cluster():
             ports = [own.bind(("127.0.0.1", 0)) or own.getsockname()[1] for own in (first, second)]
         host = socket.gethostname().partition(".")[0]
         Path(home, "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, home=home))
+        # Slurm takes any device files for GPUs, and only hands out their numbers.
+        devices = (f"Name=gpu Type=model File=/dev/{name}\n" for name in ("zero", "full"))
+        Path(home, "gres.conf").write_text("".join(devices))
         Path(home, "munge.key").write_bytes(os.urandom(128))
         Path(home, "munge.key").chmod(0o600)
         patch.setenv("SLURM_CONF", f"{home}/slurm.conf")
@@ -167,6 +171,43 @@ def test_stats_convert_and_pack(retime, demo, tmp_path):
 
 
 def test_a_refusal_by_slurm_is_an_error(retime, demo, tmp_path):
-    for flags, words in [(["--partition", "none"], "partition"), (["--gpus", "1"], "gres")]:
+    for flags, words in [
+        (["--partition", "none"], "partition"),
+        (["--gpus", "1", "--gpu-type", "other"], "not available"),
+        (["--constraint", "slow"], "feature"),
+    ]:
         result = retime("score", demo, "-o", tmp_path, "--no-vision", *SLURM, *flags)
         assert result.status == 1 and words in result.err
+
+
+WHERE = """
+import os
+from pathlib import Path
+
+def where(episode):
+    Path(os.environ["NOTES"], str(episode.id)).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+    return episode.actions[:, 0]
+"""
+
+
+def test_a_shard_uses_all_its_gpus(retime, tmp_path, monkeypatch):
+    root = make_dataset(tmp_path / "arm", [9] * 12, camera=None)
+    (tmp_path / "where.py").write_text(WHERE)
+    (notes := tmp_path / "notes").mkdir()
+    monkeypatch.setenv("NOTES", str(notes))
+    monkeypatch.chdir(tmp_path)
+    asked = ["--gpus", "2", "--gpu-type", "model", "--constraint", "fast&wide", "--qos", "normal"]
+    command = ["score", root, "-o", "it's #1", "--method", "where:where", *SLURM, *asked]
+    done = retime(*command)
+    assert done.status == 0, done.err
+    assert len(rt.open_cache("it's #1")) == 12 and "Submitted 0 of 2" in retime(*command).err
+    assert {note.read_text() for note in notes.iterdir()} == {"0", "1"}
+    job = output("scontrol", "show", "job", submissions(Path("it's #1"))[0].job)
+    assert "Features=fast&wide" in job and "gpu:model:2" in job
+
+
+def test_submitting_from_inside_srun(retime_command, demo, tmp_path):
+    outer = ["srun", "--cpus-per-task=1", "--mem-per-cpu=500M", "--gres=gpu:1"]
+    command = [*retime_command, "score", demo, "-o", tmp_path, "--method", "idle", *SLURM]
+    subprocess.run([*outer, *command], check=True, timeout=240)
+    assert len(rt.open_cache(tmp_path)) == 6
