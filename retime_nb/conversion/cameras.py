@@ -18,11 +18,12 @@ import pyarrow.feather as feather
 from .frames import frames_by_row
 from .parts import Facts
 from .splicing import splice
-from .video import Encoding, encode_video, kind_of, lead_of
+from .video import DEPTH_PIXELS, Encoding, encode_video, kind_of, lead_of
+from ..data.depth import Depth, is_depth
 from ..data.errors import DataError
 from ..data.footage import Footage
-from ..data.images import Frame, decode_image, encode_image
-from ..data.video import VideoFile, VideoSpan
+from ..data.images import Frame, StoredImage, decode_image, encode_image
+from ..data.video import VideoFile, VideoSpan, holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
@@ -35,27 +36,37 @@ def _pixel_facts(sampled: Iterable[Frame]) -> Facts:
     return {"shape": first.shape, "pixels": pixels.to_json()}
 
 
+def _as_file(image: StoredImage, footage: Footage, place: str) -> bytes:
+    """A stored file as it is, unless LeRobot would take its colours or its 8-bit depth wrongly."""
+    if type(image) is bytes and not footage.depth:
+        return image
+    frame = decode_image(image, place, bool(footage.depth))
+    return image if type(image) is bytes and frame.dtype != np.uint8 else encode_image(frame)
+
+
 def stage_images(footage: Footage, path: Path) -> Facts:
     rows = range(len(footage.episode))
     stored = frames_by_row(footage) if footage.span else footage.images(rows)
-    images = [image if isinstance(image, bytes) else encode_image(image) for image in stored]
+    place = f"{footage.episode.place}: a frame of {footage.camera!r}"
+    images = [_as_file(image, footage, place) for image in stored]
     if sum(map(len, images)) >= 2**31 - 1:
         raise DataError(
-            f"{footage.episode.place}: {footage.camera!r} is over 2 GiB as images. Use video."
+            f"{footage.episode.place}: {footage.camera!r} is over 2 GiB as images. Use --resize, "
+            "or for colour --codec av1."
         )
     feather.write_feather(pa.table({"bytes": pa.array(images, pa.binary())}), path, "uncompressed")
-    place = f"{footage.episode.place}: a frame of {footage.camera!r}"
     sampled = (decode_image(images[row], place) for row in sampled_frames(len(images)))
     return _pixel_facts(sampled) | {"dtype": "image", "form": "images"}
 
 # %% ../../nbs/conversion/cameras.ipynb #10f5a34a
-def video_facts(path: Path, form: str = "encoded") -> Facts:
+def video_facts(path: Path, form: str = "encoded", depth: Depth | None = None) -> Facts:
     video = VideoFile(path)
     index = video.index(VideoSpan(path))
-    return _pixel_facts(video.decode(index, sampled_frames(len(index.pts)).tolist())) | {
+    sampled = video.decode(index, sampled_frames(len(index.pts)).tolist(), depth=depth)
+    return _pixel_facts(sampled) | {
         "dtype": "video",
         "codec": video.codec,
-        "pix_fmt": video.stream.codec_context.pix_fmt,
+        "pix_fmt": video.pixel_format,
         "kind": kind_of(video),
         "lead": lead_of(video.packets(int(index.pts[0]), len(index.pts))),
         "bytes": path.stat().st_size,
@@ -63,18 +74,25 @@ def video_facts(path: Path, form: str = "encoded") -> Facts:
     }
 
 # %% ../../nbs/conversion/cameras.ipynb #f66edb0b
+def _has_encoding(footage: Footage, encoding: Encoding) -> bool:
+    video = footage.video
+    if encoding.depth:
+        return (video.codec, video.pixel_format) == (encoding.codec, DEPTH_PIXELS)
+    return video.codec == encoding.codec and not holds_depth(video.pixel_format, footage.depth)
+
+
 def stage_video(footage: Footage, path: Path, fps: float, encoding: Encoding, copy: bool) -> Facts:
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
-    if copy and footage.span and footage.video.codec == encoding.codec:
+    if copy and footage.span and _has_encoding(footage, encoding):
         form = splice(footage, path, fps, encoding, patch=footage.episode.origin is not None)
         if form:
             with suppress(DataError):  # if the source is at fault, decoding it says where
-                return video_facts(path, form)
+                return video_facts(path, form, encoding.depth)
     with closing(frames_by_row(footage)) as frames:  # it holds the source's decoder
         first = next(frames)
-        if encoding.fits(*first.shape[:2]):
+        if encoding.fits(*first.shape[:2]) and is_depth(first) == bool(encoding.depth):
             encode_video(path, itertools.chain([first], frames), fps, encoding)
-            return video_facts(path)
+            return video_facts(path, depth=encoding.depth)
     return stage_images(footage, path)
 
 # %% ../../nbs/conversion/cameras.ipynb #48553c85
@@ -91,4 +109,6 @@ def stage_chunks(footage: Footage, path: Path) -> Facts:
     compressor = blosc()
     for row, frame in enumerate(frames_by_row(footage)):
         (path / str(row)).write_bytes(compressor.encode(np.ascontiguousarray(frame)))
-    return {"dtype": "uint8", "form": "chunks", "shape": frame.shape}
+    is_flat = is_depth(frame) and len(footage.episode.dataset.features[footage.camera].shape) == 2
+    shape = frame.shape[:2] if is_flat else frame.shape
+    return {"dtype": frame.dtype.name, "form": "chunks", "shape": shape}

@@ -23,6 +23,7 @@ from ..data.dataset import Dataset
 from ..data.errors import RetimeWarning, UsageError, listing
 from ..data.options import DatasetOptions
 from ..data.tables import Table, Tabular
+from ..edits.edited import as_recorded
 from ..formats.opening import open_dataset
 from ..shards.job import Sharding
 
@@ -60,9 +61,14 @@ def _left_behind(source: Source, written: Collection[str]) -> Iterable[str]:
     for finding in dataset.findings:
         if finding.kind in ("missing_camera", "unread", "unreadable"):
             yield f"Not converted: {finding.message}"
+        elif finding.kind == "corrected":
+            yield finding.message
     declared = source.mapper.carried([k for k, v in dataset.features.items() if not v.is_camera])
     if absent := [old for old, new in declared.items() if new not in written]:
         yield f"Not converted: the source declares {listing(absent)}, and has no such column."
+    unread = as_recorded(dataset.reader, dataset.options).reader.unread_files()
+    if names := [os.path.relpath(path, dataset.path) for path in unread]:
+        yield f"Not converted: the files {listing(names, 40)}."
     split = dataset.options.split
     if others := len(dataset.reader.declared_lengths) - len(dataset.reader.split(split)):
         yield f"{others:,} episodes are not in the split {split!r}; see --split."

@@ -21,7 +21,7 @@ from ..data.images import MAX_PIXELS, Frame
 from ..data.options import AnyCase
 
 # %% auto #0
-__all__ = ['Size', 'Flip', 'frames_by_row', 'frame_size', 'Framing']
+__all__ = ['Size', 'Flip', 'frames_by_row', 'Framing']
 
 # %% ../../nbs/conversion/frames.ipynb #b5470dbb
 def frames_by_row(
@@ -29,13 +29,14 @@ def frames_by_row(
 ) -> Generator[Frame, None, None]:
     """The frame of each row or of some, one at a time, and resized to any height and width."""
     wanted = np.arange(len(footage.episode)) if rows is None else np.asarray(rows, np.intp)
-    numbers, shape = footage.numbers(wanted), None
+    numbers, kind = footage.numbers(wanted), None
     for run in np.split(numbers, np.flatnonzero(np.diff(numbers) < 0) + 1):
         distinct, repeats = (part.tolist() for part in np.unique(run, return_counts=True))
         for frame, times in zip(footage.decode(distinct, size), repeats, strict=True):
-            if frame.shape != (shape := shape or frame.shape):
+            if (own := (frame.shape, frame.dtype)) != (kind := kind or own):
                 raise DataError(
-                    f"{footage.episode.place}: the frames of {footage.camera!r} differ in size."
+                    f"{footage.episode.place}: the frames of {footage.camera!r} differ in size "
+                    "or type."
                 )
             yield from itertools.repeat(frame, times)
 
@@ -63,7 +64,7 @@ class _Reframed(Footage):
             yield from (np.ascontiguousarray(np.flip(frame, axes)) for frame in frames)
 
 
-def frame_size(footage: Footage) -> tuple[int, int]:
+def _frame_size(footage: Footage) -> tuple[int, int]:
     """The height and the width of the first row's frame."""
     (first,) = frames_by_row(footage, [0])
     return first.shape[0], first.shape[1]
@@ -77,5 +78,5 @@ class Framing:
     flip: str | None = None
 
     def __call__(self, footage: Footage) -> Footage:
-        has_size = self.size is None or (footage.span and self.size == frame_size(footage))
+        has_size = self.size is None or (footage.span and self.size == _frame_size(footage))
         return footage if has_size and not self.flip else _Reframed(footage, self)

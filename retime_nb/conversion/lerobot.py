@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .parts import Columns, Part, Schema, common_schema, to_arrow
+from .lerobot_texts import SubtaskTable, nested_messages
+from .mapping import without_stream
+from .parts import TEXTS, Columns, Part, Schema, common_schema, to_arrow
 from .task_numbers import points_at_tasks
 from ..data.columns import POSITIONAL
 from ..data.reader import MAX_WIDTH
@@ -39,6 +41,8 @@ class Layout:
     video_file_mb: float = 200
     files_per_chunk: int = 1000
     splits: Mapping[str, str] = field(default_factory=dict)  # by default, all is for training
+    subtasks: Mapping[int, str] = field(default_factory=dict)
+    info: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the sources', by feature
 
     def place(self, file: int) -> dict[str, int]:
         chunk, within = divmod(file, self.files_per_chunk)
@@ -82,7 +86,9 @@ def _table(part: Part, columns: Columns, schema: Schema) -> Any:
         key: pa.StructArray.from_arrays([part.images(key), paths], ["bytes", "path"])
         for key in images
     }
-    arrays |= {key: to_arrow(own, schema[key][0]) for key, own in columns.items()}
+    for key, own in columns.items():
+        dtype, _ = schema[key]
+        arrays[key] = nested_messages(key, own) if dtype == "language" else to_arrow(own, dtype)
     described = {"info": {"features": {key: {"_type": "Image"} for key in images}}}
     return pa.table(arrays, metadata={"huggingface": json.dumps(described)} if images else None)
 
@@ -119,12 +125,19 @@ class Assembly:
         self.folders, self.layout, self.cameras = folders, layout, Part(folders[0]).cameras
         self.videos = [key for key, own in self.cameras.items() if own["dtype"] == "video"]
         self._staged = common_schema(map(Part, folders))
-        used = {text: None for part in map(Part, folders) for text, _ in part.task_runs()}
+        used, self.encoded = dict[str, None](), set[str]()
+        for part in map(Part, folders):
+            used |= {text: None for text, _ in part.task_runs()}
+            self.encoded |= {key for key in self.videos if part.cameras[key]["form"] != "copied"}
         self.tasks = _task_table(used, layout.tasks, self._staged)
         self._task_index = {text: at for at, text in reversed(list(enumerate(self.tasks)))}
         self._recorded = _recorded_key(map(Part, folders), self._staged, layout.fps)
         self.schema = _final_schema(self._staged, self._recorded)
-        numeric = {k: s for k, (t, s) in self.schema.items() if t not in ("string", "binary")}
+        self.subtasks = SubtaskTable.of(layout.subtasks, self.schema)
+        if self.subtasks:
+            del self.schema["subtask"]
+            self.schema["subtask_index"] = "int64", ()
+        numeric = {k: s for k, (t, s) in self.schema.items() if t not in TEXTS}
         self.running = RunningStats({k: s for k, s in numeric.items() if math.prod(s) <= MAX_WIDTH})
 
     def _columns(self) -> Iterator[tuple[Part, Columns]]:
@@ -134,6 +147,8 @@ class Assembly:
             if self._recorded:
                 columns[self._recorded] = columns["timestamp"]
             columns["timestamp"] = _grid(part, self.layout.fps)
+            if self.subtasks:
+                columns["subtask_index"] = self.subtasks.numbers(columns)
             texts, lengths = zip(*part.task_runs(), strict=True)
             tasks = np.repeat(np.array([self._task_index[t] for t in texts], np.int64), lengths)
             indices = steps, np.full_like(steps, number), first + steps, tasks
@@ -153,25 +168,37 @@ class Assembly:
         return plain(self.running.whole(lambda: (columns for _, columns in self._columns())))
 
 # %% ../../nbs/conversion/lerobot.ipynb #936c2a30
-def _camera_feature(facts: Mapping[str, Any], fps: float) -> dict[str, Any]:
-    axes = ["height", "width", "channels"]
-    feature = {"dtype": facts["dtype"], "shape": facts["shape"], "names": axes}
+_ENCODER = ("g", "crf", "preset", "fast_decode", "extra_options", "video_backend")
+
+
+def _camera_feature(assembly: Assembly, key: str, fps: float) -> dict[str, Any]:
+    facts, theirs = assembly.cameras[key], assembly.layout.info.get(key, {})
+    axes, is_depth = ["height", "width", "channels"], facts["shape"][2] == 1
+    info = without_stream(theirs)
     if facts["dtype"] == "video":
-        video = dict(zip(axes, facts["shape"], strict=True)) | {"fps": fps, "is_depth_map": False}
-        video |= {key: facts[key] for key in ("codec", "pix_fmt")}
-        feature["info"] = {f"video.{k}": v for k, v in video.items()} | {"has_audio": False}
-    return feature
+        untrue = {f"video.{name}" for name in _ENCODER if key in assembly.encoded}
+        video = dict(zip(axes, facts["shape"], strict=True)) | {"fps": fps}
+        video |= (
+            {} if is_depth or any("is_depth_map" in k for k in theirs) else {"is_depth_map": False}
+        )
+        video |= {name: facts[name] for name in ("codec", "pix_fmt")}
+        info |= {k: v for k, v in theirs.items() if k.startswith("video.") and k not in untrue}
+        info |= {f"video.{k}": v for k, v in video.items()} | {"has_audio": False}
+    info |= {"is_depth_map": True} if is_depth else {}
+    feature = {"dtype": facts["dtype"], "shape": facts["shape"], "names": axes}
+    return feature | ({"info": info} if info else {})
 
 
 def describe(assembly: Assembly, version: str, **own: Any) -> dict[str, Any]:
     """The content of `info.json`, with a version's own keys, after all episodes have passed."""
     layout, episodes = assembly.layout, len(assembly.folders)
     fps = int(layout.fps) if layout.fps == int(layout.fps) else layout.fps
-    features = {key: _camera_feature(facts, fps) for key, facts in assembly.cameras.items()}
+    features = {key: _camera_feature(assembly, key, fps) for key in assembly.cameras}
     for key, (dtype, shape) in assembly.schema.items():
         names = list(layout.names.get(key, ()))
         fitting = names if len(names) == math.prod(shape) else None
         features[key] = {"dtype": dtype, "shape": list(shape) or [1], "names": fitting}
+        features[key] |= {"info": dict(info)} if (info := layout.info.get(key)) else {}
     return {
         "codebase_version": version,
         "robot_type": layout.robot_type,

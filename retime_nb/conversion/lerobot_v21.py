@@ -19,6 +19,7 @@ from retime_nb.conversion.lerobot import (
     identifiers,
     made,
 )
+from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
 from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 
@@ -43,6 +44,8 @@ def assemble_v21(root: Path, folders: Sequence[Path], layout: Layout) -> dict[st
             print(json.dumps({"episode_index": placed.number, "stats": placed.stats}), file=stats)
     tasks = (json.dumps({"task_index": at, "task": text}) for at, text in enumerate(assembly.tasks))
     (meta / "tasks.jsonl").write_text("\n".join(tasks) + "\n")
+    if assembly.subtasks:
+        write_texts(meta, "subtask", assembly.subtasks.texts)
     (meta / "stats.json").write_text(json.dumps(assembly.statistics(), indent=2))
     return describe(
         assembly,

@@ -22,6 +22,7 @@ from retime_nb.conversion.lerobot import (
     identifiers,
     made,
 )
+from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
 from .parts import Part
 from .video import join_videos
@@ -132,22 +133,13 @@ def _write_episodes(root: Path, assembly: Assembly) -> None:
         name = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet".format(**place)
         pq.write_table(pa.concat_tables(tables), made(root / name))
 
-# %% ../../nbs/conversion/lerobot_v3.ipynb #a9377472
-def _write_tasks(path: Path, tasks: Sequence[str]) -> None:
-    kinds = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
-    described = [
-        {"name": k, "field_name": k, "pandas_type": pandas, "numpy_type": numpy, "metadata": None}
-        for k, (pandas, numpy) in kinds.items()
-    ]
-    pandas = {"index_columns": ["task"], "column_indexes": [], "columns": described}
-    table = pa.table({"task_index": list(range(len(tasks))), "task": list(tasks)})
-    pq.write_table(table.replace_schema_metadata({"pandas": json.dumps(pandas)}), path)
-
 # %% ../../nbs/conversion/lerobot_v3.ipynb #1aee6529
 def assemble_v3(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str, Any]:
     assembly = Assembly(folders, layout)
     _write_episodes(root, assembly)
-    _write_tasks(root / "meta/tasks.parquet", assembly.tasks)
+    write_texts(root / "meta", "task", dict(enumerate(assembly.tasks)))
+    if assembly.subtasks:
+        write_texts(root / "meta", "subtask", assembly.subtasks.texts)
     (root / "meta/stats.json").write_text(json.dumps(assembly.statistics(), indent=2))
     return describe(
         assembly,

@@ -10,47 +10,73 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .cameras import stage_images, stage_video
 from .lerobot import Layout
-from .mapping import Mapper, value_names
+from .mapping import Mapper, kept_info, value_names
 from .parts import Facts
-from .task_numbers import joined_tasks, lerobot_behind
+from .task_numbers import joined_subtasks, joined_tasks, lerobot_behind
 from .video import ENCODERS, Encoding
 from .writer import Writer
 from ..data.dataset import Dataset
+from ..data.depth import Depth
 from ..data.errors import DataError, RetimeWarning, listing
 from ..data.footage import Footage
-from ..data.video import open_video
+from ..data.video import VideoFile, holds_depth, open_video
 
 # %% auto #0
 __all__ = ['LeRobotWriter']
 
 # %% ../../nbs/conversion/lerobot_writer.ipynb #5fd966d4
-def _source_codec(dataset: Dataset, camera: str) -> str:
+def _first_video(dataset: Dataset, camera: str) -> VideoFile | None:
     for id in list(dataset.reader.declared_lengths)[:100]:
         with suppress(DataError):
             span = dataset.reader.video_span(id, camera)
-            return codec if span and (codec := open_video(span.path).codec) in ENCODERS else "av1"
-    return "av1"
+            return open_video(span.path) if span else None
+    return None
+
+
+def _source_codec(dataset: Dataset, camera: str) -> str:
+    video = _first_video(dataset, camera)
+    return video.codec if video and video.codec in ENCODERS else "av1"
 
 # %% ../../nbs/conversion/lerobot_writer.ipynb #fd3f6ace
+def _coded_depth(mappers: Sequence[Mapper], key: str) -> Depth | None:
+    found = set()
+    for mapper in mappers:
+        (camera,) = (old for old, new in mapper.cameras.items() if new == key)
+        depth = mapper.dataset.features[camera].depth
+        video = _first_video(mapper.dataset, camera) if depth and depth.quantizer else None
+        found.add(depth if video and holds_depth(video.pixel_format, depth) else None)
+    return found.pop() if len(found) == 1 else None
+
+# %% ../../nbs/conversion/lerobot_writer.ipynb #cf24c096
 _MODALITY = "meta/modality.json"
 
 
-def _robot_types(mappers: Sequence[Mapper]) -> list[Any]:
+def _stated(mappers: Sequence[Mapper], key: str) -> list[Any]:
+    """The distinct values of a key in the sources' `info.json`."""
     readers = filter(None, (lerobot_behind(mapper.dataset) for mapper in mappers))
-    named = [reader.info.get("robot_type") for reader in readers]
+    named = [reader.info.get(key) for reader in readers]
     return [own for at, own in enumerate(named) if own is not None and own not in named[:at]]
+
+
+def _tools(mappers: Sequence[Mapper]) -> dict[str, Any]:
+    every = [tool for own in _stated(mappers, "tools") if isinstance(own, list) for tool in own]
+    return {"tools": [t for at, t in enumerate(every) if t not in every[:at]]} if every else {}
 
 
 def _layout(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]) -> Layout:
     names = {key: own for m in reversed(mappers) for key, own in value_names(m).items() if own}
-    robots, tasks = _robot_types(mappers), joined_tasks([mapper.dataset for mapper in mappers])
-    return Layout(fps, robots[0] if len(robots) == 1 else None, names, tasks, splits=splits)
+    robots, datasets = _stated(mappers, "robot_type"), [mapper.dataset for mapper in mappers]
+    layout = Layout(fps, robots[0] if len(robots) == 1 else None, names, joined_tasks(datasets))
+    return replace(
+        layout, splits=splits, subtasks=joined_subtasks(datasets), info=kept_info(mappers)
+    )
 
 
 def _copy_modality(mapper: Mapper, root: Path) -> None:
@@ -67,7 +93,10 @@ def _copy_modality(mapper: Mapper, root: Path) -> None:
 # %% ../../nbs/conversion/lerobot_writer.ipynb #19b16189
 def _video_notices(writer: LeRobotWriter, forms: Mapping[str, int]) -> Iterator[str]:
     if forms.get("images") and writer.video.get("codec") != "images":
-        yield "Cameras with an odd side, or one under 64 pixels, are stored as images, not video."
+        yield (
+            "Some cameras are stored as images, not video: those with an odd side or one under 64 "
+            "pixels, and depth that a video would round."
+        )
     if keys := [key for key, codec in writer.codecs.items() if codec == "mpeg4"]:
         yield (
             f"The videos of {listing(keys)} are MPEG-4. LeRobot cannot delete episodes from "
@@ -80,11 +109,19 @@ def _other_notices(writer: LeRobotWriter) -> Iterator[str]:
     binary = {key for key, own in mapper.dataset.features.items() if own.dtype == "binary"}
     if opaque := [new for old, new in mapper.kept.items() if old in binary]:
         yield f"LeRobot cannot batch the columns of bytes {listing(opaque, 3)}; see --drop."
-    if len(robots := _robot_types(mappers)) > 1:
+    if len(robots := _stated(mappers, "robot_type")) > 1:
         yield f"The sources name different robots ({listing(robots)}), so the copy names none."
     having = [own.dataset.name for own in mappers if (own.dataset.path / _MODALITY).is_file()]
     if having and having[0] != mapper.dataset.name:
         yield f"modality.json is left out. To keep it, give {having[0]} as the first source."
+    features = [(key, own.dataset.features[key]) for own in mappers for key in own.cameras]
+    if heard := [key for key, feature in features if feature.info.get("has_audio")]:
+        yield f"Not converted: the sound in the videos of {listing(dict.fromkeys(heard))}."
+    if bare := [key for key, feature in features if feature.depth and not feature.depth.unit]:
+        yield (
+            f"The source states no unit for the depth of {listing(dict.fromkeys(bare))}. The values "
+            "are kept, floats as float32. Set depth_unit to mm or m in the copy's meta/info.json."
+        )
     if writer.splits:
         last = int(writer.splits["train"].split(":")[1]) - 1
         yield (
@@ -111,20 +148,26 @@ class LeRobotWriter(Writer):
             new: asked or _source_codec(dataset, old) for old, new in self.mapper.cameras.items()
         }
 
+    @cached_property
+    def _depths(self) -> dict[str, Depth | None]:
+        return {key: _coded_depth([self.mapper, *self.others], key) for key in self.codecs}
+
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         name = footage.episode.dataset.name
         (mapper,) = (own for own in (self.mapper, *self.others) if own.dataset.name == name)
-        if (codec := self.codecs[mapper.cameras[footage.camera]]) == "images":
+        if (codec := self.codecs[new := mapper.cameras[footage.camera]]) == "images":
             return stage_images(footage, path)
         tuning = {key: value for key, value in self.video.items() if key != "codec"}
-        return stage_video(footage, path, self.fps, Encoding(codec, **tuning), copy=not tuning)
+        if depth := self._depths[new]:
+            codec, tuning = "hevc", {key: value for key, value in tuning.items() if key == "gop"}
+        encoding = Encoding(codec, **tuning, depth=depth)
+        return stage_video(footage, path, self.fps, encoding, copy=not tuning)
 
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
-        info = self.write(
-            root, folders, _layout([self.mapper, *self.others], self.fps, self.splits)
-        )
+        mappers = [self.mapper, *self.others]
+        info = self.write(root, folders, _layout(mappers, self.fps, self.splits))
         _copy_modality(self.mapper, root)
-        return info
+        return info | _tools(mappers)
 
     def notices(self, forms: Mapping[str, int]) -> Iterator[str]:
         yield from _video_notices(self, forms)

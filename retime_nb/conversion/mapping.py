@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -19,11 +19,12 @@ from ..data.dataset import Dataset
 from ..data.episode import Episode
 from ..data.errors import UsageError, listing, unknown
 from ..data.info import all_keys
+from ..data.language import with_cameras
 from ..data.options import Names, Options
 from ..motion.rotations import euler_to_rotation_6d
 
 # %% auto #0
-__all__ = ['PRESET_FPS', 'PRESETS', 'KeyMapping', 'Mapper', 'value_names', 'on_preset']
+__all__ = ['PRESET_FPS', 'PRESETS', 'KeyMapping', 'Mapper', 'value_names', 'kept_info', 'without_stream', 'on_preset']
 
 # %% ../../nbs/conversion/mapping.ipynb #326a9ffd
 class _Term:
@@ -106,6 +107,9 @@ class Mapper:
         features, keys = self.dataset.features, self.dataset.reader.keys(episode.id)
         plain = [key for key in keys if key not in features or not features[key].is_camera]
         columns = {new: episode[old] for old, new in self.carried(plain).items()}
+        for old, new in self.kept.items():
+            if new in columns and old in features and features[old].dtype == "language":
+                columns[new] = with_cameras(columns[new], self.cameras)
         for key, terms in self.joined.items():
             columns[key] = np.hstack([term.read(episode) for term in terms])
         _require_good_keys(self, [*columns, *self.cameras.values()])
@@ -123,6 +127,26 @@ def value_names(mapper: Mapper) -> dict[str, Sequence[str]]:
         own = [() if term.turned else known.get(term.key, ())[term.range] for term in terms]
         names[key] = sum(own, ()) if all(own) else ()
     return names
+
+# %% ../../nbs/conversion/mapping.ipynb #32f6460e
+def kept_info(mappers: Sequence[Mapper]) -> dict[str, dict[str, Any]]:
+    """The metadata of each new key: as much as the sources that state it agree on."""
+    stated: dict[str, list[Mapping[str, Any]]] = {}
+    for mapper in mappers:
+        features = mapper.dataset.features
+        for old, new in (mapper.kept | mapper.cameras).items():
+            if old in features:
+                depth = features[old].depth
+                unit = {"depth_unit": depth.unit} if depth and depth.unit else {}
+                stated.setdefault(new, []).append({**features[old].info, **unit})
+    return {
+        key: {k: v for one in own for k, v in one.items() if all(o.get(k, v) == v for o in own)}
+        for key, own in stated.items()
+    }
+
+
+def without_stream(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in info.items() if not k.startswith(("video.", "audio.", "has_audio"))}
 
 # %% ../../nbs/conversion/mapping.ipynb #55305b02
 _CAMERAS = ("exterior_image_1_left", "exterior_image_2_left", "wrist_image_left")

@@ -27,10 +27,11 @@ class Slot:
     """A column or a camera of the copy, as one source fills it."""
 
     old: str  # its key in that source
-    kind: str  # numbers, string, binary or camera
+    kind: str  # numbers, string, binary, language or camera
     shape: tuple[int, ...]  # of a row; a camera's height and width
     names: tuple[str, ...] = ()  # one per value, or none
     size: float = 0  # the root mean square of its numbers
+    shows: str = ""  # of a camera: colour, or depth in some unit
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _rate_problems(outlines: Sequence[Outline]) -> Iterator[str]:
 
 def _may_be_same(one: Slot, other: Slot) -> bool:
     is_wide = one.shape == other.shape and math.prod(one.shape) > 1
-    return one.kind == other.kind and (one.kind == "camera" or is_wide)
+    return (one.kind, one.shows) == (other.kind, other.shows) and (one.kind == "camera" or is_wide)
 
 
 def _key_problems(first: Outline, other: Outline) -> Iterator[str]:
@@ -88,7 +89,13 @@ def _shape_problems(first: Outline, other: Outline) -> Iterator[str]:
     for key in [key for key in first.slots if key in other.slots]:
         ours, theirs = first.slots[key], other.slots[key]
         is_single = {ours.shape, theirs.shape} <= {(), (1,)}
-        if ours.kind == theirs.kind == "camera" and ours.shape != theirs.shape:
+        if ours.kind == theirs.kind and ours.shows != theirs.shows:
+            yield (
+                f"The camera {key!r} has {ours.shows} in {first.name} and {theirs.shows} in "
+                f"{other.name}. Leave it out with {first.flag('drop', key)} "
+                f"{other.flag('drop', key)}."
+            )
+        elif ours.kind == theirs.kind == "camera" and ours.shape != theirs.shape:
             size, its = ("x".join(map(str, own.shape)) for own in (ours, theirs))
             yield (
                 f"The camera {key!r} is {size} in {first.name} and {its} in {other.name}. Use "

@@ -5,6 +5,7 @@
 # %% ../../nbs/conversion/parameters.ipynb #2796f232
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -25,7 +26,7 @@ from retime_nb.data.options import (
 from ..data.registry import WRITERS
 
 # %% auto #0
-__all__ = ['ALL', 'Filters', 'ConvertParameters']
+__all__ = ['ALL', 'is_success', 'Filters', 'ConvertParameters']
 
 # %% ../../nbs/conversion/parameters.ipynb #c3dc842e
 def _path(episode: Episode, flag: str, *keys: str) -> str:
@@ -33,6 +34,24 @@ def _path(episode: Episode, flag: str, *keys: str) -> str:
     if not any(key in about for key in keys):
         raise UsageError(f"{flag} looks at {' or '.join(keys)}, which {episode.place} lacks.")
     return next((str(about[key]) for key in keys if about.get(key)), "")
+
+# %% ../../nbs/conversion/parameters.ipynb #7ae89b29
+_GOOD, _BAD = r"success(es|ful)?", r"fail(ed|ures?|s)?|(un|no[nt]?[-_ ]?)success(es|ful)?"
+
+
+def is_success(path: str) -> bool:
+    names = re.split(r"[/\\]", path.lower())
+    if outcomes := [name for name in names if re.fullmatch(f"{_GOOD}|{_BAD}", name)]:
+        return bool(re.fullmatch(_GOOD, outcomes[-1]))
+    good, bad = (re.search(f"(?<![a-z])({own})(?![a-z])", "/".join(names)) for own in (_GOOD, _BAD))
+    return bool(good and not bad)
+
+
+def _succeeded(episode: Episode) -> bool:
+    stated = episode.metadata.get("success")
+    if isinstance(stated, int):
+        return bool(stated)
+    return is_success(_path(episode, "--success-only", "file_path", "success"))
 
 # %% ../../nbs/conversion/parameters.ipynb #308b3110
 _Text = Annotated[str, pydantic.Field(min_length=1)] | None
@@ -64,7 +83,7 @@ class Filters(Options):
             path = _path(episode, flag, "recording_folderpath", "file_path")
             if (self.filter_key or "") not in path or (self.except_key and self.except_key in path):
                 return False
-        if self.success_only and "success" not in _path(episode, "--success-only", "file_path"):
+        if self.success_only and not _succeeded(episode):
             return False
         return not self.require_task or any(
             map(str.strip, episode.dataset.reader.tasks(episode.id))

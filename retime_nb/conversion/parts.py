@@ -22,19 +22,24 @@ from numpy.typing import NDArray
 
 from ..data.errors import DataError
 from ..data.files import read_json
+from ..data.language import FIELDS, to_json
 from ..data.options import differences
 from ..formats.parquet import to_numpy
 
 # %% auto #0
-__all__ = ['Facts', 'Columns', 'Schema', 'to_arrow', 'dtype_of', 'building', 'write_part', 'Part', 'common_schema', 'tally']
+__all__ = ['Facts', 'Columns', 'Schema', 'TEXTS', 'to_arrow', 'dtype_of', 'building', 'write_part', 'Part', 'common_schema',
+           'tally']
 
 # %% ../../nbs/conversion/parts.ipynb #5044d588
 Facts = dict[str, Any]
 Columns = dict[str, NDArray[Any]]
 Schema = dict[str, tuple[str, tuple[int, ...]]]  # the type and the shape of a row
+TEXTS = ("string", "binary", "language")  # the types that are not numbers
 
 
 def to_arrow(values: NDArray[Any], dtype: str) -> Any:
+    if dtype == "language":
+        return pa.array(to_json(values), "string")
     array = pa.array(values.ravel(), dtype if values.dtype == object else None)
     for width in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, width)
@@ -42,10 +47,14 @@ def to_arrow(values: NDArray[Any], dtype: str) -> Any:
 
 
 def dtype_of(values: NDArray[Any]) -> str | None:
-    """NumPy's name of a number's type, `string` or `binary`; None for anything else."""
+    """NumPy's name of a number's type, or one of `TEXTS`; None for anything else."""
     if values.dtype.kind in "biuf":
         return values.dtype.name if all(values.shape) else None
     kinds = set(map(type, values.ravel().tolist())) - {type(None)}
+    if kinds == {list}:
+        distinct = {id(row): row for row in values}.values()
+        is_known = all(isinstance(m, dict) and set(m) <= set(FIELDS) for r in distinct for m in r)
+        return "language" if is_known else None
     return "string" if kinds <= {str} else "binary" if kinds == {bytes} else None
 
 # %% ../../nbs/conversion/parts.ipynb #e1fa4e17
@@ -109,7 +118,7 @@ class Part:
         return self.folder / f"camera_{sorted(self.cameras).index(key)}"
 
     def columns(self, schema: Schema) -> Columns:
-        """The rows, in the types of the whole dataset."""
+        """The rows, in the types of the whole dataset. Messages are JSON text."""
         table = feather.read_table(self.folder / "rows.arrow", use_threads=False)
         arrays = {key: to_numpy(table[key].combine_chunks()) for key in schema}
         return {k: v if v.dtype == object else v.astype(schema[k][0]) for k, v in arrays.items()}
@@ -126,7 +135,7 @@ class Part:
 def _outline(part: Part) -> dict[str, str]:
     kinds = {k: (own["dtype"], own["shape"]) for k, own in part.cameras.items()}
     for key, (dtype, shape) in part.facts["columns"].items():
-        kinds[key] = dtype if dtype in ("string", "binary") else "numbers", shape
+        kinds[key] = dtype if dtype in TEXTS else "numbers", shape
     return {key: f"{kind} {tuple(shape)}" for key, (kind, shape) in kinds.items()}
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .frames import Framing, frame_size
+from .frames import Framing, frames_by_row
 from .mapping import PRESET_FPS, KeyMapping, Mapper, on_preset, value_names
 from .merging import Fit, Outline, Slot, fit_together
 from .parameters import ALL, ConvertParameters
@@ -24,6 +24,7 @@ from .parts import Columns, dtype_of
 from .rates import on_new_clock
 from .task_numbers import Renumbering, joined_tasks, own_tasks, points_at_tasks
 from ..data.dataset import Dataset, by_name
+from ..data.depth import is_depth
 from ..data.episode import Episode
 from ..data.errors import DataError, RaggedError, UsageError
 from ..data.fingerprints import hash_of
@@ -127,7 +128,7 @@ class Source:
         for key, values in columns.items():
             if not (dtype := dtype_of(values)):
                 raise UsageError(
-                    f"{episode.place}: {key!r} is not numbers, text or bytes. Use --drop."
+                    f"{episode.place}: {key!r} is not numbers, text, bytes or messages. Use --drop."
                 )
             if self.renumber and points_at_tasks(key, dtype):
                 columns[key] = self.renumber(episode, key, values)
@@ -153,8 +154,10 @@ def _slots(source: Source, episode: Episode) -> dict[str, Slot]:
         fitting = own * (len(own) == math.prod(shape))
         slots[key] = Slot(old.get(key, key), str(kind), shape, fitting, _size(values))
     for key, new in mapper.cameras.items():
-        size = source.framings[key].size or frame_size(episode.footage(key).alone())
-        slots[new] = Slot(key, "camera", size)
+        (frame,) = frames_by_row(footage := episode.footage(key).alone(), [0])
+        unit = footage.depth.unit if footage.depth else ""
+        shows = f"depth in {unit or 'an unknown unit'}" if is_depth(frame) else "colour"
+        slots[new] = Slot(key, "camera", source.framings[key].size or frame.shape[:2], shows=shows)
     return slots
 
 

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from .parameters import ConvertParameters
-from .parts import Columns, Facts, Part, building, write_part
+from .parts import Columns, Facts, Part, building, dtype_of, write_part
 from .sources import Source, open_sources
 from .writer import Writer
 from ..data.episode import Episode
 from ..data.errors import DataError
+from ..data.language import retimed
 from ..data.origins import StandIn
 from ..data.registry import WRITERS
 from ..shards.assignment import Key
@@ -59,6 +60,14 @@ def _with_recorded_times(episode: Episode, columns: Columns) -> tuple[Columns, F
     own = times[origin.frames].reshape(columns["timestamp"].shape)
     return columns | {"timestamp": own}, {"was_on_grid": np.array_equal(times.ravel(), grid)}
 
+# %% ../../nbs/conversion/staging.ipynb #4ba8bec0
+def _messages_on_grid(episode: Episode, columns: Columns, fps: float) -> Columns:
+    keys = [key for key, values in columns.items() if dtype_of(values) == "language"]
+    if not (keys and episode.has_times):
+        return columns
+    rows = np.arange(len(episode))
+    return columns | {k: retimed(columns[k], rows, episode.timestamps, rows / fps) for k in keys}
+
 # %% ../../nbs/conversion/staging.ipynb #58bef440
 def _write_episode(
     writer: Writer, source: Source, episode: Episode, folder: Path, **facts: Any
@@ -67,6 +76,8 @@ def _write_episode(
     if writer.needs_rate and mapper.kept.get("timestamp") == "timestamp" and "timestamp" in columns:
         columns, found = _with_recorded_times(episode, columns)
         facts |= found
+    if writer.needs_rate and writer.fps:
+        columns = _messages_on_grid(episode, columns, writer.fps)
     old = {new: key for key, new in mapper.cameras.items()}
     cameras = {
         new: partial(

@@ -19,7 +19,7 @@ from ..formats.lerobot import LeRobotReader
 from ..formats.lerobot_meta import read_tasks
 
 # %% auto #0
-__all__ = ['lerobot_behind', 'own_tasks', 'joined_tasks', 'points_at_tasks', 'Renumbering']
+__all__ = ['lerobot_behind', 'own_tasks', 'joined_tasks', 'joined_subtasks', 'points_at_tasks', 'Renumbering']
 
 # %% ../../nbs/conversion/task_numbers.ipynb #15601cab
 def lerobot_behind(dataset: Dataset) -> LeRobotReader | None:
@@ -32,15 +32,25 @@ def own_tasks(dataset: Dataset) -> dict[int, str]:
     return read_tasks(dataset.path / "meta") if lerobot_behind(dataset) else {}
 
 
+def _extended(table: Mapping[int, str], later: Sequence[str]) -> dict[int, str]:
+    known = set(table.values())
+    added = dict.fromkeys(text for text in later if text not in known)
+    return {**table, **dict(enumerate(added, max(table, default=-1) + 1))}
+
+
 def joined_tasks(datasets: Sequence[Dataset]) -> dict[int, str]:
     table, later = own_tasks(datasets[0]), list[str]()
     for dataset in datasets:
         later += own_tasks(dataset).values()
         if isinstance(dataset.reader, EditedReader):
             later += [e.task for e in dataset.reader.edits.values() if e.task is not None]
-    known = set(table.values())
-    added = dict.fromkeys(text for text in later if text not in known)
-    return table | dict(enumerate(added, max(table, default=-1) + 1))
+    return _extended(table, later)
+
+
+def joined_subtasks(datasets: Sequence[Dataset]) -> dict[int, str]:
+    """One table of subtasks; empty unless every source has its own."""
+    first, *rest = tables = [r.subtasks if (r := lerobot_behind(d)) else {} for d in datasets]
+    return _extended(first, [text for own in rest for text in own.values()]) if all(tables) else {}
 
 # %% ../../nbs/conversion/task_numbers.ipynb #d628e4e3
 def points_at_tasks(key: str, dtype: str) -> bool:

@@ -18,18 +18,20 @@ from typing import Any
 import av
 import numpy as np
 
+from ..data.depth import Depth
 from ..data.errors import UsageError, unknown
 from ..data.fingerprints import hash_of
 from ..data.images import Frame
 from ..data.video import VideoFile, pixel_converter
 
 # %% auto #0
-__all__ = ['ENCODERS', 'Encoding', 'frame_rate', 'writing_mp4', 'encode_video', 'own_packets', 'lead_of', 'write_packets',
-           'kind_of', 'join_videos']
+__all__ = ['ENCODERS', 'DEPTH_PIXELS', 'Encoding', 'frame_rate', 'writing_mp4', 'encode_video', 'own_packets', 'lead_of',
+           'write_packets', 'kind_of', 'join_videos']
 
 # %% ../../nbs/conversion/video.ipynb #346f88ac
 _AV1 = "libsvtav1" if "libsvtav1" in av.codecs_available else "libaom-av1"  # in older PyAV
 ENCODERS = {"av1": _AV1, "h264": "libx264", "hevc": "libx265", "mpeg4": "mpeg4"}
+DEPTH_PIXELS = "gray12le"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Encoding:
     codec: str = "av1"
     crf: int = 30
     gop: int = 2  # frames from one keyframe to the next
+    depth: Depth | None = None  # with a quantizer, for depth maps in HEVC
 
     def __post_init__(self) -> None:
         if self.codec not in ENCODERS:
@@ -46,14 +49,17 @@ class Encoding:
 
     def fits(self, height: int, width: int) -> bool:
         """Whether frames of this size can be encoded. Colour is stored per 2 × 2 pixels."""
+        if self.depth:
+            return min(height, width) >= 16
         return not (height % 2 or width % 2) and min(height, width) >= 64
 
     def options(self) -> dict[str, str]:
         step = str(max(1, self.crf // 8))  # MPEG-4 has no CRF
+        lossless = ":lossless=1" if self.depth else ""
         own = {
             "libsvtav1": {"preset": "12", "svtav1-params": "lp=1", "crf": str(max(self.crf, 1))},
             "libaom-av1": {"cpu-used": "8"},  # its default takes seconds per frame
-            "libx265": {"x265-params": "log-level=none:pools=none:open-gop=0"},
+            "libx265": {"x265-params": f"log-level=none:pools=none:open-gop=0{lossless}"},
             "mpeg4": {"qmin": step, "qmax": step},
         }
         return {"crf": str(self.crf), "g": str(self.gop)} | own.get(ENCODERS[self.codec], {})
@@ -76,20 +82,33 @@ def writing_mp4(path: Path) -> Iterator[Any]:
 _starting = threading.Lock()  # SVT-AV1 fills global tables as it starts
 
 
+def _coded(image: Frame, depth: Depth) -> av.VideoFrame:
+    height, width, _ = image.shape
+    frame = av.VideoFrame(width, height, DEPTH_PIXELS)
+    padded = np.zeros((height, frame.planes[0].line_size // 2), "<u2")
+    padded[:, :width] = depth.codes(image[..., 0])
+    frame.planes[0].update(padded.tobytes())
+    return frame
+
+
 def encode_video(path: Path, frames: Iterable[Frame], fps: float, encoding: Encoding) -> None:
-    """Write RGB frames of one size as yuv420p, holding only those that the encoder needs."""
+    """Write frames of one size, RGB as yuv420p, holding only those that the encoder needs."""
     os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints a banner otherwise
     first, to_yuv = next(rest := iter(frames)), pixel_converter("yuv420p")
     with writing_mp4(path) as container:
         stream = container.add_stream(
             ENCODERS[encoding.codec], rate=frame_rate(fps), options=encoding.options()
         )
-        stream.height, stream.width, stream.pix_fmt = *first.shape[:2], "yuv420p"
+        stream.height, stream.width = first.shape[:2]
+        stream.pix_fmt = DEPTH_PIXELS if encoding.depth else "yuv420p"
         stream.codec_context.thread_count = 1
         with _starting:
             container.start_encoding()
         for number, image in enumerate(chain([first], rest)):
-            frame = to_yuv(av.VideoFrame.from_ndarray(image, format="rgb24"))
+            if encoding.depth:
+                frame = _coded(image, encoding.depth)
+            else:
+                frame = to_yuv(av.VideoFrame.from_ndarray(image, format="rgb24"))
             frame.pts = number
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cameras import blosc, stage_chunks
+from .mapping import kept_info, without_stream
 from .parts import Facts, Part, common_schema
 from .writer import Writer
 from ..data.files import read_json
@@ -27,7 +28,7 @@ __all__ = ['ZGROUP', 'ZarrWriter']
 
 # %% ../../nbs/conversion/zarr_buffer.ipynb #8f72b5e3
 ZGROUP = {"zarr_format": 2}
-_TEXT = {"string": "vlen-utf8", "binary": "vlen-bytes"}
+_TEXT = {"string": "vlen-utf8", "language": "vlen-utf8", "binary": "vlen-bytes"}
 
 
 def _write_header(folder: Path, dtype: str, shape: Sequence[int], chunk_rows: int) -> None:
@@ -51,7 +52,7 @@ class _Array:
         self._folder, self._dtype, self._written, self._filled = folder, dtype, 0, 0
         row_bytes = math.prod(shape[1:]) * (256 if dtype in _TEXT else np.dtype(dtype).itemsize)
         rows = max(1, min(shape[0], 2_000_000 // row_bytes))
-        self._blank: Any = {"string": "", "binary": b""}.get(dtype, 0)
+        self._blank: Any = {"string": "", "language": "[]", "binary": b""}.get(dtype, 0)
         self._chunk = np.full((rows, *shape[1:]), self._blank, object if dtype in _TEXT else dtype)
         _write_header(folder, dtype, shape, rows)
 
@@ -77,22 +78,32 @@ class _Array:
 
 # %% ../../nbs/conversion/zarr_buffer.ipynb #0b51a19b
 def _move_frames(part: Part, key: str, folder: Path, first: int) -> None:
-    source = part.camera_path(key)
+    source, axes = part.camera_path(key), ".0" * len(part.cameras[key]["shape"])
     for row in range(len(part)):
-        target = f"{folder}/{first + row}.0.0.0"
+        target = f"{folder}/{first + row}{axes}"
         with contextlib.suppress(FileNotFoundError):  # moved before an interruption
             os.replace(f"{source}/{row}", target)  # noqa: PTH105, a Path per frame would double the time
             continue
         Path(target).stat()  # zarr would read a lost chunk as a black frame
 
 # %% ../../nbs/conversion/zarr_buffer.ipynb #4f061b7b
+def _write_attributes(data: Path, part: Part, info: Mapping[str, Mapping[str, Any]]) -> None:
+    marks = {k: {"is_depth_map": True} for k, f in part.cameras.items() if f["shape"][2:] != [3]}
+    columns = part.facts["columns"]
+    marks |= {key: {"is_language": True} for key, own in columns.items() if own[0] == "language"}
+    for key in (*part.cameras, *columns):
+        theirs = {k: v for k, v in without_stream(info.get(key, {})).items() if k != "is_depth_map"}
+        if own := theirs | marks.get(key, {}):
+            (data / key / ".zattrs").write_text(json.dumps(own, indent=2))
+
+
 def _write_groups(root: Path, folders: Sequence[Path]) -> None:
     schema, cameras = common_schema(map(Part, folders)), Part(folders[0]).cameras
     ends = np.cumsum([len(Part(folder)) for folder in folders], dtype=np.int64)
     data, meta, rows = root / "data", root / "meta", int(ends[-1])
     arrays = {k: _Array(data / k, dtype, (rows, *shape)) for k, (dtype, shape) in schema.items()}
     for key, facts in cameras.items():
-        _write_header(data / key, "uint8", (rows, *facts["shape"]), 1)
+        _write_header(data / key, facts["dtype"], (rows, *facts["shape"]), 1)
     (episode_ends := _Array(meta / "episode_ends", "int64", ends.shape)).extend(ends)
     with (meta / ".zattrs").open("w") as attributes:
         for number, part in enumerate(map(Part, folders)):
@@ -118,6 +129,7 @@ class ZarrWriter(Writer):
 
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
         _write_groups(root, folders)
+        _write_attributes(root / "data", Part(folders[0]), kept_info([self.mapper, *self.others]))
         return ZGROUP
 
     def store_record(self, root: Path, record: Mapping[str, Any]) -> None:

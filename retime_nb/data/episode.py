@@ -16,6 +16,7 @@ from .errors import DataError, UsageError, unknown
 from .footage import Clip, Footage
 from .images import Frame
 from .info import DatasetInfo
+from .language import retimed
 from .origins import Origin
 from .reader import EpisodeId
 from .tables import Table
@@ -25,6 +26,7 @@ from retime_nb.data.windows import (
     WindowRows,
     by_index,
     by_time,
+    nearest,
     on_clock,
     row_offsets,
 )
@@ -37,7 +39,18 @@ def _as_matrix(values: NDArray[Any]) -> NDArray[Any]:
     return values.reshape(len(values), int(np.prod(values.shape[1:])))
 
 
+def _messages(episode: Episode, origin: Origin, key: str) -> NDArray[Any]:
+    whole, recorded = Episode(episode.dataset, episode.id), origin.recorded
+    column = retimed(recorded[key], origin.frames, recorded.timestamps, whole.timestamps)
+    if episode._moments is None or origin.clock is None:
+        return column
+    return np.asarray(column[nearest(origin.clock[:-1], episode._moments)])
+
+
 def _column(episode: Episode, key: str) -> NDArray[Any]:
+    feature = episode.dataset.features.get(key)
+    if feature and feature.dtype == "language" and episode.origin:
+        return _messages(episode, episode.origin, key)
     if episode.origin and episode._moments is not None:
         return episode.origin.at(key, episode._moments)
     values = episode.dataset.reader.column(episode.id, key)
@@ -173,8 +186,9 @@ class Episode:
     def __getitem__(self, key: str) -> NDArray[Any]:
         """A column, a named slice of one, or all frames of a camera; one entry per row."""
         reader, key = self.dataset.reader, self.dataset.key(key)
-        if key in reader.features and reader.features[key].is_camera:
-            return self.frames(key, np.arange(len(self)))
+        if (feature := reader.features.get(key)) and feature.is_camera:
+            frames = self.frames(key, np.arange(len(self)))
+            return frames[..., 0] if feature.depth and len(feature.shape) == 2 else frames
         if key not in reader.slices or key in reader.keys(self.id):
             return _column(self, key)
         return _slice(self, key)
@@ -226,6 +240,7 @@ class Episode:
     ) -> Frame:
         """What a camera showed at `rows`, in any order: uint8 RGB, (n, height, width, 3).
 
+        Depth is (n, height, width, 1), in the type and the unit that it was recorded in.
         `transform` is applied to each frame as it is decoded, so shrinking saves memory.
         """
         return _frames(self, camera, rows, transform)

@@ -65,10 +65,14 @@ def tree_stamp(root: Path) -> int:
     return total
 
 # %% ../../nbs/data/fingerprints.ipynb #18e9fbfb
+def _content(footage: Footage) -> list[ArrayLike]:
+    return [footage.checksums(), *([footage.depth.levels] if footage.depth else [])]
+
+
 def _camera(footage: Footage, length: int, rows: NDArray[np.intp] | None) -> list[ArrayLike]:
     if rows is None and footage.by_index:
-        return [footage.checksums(), [length]]
-    return [footage.checksums(), footage.numbers(np.arange(length) if rows is None else rows)]
+        return [*_content(footage), [length]]
+    return [*_content(footage), footage.numbers(np.arange(length) if rows is None else rows)]
 
 
 def _column(key: str, values: NDArray[Any]) -> list[ArrayLike]:
@@ -111,7 +115,7 @@ def old_stats_fingerprint(
 ) -> str:
     """`matrix` has the values of the columns `keys`, in the shape (width, rows)."""
     rows = np.arange(matrix.shape[1])
-    frames = [a for f in cameras.values() if rows.size for a in (f.checksums(), f.numbers(rows))]
+    frames = [a for f in cameras.values() if rows.size for a in (*_content(f), f.numbers(rows))]
     return hash_of([list(keys), list(cameras), hash_arrays(matrix, *frames)])
 
 

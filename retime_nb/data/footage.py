@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from .depth import Depth
 from .errors import DataError
 from .images import Frame, StoredImage, decode_image, resized
 from .info import DatasetInfo
@@ -98,6 +99,10 @@ class Footage:
         return self._clip.video
 
     @property
+    def depth(self) -> Depth | None:
+        return self.episode.dataset.features[self.camera].depth
+
+    @property
     def recorded(self) -> Footage:
         """The same camera in the episode as it was recorded, before any edit."""
         origin = self.episode.origin
@@ -130,13 +135,13 @@ class Footage:
     def decode(
         self, numbers: Sequence[int], size: tuple[int, int] | None = None
     ) -> Iterator[Frame]:
-        """RGB images of ascending, distinct frame numbers, resized to any height and width."""
+        """The frames of ascending, distinct numbers, resized to any height and width."""
         if self.span is not None:
-            yield from self.video.decode(self.index, numbers, size)
+            yield from self.video.decode(self.index, numbers, size, self.depth)
             return
         place = f"{self.episode.place}: row"
         for row, image in zip(numbers, self.images(numbers), strict=True):
-            frame = decode_image(image, f"{place} {row} of {self.camera!r}")
+            frame = decode_image(image, f"{place} {row} of {self.camera!r}", bool(self.depth))
             yield resized(frame, size) if size else frame
 
     def images(self, rows: Sequence[int]) -> Iterator[StoredImage]:

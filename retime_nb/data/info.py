@@ -100,10 +100,11 @@ class DatasetInfo:
 
     @cached_property
     def cameras(self) -> list[str]:
-        """The chosen cameras; by default those that have files, in the metadata's order."""
+        """The chosen cameras; by default those that have files, with those of depth last."""
         if self.options.cameras is not None:
             return [self.camera_key(camera) for camera in self.options.cameras]
-        return [key for key in self._declared_cameras if self.reader.has_files(key)]
+        present = [key for key in self._declared_cameras if self.reader.has_files(key)]
+        return sorted(present, key=lambda key: bool(self.features[key].depth))
 
     @cached_property
     def _declared_cameras(self) -> list[str]:

@@ -10,8 +10,8 @@ import os
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from .depth import Depth
 from .errors import DataError, UsageError, unknown
 from .options import match_ids
 
@@ -29,7 +30,8 @@ if TYPE_CHECKING:  # a reader is asked to recognize a path long before anybody n
     from retime_nb.data.video import VideoSpan
 
 # %% auto #0
-__all__ = ['EpisodeId', 'MAX_WIDTH', 'Severity', 'Feature', 'is_plain', 'Slice', 'Finding', 'folder_stamp', 'Reader']
+__all__ = ['EpisodeId', 'MAX_WIDTH', 'Severity', 'Feature', 'is_plain', 'Slice', 'Finding', 'folder_stamp', 'visible_files',
+           'Reader']
 
 # %% ../../nbs/data/reader.ipynb #f2512e85
 EpisodeId = int | str
@@ -45,13 +47,15 @@ class Feature:
     codec: str = ""  # of a video
     fps: float | None = None  # of a video
     has_shape: bool = True  # false where the format leaves it open
+    depth: Depth | None = None  # of a depth camera
+    info: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # for a copy
 
     @property
     def is_camera(self) -> bool:
         return self.dtype in ("video", "image")
 
 
-MAX_WIDTH = 4096  # values per row; a depth map has more, and needs no statistics per pixel
+MAX_WIDTH = 4096  # values per row; a point cloud has more, and needs no statistics per point
 
 
 def is_plain(feature: Feature) -> bool:
@@ -92,6 +96,13 @@ def folder_stamp(root: Path) -> int:
     return sum(stat.st_size + stat.st_mtime_ns for stat in map(Path.stat, paths))
 
 
+def visible_files(root: Path) -> Iterator[Path]:
+    """The files in and below a folder, in order, but for hidden ones such as those of Git."""
+    for top, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        yield from (Path(top, name) for name in sorted(names) if name[0] != ".")
+
+
 @cache
 def _code_stamp(cls: type) -> int:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
@@ -101,14 +112,16 @@ def _code_stamp(cls: type) -> int:
 def _pick_images(
     column: NDArray[Any], rows: Sequence[int], length: int, place: str
 ) -> list[StoredImage]:
-    if len(column) == length and column.dtype == np.uint8 and column.shape[3:] == (3,):
+    is_colour = column.dtype == np.uint8 and column.shape[3:] == (3,)
+    is_depth = column.dtype.kind in "iuf" and column.shape[3:] == (1,)
+    if len(column) == length and (is_colour or is_depth):
         return list(np.ascontiguousarray(column[list(rows)]))
     if len(column) == length and all(isinstance(image, bytes) for image in column):
         return [column[row] for row in rows]
     raise DataError(
         f"{place} is {column.dtype} of the shape {column.shape}; expected {length} images, as "
-        "uint8 of the shape (height, width, 3) or as the bytes of JPEG or PNG files. Repair the "
-        "episode, or convert its images in the reader."
+        "uint8 of the shape (height, width, 3), as depth of the shape (height, width, 1) or as the "
+        "bytes of JPEG or PNG files. Repair the episode, or convert its images in the reader."
     )
 
 # %% ../../nbs/data/reader.ipynb #d253e4cf
@@ -224,6 +237,10 @@ class Reader(ABC):
         """The images at ascending, distinct rows, for a camera that has no video."""
         place = f"{self.table_path(episode)}, episode {episode}: {camera!r}"
         return _pick_images(self.column(episode, camera), rows, self.length(episode), place)
+
+    def unread_files(self) -> Iterable[Path]:
+        """The files under `root` of which nothing is read."""
+        return ()
 
     def checks(
         self, rows: Mapping[EpisodeId, int], tasks: set[int]

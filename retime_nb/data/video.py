@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,12 +21,13 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from .depth import Depth, resized_depth
 from .errors import DataError
 from .files import unreadable
 from .handles import OpenFiles
 
 # %% auto #0
-__all__ = ['VideoSpan', 'FrameIndex', 'pixel_converter', 'VideoFile', 'open_video']
+__all__ = ['VideoSpan', 'FrameIndex', 'pixel_converter', 'holds_depth', 'VideoFile', 'open_video']
 
 # %% ../../nbs/data/video.ipynb #4369cbd8
 @dataclass(frozen=True)
@@ -63,16 +65,45 @@ def pixel_converter(format: str) -> Callable[..., av.VideoFrame]:
     return partial(convert, format=format, **single)
 
 # %% ../../nbs/data/video.ipynb #0edbf9ac
+_OTHER_MATRICES, _FULL_RANGE = (1, 4, 7, 9, 10), 2  # FFmpeg's BT.709, FCC, SMPTE 240M and BT.2020
+
+
+def _colours(frame: Any) -> dict[str, Any]:
+    """What a converter has to be told of a frame's colours."""
+    is_full = frame.color_range == _FULL_RANGE
+    if not (is_full or frame.colorspace in _OTHER_MATRICES):
+        return {}
+    own = _FULL_RANGE if is_full else 0
+    return {"dst_colorspace": "ITU601", "src_color_range": own, "dst_color_range": 0}
+
+# %% ../../nbs/data/video.ipynb #20f87c48
+def holds_depth(pixel_format: str, depth: Depth | None) -> bool:
+    kinds = r"gray|yuv4\d\dp" if depth else "gray"
+    return bool(re.fullmatch(rf"({kinds})(9|1\d)[lb]e", pixel_format))
+
+
+def _depth_map(frame: Any, size: tuple[int, int] | None, depth: Depth) -> NDArray[Any]:
+    plane, dtype = frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2"
+    stored = np.ndarray((frame.height, frame.width, 1), dtype, plane, 0, (plane.line_size, 2, 2))
+    return depth.values((resized_depth(stored, size) if size else stored).astype(np.uint16))
+
+# %% ../../nbs/data/video.ipynb #c1c148b3
 class _Pixels:
-    """Decoded frames as RGB arrays, (height, width, 3)."""
+    """Decoded frames as arrays: (height, width, 3) of RGB, or (height, width, 1) of depth."""
 
     def __init__(self) -> None:
         self._to_rgb, self._to_planes = pixel_converter("rgb24"), pixel_converter("gbrp")
 
-    def __call__(self, frame: Any, size: tuple[int, int] | None) -> NDArray[np.uint8]:
+    def __call__(
+        self, frame: Any, size: tuple[int, int] | None, depth: Depth | None = None
+    ) -> NDArray[Any]:
+        if holds_depth(frame.format.name, depth):
+            return _depth_map(frame, size, depth or Depth())
         if size is None or size == (frame.height, frame.width):
-            return np.asarray(self._to_rgb(frame).to_ndarray(), np.uint8)
-        scaled: Any = self._to_planes(frame, *size[::-1], interpolation="BILINEAR")
+            return np.asarray(self._to_rgb(frame, **_colours(frame)).to_ndarray(), np.uint8)
+        scaled: Any = self._to_planes(
+            frame, *size[::-1], interpolation="BILINEAR", **_colours(frame)
+        )
         green, blue, red = scaled.planes
         planes = [
             np.ndarray(size, np.uint8, p, strides=(p.line_size, 1)) for p in (red, green, blue)
@@ -222,6 +253,7 @@ class VideoFile:
         with _reading(path):
             self._track = self._in_use.enter_context(files.using(path))
         self.stream, self.codec = self._track.stream, self._track.codec
+        self.pixel_format = str(self.stream.codec_context.pix_fmt)
 
     def packets(self, pts: int, count: int) -> list[Any]:
         """So many packets in stored order, from the one at `pts` on."""
@@ -235,15 +267,19 @@ class VideoFile:
             return _listed(self._track, span)
 
     def decode(
-        self, index: FrameIndex, numbers: Sequence[int], size: tuple[int, int] | None = None
-    ) -> Iterator[NDArray[np.uint8]]:
-        """RGB images of the ascending, distinct frame `numbers`, resized to any height and width.
+        self,
+        index: FrameIndex,
+        numbers: Sequence[int],
+        size: tuple[int, int] | None = None,
+        depth: Depth | None = None,
+    ) -> Iterator[NDArray[Any]]:
+        """The frames of the ascending, distinct `numbers`, resized to any height and width.
 
         No frame is decoded twice.
         """
         with self._track.lock, _reading(self.path):
             for frame in _decoded(self._track, index, numbers):
-                yield self._track.pixels(frame, size)
+                yield self._track.pixels(frame, size, depth)
 
 # %% ../../nbs/data/video.ipynb #476a5445
 _RECENT = OpenFiles(_Track, _Track.close, most=32)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..data.errors import DataError, UsageError, unknown
 from ..data.files import inside, read_json, unreadable
 from ..data.fingerprints import file_stamp, hash_of
-from ..data.reader import EpisodeId, Finding, Reader
+from ..data.reader import EpisodeId, Feature, Finding, Reader, visible_files
 from retime_nb.formats.lerobot_meta import (
     as_count,
     as_number,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
     from retime_nb.data.images import StoredImage
     from retime_nb.data.video import VideoSpan
     from retime_nb.formats.lerobot_files import Entries, RowFiles, VideoFiles
+    from retime_nb.formats.parquet import RowFile
 
 # %% auto #0
 __all__ = ['split_in', 'LeRobotReader']
@@ -140,6 +141,60 @@ class _Tasks:
         return [texts[index] for index in indices]
 
 # %% ../../nbs/formats/lerobot.ipynb #7bc26daf
+class _Columns:
+    """An episode's columns. Making this adds `subtask` to the `features`, if it is offered."""
+
+    def __init__(self, rows: RowFiles, features: dict[str, Feature]) -> None:
+        self._rows = rows
+        self._language = [key for key, own in features.items() if own.dtype == "language"]
+        is_offered = "subtask_index" in features and "subtask" not in features
+        self.subtasks = read_tasks(rows.template.root / "meta", "subtask") if is_offered else {}
+        features |= {"subtask": Feature("string", (1,))} if self.subtasks else {}
+
+    def _added(self, file: RowFile) -> list[str]:
+        has_numbers = "subtask_index" in file.keys and "subtask" not in file.keys
+        return ["subtask"] if self.subtasks and has_numbers else []
+
+    def keys(self, episode: EpisodeId) -> list[str]:
+        file, _ = self._rows.locate(episode)
+        return file.keys + self._added(file)
+
+    def plain_keys(self, episode: EpisodeId) -> list[str]:
+        file, _ = self._rows.locate(episode)
+        return [*file.plain_keys, *filter(file.holds_language, self._language), *self._added(file)]
+
+    def read(self, episode: EpisodeId, key: str) -> NDArray[Any]:
+        file, rows = self._rows.locate(episode)
+        if key in self._language and file.holds_language(key):
+            return file.messages(key, rows)
+        if key not in self._added(file):
+            return file.column(key, rows)
+        numbers = map(as_count, file.column("subtask_index", rows).tolist())
+        return np.array(["" if n is None else self.subtasks.get(n, "") for n in numbers], object)
+
+# %% ../../nbs/formats/lerobot.ipynb #97d943ff
+_READ = re.compile(
+    r"meta/((info|stats|modality|retime_conversion)\.json|episodes/chunk-\d+/[^/]+\.parquet"
+    r"|(tasks|episodes|episodes_stats)\.(jsonl|parquet))(\.bak\d*)?"
+)
+
+
+def _unread_files(reader: LeRobotReader) -> Iterator[Path]:
+    used: set[Path] = set()
+    for id in reader.entries:
+        with contextlib.suppress(DataError):
+            used.add(reader._rows.file_of(id))
+        for key in [key for key, own in reader.features.items() if own.dtype == "video"]:
+            with contextlib.suppress(DataError):
+                used.add(reader._camera(key).span(id).path)
+    beside = tuple(f"images/{k}/" for k, own in reader.features.items() if own.dtype == "image")
+    beside += ("meta/subtasks.",) * bool(reader.subtasks)
+    for path in visible_files(reader.root):
+        name = path.relative_to(reader.root).as_posix()
+        if path not in used and not _READ.fullmatch(name) and not name.startswith(beside):
+            yield path
+
+# %% ../../nbs/formats/lerobot.ipynb #13c55eb3
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
@@ -160,7 +215,7 @@ class LeRobotReader(Reader):
         self.format = f"LeRobot v{version}" if version else "LeRobot"
         self.statistics = "per episode" if version.startswith("2.1") else "whole"
         self.fps = _fps(root, info, self.findings)
-        self.features = parse_features(info)
+        self.features = features = parse_features(info)
         self.slices, self.camera_aliases = read_modality(root / "meta", self.findings)
         table = EpisodeTable(root / "meta", self.findings)
         self._chunk_size = as_count(info.get("chunks_size")) or 1000
@@ -169,7 +224,8 @@ class LeRobotReader(Reader):
         self._videos: dict[str, VideoFiles] = {}
         self.entries: Entries = table or _discover_episodes(self._rows, self.findings)
         self._rows.entries = self.entries
-        self._tasks = _Tasks(self._rows)
+        self._tasks, self._columns = _Tasks(self._rows), _Columns(self._rows, features)
+        self.subtasks = self._columns.subtasks
         lengths = table.column("length") or [entry.get("length") for entry in self.entries.values()]
         self.declared_lengths = dict(zip(self.entries, map(as_count, lengths), strict=True))
         _check_count(root, info, len(self.entries), self.findings)
@@ -180,16 +236,15 @@ class LeRobotReader(Reader):
         )
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
-        return self._rows.locate(episode)[0].keys
+        return self._columns.keys(episode)
 
     def plain_keys(self, episode: EpisodeId) -> Sequence[str]:
-        return self._rows.locate(episode)[0].plain_keys
+        return self._columns.plain_keys(episode)
 
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
         parts: list[object] = [self._shared_stamp, repr(self.entries[episode])]
         with contextlib.suppress(DataError, OSError):  # a missing part changes the list too
-            rows = self.table_path(episode) if self._rows.packed else self._rows.own_file(episode)
-            parts.append(file_stamp(rows))
+            parts.append(file_stamp(self._rows.file_of(episode)))
         for camera in cameras:
             with contextlib.suppress(DataError, OSError):
                 span = self._camera(camera).span(episode)
@@ -198,14 +253,15 @@ class LeRobotReader(Reader):
 
     @cached_property
     def _shared_stamp(self) -> str:
-        return hash_of(repr([self._tasks.texts, self.slices]))
+        depths = {key: own.depth for key, own in self.features.items() if own.depth}
+        others = filter(None, [self.subtasks, depths])
+        return hash_of(repr([self._tasks.texts, self.slices, *others]))
 
     def length(self, episode: EpisodeId) -> int:
         return len(self._rows.locate(episode)[1])
 
     def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        file, rows = self._rows.locate(episode)
-        return file.column(key, rows)
+        return self._columns.read(episode, key)
 
     def table_path(self, episode: EpisodeId) -> Path:
         return self._rows.locate(episode)[0].path
@@ -242,6 +298,9 @@ class LeRobotReader(Reader):
         videos = [self._camera(key) for key, f in self.features.items() if f.dtype == "video"]
         folder = Folder(self.root, self.info, self.entries, [self._rows, *videos])
         return folder_checks(folder, rows, tasks)
+
+    def unread_files(self) -> Iterable[Path]:
+        return _unread_files(self)
 
     def has_files(self, camera: str) -> bool:
         if self._camera(camera).exist:

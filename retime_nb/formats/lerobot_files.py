@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import glob
 import math
 import re
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError
+from ..data.errors import DataError, RaggedError
 from ..data.files import inside
 from ..data.reader import Finding
 from ..data.video import VideoSpan
@@ -164,6 +165,31 @@ class VideoFiles(FileFamily):
         return starts
 
 # %% ../../nbs/formats/lerobot_files.ipynb #7681bcd9
+def _seams(file: RowFile, rows: NDArray[np.intp], key: str) -> set[int]:
+    """The rows at which a column falls back to where it began."""
+    with contextlib.suppress(RaggedError, TypeError, ValueError):  # `retime check` reports those
+        values = file.column(key, rows).reshape(len(rows)).astype(np.float64)
+        begins = values[1:] < (values[0] + values[1]) / 2
+        return set((np.flatnonzero(begins & (values[1:] < values[:-1])) + 1).tolist())
+    return set()
+
+
+def _require_one_take(
+    file: RowFile, rows: NDArray[np.intp], id: Any, entry: Mapping[str, Any]
+) -> None:
+    keys = [key for key in ("frame_index", "timestamp") if key in file.plain_keys]
+    is_as_declared = as_count(entry.get("length")) in (None, len(rows))
+    if len(rows) < 3 or len(keys) < (2 if is_as_declared else 1):
+        return
+    seams = _seams(file, rows, keys[0])
+    if seams and (seams := seams & _seams(file, rows, keys[-1])):
+        raise DataError(
+            f"{file.path} has {len(seams) + 1} takes under the duplicate episode_index {id}: "
+            f"{keys[0]} begins again at row {min(seams)} of {len(rows)}. Give each take an index "
+            f"of its own, or leave them out with --exclude-episodes {id}."
+        )
+
+# %% ../../nbs/formats/lerobot_files.ipynb #99c5eaa2
 RECORD_AGAIN = "If a recording was interrupted, record those episodes again and delete the file."
 
 
@@ -177,8 +203,17 @@ class RowFiles(FileFamily):
         """The file that holds an episode, and its rows there. Each column asks this anew."""
         last = self._last
         if not (last and last[0] == id and last[1].is_current()):
-            last = self._last = (id, *self._find(id))
+            file, rows = self._find(id)
+            _require_one_take(file, rows, id, self.entries[id])
+            last = self._last = id, file, rows
         return last[1], last[2]
+
+    def file_of(self, id: Any) -> Path:
+        """The file that holds an episode. No row of it is read."""
+        if not self.packed:
+            return self.own_file(id)
+        last = self._last
+        return (last[1] if last and last[0] == id else self._find(id)[0]).path
 
     def _find(self, id: Any) -> tuple[RowFile, NDArray[np.intp]]:
         if not self.packed:

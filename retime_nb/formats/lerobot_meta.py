@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from ..data.depth import Depth, Quantizer, unit_in
 from ..data.errors import DataError
 from ..data.files import read_json, read_json_lines
 from ..data.reader import Feature, Finding, Slice
@@ -39,6 +41,34 @@ def as_count(value: object) -> int | None:
     number = as_number(value)
     return as_count(int(number)) if number is not None and number.is_integer() else None
 
+# %% ../../nbs/formats/lerobot_meta.ipynb #d2c00af9
+def _quantizer(key: str, given: dict[str, Any]) -> Quantizer:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        own = Quantizer(**{k: v if k == "use_log" else float(v) for k, v in given.items()})
+        lowest = own.depth_min + own.shift
+        is_possible = isinstance(own.use_log, bool) and (lowest > 0 or not own.use_log)
+        if is_possible and math.isfinite(lowest) and own.depth_min < own.depth_max < math.inf:
+            return own
+    raise DataError(
+        f"meta/info.json gives the depth camera {key!r} the settings {given!s:.200}; expected "
+        "depth_min under depth_max, a positive depth_min + shift, and use_log true or false. "
+        "Correct them."
+    )
+
+
+def _depth(key: str, dtype: str, info: dict[str, Any]) -> Depth | None:
+    if not (info.get("is_depth_map") or info.get("video.is_depth_map")):
+        return None
+    if dtype != "video":
+        return Depth(unit_in(info)) if dtype == "image" else None
+    pixels = str(info.get("video.pix_fmt") or "gray12le").lower()
+    given = {k: v for k in vars(Quantizer()) if (v := info.get(f"video.{k}")) is not None}
+    if not pixels.endswith(("le", "be")):  # only what has more than eight bits has a byte order
+        return None
+    if given or pixels.endswith("12le"):
+        return Depth("m" if unit_in(info) == "m" else "mm", _quantizer(key, given))
+    return Depth(unit_in(info))
+
 # %% ../../nbs/formats/lerobot_meta.ipynb #da0d0c15
 def _names(names: object) -> tuple[str, ...]:
     if isinstance(names, dict):
@@ -59,27 +89,28 @@ def parse_features(info: dict[str, Any]) -> dict[str, Feature]:
             sizes = entry["shape"] if isinstance(entry.get("shape"), list) else [entry.get("shape")]
             shape = tuple(size for size in map(as_count, sizes) if size is not None)
             dtype = str(entry.get("dtype", "")).strip().lower()
-            details = entry.get("info") or entry.get("video_info")
-            video = details if isinstance(details, dict) else {}
+            blocks = [entry.get("video_info"), entry.get("info")]
+            video = {k: v for own in blocks if isinstance(own, dict) for k, v in own.items()}
             codec = str(video.get("video.codec") or "").lower()
             fps = as_number(video.get("video.fps"))
-            features[key] = Feature(dtype, shape, _names(entry.get("names")), codec, fps)
+            names, depth = _names(entry.get("names")), _depth(key, dtype, video)
+            features[key] = Feature(dtype, shape, names, codec, fps, depth=depth, info=video)
     return features
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #9abeac81
-def read_tasks(meta: Path) -> dict[int, str]:
-    """Each task's text by its index; empty if there is no task table."""
+def read_tasks(meta: Path, kind: str = "task") -> dict[int, str]:
+    """The text of each `task` or `subtask` by its index; empty if there is no table of them."""
     rows = []
-    if (path := meta / "tasks.parquet").exists():
+    if (path := meta / f"{kind}s.parquet").exists():
         from retime_nb.formats.parquet import read_table  # other formats need no pyarrow
 
         rows = read_table(path).to_pylist()
-    elif (path := meta / "tasks.jsonl").exists():
+    elif (path := meta / f"{kind}s.jsonl").exists():
         rows = list(read_json_lines(path))
     tasks = {}
     for position, row in enumerate(rows):
-        index = as_count(row.get("task_index", position))
-        text = row.get("task", row.get("__index_level_0__"))
+        index = as_count(row.get(f"{kind}_index", position))
+        text = row.get(kind, row.get("__index_level_0__"))
         if index is not None and isinstance(text, str):
             tasks[index] = text
     return tasks

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import bisect
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from numpy.typing import NDArray
 from ..data.errors import DataError, RaggedError, listing
 from ..data.files import unreadable
 from ..data.handles import OpenFiles, handle_key
+from ..data.language import Messages, message_column
 
 # %% auto #0
 __all__ = ['to_numpy', 'reading_parquet', 'read_table', 'RowFile', 'open_rows']
@@ -148,6 +150,26 @@ def _is_image(kind: Any) -> bool:
         return bool(kind.get_field_index("bytes") >= 0)
     return kind in (pa.binary(), pa.large_binary())
 
+# %% ../../nbs/formats/parquet.ipynb #1738fe50
+def _parsed(messages: Messages | None) -> Messages:
+    for message in messages or ():
+        if calls := message.get("tool_calls"):
+            with suppress(ValueError):  # what is no JSON stays the text that it is
+                message["tool_calls"] = [json.loads(c) if isinstance(c, str) else c for c in calls]
+    return messages or []
+
+
+def _messages(rows: Any) -> list[Messages]:
+    if len(rows) and rows[1:].equals(rows[:-1]):
+        return [_parsed(rows[0].as_py())] * len(rows)
+    return list(map(_parsed, rows.to_pylist()))
+
+
+def _is_language(kind: Any) -> bool:
+    """Whether a type is that of lists of messages, or of lists that are all empty."""
+    item = getattr(kind, "value_type", kind)
+    return bool(pa.types.is_null(item) or (item != kind and pa.types.is_struct(item)))
+
 # %% ../../nbs/formats/parquet.ipynb #d2d41c29
 def _by_group(starts: list[int], rows: NDArray[np.intp]) -> Iterator[tuple[int, NDArray[np.intp]]]:
     """Each group that holds some of the ascending `rows`, with their places in it."""
@@ -220,6 +242,13 @@ class RowFile:
     def cells(self, key: str, rows: NDArray[np.intp]) -> list[Any]:
         """A column of images or other objects at ascending, distinct rows."""
         return [cell for piece in self._pieces(key, rows) for cell in piece.to_pylist()]
+
+    def holds_language(self, key: str) -> bool:
+        return self.keys.count(key) == 1 and _is_language(self._schema.field(key).type)
+
+    def messages(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
+        """A language column at ascending, distinct rows."""
+        return message_column(row for piece in self._pieces(key, rows) for row in _messages(piece))
 
     def column(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
         """A column at ascending, distinct rows, as a new NumPy array."""

@@ -211,7 +211,8 @@ def pack(
 ) -> Packed:
     """Store the frames that a run draws most, at its `image_size`, for its `pack_path`.
 
-    They are JPEG of the given `quality`, or PNG if `lossless`. The same call resumes.
+    They are JPEG of the given `quality`, or PNG if `lossless`; depth always is lossless. The
+    same call resumes.
     """
     sharding = Sharding.of(shard_count, shard_index, slurm)
     given = {"config": load_config(config), "output_dir": output_dir, "all_frames": all_frames}

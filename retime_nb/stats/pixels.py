@@ -6,30 +6,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..data.depth import is_depth
+from ..data.errors import DataError
 from ..data.footage import Footage
 from ..data.images import Frame
 from .summaries import LEVELS, Floats, Summary, between, named
 
 # %% auto #0
-__all__ = ['NO_PIXELS', 'Pixels', 'sampled_frames', 'pixels_of', 'count_pixels']
+__all__ = ['MAX_DISTANCES', 'BITS', 'NO_PIXELS', 'Pixels', 'sampled_frames', 'pixels_of', 'count_pixels']
 
 # %% ../../nbs/stats/pixels.ipynb #d5961691
 _BRIGHTNESS = np.arange(256) / 255
 
 
-def _table(histogram: NDArray[Any]) -> Floats:
+def _table(histogram: NDArray[Any], levels: Floats) -> Floats:
     """The statistics of each channel, as the rows of a table."""
     below = histogram.cumsum(axis=1)
     total = below[0, -1]
 
     def first_above(ranks: NDArray[Any]) -> Floats:
-        return np.asarray(_BRIGHTNESS[(below > ranks[:, None, None]).argmax(axis=2)])
+        return np.asarray(levels[(below > ranks[:, None, None]).argmax(axis=2)])
 
     if histogram.dtype.kind == "f":  # weights, so the inverted distribution function
         quantiles = first_above(LEVELS * total * (1 - 1e-12))
@@ -37,42 +39,82 @@ def _table(histogram: NDArray[Any]) -> Floats:
         ranks = LEVELS * (total - 1)
         low, high = first_above(np.floor(ranks)), first_above(np.ceil(ranks))
         quantiles = between(low, high, ranks[:, None] % 1)
-    mean = histogram @ _BRIGHTNESS / total
-    std = np.sqrt((histogram * (_BRIGHTNESS - mean[:, None]) ** 2).sum(axis=1) / total)
-    seen = np.where(histogram > 0, _BRIGHTNESS, np.nan)
+    mean = histogram @ levels / total
+    std = np.sqrt((histogram * (levels - mean[:, None]) ** 2).sum(axis=1) / total)
+    seen = np.where(histogram > 0, levels, np.nan)
     return np.vstack([np.nanmin(seen, axis=1), np.nanmax(seen, axis=1), mean, std, quantiles])
+
+# %% ../../nbs/stats/pixels.ipynb #c468b6a9
+MAX_DISTANCES, BITS = 8192, 11
+
+
+def _tallied(values: Floats, counts: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
+    """A histogram of one channel, and the value of each of its bins."""
+    distinct, bins = np.unique(values, return_inverse=True)
+    if len(distinct) > MAX_DISTANCES:
+        fraction, exponent = np.frexp(distinct)
+        rounded = np.ldexp(np.rint(fraction * 2**BITS), exponent - BITS)
+        rounded[[0, -1]] = ends = distinct[[0, -1]]
+        distinct, bins = np.unique(rounded.clip(*ends)[bins], return_inverse=True)
+    return np.bincount(bins, counts, len(distinct)).astype(counts.dtype)[None], distinct
 
 # %% ../../nbs/stats/pixels.ipynb #64ff4205
 @dataclass(frozen=True, eq=False)
 class Pixels:
-    """How often each channel had each value, shape (3, 256), in so many frames."""
+    """How often each channel had each value, in so many frames: (3, 256), or (1, distances)."""
 
     histogram: NDArray[Any]
     frames: int
+    distances: Floats | None = None  # of a depth camera
 
     @classmethod
-    def of(cls, frames: NDArray[np.uint8]) -> Pixels:
-        """Count RGB frames of shape (n, height, width, 3)."""
+    def of(cls, frames: Frame) -> Pixels:
+        """Count frames of shape (n, height, width, channels). NaN and infinity are left out."""
+        if is_depth(frames):
+            values, times = np.unique(frames[np.isfinite(frames)], return_counts=True)
+            histogram, distances = _tallied(values.astype(np.float64), times)
+            return cls(histogram, len(frames), distances)
         counts = [np.bincount(frames[..., channel].ravel(), minlength=256) for channel in range(3)]
         return cls(np.stack(counts), len(frames))
 
     def __add__(self, other: Pixels) -> Pixels:
-        return Pixels(self.histogram + other.histogram, self.frames + other.frames)
+        if not (self.frames and other.frames):
+            return self if self.frames else other
+        frames = self.frames + other.frames
+        if self.distances is None and other.distances is None:
+            return Pixels(self.histogram + other.histogram, frames)
+        if self.distances is None or other.distances is None:
+            raise DataError(
+                "A camera has colour in some frames and depth in others, so they have no common "
+                "statistics. Leave it out with --cameras."
+            )
+        counts = np.append(self.histogram, other.histogram)
+        histogram, distances = _tallied(np.append(self.distances, other.distances), counts)
+        return Pixels(histogram, frames, distances)
 
     def weighing(self, share: float) -> Pixels:
         """The same pixels as a share of a mixture."""
-        return Pixels(self.histogram * (share / self.histogram[0].sum()), self.frames)
+        return replace(self, histogram=self.histogram * (share / (self.histogram[0].sum() or 1)))
 
     def summary(self) -> Summary:
-        """Statistics per channel, in [0, 1] and of shape (3, 1, 1). `count` counts frames."""
-        return named(_table(self.histogram), self.frames, (3, 1, 1))
+        """Of shape (3, 1, 1) in [0, 1], or (1, 1, 1) in the depth's unit. `count` counts frames."""
+        histogram, levels = (
+            self.histogram,
+            _BRIGHTNESS if self.distances is None else self.distances,
+        )
+        if not len(levels):  # nothing was measured, which most sensors store as zero
+            histogram, levels = np.ones((1, 1), np.int64), np.zeros(1)
+        return named(_table(histogram, levels), self.frames, (len(histogram), 1, 1))
 
     def to_json(self) -> list[Any]:
-        return [self.histogram.tolist(), self.frames]
+        distances = [] if self.distances is None else [self.distances.tolist()]
+        return [self.histogram.tolist(), self.frames, *distances]
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> Pixels:
-        histogram, frames = stored
+        histogram, frames, *distances = stored
+        if distances:
+            return cls(np.array(histogram, np.int64), frames, np.array(distances[0], np.float64))
         return cls(np.array(histogram).reshape(3, 256), frames)
 
 
