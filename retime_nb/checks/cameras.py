@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .rows import LEAVE_OUT
+from ..data.depth import as_picture
 from ..data.footage import Footage
 from ..data.images import Frame, is_black
 from ..data.reader import Finding, Severity
@@ -77,7 +78,7 @@ def frozen_stretch(
 
 
 def in_blocks(frames: Frame) -> Frame:
-    return np.array([Image.fromarray(frame).reduce(8) for frame in frames])
+    return np.array([Image.fromarray(as_picture(frame)).reduce(8) for frame in frames])
 
 # %% ../../nbs/checks/cameras.ipynb #6a26e644
 def check_frames(

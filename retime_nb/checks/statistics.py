@@ -25,6 +25,8 @@ __all__ = ['check_stored', 'check_constants']
 def _tolerance(key: str, name: str, true: Summary) -> Floats | float | None:
     if true["mean"].shape == (3, 1, 1):
         return 0.05 if name in ("mean", "std") else None
+    if true["mean"].shape == (1, 1, 1):  # depth, of which too only some frames were looked at
+        return 0.05 * np.abs(true["max"]) if name in ("mean", "std") else None
     if name == "count":
         return 0
     largest = np.maximum(np.abs(true["min"]), np.abs(true["max"]))

@@ -119,8 +119,9 @@ def _other_notices(writer: LeRobotWriter) -> Iterator[str]:
         yield f"Not converted: the sound in the videos of {listing(dict.fromkeys(heard))}."
     if bare := [key for key, feature in features if feature.depth and not feature.depth.unit]:
         yield (
-            f"The source states no unit for the depth of {listing(dict.fromkeys(bare))}. The values "
-            "are kept, floats as float32. Set depth_unit to mm or m in the copy's meta/info.json."
+            f"The source states no unit for the depth of {listing(dict.fromkeys(bare))}. The "
+            "values are kept, floats as float32. Set depth_unit to mm or m in the copy's "
+            "meta/info.json."
         )
     if writer.splits:
         last = int(writer.splits["train"].split(":")[1]) - 1

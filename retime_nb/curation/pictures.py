@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from ..data.depth import as_picture
 from ..data.footage import Footage
 
 # %% auto #0
@@ -31,7 +32,7 @@ def small_pictures(footage: Footage, rows: Iterable[int]) -> dict[int, Picture]:
     """What a camera showed at each row. No frame is decoded twice."""
     wanted = np.array(sorted(set(rows)), np.intp)
     numbers, order = np.unique(footage.numbers(wanted), return_inverse=True)
-    pictures = list(footage.decode(numbers.tolist(), SIZE))
+    pictures = list(map(as_picture, footage.decode(numbers.tolist(), SIZE)))
     return {row: pictures[at] for row, at in zip(wanted.tolist(), order, strict=True)}
 
 # %% ../../nbs/curation/pictures.ipynb #914c4317

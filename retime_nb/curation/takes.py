@@ -71,7 +71,8 @@ def outline_of(motion: Motion) -> list[float]:
 def _look(take: Take, episode: Episode, motion: Motion, rests: Rests) -> list[dict[int, Picture]]:
     rows = [row for own in rows_in_doubt(rests, motion.profile.fps) for row in own]
     cameras = []
-    for camera in episode.dataset.cameras:
+    colour = [key for key in episode.dataset.cameras if not episode.dataset.features[key].depth]
+    for camera in colour or episode.dataset.cameras:  # depth flickers, also in a still scene
         try:
             footage = episode.footage(camera).alone()
             take.faults += faults.short_video(footage)

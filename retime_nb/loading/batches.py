@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.utils.data
 
+from ..data.depth import is_depth
 from ..data.errors import DataError
 from ..data.images import Frame
 from ..sampling.trainer import Sample
@@ -31,7 +32,11 @@ class Frames:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *[len(self.frames)] * self.has_axis, 3, *self.frames[0].shape[:2]
+        return (
+            *[len(self.frames)] * self.has_axis,
+            self.frames[0].shape[2],
+            *self.frames[0].shape[:2],
+        )
 
 # %% ../../nbs/loading/batches.ipynb #30af71d5
 @dataclass(frozen=True)
@@ -54,11 +59,13 @@ def _unit_floats(pixels: torch.Tensor) -> torch.Tensor:
 
 
 def _pixels(windows: Sequence[Frames], shared: bool) -> torch.Tensor:
-    """uint8 of shape (samples, [frames,] 3, height, width)."""
+    """Of shape (samples, [frames,] channels, height, width): uint8, or float32 for depth."""
     shape = len(windows), *windows[0].shape
-    pixels = torch.empty(0 if shared else shape, dtype=torch.uint8)
+    dtype = torch.float32 if is_depth(windows[0].frames[0]) else torch.uint8
+    pixels = torch.empty(0 if shared else shape, dtype=dtype)
     if shared:  # as PyTorch's own collation does; share_memory_() would copy
-        pixels.set_(torch.UntypedStorage._new_shared(int(np.prod(shape)))).resize_(shape)
+        size = int(np.prod(shape)) * pixels.element_size()
+        pixels.set_(torch.UntypedStorage._new_shared(size)).resize_(shape)
     places = pixels.numpy().reshape(-1, *shape[-3:])
     for place, frame in zip(places, (f for own in windows for f in own.frames), strict=True):
         place[...] = frame.transpose(2, 0, 1)
@@ -69,7 +76,7 @@ def _require_one_shape(key: str, samples: Sequence[Sample]) -> None:
     shapes = {}
     for sample in samples:
         for frame in sample[key].frames:
-            shapes[frame.shape[:2]] = sample.get("draw")
+            shapes[frame.shape if is_depth(frame) else frame.shape[:2]] = sample.get("draw")
     if len(shapes) > 1:
         found = " and ".join(f"{shape} in draw {draw}" for shape, draw in list(shapes.items())[:2])
         raise DataError(f"{key} is {found}. Set image_size.")
@@ -84,9 +91,11 @@ def stack(samples: Sequence[Sample], image_dtype: str, to_send: bool = False) ->
         if isinstance(first, Frames):
             _require_one_shape(key, samples)
             pixels = _pixels(values, shared=to_send)
-            batch[key] = pixels if image_dtype == "uint8" else finish(_unit_floats, pixels)
+            is_final = image_dtype == "uint8" or is_depth(first.frames[0])
+            batch[key] = pixels if is_final else finish(_unit_floats, pixels)
         elif isinstance(first, str | list) or first is None:
-            batch[key] = torch.utils.data.default_collate(values) if first else values
+            is_text = first and isinstance(first[0], str)  # messages stay a list per sample
+            batch[key] = torch.utils.data.default_collate(values) if is_text else values
         else:
             batch[key] = finish(_tensor, np.array(values))
     return batch

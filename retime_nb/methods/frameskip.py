@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 import pydantic
 
+from ..data.depth import as_picture
 from ..data.episode import Episode
 from ..data.errors import DataError, listing
 from ..data.fingerprints import fingerprint
@@ -80,7 +81,7 @@ def centre_square(frame: Frame, side: int = 224) -> Frame:
     """Resize (bilinear, antialiased) to a shorter side of `side`, and crop the centre."""
     height, width = (int(side * size / min(frame.shape[:2])) for size in frame.shape[:2])
     top, left = round((height - side) / 2), round((width - side) / 2)
-    return resized(frame, (height, width))[top : top + side, left : left + side]
+    return resized(as_picture(frame), (height, width))[top : top + side, left : left + side]
 
 # %% ../../nbs/methods/frameskip.ipynb #52c743cb
 def _first_camera(dataset: DatasetInfo) -> str:
@@ -107,7 +108,7 @@ def _read(episode: Episode, frames: int, feed: Feed | None) -> _Read:
     if feed:  # many threads decode, and those in one packed file must not take turns
         episode.footage(camera).alone()
     seen = episode.frames(
-        camera, sampled_rows(len(actions), frames), None if feed else centre_square
+        camera, sampled_rows(len(actions), frames), as_picture if feed else centre_square
     )
     return _Read(actions, feed(seen) if feed else list(seen), sum(map(is_black, seen)))
 

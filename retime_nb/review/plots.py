@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.dataset import Dataset
+from ..data.depth import as_picture
 from ..data.episode import Episode
 from ..data.errors import DataError, UsageError, unknown
 from ..data.images import Frame
@@ -71,7 +72,7 @@ def _add_strip(ax: Axes, record: Record, episode: Episode) -> None:
 
 
 def thumbnail(frame: Frame, side: int = 192) -> Frame:
-    image = Image.fromarray(frame)
+    image = Image.fromarray(as_picture(frame))
     image.thumbnail((side, side))
     return np.asarray(image)
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 from ..data.columns import Column, joined_column
 from ..data.dataset import Dataset
+from ..data.depth import is_depth, resized_depth
 from ..data.footage import Footage
 from ..data.images import Frame
 from ..sampling.trainer import Excerpt, Trainer
@@ -50,12 +51,19 @@ class StarVla(Trainer):
         self, footage: Footage, numbers: Sequence[int], size: tuple[int, int] | None
     ) -> Iterator[Frame]:
         height, width = size or (224, 224)
-        whole = map(Image.fromarray, footage.decode(numbers))
-        return (np.asarray(image.resize((width, height))) for image in whole)
+        for frame in footage.decode(numbers):
+            if is_depth(frame):
+                yield resized_depth(frame, (height, width))
+            else:
+                yield np.asarray(Image.fromarray(frame).resize((width, height)))
 
     def arrange(self, excerpt: Excerpt) -> dict[str, Any]:
-        count, cameras = len(excerpt.tasks), excerpt.frames.values()
+        count = len(excerpt.tasks)
+        cameras = [own for own in excerpt.frames.values() if not is_depth(own[0][0])]
+        maps = [own for own in excerpt.frames.values() if is_depth(own[0][0])]
+        depth = [[own[at][0][..., 0].astype(np.float32) for own in maps] for at in range(count)]
         return {
+            **({"depth": depth} if maps else {}),
             **{k: v if k in excerpt.is_pad else v[:, None] for k, v in excerpt.values.items()},
             **excerpt.masks,
             "image": [[Image.fromarray(own[at][0]) for own in cameras] for at in range(count)],
