@@ -9,7 +9,8 @@ parser = ConfigParser(interpolation=None)
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 extras = {
-    extra: settings[f"{extra}_requirements"].split() for extra in ("lab", "evidence", "test", "dev")
+    extra: settings[f"{extra}_requirements"].split()
+    for extra in ("jpegxl", "lab", "evidence", "test", "dev")
 }
 # The benchmarks run from a checkout, where an editable install finds them.
 packages = find_packages(include=["retime_nb*"], exclude=["retime_nb.benchmarks*"])

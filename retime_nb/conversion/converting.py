@@ -66,9 +66,8 @@ def _left_behind(source: Source, written: Collection[str]) -> Iterable[str]:
     declared = source.mapper.carried([k for k, v in dataset.features.items() if not v.is_camera])
     if absent := [old for old, new in declared.items() if new not in written]:
         yield f"Not converted: the source declares {listing(absent)}, and has no such column."
-    unread = as_recorded(dataset.reader, dataset.options).reader.unread_files()
-    if names := [os.path.relpath(path, dataset.path) for path in unread]:
-        yield f"Not converted: the files {listing(names, 40)}."
+    if names := list(as_recorded(dataset.reader, dataset.options).reader.left_out()):
+        yield f"Not converted: {listing(names, 40)}."
     split = dataset.options.split
     if others := len(dataset.reader.declared_lengths) - len(dataset.reader.split(split)):
         yield f"{others:,} episodes are not in the split {split!r}; see --split."

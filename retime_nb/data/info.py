@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .errors import DataError, UsageError, listing, unknown
 from .options import DatasetOptions
-from .reader import EpisodeId, Feature, Finding, Reader, Severity, Slice
+from .reader import MAX_WIDTH, EpisodeId, Feature, Finding, Reader, Severity, Slice
 
 # %% auto #0
 __all__ = ['all_keys', 'DatasetInfo']
@@ -54,6 +54,18 @@ def _missing_cameras(dataset: DatasetInfo) -> Iterator[Finding]:
     for key in absent:
         message = f"The declared camera {key!r} has no files."
         yield Finding(severity, "missing_camera", str(dataset.path), message, remedy, key)
+
+# %% ../../nbs/data/info.ipynb #c95db287
+def _wide_columns(dataset: DatasetInfo) -> Iterator[Finding]:
+    remedy = "Read it with episode[key], or store fewer values. Conversions keep it."
+    for key, feature in dataset.features.items() if dataset.episode_ids else ():
+        with contextlib.suppress(DataError):
+            is_wide = not feature.is_camera and (width := math.prod(feature.shape)) > MAX_WIDTH
+            if is_wide and key not in dataset.reader.plain_keys(dataset.episode_ids[0]):
+                message = (
+                    f"{key!r} has {width:,} values a row, too many for statistics and samples."
+                )
+                yield Finding("note", "wide", str(dataset.path), message, remedy, key)
 
 # %% ../../nbs/data/info.ipynb #96c1cc65
 def _value_names(key: str, feature: Feature, slices: Mapping[str, Slice]) -> list[str]:
@@ -139,4 +151,4 @@ class DatasetInfo:
     @property
     def findings(self) -> list[Finding]:
         """What was seen to be wrong while opening. This is no full check of the files."""
-        return [*self.reader.findings, *_missing_cameras(self)]
+        return [*self.reader.findings, *_missing_cameras(self), *_wide_columns(self)]

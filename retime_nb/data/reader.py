@@ -151,6 +151,11 @@ class Reader(ABC):
         return False
 
     @classmethod
+    def settles_for(cls, path: Path) -> bool:
+        """Whether a built-in format takes a path that no reader at all has recognized."""
+        return False
+
+    @classmethod
     def locate(cls, path: Path) -> tuple[Path, str | None]:
         """The root of a recognized dataset, and its name if that is not the root's."""
         return path, None
@@ -238,8 +243,8 @@ class Reader(ABC):
         place = f"{self.table_path(episode)}, episode {episode}: {camera!r}"
         return _pick_images(self.column(episode, camera), rows, self.length(episode), place)
 
-    def unread_files(self) -> Iterable[Path]:
-        """The files under `root` of which nothing is read."""
+    def left_out(self) -> Iterable[str]:
+        """The names of files and arrays that are not read, beyond those in `findings`."""
         return ()
 
     def checks(

@@ -5,32 +5,107 @@
 # %% ../../nbs/formats/arrays.ipynb #403d0d1f
 from __future__ import annotations
 
+import math
+import re
+import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.reader import EpisodeId, Feature, Reader
+from ..data.depth import Depth, unit_in
+from ..data.errors import DataError, RetimeWarning
+from ..data.reader import EpisodeId, Feature, Finding, Reader, Severity
 
 if TYPE_CHECKING:
     from retime_nb.data.images import StoredImage
 
 # %% auto #0
-__all__ = ['feature_of', 'ArrayReader']
+__all__ = ['SMALLEST_SIDE', 'MAX_ROWS', 'MAX_BYTES', 'feature_of', 'unread', 'require_rows', 'require_size', 'Gap', 'ArrayReader']
 
 # %% ../../nbs/formats/arrays.ipynb #87e5e55e
-def feature_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Feature:
-    """The feature of an array whose rows have this type and shape."""
-    if len(shape) == 3 and (dtype == np.uint8 or dtype.kind == "f"):
-        for *size, channels in (shape, (*shape[1:], shape[0])):
-            if channels == 3 and min(size) >= 16:
-                return Feature("image", (*size, 3))
-    return Feature(dtype.name if dtype.kind in "biuf" else "string", shape)
+SMALLEST_SIDE = 16  # pixels; anything smaller is more likely a matrix than a picture
+
+
+def feature_of(
+    dtype: np.dtype[Any], shape: tuple[int, ...], key: str = "", info: Mapping[str, Any] = {}
+) -> Feature:
+    """The feature of an array whose rows have this type and shape. `info` is its attributes."""
+    is_marked = bool(info.get("is_depth_map"))
+    is_depth = (is_marked or "depth" in key.lower()) and dtype.kind in "iuf"
+    orders = (
+        [shape, (*shape[1:], shape[0])] if len(shape) == 3 else [(*shape, 1)] * (len(shape) == 2)
+    )
+    for *size, channels in orders:
+        if is_depth and channels == 1 and (is_marked or min(size) >= SMALLEST_SIDE):
+            own = (*size, 1)[: len(shape)]
+            return Feature("image", own, depth=Depth(unit_in(info)), info=info)
+        is_colour = dtype == np.uint8 or (dtype.kind == "f" and not is_depth)
+        if is_colour and channels == 3 and min(size) >= SMALLEST_SIDE:
+            return Feature("image", (*size, 3))
+    return Feature(dtype.name if dtype.kind in "biuf" else "string", shape, info=info)
+
+
+def unread(place: object, key: str, message: str) -> Finding:
+    """The finding for an array that a reader passes over."""
+    remedy = "If it is needed, store it as a plain array with a row for each action."
+    return Finding("warning", "unread", str(place), message, remedy, key)
 
 # %% ../../nbs/formats/arrays.ipynb #e1cbe99f
+MAX_ROWS, MAX_BYTES = 10**8, 2**34  # of an episode, and of what is read at once
+
+
+def require_rows(place: object, count: int) -> int:
+    if count > MAX_ROWS:
+        raise DataError(
+            f"{place} declares {count:,} rows, and an episode may have {MAX_ROWS:,}. Repair the "
+            "file, or split the episode."
+        )
+    return count
+
+
+def require_size(
+    place: object, rows: slice | NDArray[np.intp], shape: Sequence[int], dtype: np.dtype[Any]
+) -> None:
+    count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+    if (size := count * math.prod(shape) * dtype.itemsize) > MAX_BYTES:
+        raise DataError(
+            f"{place}: {count:,} rows of the shape {tuple(shape)} take {size / 2**30:,.0f} GiB, "
+            "and at most 16 are read at once. Repair the file, or ask for fewer rows."
+        )
+
+# %% ../../nbs/formats/arrays.ipynb #aba96eb3
+class Gap(NamedTuple):
+    """Rows of an array for which the file holds nothing."""
+
+    message: str
+    remedy: str
+    may_be_empty: bool  # whether its writer leaves out what is all zero
+
+
+def _is_fault(gap: Gap, key: str, feature: Feature | None) -> bool:
+    is_vector = feature is not None and not feature.is_camera and math.prod(feature.shape) > 1
+    is_vital = key in ("action", "actions") or (is_vector and re.search("action|state|qpos", key))
+    return bool(is_vital or not gap.may_be_empty)
+
+
+def _gaps(reader: ArrayReader, lengths: Mapping[EpisodeId, int]) -> Iterator[Finding]:
+    for id, length in lengths.items():
+        for key in reader.keys(id):
+            if gap := reader.gap(id, key, slice(0, length)):
+                is_fault = _is_fault(gap, key, reader.features.get(key))
+                severity: Severity = "error" if is_fault else "warning"
+                message = gap.message + " It is read as zeros." * (not is_fault)
+                yield Finding(severity, "gap", f"episode {id}", message, gap.remedy, key, (id,))
+
+# %% ../../nbs/formats/arrays.ipynb #8cc648b2
+def _native(values: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+
+
 class ArrayReader(Reader):
     """A reader of a format that has nothing but named arrays."""
 
@@ -38,11 +113,28 @@ class ArrayReader(Reader):
     def rows(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
         """Some of an episode's rows of an array: a slice, or ascending and distinct numbers."""
 
+    @abstractmethod
+    def gap(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> Gap | None:
+        """What the file lacks of those rows, if anything."""
+
+    @cached_property
+    def _warned_of(self) -> set[str]:
+        return set()
+
+    def _stored(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
+        if (gap := self.gap(episode, key, rows)) and _is_fault(gap, key, self.features.get(key)):
+            raise DataError(f"{gap.message} {gap.remedy}")
+        if gap and key not in self._warned_of:
+            self._warned_of.add(key)
+            message = (
+                f"{gap.message} It is read as zeros, as are others of this array. {gap.remedy}"
+            )
+            warnings.warn(message, RetimeWarning, stacklevel=2)
+        return self.rows(episode, key, rows)
+
     def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        values = self.rows(episode, key, slice(0, self.length(episode)))
-        if values.dtype.kind in "biuf":
-            return values.astype(values.dtype.newbyteorder("="), copy=False)
-        return values.astype(object)
+        values = self._stored(episode, key, slice(0, self.length(episode)))
+        return _native(values) if values.dtype.kind in "biuf" else values.astype(object)
 
     @cached_property
     def _scales(self) -> dict[str, int]:
@@ -61,9 +153,18 @@ class ArrayReader(Reader):
             return []
         whole = rows[-1] - rows[0] == len(rows) - 1
         wanted = slice(rows[0], rows[-1] + 1) if whole else np.asarray(rows, np.intp)
-        frames = self.rows(episode, camera, wanted)
-        if frames.shape[-1] != 3:
+        frames, depth = self._stored(episode, camera, wanted), self.features[camera].depth
+        if frames.dtype == object:  # image files
+            return list(frames)
+        if frames.ndim == 3:
+            frames = frames[..., None]
+        elif frames.shape[-1] != (1 if depth else 3):
             frames = np.moveaxis(frames, 1, -1)
-        if frames.dtype.kind == "f":
+        if frames.dtype.kind == "f" and not depth:
             frames = np.nan_to_num(frames * self._scale(camera)).round().clip(0, 255)
-        return list(np.ascontiguousarray(frames, np.uint8))
+        return list(_native(frames) if depth else np.ascontiguousarray(frames, np.uint8))
+
+    def checks(
+        self, rows: Mapping[EpisodeId, int], tasks: set[int]
+    ) -> Mapping[str, Iterable[Finding]]:
+        return {"gaps": _gaps(self, rows)}

@@ -93,6 +93,8 @@ def _answers(path: Path, failures: list[str]) -> Iterator[tuple[type[Reader], bo
             failures.append(f" The reader {address} could not be asked: {cause}.")
         else:
             yield reader, recognized
+    for reader in READERS.values():
+        yield reader, reader.settles_for(path)
 
 
 def _recognized(path: Path) -> type[Reader] | None:
@@ -106,7 +108,9 @@ UNFINISHED = "retime_unfinished"  # the folder in which a conversion stages its 
 def _near(root: Path, readers: list[type[Reader]]) -> Iterator[Path]:
     for path in sorted([*root.glob("*"), *root.parents]):
         with contextlib.suppress(Exception):  # a folder that may not be read is no hint
-            if any(reader.recognizes(path) for reader in readers):
+            if any(
+                r.recognizes(path) or (path.parent == root and r.settles_for(path)) for r in readers
+            ):
                 yield path
 
 

@@ -10,7 +10,7 @@ import contextlib
 import re
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from ..data.errors import DataError, RaggedError, UsageError, listing, unknown
 from ..data.files import inside, read_json
 from ..data.fingerprints import file_stamp
 from ..data.handles import handle_key
-from ..data.reader import EpisodeId, Finding, Reader
+from ..data.reader import EpisodeId, Finding, Reader, visible_files
 
 if TYPE_CHECKING:  # protobuf and Pillow are not needed to recognize a dataset
     from retime_nb.data.images import StoredImage
@@ -80,8 +80,13 @@ def _described(root: Path, split: str) -> tuple[list[RecordFile], list[int], lis
         ) from error
 
 
+def _is_step(leaf: Leaf) -> bool:
+    return leaf.path.startswith("steps/")
+
+
 def _faults(root: Path, files: list[RecordFile], found: list[Leaf]) -> Iterator[Finding]:
-    if unread := [leaf.path for leaf in found if not leaf.dtype]:
+    pictures = [leaf for leaf in found if leaf.encoding == "image" and not _is_step(leaf)]
+    if unread := [leaf.path for leaf in found if not leaf.dtype or leaf in pictures]:
         message = f"Features of a kind that ReTime does not read: {listing(unread)}."
         yield Finding("warning", "unread", str(root), message, "None; the rest is read.")
     if absent := [file.path.name for file in files if not file.path.exists()]:
@@ -107,6 +112,7 @@ class _Records:
 
     def __init__(self, files: list[RecordFile], lengths: list[int]) -> None:
         self._files, self._starts = files, [0, *accumulate(lengths)]
+        self.names = {file.path.name for file in files}
 
     def locate(self, episode: EpisodeId) -> tuple[RecordFile, int]:
         file = bisect.bisect_right(self._starts, int(episode)) - 1
@@ -154,8 +160,8 @@ class RldsReader(Reader):
         self.root = root
         files, lengths, found = _described(root, split)
         read = [leaf for leaf in found if leaf.dtype]
-        self._steps = {_name(leaf): leaf for leaf in read if leaf.path.startswith("steps/")}
-        self._about = {_name(leaf): leaf for leaf in read if not leaf.path.startswith("steps/")}
+        self._steps = {_name(leaf): leaf for leaf in read if _is_step(leaf)}
+        self._about = {_name(leaf): leaf for leaf in read if not _is_step(leaf)}
         if not self._steps:
             raise DataError(f"{root / 'features.json'} has no `steps`, so this is not RLDS.")
         self.features = {key: leaf.feature for key, leaf in self._steps.items()}
@@ -207,13 +213,23 @@ class RldsReader(Reader):
         return values
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
-        from retime_nb.formats.tfrecord import stored
+        from retime_nb.formats.tfrecord import item_of, stored
 
-        if (leaf := self._steps[camera]).encoding != "image":
-            return list(self.column(episode, camera)[np.asarray(rows, np.intp)])
+        leaf, feature = self._steps[camera], self.features[camera]
+        if leaf.encoding != "image":
+            frames = self.column(episode, camera)[np.asarray(rows, np.intp)]
+            return list(
+                frames.reshape(len(rows), *feature.shape[:2], 1) if feature.depth else frames
+            )
         with self._reading(episode, leaf) as record:
             self._whole(episode, len(images := stored(record, leaf.path)))
-            return [images[row] for row in rows]
+            own = [images[row] for row in rows]
+            return [item_of(leaf, image, leaf.shape) for image in own] if feature.depth else own
+
+    def left_out(self) -> Iterable[str]:
+        known = {"dataset_info.json", "features.json", *self._records.names}
+        names = (path.relative_to(self.root).as_posix() for path in visible_files(self.root))
+        return [name for name in names if name not in known]
 
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
         found = {}

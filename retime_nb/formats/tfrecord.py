@@ -24,9 +24,10 @@ from PIL import Image
 from ..data.errors import DataError, RaggedError
 from ..data.files import unreadable
 from ..data.reader import Feature
+from .arrays import feature_of
 
 # %% auto #0
-__all__ = ['MAX_RECORD_BYTES', 'example_type', 'masked_crc', 'RecordFile', 'Leaf', 'leaves', 'stored', 'values_of']
+__all__ = ['MAX_RECORD_BYTES', 'example_type', 'masked_crc', 'RecordFile', 'Leaf', 'leaves', 'stored', 'item_of', 'values_of']
 
 # %% ../../nbs/formats/tfrecord.ipynb #2fb6bfc0
 @cache
@@ -126,6 +127,10 @@ class Leaf:
     @property
     def feature(self) -> Feature:
         known = self.depth < 2 and -1 not in self.shape
+        if known and self.depth == 1 and self.dtype not in ("", "string"):
+            own = feature_of(np.dtype(self.dtype), self.shape, self.path)
+            if own.depth:
+                return own
         dtype = "image" if self.is_camera else self.dtype
         return Feature(dtype, self.shape if known else (), has_shape=known)
 
@@ -157,7 +162,7 @@ def stored(record: Any, key: str) -> Sequence[Any]:
     return getattr(record[key], kind).value if kind else ()
 
 
-def _item(leaf: Leaf, content: bytes, shape: Sequence[int]) -> NDArray[Any]:
+def item_of(leaf: Leaf, content: bytes, shape: Sequence[int]) -> NDArray[Any]:
     if leaf.encoding == "image":
         pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(content))))
         return pixels.view(np.float32) if leaf.dtype == "float32" else pixels.astype(leaf.dtype)
@@ -183,7 +188,7 @@ def _items(leaf: Leaf, record: Any, key: str, count: int | None) -> NDArray[Any]
         shapes = [leaf.shape] * len(contents)
         if own_shapes:
             shapes = np.reshape(stored(record, f"{leaf.path}/shape"), (len(contents), -1)).tolist()
-        items = [_item(leaf, *pair) for pair in zip(contents, shapes, strict=True)]
+        items = [item_of(leaf, *pair) for pair in zip(contents, shapes, strict=True)]
         if len({item.shape for item in items}) > 1:
             raise RaggedError("its rows differ in shape")
         return np.stack(items) if items else np.zeros((0, *np.abs(leaf.shape)), leaf.dtype)

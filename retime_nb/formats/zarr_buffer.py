@@ -6,8 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,80 +15,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.errors import DataError, unknown
-from ..data.files import read_json, unreadable
-from ..data.reader import EpisodeId, Feature, Finding
-from .arrays import ArrayReader, feature_of
+from ..data.language import from_json
+from ..data.reader import EpisodeId, Finding
+from .arrays import ArrayReader, Gap, require_rows, unread
 from .lerobot import split_in
 from .lerobot_meta import as_number
+from .zarr_stores import Array, Store, ZipStore, is_safe, walk
 
 # %% auto #0
 __all__ = ['ZarrReader']
 
 # %% ../../nbs/formats/zarr_buffer.ipynb #4b789e0e
-def _headers(group: Path, prefix: str = "") -> Iterator[tuple[str, Path, dict[str, Any]]]:
-    for path in sorted(group.iterdir()) if group.is_dir() and prefix.count(".") < 16 else ():
-        if (path / ".zarray").exists():
-            yield prefix + path.name, path, read_json(path / ".zarray")
-        elif (path / ".zgroup").exists():
-            yield from _headers(path, f"{prefix}{path.name}.")
-
-
-def _is_safe(header: dict[str, Any]) -> bool:
-    codecs = json.dumps([header.get("compressor"), header.get("filters")]).lower()
-    return "pickle" not in codecs and isinstance(header.get("dtype"), str)
-
-
-def _attributes(group: Path) -> dict[str, Any]:
-    return read_json(group / ".zattrs") if (group / ".zattrs").exists() else {}
-
-# %% ../../nbs/formats/zarr_buffer.ipynb #b732298f
-class _Array:
-    def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self.path = path
-        try:
-            self.length, *shape = map(int, header["shape"])
-            self.feature = feature_of(np.dtype(header["dtype"]), tuple(shape))
-        except (KeyError, TypeError, ValueError) as error:
-            raise unreadable(path / ".zarray", "the header of an array of rows", error) from error
-        if "vlen-bytes" in str(header.get("filters")):
-            self.feature = Feature("binary", tuple(shape))
-
-    @cached_property
-    def _opened(self) -> Any:
-        import zarr  # takes longer than all of `retime info`
-
-        return zarr.open_array(str(self.path), mode="r")
-
-    def __getitem__(self, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
-        try:
-            return np.asarray(self._opened.oindex[rows])
-        except Exception as error:  # each codec has errors of its own
-            raise DataError(
-                f"{self.path} cannot be read ({error!r}). Repair or restore the array; if its "
-                "codec is unknown, install and register that."
-            ) from error
-
-# %% ../../nbs/formats/zarr_buffer.ipynb #f8baea6d
-def _group(folder: Path, findings: list[Finding]) -> dict[str, _Array]:
-    arrays = {}
-    for key, path, header in _headers(folder):
-        if not _is_safe(header):
-            message = f"{key!r} holds pickles or records, and is not read."
-            remedy = "Store it as numbers or text."
-            findings.append(Finding("warning", "unread", str(path), message, remedy, key))
-        elif header.get("shape") != []:
-            arrays[key] = _Array(path, header)
-    return arrays
+def _groups(store: Store, findings: list[Finding]) -> dict[str, dict[str, Array]]:
+    groups: dict[str, dict[str, Array]] = {"data": {}, "meta": {}}
+    for name, header in walk(store):
+        group, _, key = name.replace("/", ".").partition(".")
+        if header is None:
+            continue
+        if not is_safe(header):
+            why = "holds pickles or records"
+        elif not name.startswith(("data/", "meta/")):
+            why = "lies outside data/ and meta/"
+        elif header.get("shape") == []:
+            why = "is a single value"
+        else:
+            groups[group][key] = Array(store, name, header)
+            continue
+        findings.append(unread(store.root / name, name, f"{name!r} {why}, and is not read."))
+    return groups
 
 # %% ../../nbs/formats/zarr_buffer.ipynb #71239635
 def _starts(root: Path, ends: NDArray[Any]) -> list[int]:
     whole = ends.ndim == 1 and ends.dtype.kind in "iu"
     if not whole or (np.diff(ends.astype(int), prepend=0) < 0).any():
         raise DataError(f"{root / 'meta/episode_ends'} must be whole numbers that never fall.")
+    require_rows(root / "meta/episode_ends", int(np.diff(ends, prepend=0).max(initial=0)))
     return [0, *ends.tolist()]
 
 
-def _too_short(arrays: dict[str, _Array], end: int) -> Iterator[Finding]:
+def _whole(array: Array, is_vital: bool = False) -> NDArray[Any]:
+    """All rows of an array of `meta`."""
+    gap = array.gap(rows := slice(0, array.length))
+    if gap and (is_vital or not gap.may_be_empty):
+        raise DataError(f"{gap.message} {gap.remedy}")
+    return array[rows]
+
+
+def _too_short(arrays: dict[str, Array], end: int) -> Iterator[Finding]:
     for key, array in arrays.items():
         if array.length < end:
             message = f"{key!r} has {array.length} rows, and the episodes end at {end}."
@@ -98,29 +70,36 @@ def _too_short(arrays: dict[str, _Array], end: int) -> Iterator[Finding]:
 
 # %% ../../nbs/formats/zarr_buffer.ipynb #eab36282
 class ZarrReader(ArrayReader):
-    """A replay buffer in zarr's format 2."""
+    """A replay buffer in a folder or a zip file."""
 
-    format, expects = "zarr", "the .zgroup of format 2, not 3"
+    format, expects = "zarr", "a .zgroup, a zarr.json or a .zarr.zip"
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
-        return (path / ".zgroup").exists()
+        if path.suffix.lower() != ".zip" or not path.is_file():
+            return (path / ".zgroup").exists() or (path / "zarr.json").exists()
+        with contextlib.suppress(DataError):
+            return ".zarr" in path.name.lower() or bool(ZipStore(path).children("meta"))
+        return False
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self._store = root, ZipStore(root) if root.is_file() else Store(root)
         self.findings: list[Finding] = []
-        self.fps = as_number(_attributes(root).get("fps")) or None
-        self._arrays = _group(root / "data", self.findings)
-        self._meta = _group(root / "meta", self.findings)
-        if "episode_ends" not in self._meta:
+        self.fps = as_number(self._store.attributes("").get("fps")) or None
+        self._arrays, meta = _groups(self._store, self.findings).values()
+        if "episode_ends" not in meta:
             raise DataError(f"{root} has no meta/episode_ends, so it is no replay buffer.")
-        self._starts = _starts(root, self._meta.pop("episode_ends")[:])
+        self._starts = _starts(root, _whole(meta.pop("episode_ends"), is_vital=True))
         self.declared_lengths = dict(enumerate(np.diff(self._starts).tolist()))
         self.features = {key: array.feature for key, array in self._arrays.items()}
         self.findings += _too_short(self._arrays, self._starts[-1])
+        self._meta = {k: a for k, a in meta.items() if a.length == len(self.declared_lengths)}
+        for key in [key for key in meta if key not in self._meta]:
+            message = f"'meta/{key}' has no row for each episode, and is not read."
+            self.findings.append(unread(meta[key].path, f"meta/{key}", message))
 
     def split(self, name: str) -> Sequence[EpisodeId]:
-        attributes, ids = _attributes(self.root), list(range(len(self.declared_lengths)))
+        attributes, ids = self._store.attributes(""), list(range(len(self.declared_lengths)))
         splits = attributes.get("splits") if "retime_conversion" in attributes else None
         return split_in(self.root / ".zattrs", splits, ids, name)
 
@@ -130,7 +109,9 @@ class ZarrReader(ArrayReader):
     def length(self, episode: EpisodeId) -> int:
         return self.declared_lengths[episode] or 0
 
-    def rows(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
+    def _place(
+        self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]
+    ) -> tuple[Array, slice | NDArray[np.intp]]:
         if key not in self._arrays:
             raise DataError(f"{self.root}: {unknown('column', key, self._arrays)}")
         array, (start, end) = self._arrays[key], self._starts[int(episode) : int(episode) + 2]
@@ -140,16 +121,27 @@ class ZarrReader(ArrayReader):
                 "Restore the array."
             )
         if isinstance(rows, slice):
-            return array[start + rows.start : min(start + rows.stop, end)]
-        return array[start + rows]
+            return array, slice(start + rows.start, min(start + rows.stop, end))
+        return array, start + rows
+
+    def gap(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> Gap | None:
+        array, own = self._place(episode, key, rows)
+        return array.gap(own)
+
+    def rows(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
+        array, own = self._place(episode, key, rows)
+        return from_json(array[own]) if array.feature.dtype == "language" else array[own]
+
+    def left_out(self) -> Iterable[str]:
+        return (name for name, header in walk(self._store) if header is None)
 
     @cached_property
     def _entries(self) -> list[dict[str, Any]]:
         """What `meta` says about each episode, in its attributes and in its arrays."""
-        count, entries = len(self.declared_lengths), _attributes(self.root / "meta").get("episodes")
+        count, entries = len(self.declared_lengths), self._store.attributes("meta").get("episodes")
         if not (isinstance(entries, list) and len(entries) == count):
             entries = [None] * count
-        arrays = {k: a[:].tolist() for k, a in self._meta.items() if a.length == count}
+        arrays = {key: _whole(array).tolist() for key, array in self._meta.items()}
         return [
             {key: values[id] for key, values in arrays.items()}
             | (own if isinstance(own, dict) else {})

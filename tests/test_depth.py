@@ -1,0 +1,324 @@
+"""Depth in each way that it is stored, and LeRobot's messages and subtasks, through every job."""
+
+import io
+import json
+
+import av
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from builders import (
+    CAMERA,
+    PACKED_DATA,
+    actions_of,
+    data_file,
+    edit_columns,
+    edit_info,
+    make_dataset,
+    numbered,
+    video_file,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from PIL import Image
+from test_recordings import batch_of, buffer, converted
+
+import retime_nb as rt
+from retime_nb.data.depth import Depth, Quantizer
+from retime_nb.data.images import decode_image, encode_image
+from retime_nb.data.language import message_column, retimed
+from retime_nb.demo.other_formats import write_rlds
+from retime_nb.stats.pixels import Pixels
+
+DEPTH = "observation.images.depth"
+SETTINGS = {"video.depth_min": 0.1, "video.depth_max": 6.0, "video.shift": 2.0}
+
+
+def numbers(episode):
+    ramp = np.add.outer(np.arange(32) * 10, np.arange(40) * 5)[..., None]
+    return np.stack([ramp + 500 + 400 * episode + 50 * row for row in range(6)]).astype("u2")
+
+
+def decoded(codes):
+    """Metres, by LeRobot's formula."""
+    return np.exp(np.log(2.1) + codes / 4095 * (np.log(8.0) - np.log(2.1))) - 2
+
+
+def declare(root, **features):
+    stated = json.loads((root / "meta/info.json").read_text())["features"]
+    edit_info(root, features=features | stated)
+
+
+def in_video(root, codec, pixels, info, container="mp4"):
+    make_dataset(root, (6, 6))
+    for id in range(2):
+        path = root / str(video_file(root, id)).replace(CAMERA, DEPTH)
+        path.parent.mkdir(exist_ok=True)
+        with av.open(str(path), "w", format=container) as file:
+            options = {"g": "2", "x265-params": "lossless=1:log-level=none:pools=none"}
+            stream = file.add_stream(codec, 10, options=options)
+            stream.height, stream.width, stream.pix_fmt = 32, 40, pixels
+            for own in numbers(id):
+                frame = av.VideoFrame(40, 32, pixels)
+                spare = frame.planes[0].line_size // 2 - 40
+                frame.planes[0].update(np.pad(own[..., 0], ((0, 0), (0, spare))).tobytes())
+                file.mux(stream.encode(frame))
+            file.mux(stream.encode())
+    info = info | {"video.pix_fmt": pixels}
+    declare(root, **{DEPTH: {"dtype": "video", "shape": [32, 40, 1], "info": info}})
+    return root
+
+
+def in_images(root, values, kind, info):
+    def cell(frame):
+        Image.fromarray(frame[..., 0]).save(file := io.BytesIO(), kind)
+        return {"bytes": file.getvalue(), "path": None}
+
+    make_dataset(root, (6, 6))
+    for id in range(2):
+        cells = list(map(cell, values(id)))
+        edit_columns(data_file(root, id), **{DEPTH: lambda _, cells=cells: cells})
+    declare(root, **{DEPTH: {"dtype": "image", "shape": [32, 40, 1], "info": info}})
+    return root
+
+
+def in_hdf5(path, values):
+    with h5py.File(path, "w") as file:
+        for id in range(2):
+            demo = file.create_group(f"data/demo_{id}")
+            demo["actions"], demo[DEPTH] = actions_of(id, 6), values(id)
+            demo[CAMERA] = [numbered(row) for row in range(6)]
+            demo[DEPTH].attrs["unit"], demo[DEPTH].attrs["sensor"] = "m", "D435"
+    return path
+
+
+def metres(id):
+    return (numbers(id) / 1000).astype("f4")
+
+
+def stored_as(way, folder):
+    """A dataset, the values of each episode, and their unit."""
+    marked = {"is_depth_map": True, "sensor": "D435"}
+    if way == "codes in mm":
+        root = in_video(folder, "libx265", "gray12le", marked | SETTINGS | {"depth_unit": "mm"})
+        return root, lambda id: np.rint(decoded(numbers(id)) * 1000), "mm"
+    if way == "codes in m":
+        root = in_video(folder, "libx265", "gray12le", marked | SETTINGS | {"depth_unit": "m"})
+        return root, lambda id: decoded(numbers(id)).astype("f4"), "m"
+    if way == "unmarked video":
+        return in_video(folder, "ffv1", "gray16le", {}, "matroska"), numbers, ""
+    if way == "png":
+        return in_images(folder, numbers, "png", marked | {"depth_unit": "mm"}), numbers, "mm"
+    if way == "unmarked png":
+        return in_images(folder, numbers, "png", {}), numbers, ""
+    if way == "tiff":
+        return in_images(folder, metres, "tiff", marked | {"depth_unit": "m"}), metres, "m"
+    if way == "hdf5":
+        return in_hdf5(folder.with_suffix(".h5"), lambda id: metres(id)[..., 0]), metres, "m"
+    if way == "zarr":
+        return buffer(folder, **{f"data/{DEPTH}": np.vstack([numbers(0), numbers(1)])}), numbers, ""
+    episodes = [{"steps/action": actions_of(id, 6), f"steps/{DEPTH}": metres(id)} for id in (0, 1)]
+    return write_rlds(folder, "rlds", [episodes]), metres, ""
+
+
+WAYS = ["codes in mm", "codes in m", "unmarked video", "png", "unmarked png", "tiff"]
+
+
+@pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+@pytest.mark.parametrize("way", [*WAYS, "hdf5", "zarr", "rlds"])
+def test_depth_keeps_its_values(tmp_path, way):
+    path, values, unit = stored_as(way, tmp_path / "source")
+    dataset = rt.open_dataset(path, fps=10)
+    assert np.array_equal(dataset.episode(1).frames("depth", [4, 1]), values(1)[[4, 1]])
+    assert dataset.cameras[-1] == DEPTH or "unmarked" in way
+
+    everything = np.array([values(0), values(1)], np.float64)
+    stats = rt.compute_stats(dataset, work_dir=tmp_path / "stats")[DEPTH]
+    assert stats["mean"].shape == (1, 1, 1) and stats["max"] == everything.max()
+    expected = [everything.mean(), everything.std(), np.quantile(everything, 0.99)]
+    assert np.allclose([stats[name].item() for name in ("mean", "std", "q99")], expected)
+
+    run = {"datasets": [{"path": path, "cameras": ["depth"]}], "image_size": [16, 20]}
+    for pack in (None, rt.pack(run, tmp_path / "pack", quality=30).path):
+        batch = batch_of(path, 4, **run, pack_path=pack, num_workers=int(way == "png"))
+        rows = everything[batch["episode_index"], batch["frame_index"], 1::2, 1::2]
+        assert np.array_equal(batch[DEPTH], rows.transpose(0, 3, 1, 2))
+
+    for to in ("lerobot-v3", "zarr"):
+        copy, _ = converted(dataset, tmp_path / to, to, drop=None if way == "rlds" else "*top")
+        assert np.array_equal(copy.episode(1).frames("depth", range(6)), values(1))
+        feature = copy.features[DEPTH]
+        assert feature.depth.unit == unit and ("sensor" in feature.info) == bool(unit)
+    stored = json.loads((tmp_path / "lerobot-v3/meta/stats.json").read_text())
+    assert np.isclose(stored[DEPTH]["mean"][0][0][0], everything.mean())
+    assert not [f for f in rt.check(tmp_path / "lerobot-v3").findings if f.subject == DEPTH]
+
+
+def test_a_depth_video_keeps_its_metadata(retime, tmp_path):
+    path, values, _ = stored_as("codes in mm", tmp_path / "source")
+    (edits := tmp_path / "edits.yaml").write_text("episodes: {1: {cut: [[0, 1]]}}")
+    changed = {"edits": edits, "flip": {"depth": "both"}, "codec": "h264", "crf": 40}
+    for name, options, expected in [
+        ("copied", {}, values(1)),
+        ("encoded", changed, values(1)[1:, ::-1, ::-1]),
+    ]:
+        copy, _ = converted(path, tmp_path / name, "lerobot-v2.1", drop="*top", **options)
+        feature = copy.features[DEPTH]
+        assert np.array_equal(copy.episode(1)[DEPTH], expected) and feature.shape == (32, 40, 1)
+        assert feature.info.items() >= rt.open_dataset(path).features[DEPTH].info.items()
+        record = json.loads((copy.path / "meta/retime_conversion.json").read_text())
+        assert record["cameras"] == {name: 2}
+    assert retime("stats", path, "--write").status == 0
+    stored = json.loads((path / "meta/stats.json").read_text())
+    assert np.isclose(stored[DEPTH]["mean"][0][0][0], np.mean([values(0), values(1)]))
+
+
+def test_depth_from_two_sources(tmp_path):
+    coded, png, tiff = (stored_as(way, tmp_path / way) for way in ("codes in mm", "png", "tiff"))
+    copy, _ = converted([coded[0], png[0]], tmp_path / "both", "lerobot-v3")
+    assert np.array_equal(copy.episode(1)[DEPTH], coded[1](1))
+    assert np.array_equal(copy.episode(3)[DEPTH], numbers(1))
+    with pytest.raises(rt.UsageError, match="depth in mm in png and depth in m in tiff"):
+        rt.convert([png[0], tiff[0]], tmp_path / "mixed", "zarr")
+    with pytest.raises(rt.UsageError, match="mm in png, m in tiff"):
+        batch_of(None, datasets=[png[0], tiff[0]])
+    with pytest.raises(rt.UsageError, match="mm in png, m in tiff"):
+        rt.compute_stats([png[0], tiff[0]])
+
+
+def test_jobs_that_want_pictures(retime, tmp_path):
+    path = in_hdf5(tmp_path / "flat.h5", lambda id: metres(id)[..., 0])
+    assert rt.open_dataset(path).episode(0)[DEPTH].shape == (6, 32, 40)
+    sample = batch_of(path, sample_format="starvla")[0]
+    assert len(sample["image"]) == 1 and set(sample["depth"][0].ravel()) <= {
+        *metres(0).flat,
+        *metres(1).flat,
+    }
+    only = [path, "--cameras", "depth"]
+    assert retime("curate", *only, "-o", tmp_path / "edits.yaml").status == 0
+    assert retime("score", *only, "-o", tmp_path / "cache", "--no-vision").status == 0
+    assert retime("report", tmp_path / "cache", "-o", tmp_path / "report.html").status == 0
+
+
+def test_a_mixture_does_without_depth_that_only_some_have(tmp_path):
+    with_depth = stored_as("png", tmp_path / "png")[0]
+    without = make_dataset(tmp_path / "plain", (6, 6))
+    with pytest.warns(rt.RetimeWarning, match=DEPTH):
+        batch = batch_of(None, datasets=[with_depth, without])
+    assert CAMERA in batch and DEPTH not in batch
+
+
+def test_impossible_settings_of_a_depth_video(tmp_path):
+    root = make_dataset(tmp_path / "source", (4,), camera=None)
+    info = {"is_depth_map": True, "video.depth_min": 5, "video.depth_max": 1}
+    declare(root, **{DEPTH: {"dtype": "video", "shape": [32, 40, 1], "info": info}})
+    with pytest.raises(rt.DataError, match="depth_min under depth_max"):
+        rt.open_dataset(root)
+
+
+@given(arrays(st.sampled_from(["u1", "u2", "i2", "i4", "f2", "f4"]), (3, 4, 1)))
+def test_any_depth_map_survives_an_image_and_is_counted(frame):
+    assert np.array_equal(decode_image(encode_image(frame, 10)), frame, equal_nan=True)
+    counted = Pixels.from_json(json.loads(json.dumps(Pixels.of(frame[None]).to_json())))
+    finite = frame[np.isfinite(frame)].tolist() or [0]
+    summary = (counted + counted).summary()
+    assert (summary["min"], summary["max"]) == (min(finite), max(finite))
+
+
+@given(st.floats(0, 1), st.floats(1.1, 60), st.booleans(), st.sampled_from(["m", "mm"]))
+def test_codes_give_their_values_back(low, high, use_log, unit):
+    depth = Depth(unit, Quantizer(low, high, 1.0, use_log))
+    assert np.array_equal(depth.values(depth.codes(depth.levels)), depth.levels)
+
+
+SAY = {"type": "function", "function": {"name": "say", "arguments": {"text": "gleich"}}}
+UNSET = {"camera": None, "tool_calls": None}
+PLAN = [
+    {"role": "assistant", "content": text, "style": "subtask", "timestamp": time} | UNSET
+    for text, time in [("reach", 0.0), ("grasp", 0.25), ("lift", 0.5)]
+]
+EVENTS = {
+    3: [{"role": "user", "content": "where?", "style": "vqa"} | UNSET | {"camera": CAMERA}],
+    6: [{"role": "assistant", "content": None, "style": None} | UNSET | {"tool_calls": [SAY]}],
+}
+
+
+def annotated(root, subtasks=("reach", "lower")):
+    """Two episodes of eight rows, of which only the first has events."""
+    make_dataset(root, (8, 8), "v3.0")
+    events = json.loads(json.dumps([EVENTS.get(row, []) for row in range(16)]))
+    events[6][0]["tool_calls"] = [json.dumps(SAY)]
+    edit_columns(
+        root / PACKED_DATA,
+        language_persistent=lambda _: [PLAN] * 16,
+        language_events=lambda _: events,
+        subtask_index=lambda _: [-1, 0, 0, 0, 1, 1, 1, 1] * 2,
+    )
+    table = pa.table({"subtask_index": [0, 1], "__index_level_0__": list(subtasks)})
+    pq.write_table(table, root / "meta/subtasks.parquet")
+    language, number = {"dtype": "language", "shape": [1]}, {"dtype": "int64", "shape": [1]}
+    declare(root, language_persistent=language, language_events=language, subtask_index=number)
+    edit_info(root, tools=[{"type": "function"}])
+    return root
+
+
+@pytest.mark.parametrize("to", [None, "lerobot-v3", "lerobot-v2.1", "zarr"])
+def test_messages_and_subtasks_reach_samples(tmp_path, to):
+    path = annotated(tmp_path / "source")
+    if to:
+        copy, said = converted(path, tmp_path / "copy", to)
+        path = copy.path
+        assert not said and rt.check(path).ok
+    if to and to != "zarr":
+        assert (path / "meta/subtasks.parquet").exists() and copy.reader.info["tools"]
+        assert "subtask" not in copy.reader.info["features"]
+    batch = batch_of(path, 64)
+    rows = (8 * batch["episode_index"] + batch["frame_index"]).tolist()
+    assert {3, 6} < set(rows) and batch["language_events"] == [EVENTS.get(row, []) for row in rows]
+    assert batch["language_persistent"] == [PLAN] * 64
+    texts = ["", *["reach"] * 3, *["lower"] * 4]
+    assert list(batch["subtask"]) == [texts[row % 8] for row in rows]
+
+
+def begins(messages):
+    return {message["content"]: round(message["timestamp"], 3) for message in messages}
+
+
+def test_messages_follow_their_frames(tmp_path):
+    path = annotated(tmp_path / "source")
+    (edits := tmp_path / "edits.yaml").write_text("episodes: {0: {cut: [[0, 2]]}}")
+    edited = rt.open_dataset(path, edits=edits, action_type="position")
+    cut, _ = converted(edited, tmp_path / "cut", "lerobot-v3", rename={CAMERA: "top"})
+    for episode in (edited.episode(0), cut.episode(0)):
+        assert begins(episode["language_persistent"][0]) == {"reach": 0, "grasp": 0.1, "lift": 0.3}
+        assert [len(row) for row in episode["language_events"]] == [0, 1, 0, 0, 1, 0]
+    assert cut.episode(0)["language_events"][1][0]["camera"] == "top"
+    source = rt.open_dataset(path, action_type="position")
+    halved = converted(source, tmp_path / "half", "lerobot-v3", resample=5)[0].episode(0)
+    assert begins(halved["language_persistent"][0]) == {"reach": 0, "grasp": 0.4, "lift": 0.6}
+    assert list(halved["language_events"]) == [[], [], EVENTS[3], EVENTS[6]]
+    slower = converted(rt.open_dataset(path, fps=5), tmp_path / "slow", "lerobot-v3")[0].episode(0)
+    assert begins(slower["language_persistent"][0]) == {"reach": 0, "grasp": 0.6, "lift": 1}
+
+
+def test_merged_subtasks_keep_their_texts(tmp_path):
+    sources = [annotated(tmp_path / "a"), annotated(tmp_path / "b", ("wipe", "reach"))]
+    copy, _ = converted(sources, tmp_path / "both", "lerobot-v3", drop="*top")
+    assert copy.episode(2)["subtask_index"].tolist() == [-1, 2, 2, 2, 0, 0, 0, 0]
+    assert [copy.episode(id)["subtask"][1] for id in (0, 2)] == ["reach", "wipe"]
+
+
+@given(st.sets(st.integers(0, 19), min_size=1), st.sets(st.integers(0, 19), min_size=1))
+def test_a_kept_row_has_the_subtask_that_it_had(starts, kept):
+    def active(messages, time):
+        begun = [m for m in messages if np.float32(m["timestamp"]) <= np.float32(time)]
+        return max(begun, key=lambda m: m["timestamp"])["content"] if begun else None
+
+    plan = [{"content": row, "timestamp": row / 30} for row in starts]
+    frames, seconds = np.array(sorted(kept)), np.arange(20) / 30
+    moved = retimed(message_column([plan] * 20), frames, seconds, seconds[: len(frames)])
+    for row, frame in enumerate(frames):
+        assert active(moved[row], row / 30) == active(plan, frame / 30)
