@@ -131,6 +131,6 @@ gpu: install
 	touch $@
 
 interop: $(patsubst %,.venv-%/.installed,lerobot lerobot03 tfds oldest)
-	.venv-lerobot/bin/python -m pytest tests/interop/test_with_lerobot.py
+	.venv-lerobot/bin/python -m pytest tests/interop/test_with_lerobot.py tests/interop/test_depth_with_lerobot.py
 	$(BIN)/pytest tests/interop/test_conversion_peers.py tests/interop/test_on_slurm.py
 	.venv-oldest/bin/python -m pytest --numprocesses $(WORKERS)

@@ -157,6 +157,34 @@ def test_depth_keeps_its_values(tmp_path, way):
     assert not [f for f in rt.check(tmp_path / "lerobot-v3").findings if f.subject == DEPTH]
 
 
+def test_depth_that_tensorflow_stores_as_png(tmp_path):
+    def png(pixels):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+        return file.getvalue()
+
+    image = {"uint16": numbers(0)[0], "float32": metres(0)[0]}
+    for dtype, frame in image.items():
+        stored = png(frame[..., 0] if dtype == "uint16" else frame.view("u1"))
+        steps = {"steps/action": actions_of(0, 1), "steps/depth": np.array([stored], object)}
+        root = write_rlds(tmp_path, dtype, [[steps]])
+        tree = json.loads((root / "features.json").read_text())
+        leaves = tree["featuresDict"]["features"]["steps"]["sequence"]["feature"]
+        own = {"shape": {"dimensions": [32, 40, 1]}, "dtype": dtype}
+        leaves["featuresDict"]["features"]["depth"] = {"image": own}
+        (root / "features.json").write_text(json.dumps(tree))
+        assert np.array_equal(rt.open_dataset(root).episode(0).frames("depth", [0])[0], frame)
+
+
+def test_depth_as_a_column_of_lerobot_stays_one(tmp_path):
+    root = make_dataset(tmp_path / "source", (6,), camera=None)
+    edit_columns(data_file(root, 0), depth=lambda _: numbers(0)[..., 0].tolist())
+    declare(root, depth={"dtype": "int64", "shape": [32, 40], "info": {"depth_unit": "mm"}})
+    copy, _ = converted(root, tmp_path / "copy", "lerobot-v3")
+    batch = batch_of(copy.path, 4)
+    assert np.array_equal(batch["depth"], numbers(0)[batch["frame_index"], ..., 0])
+    assert copy.features["depth"].info == {"depth_unit": "mm"}
+
+
 def test_a_depth_video_keeps_its_metadata(retime, tmp_path):
     path, values, _ = stored_as("codes in mm", tmp_path / "source")
     (edits := tmp_path / "edits.yaml").write_text("episodes: {1: {cut: [[0, 1]]}}")

@@ -9,7 +9,6 @@ import warnings
 
 import av
 import h5py
-import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -284,9 +283,20 @@ def test_chunks_that_zarr_3_leaves_out(tmp_path):
 
 
 def test_umi(retime, tmp_path, monkeypatch):
+    import imagecodecs
+
     shutil.rmtree(camera := buffer(tmp_path / "dataset.zarr") / "data/top")
     camera.mkdir()
-    unset = "effort distance lossless decodingspeed photometric planar usecontainer index".split()
+    unset = [
+        "effort",
+        "distance",
+        "lossless",
+        "decodingspeed",
+        "photometric",
+        "planar",
+        "usecontainer",
+        "index",
+    ]
     codec = {"id": "imagecodecs_jpegxl", "level": 99, "numthreads": 1, "keeporientation": None}
     header = {"zarr_format": 2, "shape": [12, 64, 64, 3], "chunks": [1, 64, 64, 3], "dtype": "|u1"}
     header |= {"fill_value": 0, "filters": None, "order": "C"}
