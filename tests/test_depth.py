@@ -120,7 +120,7 @@ def stored_as(way, folder):
         return in_hdf5(folder.with_suffix(".h5"), lambda id: metres(id)[..., 0]), metres, "m"
     if way == "zarr":
         return buffer(folder, **{f"data/{DEPTH}": np.vstack([numbers(0), numbers(1)])}), numbers, ""
-    episodes = [{"steps/action": actions_of(id, 6), f"steps/{DEPTH}": metres(id)} for id in (0, 1)]
+    episodes = [{"steps/action": actions_of(id, 6), f"steps/{DEPTH}": metres(id)[..., 0]} for id in (0, 1)]
     return write_rlds(folder, "rlds", [episodes]), metres, ""
 
 
@@ -157,22 +157,17 @@ def test_depth_keeps_its_values(tmp_path, way):
     assert not [f for f in rt.check(tmp_path / "lerobot-v3").findings if f.subject == DEPTH]
 
 
-def test_depth_that_tensorflow_stores_as_png(tmp_path):
-    def png(pixels):
+@pytest.mark.parametrize("values", [numbers, metres])
+def test_depth_that_tensorflow_stores_as_png(tmp_path, monkeypatch, values):
+    def png(frame, quality):
+        pixels = frame[..., 0] if frame.dtype == "u2" else frame.view("u1")  # a float is RGBA
         Image.fromarray(pixels).save(file := io.BytesIO(), "png")
         return file.getvalue()
 
-    image = {"uint16": numbers(0)[0], "float32": metres(0)[0]}
-    for dtype, frame in image.items():
-        stored = png(frame[..., 0] if dtype == "uint16" else frame.view("u1"))
-        steps = {"steps/action": actions_of(0, 1), "steps/depth": np.array([stored], object)}
-        root = write_rlds(tmp_path, dtype, [[steps]])
-        tree = json.loads((root / "features.json").read_text())
-        leaves = tree["featuresDict"]["features"]["steps"]["sequence"]["feature"]
-        own = {"shape": {"dimensions": [32, 40, 1]}, "dtype": dtype}
-        leaves["featuresDict"]["features"]["depth"] = {"image": own}
-        (root / "features.json").write_text(json.dumps(tree))
-        assert np.array_equal(rt.open_dataset(root).episode(0).frames("depth", [0])[0], frame)
+    monkeypatch.setattr("retime_nb.demo.other_formats.encode_image", png)
+    steps = {"steps/action": actions_of(0, 6), "steps/depth": values(0)}
+    episode = rt.open_dataset(write_rlds(tmp_path, "rlds", [[steps]])).episode(0)
+    assert np.array_equal(episode.frames("depth", [3, 0]), values(0)[[3, 0]])
 
 
 def test_depth_as_a_column_of_lerobot_stays_one(tmp_path):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .rows import LEAVE_OUT
-from ..data.depth import as_picture
+from ..data.depth import is_depth
 from ..data.footage import Footage
 from ..data.images import Frame, is_black
 from ..data.reader import Finding, Severity
@@ -78,7 +78,11 @@ def frozen_stretch(
 
 
 def in_blocks(frames: Frame) -> Frame:
-    return np.array([Image.fromarray(as_picture(frame)).reduce(8) for frame in frames])
+    if is_depth(frames):  # a level for every half percent of the distance
+        seen = np.nan_to_num(frames[..., 0].astype(np.float32), posinf=0).clip(1e-3)
+        levels = (200 * np.log(seen)).astype(np.float32)
+        return np.array([Image.fromarray(frame).reduce(8) for frame in levels])[..., None]
+    return np.array([Image.fromarray(frame).reduce(8) for frame in frames])
 
 # %% ../../nbs/checks/cameras.ipynb #6a26e644
 def check_frames(
