@@ -5,6 +5,7 @@
 # %% ../../nbs/cli/app.ipynb #15ff184e
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -67,5 +68,7 @@ def make_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's, and exit with its status."""
+    # Arrow's own allocator reserves a gigabyte, which a cluster's limit on memory may count.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with plain_messages():
         make_app()(arguments, prog_name="retime")

@@ -16,8 +16,9 @@ from .pictures import Picture
 from ..data.episode import Episode
 from ..data.footage import Footage
 from ..data.images import is_black
-from ..motion.paths import Motion, sizes_of, unit_factors
+from ..motion.paths import Motion, in_blocks, sizes_of, unit_factors
 from ..motion.pauses import active_span, travelling
+from ..motion.profile import Floats
 
 # %% auto #0
 __all__ = ['UNUSABLE', 'FALSE', 'DOUBTFUL', 'UNUSUAL', 'ABOVE_NEIGHBOURS', 'ABOVE_USUAL', 'SMALLEST_JUMP', 'NEIGHBOURS', 'Fault',
@@ -44,22 +45,23 @@ def jumps(motion: Motion) -> Iterator[Fault]:
     profile, arm = motion.profile, len(motion.arm)
     if len(motion) < 4 or not arm:
         return
-    moves = np.diff(motion.path[:, :arm], axis=0) * [
-        not profile.values[at].switch for at in motion.arm
-    ]
-    steps = motion.beyond_noise(np.abs(moves))
+    counts = [not profile.values[at].switch for at in motion.arm]
+
+    def moves(path: Floats) -> Floats:
+        return np.asarray(np.diff(path, axis=0) * counts)
+
+    steps = in_blocks(lambda own: motion.beyond_noise(np.abs(moves(own))), motion.arm_path, 2)
     around = sliding_window_view(np.pad(steps, NEIGHBOURS), 2 * NEIGHBOURS + 1)
     calm = np.sort(around, axis=1)[:, -3]  # the step itself and one more may be above this
     least = max(ABOVE_USUAL * profile.speed / profile.fps, SMALLEST_JUMP)
     if not (found := np.flatnonzero(steps > np.maximum(ABOVE_NEIGHBOURS * calm, least))).size:
         return
     row = int(found[steps[found].argmax()])
-    place = int((np.abs(moves[row]) - motion.noise[:arm]).argmax())
-    back = [
-        r for r in found.tolist() if abs(r - row) == 1 and moves[r, place] * moves[row, place] < 0
-    ]
+    near = {r: moves(motion.arm_path[r : r + 2])[0] for r in found[abs(found - row) <= 1].tolist()}
+    place = int((np.abs(near[row]) - motion.noise[:arm]).argmax())
+    back = [r for r in near if near[r][place] * near[row][place] < 0]
     value, first = profile.values[motion.arm[place]], min([row, *back])
-    size = f"{abs(moves[row, place]) * value.scale:.3g}"
+    size = f"{abs(near[row][place]) * value.scale:.3g}"
     more = len(found) - len(back) - 1
     what = (
         f"spikes by {size} in frame {first + 1}" if back else f"jumps by {size} after frame {row}"

@@ -94,12 +94,16 @@ class _Groups:
         self.max_bytes, self.bytes = max_bytes, 0
         self.columns: OrderedDict[tuple[object, ...], Any] = OrderedDict()
 
-    def get(self, file: RowFile, group: int, key: str) -> Any:
+    def get(self, file: RowFile, group: int, key: str, rows: int) -> Any:
+        """A group's column, of which so many rows are wanted."""
         name = (file.key, group, key)
         if name not in self.columns:
             for number, column in enumerate(file.read_from(group, key), group):
                 if self.columns.setdefault((file.key, number, key), column) is column:
                     self.bytes += column.nbytes
+        if rows == len(own := self.columns[name]) and own.nbytes > self.max_bytes // 8:
+            self.bytes -= own.nbytes
+            return self.columns.pop(name)
         self.columns.move_to_end(name)
         while (self.bytes > self.max_bytes or len(self.columns) > 8192) and len(self.columns) > 1:
             self.bytes -= self.columns.popitem(last=False)[1].nbytes
@@ -234,7 +238,7 @@ class RowFile:
             yield pa.chunked_array([], self._schema.field(key).type)
         for group, local in _by_group(self._starts, rows):
             with _lock, reading_parquet(self.path):
-                column = _groups.get(self, group, key)
+                column = _groups.get(self, group, key, len(local))
             yield (
                 column.take(local, axis=0) if isinstance(column, np.ndarray) else column.take(local)
             )

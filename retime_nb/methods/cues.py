@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..data.errors import listing
 from .records import Floats, stored_floats
 from ..motion.grippers import named_grippers
+from ..motion.paths import in_blocks
 
 # %% auto #0
 __all__ = ['MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_rows', 'coherence_samples', 'gripper_of',
@@ -22,14 +23,18 @@ __all__ = ['MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_row
 
 # %% ../../nbs/methods/cues.ipynb #8eceed5e
 def _step_sizes(rows: Floats) -> Floats:
-    return np.asarray(np.linalg.norm(np.diff(rows, axis=0), axis=1))
+    return in_blocks(lambda own: np.linalg.norm(np.diff(own, axis=0), axis=1), rows, 2)
+
+
+def _spread(rows: Floats) -> Floats:
+    return np.asarray(np.stack([rows[:-2], rows[1:-1], rows[2:]]).var(axis=0).mean(axis=1))
 
 
 def action_variation(actions: Floats) -> Floats:
     """AVI for each frame, shape (T,)."""
     if len(actions) < 2:
         return np.ones(len(actions))
-    ahead = np.stack([actions[1:-2], actions[2:-1], actions[3:]]).var(axis=0).mean(axis=1)
+    ahead = in_blocks(_spread, actions[1:], 3)
     ends = [actions[t:].var(axis=0).mean() for t in range(max(1, len(actions) - 2), len(actions))]
     variation = _step_sizes(actions) + 0.1 * np.concatenate([ahead, ends])
     return np.concatenate([variation[:1], variation])

@@ -5,8 +5,9 @@
 # %% ../../nbs/motion/paths.ipynb #59fb3e67
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,8 @@ from .grippers import gripper_events, working_frames
 from .profile import Floats, Profile, Value
 
 # %% auto #0
-__all__ = ['SPEED_WINDOW_S', 'OTHER_UNITS', 'groups', 'unwrapped', 'travelled', 'ranges', 'true_ranges', 'Motion', 'events_of',
-           'gripping', 'state_steps', 'sizes_of', 'unit_factors']
+__all__ = ['BLOCK', 'SPEED_WINDOW_S', 'OTHER_UNITS', 'groups', 'unwrapped', 'travelled', 'ranges', 'true_ranges', 'in_blocks',
+           'Motion', 'events_of', 'gripping', 'state_steps', 'sizes_of', 'unit_factors']
 
 # %% ../../nbs/motion/paths.ipynb #f6bdc14f
 def groups(values: Sequence[Value], *rotations: str) -> list[list[int]]:
@@ -44,9 +45,10 @@ def travelled(matrix: Floats, values: Sequence[Value]) -> Floats:
     """Where each value has got to at each frame, in its own unit."""
     path = unwrapped(matrix, values)
     if rates := [place for place, value in enumerate(values) if value.is_rate]:
-        steps = path[:-1, rates] - [values[place].rest for place in rates]
+        steps = path[:-1, rates]
+        steps -= [values[place].rest for place in rates]
         steps[np.abs(steps) <= [values[place].noise for place in rates]] = 0
-        path[0, rates], path[1:, rates] = 0, steps.cumsum(axis=0)
+        path[0, rates], path[1:, rates] = 0, steps.cumsum(axis=0, out=steps)
     return path
 
 # %% ../../nbs/motion/paths.ipynb #27a71724
@@ -64,6 +66,17 @@ def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The runs of True in a mask, as rows of start and stop."""
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
+# %% ../../nbs/motion/paths.ipynb #318761c7
+BLOCK = 2**16  # frames
+
+
+def in_blocks(work: Callable[[Any], Floats], rows: NDArray[Any], window: int = 1) -> Floats:
+    """`work(rows)`, where each row of the result depends on a `window` of rows."""
+    if len(rows) < BLOCK + window:
+        return work(rows)
+    starts = range(0, len(rows) - window + 1, BLOCK)
+    return np.concatenate([work(rows[start : start + BLOCK + window - 1]) for start in starts])
+
 # %% ../../nbs/motion/paths.ipynb #c925b391
 SPEED_WINDOW_S = 0.2
 
@@ -74,13 +87,16 @@ class Motion:
     def __init__(self, profile: Profile, matrix: Floats) -> None:
         self.profile, self.matrix, values = profile, matrix, profile.values
         scales = np.array([value.scale for value in values])
-        path = travelled(matrix, values) / scales
+        path = travelled(matrix, values)
+        path /= scales
         noise = np.array([0 if value.is_rate else value.noise for value in values]) / np.abs(scales)
         self.arm = [place for place, value in enumerate(values) if value.part == "arm"]
         self.grippers = groups(values)  # the action's come first
         self.commanded_grippers = len(groups(profile.action))
-        openings = [path[:, own].mean(axis=1) for own in self.grippers]
-        self.path: Floats = np.column_stack([path[:, self.arm], *openings])
+        self.path: Floats = path[:, : len(self.arm) + len(self.grippers)]
+        for rows in (slice(start, start + BLOCK) for start in range(0, len(path), BLOCK)):
+            openings = [path[rows, own].mean(axis=1) for own in self.grippers]
+            self.path[rows] = np.column_stack([path[rows, self.arm], *openings])
         self.noise = np.array([*noise[self.arm], *(noise[own].mean() for own in self.grippers)])
 
     def __len__(self) -> int:
@@ -89,6 +105,10 @@ class Motion:
     def beyond_noise(self, distances: Floats) -> Floats:
         """The largest of each row's distances, of shape (rows, the path's first values)."""
         return np.asarray((distances - self.noise[: distances.shape[1]]).max(axis=1, initial=0))
+
+    def reaches(self, path: Floats, frames: int) -> Floats:
+        """The reach of the path's first values in each window of so many frames."""
+        return in_blocks(lambda own: self.beyond_noise(ranges(own, frames)), path, frames)
 
     @property
     def arm_path(self) -> Floats:
@@ -104,17 +124,24 @@ class Motion:
         wider = self.noise / 2  # over many frames, noise strays further
         return float(self.beyond_noise(np.ptp(self.path[start:stop], axis=0)[None] - wider)[0])
 
-    def speeds_of(self, path: Floats) -> Floats:
-        """The speed of each of the path's first values at each frame, in scales per second."""
+    def speeds_of(self, path: Floats, across: Callable[[Floats], Floats] = np.asarray) -> Floats:
+        """The speed of each of the path's first values at each frame, in scales per second.
+
+        `across` may reduce each frame's speeds to fewer numbers.
+        """
         half = self.profile.frames(SPEED_WINDOW_S / 2)
+
+        def speeds(rows: NDArray[np.intp]) -> Floats:
+            reaches = ranges(path[rows], 2 * half + 1) - self.noise[: path.shape[1]]
+            return across(np.maximum(reaches, 0) * self.profile.fps / (2 * half))
+
         around = np.clip(np.arange(-half, len(self) + half), 0, len(self) - 1)
-        reaches = ranges(path[around], 2 * half + 1) - self.noise[: path.shape[1]]
-        return np.asarray(np.maximum(reaches, 0) * self.profile.fps / (2 * half))
+        return in_blocks(speeds, around, 2 * half + 1)
 
     @cached_property
     def speeds(self) -> Floats:
         """The speed of the arm's fastest value at each frame."""
-        return np.asarray(self.speeds_of(self.arm_path).max(axis=1, initial=0))
+        return self.speeds_of(self.arm_path, lambda own: own.max(axis=1, initial=0))
 
     @cached_property
     def moves(self) -> list[NDArray[np.int64]]:
@@ -149,14 +176,18 @@ def state_steps(motion: Motion) -> Floats:
     """The length of each step of the state's positions: (frames - 1, 2), in scales and units."""
     values, first = motion.profile.values, len(motion.profile.action)
     own = [at for at in range(first, len(values)) if values[at].part != "other"]
-    steps = np.diff(motion.matrix[:, own], axis=0)
-    scaled = steps / [values[at].scale for at in own]
-    return np.column_stack([np.linalg.norm(scaled, axis=1), np.linalg.norm(steps, axis=1)])
+
+    def lengths(matrix: Floats) -> Floats:
+        steps = np.diff(matrix[:, own], axis=0)
+        scaled = steps / [values[at].scale for at in own]
+        return np.column_stack([np.linalg.norm(scaled, axis=1), np.linalg.norm(steps, axis=1)])
+
+    return in_blocks(lengths, motion.matrix, 2)
 
 
 def sizes_of(matrix: Floats, action_width: int) -> Floats:
     """The root mean square of the action's values and of the state's, for a median value."""
-    rms = np.sqrt(np.square(matrix).mean(axis=0))
+    rms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix) / len(matrix))
     sides = (own[own > 0] for own in np.split(rms, [action_width]))
     return np.array([np.sort(own)[len(own) * 2 // 3] if own.size else 0.0 for own in sides])
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .paths import Motion, gripping, ranges, state_steps, true_ranges
+from .paths import Motion, gripping, in_blocks, state_steps, true_ranges
 from .profile import SWAY_S, Floats
 
 # %% auto #0
@@ -76,7 +76,7 @@ def pauses_of(motion: Motion, strength: float = 1) -> Mask:
     paused, window = np.zeros(len(motion), bool), _window(motion)
     if len(motion) <= window:
         return paused
-    reaches = motion.beyond_noise(ranges(motion.path, window + 1))
+    reaches = motion.reaches(motion.path, window + 1)
     for start, stop in _plateaus(motion, reaches, 0, strength * _tolerance(motion)):
         paused[start + (start > 0 and paused[start - 1]) : stop + (stop == len(motion) - 1)] = True
     paused[:-1] &= ~_quick_steps(motion)
@@ -95,7 +95,8 @@ def travelling(motion: Motion) -> Mask:
 def _resting_frames(motion: Motion, order: slice, strength: float, sway: float) -> int:
     path, profile = motion.path[order, : len(motion.arm)], motion.profile
     radius = min(strength * max(SURROUNDINGS, sway), 0.5)
-    gone = (motion.beyond_noise(np.abs(path - path[0])) > radius) | gripping(motion)[order]
+    away = in_blocks(lambda own: motion.beyond_noise(np.abs(own - path[0])), path)
+    gone = (away > radius) | gripping(motion)[order]
     if not gone.any():
         return len(motion)
     slow = min(strength, 2) * max(SLOW * profile.speed, sway / SWAY_S)
@@ -142,7 +143,7 @@ def idle_frames(motion: Motion) -> Mask:
     """The frames at rest, and those in which the robot only coasts."""
     coasting, window = np.zeros(len(motion), bool), _window(motion)
     if len(motion) > window and motion.commands.size:
-        reaches = motion.beyond_noise(ranges(motion.commands, window + 1))
+        reaches = motion.reaches(motion.commands, window + 1)
         for start, stop in true_ranges(reaches <= _tolerance(motion)):
             coasting[start : min(stop + window - 1, start + motion.profile.frames(COASTING_S))] = (
                 True

@@ -72,7 +72,7 @@ def read_values(episode: Episode, keys: Sequence[str], widths: tuple[int, int]) 
             f"{episode.place}: {listing(keys)} have {values.shape[1]} values; the other episodes "
             f"have {sum(widths)}."
         )
-    usable = np.abs(values) < 1e100  # NaN fails too, and the squares of the rest stay finite
+    usable = (values > -1e100) & (values < 1e100)  # NaN fails too; the rest have finite squares
     for place in np.flatnonzero(~usable.all(axis=0)):
         if place < widths[0]:
             row = usable[:, place].argmin()

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..data.columns import Column, stored_columns, with_action_and_state
 from ..data.dataset import Dataset
@@ -30,14 +31,19 @@ __all__ = ['IMAGE_MODES', 'finite_rows', 'StatsPlan', 'Measured', 'measure', 'Me
 _LARGEST = 1e150  # the square of anything smaller is finite
 
 
+def _usable(values: Floats) -> NDArray[np.bool_]:
+    return (values > -_LARGEST) & (values < _LARGEST)
+
+
 def finite_rows(values: Floats) -> Floats:
     """A matrix of shape (width, rows), without the rows that hold a NaN or a huge value."""
-    usable = np.abs(values) < _LARGEST
-    return values if usable.all() else values[:, usable.all(axis=0)]
+    if values.min(initial=0) > -_LARGEST and values.max(initial=0) < _LARGEST:  # a NaN fails both
+        return values
+    return values[:, _usable(values).all(axis=0)]
 
 
 def _not_finite(episode: Episode, values: Floats, places: Mapping[str, slice]) -> DataError:
-    row, at = np.argwhere(~(np.abs(values.T) < _LARGEST))[0]
+    row, at = np.argwhere(~_usable(values).T)[0]
     key = next(key for key, place in places.items() if at < place.stop)
     value = str(values[at, row]).replace("nan", "NaN")
     return DataError(f"{episode.place}, row {row}: {key!r} is {value}; expected finite numbers.")
@@ -155,6 +161,7 @@ class Measurements:
                 if (values := self.plan.matrix(episode)).shape[1] != count:
                     raise DataError(f"{episode.place} changed while it was read. Run this again.")
                 yield values
+                del values  # before the next is read
                 tick()
 
 # %% ../../nbs/stats/measuring.ipynb #838cc710

@@ -29,8 +29,13 @@ def between(low: Floats, high: Floats, fraction: Floats) -> Floats:
     return np.where(fraction < 0.5, low + step * fraction, high - step * (1 - fraction))
 
 # %% ../../nbs/stats/summaries.ipynb #09cc0d45
+_AT_ONCE = 2**21  # values; the work takes a few copies of them, so a long episode goes in parts
+
+
 def table_of(values: Floats) -> Floats:
     """The table (TABLE_ROWS, width) of finite values of shape (width, rows)."""
+    if values.size > _AT_ONCE and len(values) > 1:
+        return np.hstack([table_of(half) for half in np.array_split(values, 2)])
     ordered, count = np.sort(values), values.shape[1]
     table = np.empty((TABLE_ROWS, len(values)))
     table[0], table[1] = ordered[:, 0], ordered[:, -1]
