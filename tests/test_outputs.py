@@ -74,7 +74,7 @@ def test_some_episodes_do_not_speak_for_the_dataset(tmp_path, retime, version):
     edit_info(root, splits={"train": "0:2", "val": "2:3"})
     assert "warning" not in retime("stats", root, "--write").err
     assert json.loads(before := whole.read_text())["action"]["count"] == [76]
-    for flags in (["--split", "val"], ["--split", "train"], ["--exclude-episodes", "2"]):
+    for flags in (["--split", "val"], ["--split", "train"], ["--exclude-episodes", "1"]):
         assert "stays as it is" in retime("stats", root, "--write", *flags).err
         assert whole.read_text() == before
 

@@ -25,6 +25,7 @@ from retime_nb.formats.lerobot_meta import (
     parse_features,
     read_modality,
     read_tasks,
+    report_unfinished,
 )
 
 if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
@@ -58,7 +59,7 @@ def _discover_episodes(rows: RowFiles, findings: list[Finding]) -> Entries:
 def split_in(file: Path, splits: object, ids: list[int], name: str) -> list[int]:
     splits = splits if isinstance(splits, dict) else {}
     # A lone split is everything. Its range is rarely updated when episodes are added.
-    if len(splits) < 2 and name in ("train", *splits):
+    if (len(splits) < 2 and name in ("train", *splits)) or (name == "all" and name not in splits):
         return ids
     if name not in splits:
         raise UsageError(f"{file}: {unknown('split', name, splits or ['train'])}")
@@ -217,6 +218,7 @@ class LeRobotReader(Reader):
         self.fps = _fps(root, info, self.findings)
         self.features = features = parse_features(info)
         self.slices, self.camera_aliases = read_modality(root / "meta", self.findings)
+        report_unfinished(root / "meta", self.findings)
         table = EpisodeTable(root / "meta", self.findings)
         self._chunk_size = as_count(info.get("chunks_size")) or 1000
         data = str(info.get("data_path") or (V3_DATA if version[:1] == "3" else V2_DATA))
@@ -293,10 +295,11 @@ class LeRobotReader(Reader):
     def checks(
         self, rows: Mapping[EpisodeId, int], tasks: set[int]
     ) -> Mapping[str, Iterable[Finding]]:
-        from retime_nb.formats.lerobot_checks import Folder, folder_checks
+        from retime_nb.formats.lerobot_checks import folder_checks
+        from retime_nb.formats.lerobot_places import Folder
 
         videos = [self._camera(key) for key, f in self.features.items() if f.dtype == "video"]
-        folder = Folder(self.root, self.info, self.entries, [self._rows, *videos])
+        folder = Folder(self.root, self.info, self.entries, self._rows, videos)
         return folder_checks(folder, rows, tasks)
 
     def unread_files(self) -> Iterable[Path]:

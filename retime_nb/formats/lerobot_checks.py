@@ -5,67 +5,72 @@
 # %% ../../nbs/formats/lerobot_checks.ipynb #dbf922b5
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from ..data.columns import BOOKKEEPING
 from ..data.errors import DataError, listing
-from ..data.reader import EpisodeId, Finding
+from ..data.reader import Finding
 from ..data.video import open_video
-from .lerobot_files import RECORD_AGAIN, Entries, FileFamily
-from .lerobot_meta import as_count, parse_features, read_tasks
+from .lerobot_claims import check_features, check_header, check_modality
+from .lerobot_files import RECORD_AGAIN
+from retime_nb.formats.lerobot_meta import (
+    as_count,
+    episode_table_files,
+    is_unfinished,
+    parse_features,
+    read_tasks,
+    table_file,
+    task_rows,
+)
+from retime_nb.formats.lerobot_places import (
+    Folder,
+    Lengths,
+    check_file_numbers,
+    check_offsets,
+    check_spans,
+    check_table,
+    check_unlisted_rows,
+)
 from .parquet import open_rows
 
 # %% auto #0
-__all__ = ['Folder', 'check_totals', 'check_offsets', 'check_tasks', 'check_stray_files', 'folder_checks']
-
-# %% ../../nbs/formats/lerobot_checks.ipynb #9a1678c7
-@dataclass(frozen=True)
-class Folder:
-    """A LeRobot dataset's `info.json`, its episode table and its families of files."""
-
-    root: Path
-    info: dict[str, Any]
-    entries: Entries
-    families: list[FileFamily]
-
-    def files(self) -> list[Path]:
-        """Every file of rows or video that fits a path template."""
-        return sorted({path for own in self.families for _, path in own.template.find(own.camera)})
-
-    def used_files(self) -> set[Path | None]:
-        """The files that the episodes are said to be in."""
-        used = {
-            own.declared(id) if own.packed else own.own_file(id)
-            for own in self.families
-            for id in self.entries
-        }
-        return used | set(self.files()) if None in used else used  # with no table, any may be
-
-    def warning(self, kind: str, key: str, message: str, fix: str = "Correct it there.") -> Finding:
-        """A warning about a key of `info.json`."""
-        return Finding("warning", kind, str(self.root / "meta/info.json"), message, fix, key)
+__all__ = ['check_totals', 'check_tasks', 'check_listed_tasks', 'check_stray_files', 'check_stray_tables', 'folder_checks']
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #6077cbf7
-def check_totals(folder: Folder, rows: Mapping[EpisodeId, int]) -> Iterator[Finding]:
+def _check_splits(folder: Folder) -> Iterator[Finding]:
+    splits, last, ranges = folder.info.get("splits"), max(folder.entries), []
+    for name, text in splits.items() if isinstance(splits, dict) else ():
+        start, end = map(as_count, str(text).partition(":")[::2])
+        if start is None or end is None or not start <= end <= last + 1:
+            message = f"The split {name!r} is {text!r}, and the episodes end at {last}."
+            yield folder.warning("split", name, message)
+            return
+        ranges.append((start, end))
+    borders = [(0, 0), *sorted(ranges), (last + 1, last + 1)] if ranges else []
+    for (_, end), (start, _) in pairwise(borders):
+        if end != start:
+            message = f"The splits are {splits}, and episode {min(start, end)} is in "
+            yield folder.warning("split", "", message + ("two." if start < end else "none."))
+
+
+def check_totals(folder: Folder, rows: Lengths) -> Iterator[Finding]:
     info, ids, true = folder.info, list(folder.entries), {}
     if len(rows) == len(ids):
         true["total_frames"] = sum(rows.values())
     if "total_videos" in info:
         true["total_videos"] = sum(path.suffix != ".parquet" for path in folder.files())
+    if "total_chunks" in info:
+        true["total_chunks"] = len({path.parent for _, path in folder.rows.template.find()})
     for key, count in true.items():
         if key in info and as_count(info[key]) != count:
             yield folder.warning("count", key, f"{key} is {info[key]}, and there are {count}.")
-    splits = info["splits"] if isinstance(info.get("splits"), dict) else {}
-    for name, text in splits.items():
-        end = as_count(str(text).rpartition(":")[2])
-        if end is None or end > ids[-1] + 1 or (len(splits) == 1 and end <= ids[-1]):
-            message = f"The split {name!r} is {text!r}, and the episodes end at {ids[-1]}."
-            yield folder.warning("split", name, message)
+    yield from _check_splits(folder)
     if ids[-1] != len(ids) - 1:
         message = f"The {len(ids)} episodes are numbered up to {ids[-1]}; "
         message += "LeRobot finds them by position."
@@ -75,18 +80,29 @@ def check_totals(folder: Folder, rows: Mapping[EpisodeId, int]) -> Iterator[Find
         yield folder.warning("standard_column", key, message, "Add it. ReTime does without.")
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #1b238dfc
-def check_offsets(folder: Folder, rows: Mapping[EpisodeId, int]) -> Iterator[Finding]:
-    first, place, fix = 0, str(folder.root / "meta/episodes"), "Correct the episode table."
-    for id, entry in folder.entries.items():
-        if id not in rows or "dataset_from_index" not in entry:
-            return
-        given = [entry.get(f"dataset_{end}_index") for end in ("from", "to")]
-        if list(map(as_count, given)) != (true := [first, first + rows[id]]):
-            message = f"Episode {id} is put at the rows {given}, and lies at {true}."
-            yield Finding("error", "offsets", place, message, fix, "", (id,))
-        first += rows[id]
+def _check_task_table(path: Path) -> Iterator[Finding]:
+    place, seen, is_parquet = str(path), set(), path.suffix == ".parquet"
+    for position, (index, text) in enumerate(task_rows(path)):
+        if index in seen or (is_parquet and index != position):
+            message = (
+                f"Row {position} of the task table, {text!r:.60}, has the task_index {index}, "
+            )
+            message += "so LeRobot gives some frames the wrong instruction."
+            yield Finding("error", "task_order", place, message, "Number the tasks in their order.")
+        seen.add(index)
+    if not is_parquet:
+        return
+    schema = pq.read_schema(path)
+    if not any(isinstance(c, str) for c in (schema.pandas_metadata or {}).get("index_columns", ())):
+        message = "The task text is not the pandas index, so LeRobot gives a number as the task."
+        yield Finding("warning", "layout", place, message, "Save it with set_index('task').")
+    elif "task" not in schema.names:
+        message = "The task text is in the unnamed pandas index, __index_level_0__."
+        yield Finding(
+            "note", "task_column", place, message, "None is needed for ReTime or LeRobot."
+        )
 
-# %% ../../nbs/formats/lerobot_checks.ipynb #ff36dd32
+
 def check_tasks(folder: Folder, used: set[int]) -> Iterator[Finding]:
     """Is there a text for each of the task indices that the rows use?"""
     meta, tasks = folder.root / "meta", read_tasks(folder.root / "meta")
@@ -96,31 +112,66 @@ def check_tasks(folder: Folder, used: set[int]) -> Iterator[Finding]:
     elif as_count(claimed := folder.info.get("total_tasks", len(tasks))) != len(tasks):
         message = f"total_tasks is {claimed}, and there are {len(tasks)}."
         yield folder.warning("count", "total_tasks", message)
-    if (path := meta / "tasks.parquet").exists() and "task" not in pq.read_schema(path).names:
-        message = "The task text is in the unnamed pandas index, __index_level_0__."
-        remedy = "None is needed for ReTime or LeRobot."
-        yield Finding("note", "task_column", str(path), message, remedy)
+    if path := table_file(meta, "tasks"):
+        yield from _check_task_table(path)
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #cc615104
+def check_listed_tasks(folder: Folder, rows: Lengths) -> Iterator[Finding]:
+    texts: dict[int, str] = {}
+    with contextlib.suppress(DataError):  # the check of the tasks reports that
+        texts = read_tasks(folder.root / "meta")
+    for id in rows if texts else ():
+        (file, own), listed = folder.rows.locate(id), folder.entries[id].get("tasks")
+        if listed and "task_index" in file.plain_keys:
+            numbers = map(as_count, np.unique(file.column("task_index", own)).tolist())
+            listed = listed if isinstance(listed, list) else [listed]
+            if other := [texts[n] for n in numbers if n in texts and texts[n] not in listed]:
+                message = f"Episode {id} is listed with the tasks {listed!r:.200}, and its rows "
+                message += f"have {other[0]!r:.200}, which is what a policy is told."
+                yield folder.in_table("warning", "listed_tasks", "", message, id)
+
+# %% ../../nbs/formats/lerobot_checks.ipynb #3f3e3bb8
 def check_stray_files(folder: Folder) -> Iterator[Finding]:
-    used = folder.used_files()
-    for path in [path for path in folder.files() if path not in used]:
+    paths = {*folder.files(), *folder.root.glob("data/*/[!.]*.parquet")}
+    whole = []
+    for path in sorted(paths - folder.used_files()):
         try:
             (open_rows if path.suffix == ".parquet" else open_video)(path)
+            whole.append(path)
         except DataError as error:
             yield Finding("error", "unreadable", str(path), str(error), RECORD_AGAIN, str(path))
-        else:
-            message = "No episode in the episode table uses this file, so it is ignored."
-            remedy = "List its episodes, or delete it."
-            yield Finding("warning", "stray_file", str(path), message, remedy)
+    if whole:
+        message = f"No episode in the episode table uses {listing(whole, 5)}, so that is ignored."
+        remedy = "List its episodes, or move it out of the dataset."
+        yield Finding("warning", "stray_file", str(whole[0].parent), message, remedy)
+
+# %% ../../nbs/formats/lerobot_checks.ipynb #abeba23e
+def check_stray_tables(folder: Folder) -> Iterator[Finding]:
+    meta = folder.root / "meta"
+    names = (f"{kind}.{end}" for kind in ("episodes", "tasks") for end in ("jsonl", "parquet"))
+    tables = [*meta.glob("episodes/**/[!.]*.parquet"), *(meta / name for name in names)]
+    for path in sorted(set(tables) - {*episode_table_files(meta), table_file(meta, "tasks")}):
+        if path.exists() and not is_unfinished(path):
+            message = f"{path} is not read, neither by ReTime nor by LeRobot."
+            yield Finding("warning", "stray_table", str(path), message, "Delete it.", path.name)
+    if drafts := sorted(meta.rglob(".*.partial")):
+        message = f"A killed command has left {listing(drafts, 3)}."
+        yield Finding("note", "leftover", str(meta), message, "Delete that.")
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #8e55dab5
-def folder_checks(
-    folder: Folder, rows: Mapping[EpisodeId, int], tasks: set[int]
-) -> dict[str, Iterator[Finding]]:
+def folder_checks(folder: Folder, rows: Lengths, tasks: set[int]) -> dict[str, Iterator[Finding]]:
     return {
+        "header": check_header(folder),
+        "features": check_features(folder),
+        "modality": check_modality(folder),
         "totals": check_totals(folder, rows),
+        "table": check_table(folder),
+        "file numbers": check_file_numbers(folder, rows),
         "offsets": check_offsets(folder, rows),
+        "spans": check_spans(folder),
+        "unlisted rows": check_unlisted_rows(folder),
         "tasks": check_tasks(folder, tasks),
+        "listed tasks": check_listed_tasks(folder, rows),
         "files": check_stray_files(folder),
+        "tables": check_stray_tables(folder),
     }

@@ -13,6 +13,8 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +29,8 @@ from .lerobot_meta import as_count, as_number
 from .parquet import RowFile, open_rows
 
 # %% auto #0
-__all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'Entries', 'RECORD_AGAIN', 'PathTemplate', 'FileFamily', 'VideoFiles',
-           'RowFiles']
+__all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'Entries', 'LONGEST_VIDEO_S', 'RECORD_AGAIN', 'PathTemplate',
+           'FileFamily', 'VideoFiles', 'RowFiles']
 
 # %% ../../nbs/formats/lerobot_files.ipynb #e4243a5f
 V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
@@ -136,6 +138,22 @@ class FileFamily:
         return tuple(as_count(entry.get(self.prefix + k)) for k in ("chunk_index", "file_index"))
 
 # %% ../../nbs/formats/lerobot_files.ipynb #b8ef61f5
+LONGEST_VIDEO_S = 1e7  # 115 days
+_SLACK_S = 0.005  # for times that were rounded, and less than a frame
+_Claim = tuple[float, float, Any]  # a start, an end and the episode
+
+
+def _overlaps(claims: list[_Claim]) -> Iterator[tuple[Any, tuple[Any, bool]]]:
+    """Each episode that overlaps another in one file, that other, and whether only ends are off."""
+    in_order = all(a[0] + _SLACK_S < b[0] and a[2] < b[2] for a, b in pairwise(claims))
+    reach, owner = -math.inf, None
+    for start, end, id in claims:
+        if start < reach - _SLACK_S:
+            yield from ((id, (owner, in_order)), (owner, (id, in_order)))
+        if end > reach or in_order:
+            reach, owner = end, id
+
+
 class VideoFiles(FileFamily):
     def span(self, id: Any) -> VideoSpan:
         if not self.packed:
@@ -147,22 +165,36 @@ class VideoFiles(FileFamily):
                 f"the videos; expected {self.prefix}file_index and from_timestamp. Restore the "
                 "episode table, or work without this camera."
             )
-        starts = self._starts[self.numbers(id)]
-        following = bisect.bisect_right(starts, start)
-        end = self._seconds(id, "to") or math.inf
-        return VideoSpan(path, start, min([end, *starts[following : following + 1]]))
+        other, is_late_end = self.overlaps.get(id, (None, True))
+        if start > LONGEST_VIDEO_S or not is_late_end:
+            fault = f"where episode {other} lies too" if not is_late_end else "which no video has"
+            raise DataError(
+                f"{self.template.root / 'meta/episodes'} puts episode {id} at {start:g} s of "
+                f"{path}, {fault}. Correct {self.prefix}from_timestamp and file_index, or work "
+                "without this camera."
+            )
+        claims = self._claims.get(self.numbers(id), [])
+        following = claims[(at := bisect.bisect_right(claims, start, key=itemgetter(0))) : at + 1]
+        end = min([self._seconds(id, "to") or math.inf, *(claim[0] for claim in following)])
+        return VideoSpan(path, start, end if end <= LONGEST_VIDEO_S else math.inf)
 
     def _seconds(self, id: Any, end: str) -> float | None:
         return as_number(self.entries[id].get(f"{self.prefix}{end}_timestamp"))
 
     @cached_property
-    def _starts(self) -> dict[tuple[int | None, ...], list[float]]:
-        """When each episode of each file begins, in ascending order."""
-        starts: dict[tuple[int | None, ...], list[float]] = {}
+    def _claims(self) -> dict[tuple[int | None, ...], list[_Claim]]:
+        """The spans that are declared in each file and are not empty, in the order of time."""
+        claims: dict[tuple[int | None, ...], list[_Claim]] = {}
         for id in self.entries:
-            if (start := self._seconds(id, "from")) is not None:
-                bisect.insort(starts.setdefault(self.numbers(id), []), start)
-        return starts
+            start, end = self._seconds(id, "from"), self._seconds(id, "to")
+            if start is not None and start != end:
+                claim = start, max(end or 0, start + 2 * _SLACK_S), id
+                claims.setdefault(self.numbers(id), []).append(claim)
+        return {numbers: sorted(own) for numbers, own in claims.items()}
+
+    @cached_property
+    def overlaps(self) -> dict[Any, tuple[Any, bool]]:
+        return dict(pair for claims in self._claims.values() for pair in _overlaps(claims))
 
 # %% ../../nbs/formats/lerobot_files.ipynb #7681bcd9
 def _seams(file: RowFile, rows: NDArray[np.intp], key: str) -> set[int]:
@@ -190,7 +222,7 @@ def _require_one_take(
         )
 
 # %% ../../nbs/formats/lerobot_files.ipynb #99c5eaa2
-RECORD_AGAIN = "If a recording was interrupted, record those episodes again and delete the file."
+RECORD_AGAIN = "If a recording was interrupted, move this file away. The other episodes are whole."
 
 
 class RowFiles(FileFamily):

@@ -9,19 +9,20 @@ import bisect
 import contextlib
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from ..data.depth import Depth, Quantizer, unit_in
-from ..data.errors import DataError
+from ..data.errors import DataError, RetimeWarning, listing
 from ..data.files import read_json, read_json_lines
 from ..data.reader import Feature, Finding, Slice
 
 # %% auto #0
-__all__ = ['as_number', 'as_count', 'parse_features', 'read_tasks', 'read_modality', 'episode_table_files', 'EpisodeTable',
-           'read_extras']
+__all__ = ['as_number', 'as_count', 'parse_features', 'table_file', 'task_rows', 'read_tasks', 'read_modality', 'is_unfinished',
+           'episode_table_files', 'report_unfinished', 'EpisodeTable', 'read_extras']
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #2bcee9db
 def as_number(value: object) -> float | None:
@@ -98,22 +99,31 @@ def parse_features(info: dict[str, Any]) -> dict[str, Feature]:
     return features
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #9abeac81
-def read_tasks(meta: Path, kind: str = "task") -> dict[int, str]:
-    """The text of each `task` or `subtask` by its index; empty if there is no table of them."""
-    rows = []
-    if (path := meta / f"{kind}s.parquet").exists():
-        from retime_nb.formats.parquet import read_table  # other formats need no pyarrow
+def _is_v2(meta: Path) -> bool:
+    info = read_json(path) if (path := meta / "info.json").exists() else {}
+    return str(info.get("codebase_version")).strip().lower().removeprefix("v").startswith("2")
 
-        rows = read_table(path).to_pylist()
-    elif (path := meta / f"{kind}s.jsonl").exists():
-        rows = list(read_json_lines(path))
-    tasks = {}
+
+def table_file(meta: Path, name: str) -> Path | None:
+    """The table of this name in one file, as parquet or as JSON lines."""
+    found = [path for end in ("parquet", "jsonl") if (path := meta / f"{name}.{end}").exists()]
+    return found[len(found) > 1 and _is_v2(meta)] if found else None
+
+
+def task_rows(path: Path, kind: str = "task") -> Iterator[tuple[int | None, Any]]:
+    """The index and the text in each row of a table of tasks or subtasks."""
+    from retime_nb.formats.parquet import read_table  # other formats need no pyarrow
+
+    rows = read_table(path).to_pylist() if path.suffix == ".parquet" else read_json_lines(path)
     for position, row in enumerate(rows):
         index = as_count(row.get(f"{kind}_index", position))
-        text = row.get(kind, row.get("__index_level_0__"))
-        if index is not None and isinstance(text, str):
-            tasks[index] = text
-    return tasks
+        yield index, row.get(kind, row.get("__index_level_0__"))
+
+
+def read_tasks(meta: Path, kind: str = "task") -> dict[int, str]:
+    """The text of each `task` or `subtask` by its index; empty if there is no table of them."""
+    rows = task_rows(path, kind) if (path := table_file(meta, f"{kind}s")) else ()
+    return {index: text for index, text in rows if index is not None and isinstance(text, str)}
 
 # %% ../../nbs/formats/lerobot_meta.ipynb #0dd42b64
 def read_modality(meta: Path, findings: list[Finding]) -> tuple[dict[str, Slice], dict[str, str]]:
@@ -141,17 +151,50 @@ def read_modality(meta: Path, findings: list[Finding]) -> tuple[dict[str, Slice]
         return {}, {}
     return slices, aliases
 
+# %% ../../nbs/formats/lerobot_meta.ipynb #9ba16e39
+def is_unfinished(path: Path) -> bool:
+    """Whether a parquet file was begun, and never got its footer."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        begun, size = file.read(4) in (b"PAR1", b""), file.seek(0, 2)
+        file.seek(max(size - 4, 0))
+        return path.suffix == ".parquet" and begun and (size < 12 or file.read() != b"PAR1")
+    return False
+
+
+def _table_files(meta: Path) -> tuple[list[Path], list[Path]]:
+    """The files that are read, and the unfinished ones that are passed over."""
+    folder, single = meta / "episodes", table_file(meta, "episodes")
+    parts = sorted(folder.glob("[!.]*/[!.]*.parquet")) or sorted(folder.rglob("[!.]*.parquet"))
+    if single and (not parts or (single.suffix == ".jsonl" and _is_v2(meta))):
+        return [single], []
+    whole = [path for path in parts if not is_unfinished(path)] or parts
+    return whole, sorted(set(parts) - set(whole))
+
+
+def episode_table_files(meta: Path) -> list[Path]:
+    return _table_files(meta)[0]
+
+# %% ../../nbs/formats/lerobot_meta.ipynb #e21d46de
+def report_unfinished(meta: Path, findings: list[Finding]) -> None:
+    whole, unfinished = _table_files(meta)
+    if len(whole) and is_unfinished(whole[0]):
+        raise DataError(
+            f"{whole[0]} cannot be read as a parquet file: it has no footer. Restore it. If a "
+            "recording was interrupted, move it away: the rows in whole data files are then found "
+            "without it, but not their frames in the videos."
+        )
+    if unfinished:
+        message = f"The episode table's {listing(unfinished, 3)} has no footer, as after an "
+        message += "interrupted recording or download. The episodes in it are left out."
+        remedy = "Restore the file, or move it away. The other episodes are whole."
+        findings.append(Finding("error", "unfinished", str(unfinished[0]), message, remedy))
+        warnings.warn(message, RetimeWarning, stacklevel=2)
+
 # %% ../../nbs/formats/lerobot_meta.ipynb #040fbbcb
 _WANTED = re.compile(
     r"episode_index|length|tasks|dataset_(from|to)_index|data/(chunk|file)_index"
     r"|videos/.+/(chunk_index|file_index|from_timestamp|to_timestamp)"
 )
-
-
-def episode_table_files(meta: Path) -> list[Path]:
-    parts = sorted((meta / "episodes").rglob("[!.]*.parquet"))
-    single = [meta / "episodes.parquet", meta / "episodes.jsonl"]
-    return parts or [path for path in single if path.exists()][:1]
 
 
 def _columns(path: Path, wanted: re.Pattern[str]) -> dict[str, Any]:
@@ -192,17 +235,16 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
                         f"{paths[file]}, entry {place - self._starts[file] + 1}: episode_index is "
                         f"{given[place]!r}; expected a whole number. Correct or remove the entry."
                     )
-                findings.append(self._twice(id, self._row(place), paths[file]))
+                first = paths[bisect.bisect_right(self._starts, self._places[id]) - 1]
+                findings.append(self._twice(id, self._row(place), first, paths[file]))
             self._places[id] = place
         self._ids = sorted(self._places)
 
-    def _twice(self, id: int, row: dict[str, Any], path: Path) -> Finding:
+    def _twice(self, id: int, row: dict[str, Any], first: Path, path: Path) -> Finding:
+        message = f"{path} lists episode {id} " + ("twice" if first == path else f"as {first} does")
         if any(self[id].get(key) != row[key] for key in row if "/" in key):
-            raise DataError(
-                f"{path} lists episode {id} twice, in different places. Remove one entry."
-            )
-        message = f"The episode table lists episode {id} twice."
-        return Finding("warning", "duplicate", str(path), message, "Remove one entry.")
+            raise DataError(f"{message}, but in another place. Remove one entry.")
+        return Finding("warning", "duplicate", str(path), f"{message}.", "Remove one entry.")
 
     def _whole(self, key: str) -> list[Any]:
         values: list[Any] = []
