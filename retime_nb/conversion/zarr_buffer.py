@@ -9,7 +9,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +131,10 @@ class ZarrWriter(Writer):
         _write_groups(root, folders)
         _write_attributes(root / "data", Part(folders[0]), kept_info([self.mapper, *self.others]))
         return ZGROUP
+
+    def notices(self, forms: Mapping[str, int]) -> Iterator[str]:
+        if any(own.dataset.reader.slices for own in (self.mapper, *self.others)):
+            yield "Not converted: meta/modality.json, for which a replay buffer has no place."
 
     def store_record(self, root: Path, record: Mapping[str, Any]) -> None:
         splits = {"splits": self.splits} if self.splits else {}

@@ -19,7 +19,7 @@ from .reader import EpisodeId, Finding, Reader
 from .tables import Table, Tabular
 
 # %% auto #0
-__all__ = ['Dataset', 'no_action', 'facts', 'overview', 'by_name']
+__all__ = ['Dataset', 'no_action', 'depth_units', 'facts', 'overview', 'by_name', 'require_one_depth_unit']
 
 # %% ../../nbs/data/dataset.ipynb #17348821
 class Dataset(DatasetInfo, Tabular):
@@ -55,6 +55,11 @@ def no_action(dataset: Dataset, error: UsageError) -> Finding:
     return Finding("warning", "no_action", str(dataset.path), str(error), remedy)
 
 
+def depth_units(dataset: Dataset) -> dict[str, str]:
+    """The unit of each chosen depth camera; empty where the source states none."""
+    return {k: depth.unit for k in dataset.cameras if (depth := dataset.features[k].depth)}
+
+
 def facts(dataset: Dataset) -> dict[str, Any]:
     """The dataset's metadata as plain values. `frames` is None if lengths are not declared."""
     lengths = [dataset.reader.declared_lengths[id] for id in dataset.episode_ids]
@@ -73,6 +78,7 @@ def facts(dataset: Dataset) -> dict[str, Any]:
         "episodes": len(dataset),
         "frames": None if None in lengths else sum(filter(None, lengths)),
         "cameras": dataset.cameras,
+        "depth_units": depth_units(dataset),
         "action_keys": action_keys,
         "features": {k: {"dtype": f.dtype, "shape": f.shape} for k, f in dataset.features.items()},
         "slices": {name: vars(part) for name, part in dataset.reader.slices.items()},
@@ -82,12 +88,14 @@ def facts(dataset: Dataset) -> dict[str, Any]:
 # %% ../../nbs/data/dataset.ipynb #febe4d44
 def overview(dataset: Dataset) -> Table:
     known = facts(dataset)
+    depth = [f"{key} ({unit or 'no stated unit'})" for key, unit in known["depth_units"].items()]
     rows = [
         ["format", known["format"]],
         ["episodes", f"{known['episodes']:,}"],
         ["frames", "not declared" if known["frames"] is None else f"{known['frames']:,}"],
         ["fps", "not declared" if dataset.fps is None else f"{dataset.fps:g}"],
         ["cameras", listing(known["cameras"])],
+        *([["depth", listing(depth)]] if depth else []),
         ["actions", listing(known["action_keys"])],
         *([["edits", Path(edits).name]] if (edits := dataset.options.edits) else []),
     ]
@@ -106,3 +114,16 @@ def by_name(datasets: Sequence[Dataset]) -> dict[str, Dataset]:
             )
         named[dataset.name] = dataset
     return named
+
+# %% ../../nbs/data/dataset.ipynb #074e78e8
+def require_one_depth_unit(datasets: Sequence[Dataset]) -> None:
+    """Refuse datasets whose depth is to be mixed, if they state different units for a camera."""
+    units = {dataset.name: depth_units(dataset) for dataset in datasets}
+    for key in dict.fromkeys(key for own in units.values() for key in own):
+        stated = {name: own[key] for name, own in units.items() if own.get(key)}
+        if len(set(stated.values())) > 1:
+            found = listing(f"{unit} in {name}" for name, unit in stated.items())
+            raise UsageError(
+                f"The depth of {key!r} is in {found}, and units are not converted. Leave the "
+                "camera out with --cameras (in a config, cameras)."
+            )

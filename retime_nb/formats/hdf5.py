@@ -103,6 +103,9 @@ def _all_listed(root: Path, findings: list[Finding]) -> list[_Place]:
             errors.append(error)
     if errors and (len(errors) == len(places) or any(own.group != WHOLE for own in places)):
         raise errors[0]
+    if below := sorted({path.parent.name for path in root.glob("[!.]*/[!.]*") if _is_hdf5(path)}):
+        message = f"The HDF5 files in the subfolders {listing(below)} are not read."
+        findings.append(Finding("warning", "unread", str(root), message, "Give each as a dataset."))
     if not places:
         raise DataError(
             f"{root} must have groups data/demo_<n> or traj_<n>, or else be one episode with an "
@@ -188,16 +191,24 @@ def _beside(place: _Place) -> Path | None:
     return path if place.group.startswith("traj_") and path.is_file() else None
 
 # %% ../../nbs/formats/hdf5.ipynb #90c649f5
+def _masks(places: Iterable[_Place]) -> Iterator[tuple[Path, str, Any]]:
+    from retime_nb.formats.hdf5_groups import arrays_in, members
+
+    for path in dict.fromkeys(own.path for own in places if own.group != "/"):
+        with _reading(path) as file:
+            masks = arrays_in(members(file.root).get("mask") or {})
+            yield from ((path, key, mask) for key, mask in masks)
+
+
 def _split(root: Path, places: dict[EpisodeId, _Place], name: str) -> list[EpisodeId]:
-    from retime_nb.formats.hdf5_groups import arrays_in, members, read
+    from retime_nb.formats.hdf5_groups import read
 
     listed, known = {}, ["train", "all"]
-    for path in dict.fromkeys(own.path for own in places.values() if own.group != "/"):
-        with _reading(path) as file:
-            masks = dict(arrays_in(members(file.root).get("mask") or {}))
-            known += masks
-            if name in masks:
-                listed[path] = {f"data/{own}" for own in read(masks[name], ()).tolist()}
+    for path, key, mask in _masks(places.values()):
+        known.append(key)
+        if key == name:
+            with _reading(path):
+                listed[path] = {f"data/{own}" for own in read(mask, ()).tolist()}
     if name not in known:
         raise UsageError(f"{root}: {unknown('split', name, dict.fromkeys(known))}")
     return [
@@ -216,6 +227,7 @@ def _left_out(reader: Hdf5Reader) -> Iterator[str]:
             for key in [key for key, _ in passed_over(demo) if key not in named]:
                 named.add(key)
                 yield f"{key} of episode {id}"
+    yield from dict.fromkeys(f"mask/{key}" for _, key, _ in _masks(places.values()))
     used = {path for own in places.values() for path in (own.path, _beside(own))}
     used |= {Path(finding.place) for finding in reader.findings}
     others = [path for path in visible_files(reader.root) if path not in used]

@@ -94,17 +94,20 @@ def image_files(array: Any, rows: Any) -> list[bytes]:
     return [bytes(row).rstrip(b"\0") for row in array[rows]]
 
 
-def _first_image(array: Any) -> bytes | None:
-    """The first row, if that is an image file."""
+def _an_image(array: Any) -> bytes | None:
+    """One of the rows, if they are image files."""
     is_padded = array.dtype == np.uint8 and array.ndim == 2
     is_ragged = array.dtype.kind == "S" or h5py.check_vlen_dtype(array.dtype) in (np.uint8, bytes)
     if not (is_padded or (is_ragged and array.ndim == 1)) or not 0 < array.size <= 2**26 * len(
         array
     ):
         return None
-    (first,) = image_files(array, slice(1))
-    is_jpeg = first.startswith(b"\xff\xd8\xff") and b"\xff\xda" in first
-    return first if is_jpeg or first.startswith(b"\x89PNG\r\n\x1a\n") else None
+    for row in (0, len(array) // 2):  # a camera may not have begun at the first row
+        (content,) = image_files(array, slice(row, row + 1))
+        is_jpeg = content.startswith(b"\xff\xd8\xff") and b"\xff\xda" in content
+        if is_jpeg or content.startswith(b"\x89PNG\r\n\x1a\n"):
+            return content
+    return None
 
 
 def _feature(key: str, array: Any, image: bytes | None, unit: str) -> Feature:
@@ -165,7 +168,7 @@ class Demo:
         def unit(array: Any) -> str:
             return "mm" if self.is_maniskill and array.dtype.kind in "iu" else ""
 
-        return {k: _feature(k, a, _first_image(a), unit(a)) for k, a in self.columns.items()}
+        return {k: _feature(k, a, _an_image(a), unit(a)) for k, a in self.columns.items()}
 
     def array(self, key: str) -> Any:
         if key not in self.columns:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import re
 import zipfile
 import zlib
@@ -208,6 +209,11 @@ def _chunking(header: Mapping[str, Any]) -> tuple[list[int], str, str]:
         start = "" if is_old else f"c{between}"
     if len(shape) != len(header["shape"]) or min(shape) < 1 or between not in (".", "/"):
         raise ValueError("its chunks do not fit its shape")
+    if (
+        math.prod(-(-n // own) for n, own in zip(header["shape"][1:], shape[1:], strict=True))
+        > 10**6
+    ):
+        raise ValueError("a row lies in over a million chunks")
     return list(map(int, shape)), start, between
 
 # %% ../../nbs/formats/zarr_stores.ipynb #056a2d31
@@ -233,7 +239,6 @@ class Array:
         else:
             firsts = np.unique(rows // size).tolist()
         grid = [range(-(-n // own)) for n, own in zip(self._shape, self._chunk[1:], strict=True)]
-        require_size(self.path, slice(0, 1), self._shape, self._dtype)
         for first in firsts:
             for others in itertools.product(*grid):
                 chunk = self._start + self._between.join(map(str, (first, *others)))
@@ -250,12 +255,9 @@ class Array:
             may_be_empty=self._header["zarr_format"] == 3 or "dimension_separator" in self._header,
         )
 
-    @property
-    def _dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.feature.dtype if self.feature.dtype in np.sctypeDict else np.uint8)
-
     def __getitem__(self, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
-        require_size(self.path, rows, self._shape, self._dtype)
+        dtype = np.dtype(self.feature.dtype if self.feature.dtype in np.sctypeDict else np.uint8)
+        require_size(self.path, rows, self._shape, dtype)
         _require_codecs(self.path, self._header)
         try:
             return self._store.read(self._name, rows)
