@@ -51,7 +51,8 @@ def is_red_on_top(frame):
 def converted(source, target, to="zarr", **options):
     """The copy, and all that the conversion warned of."""
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", rt.RetimeWarning)
         done = rt.convert(source, target, to, **options)
     return rt.open_dataset(done.path), "\n".join(str(w.message) for w in caught)
 

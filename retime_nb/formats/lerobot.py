@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..data.errors import DataError, UsageError, unknown
 from ..data.files import inside, read_json, unreadable
 from ..data.fingerprints import file_stamp, hash_of
-from ..data.reader import EpisodeId, Feature, Finding, Reader, visible_files
+from ..data.reader import EpisodeId, Finding, Reader, visible_files
 from retime_nb.formats.lerobot_meta import (
     as_count,
     as_number,
@@ -32,7 +32,6 @@ if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
     from retime_nb.data.images import StoredImage
     from retime_nb.data.video import VideoSpan
     from retime_nb.formats.lerobot_files import Entries, RowFiles, VideoFiles
-    from retime_nb.formats.parquet import RowFile
 
 # %% auto #0
 __all__ = ['split_in', 'LeRobotReader']
@@ -110,77 +109,16 @@ def _check_count(root: Path, info: dict[str, Any], count: int, findings: list[Fi
         findings.append(Finding("warning", "count", place, message, remedy, "total_episodes"))
 
 # %% ../../nbs/formats/lerobot.ipynb #918c606a
-class _Tasks:
-    """The instruction at each row of an episode."""
-
-    def __init__(self, rows: RowFiles) -> None:
-        self._rows = rows
-
-    @cached_property
-    def texts(self) -> dict[int, str]:
-        return read_tasks(self._rows.template.root / "meta")
-
-    def at(self, episode: EpisodeId, row: int = 0) -> str:
-        file, rows = self._rows.locate(episode)
-        if "task_index" in file.keys and row < len(rows):
-            index = as_count(file.column("task_index", rows[row : row + 1]).tolist()[0])
-            if index in self.texts:
-                return self.texts[index]
-        listed = self._rows.entries[episode].get("tasks") or [""]
-        return str(listed[0] if isinstance(listed, list) else listed)
-
-    def per_row(self, episode: EpisodeId) -> list[str]:
-        file, rows = self._rows.locate(episode)
-        if "task_index" not in file.keys:
-            return [self.at(episode)] * len(rows)
-        column = file.column("task_index", rows)
-        if len(rows) and (column == column[0]).all():
-            return [self.at(episode)] * len(rows)
-        indices = [repr(index) for index in column.tolist()]
-        row_of = {index: row for row, index in enumerate(indices)}
-        texts = {index: self.at(episode, row) for index, row in row_of.items()}
-        return [texts[index] for index in indices]
-
-# %% ../../nbs/formats/lerobot.ipynb #7bc26daf
-class _Columns:
-    """An episode's columns. Making this adds `subtask` to the `features`, if it is offered."""
-
-    def __init__(self, rows: RowFiles, features: dict[str, Feature]) -> None:
-        self._rows = rows
-        self._language = [key for key, own in features.items() if own.dtype == "language"]
-        is_offered = "subtask_index" in features and "subtask" not in features
-        self.subtasks = read_tasks(rows.template.root / "meta", "subtask") if is_offered else {}
-        features |= {"subtask": Feature("string", (1,))} if self.subtasks else {}
-
-    def _added(self, file: RowFile) -> list[str]:
-        has_numbers = "subtask_index" in file.keys and "subtask" not in file.keys
-        return ["subtask"] if self.subtasks and has_numbers else []
-
-    def keys(self, episode: EpisodeId) -> list[str]:
-        file, _ = self._rows.locate(episode)
-        return file.keys + self._added(file)
-
-    def plain_keys(self, episode: EpisodeId) -> list[str]:
-        file, _ = self._rows.locate(episode)
-        return [*file.plain_keys, *filter(file.holds_language, self._language), *self._added(file)]
-
-    def read(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        file, rows = self._rows.locate(episode)
-        if key in self._language and file.holds_language(key):
-            return file.messages(key, rows)
-        if key not in self._added(file):
-            return file.column(key, rows)
-        numbers = map(as_count, file.column("subtask_index", rows).tolist())
-        return np.array(["" if n is None else self.subtasks.get(n, "") for n in numbers], object)
-
-# %% ../../nbs/formats/lerobot.ipynb #97d943ff
 _READ = re.compile(
     r"meta/((info|stats|modality|retime_conversion)\.json|episodes/chunk-\d+/[^/]+\.parquet"
     r"|(tasks|episodes|episodes_stats)\.(jsonl|parquet))(\.bak\d*)?"
 )
+_KNOWN_KEYS = re.compile(
+    r"codebase_version|robot_type|fps|splits|features|tools|total_\w+|\w+_(path|size|size_in_mb)"
+)
 
 
-def _unread_files(reader: LeRobotReader) -> Iterator[Path]:
+def _other_files(reader: LeRobotReader) -> Iterator[str]:
     used: set[Path] = set()
     for id in reader.entries:
         with contextlib.suppress(DataError):
@@ -193,9 +131,12 @@ def _unread_files(reader: LeRobotReader) -> Iterator[Path]:
     for path in visible_files(reader.root):
         name = path.relative_to(reader.root).as_posix()
         if path not in used and not _READ.fullmatch(name) and not name.startswith(beside):
-            yield path
+            yield name
+    yield from (
+        f"{key!r} in meta/info.json" for key in reader.info if not _KNOWN_KEYS.fullmatch(key)
+    )
 
-# %% ../../nbs/formats/lerobot.ipynb #13c55eb3
+# %% ../../nbs/formats/lerobot.ipynb #7bc26daf
 class LeRobotReader(Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
@@ -226,7 +167,7 @@ class LeRobotReader(Reader):
         self._videos: dict[str, VideoFiles] = {}
         self.entries: Entries = table or _discover_episodes(self._rows, self.findings)
         self._rows.entries = self.entries
-        self._tasks, self._columns = _Tasks(self._rows), _Columns(self._rows, features)
+        self._tasks, self._columns = RowTasks(self._rows), RowColumns(self._rows, features)
         self.subtasks = self._columns.subtasks
         lengths = table.column("length") or [entry.get("length") for entry in self.entries.values()]
         self.declared_lengths = dict(zip(self.entries, map(as_count, lengths), strict=True))
@@ -302,8 +243,8 @@ class LeRobotReader(Reader):
         folder = Folder(self.root, self.info, self.entries, self._rows, videos)
         return folder_checks(folder, rows, tasks)
 
-    def unread_files(self) -> Iterable[Path]:
-        return _unread_files(self)
+    def left_out(self) -> Iterable[str]:
+        return _other_files(self)
 
     def has_files(self, camera: str) -> bool:
         if self._camera(camera).exist:

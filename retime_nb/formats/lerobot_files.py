@@ -214,10 +214,14 @@ def _require_one_take(
     if len(rows) < 3 or len(keys) < (2 if is_as_declared else 1):
         return
     seams = _seams(file, rows, keys[0])
-    if seams and (seams := seams & _seams(file, rows, keys[-1])):
+    if not is_as_declared:
+        seams = seams or _seams(file, rows, keys[-1])
+    elif seams:
+        seams &= _seams(file, rows, keys[-1])
+    if seams:
         raise DataError(
             f"{file.path} has {len(seams) + 1} takes under the duplicate episode_index {id}: "
-            f"{keys[0]} begins again at row {min(seams)} of {len(rows)}. Give each take an index "
+            f"the second begins at row {min(seams)} of {len(rows)}. Give each take an index "
             f"of its own, or leave them out with --exclude-episodes {id}."
         )
 
