@@ -11,12 +11,10 @@ import zipfile
 from urllib.parse import unquote
 
 import pytest
-from builders import snapshot
+from builders import make_dataset, snapshot
 
 import retime_nb as rt
 from retime_nb.formats import fetching
-
-COMMIT = "c" * 40
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -26,7 +24,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(404 if body is None else 200)
         self.send_header("Content-Length", len(body or b"") + self.server.lost_bytes)
         self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", path.partition("/resolve/")[2][:40])
         self.end_headers()
         return body or b""
 
@@ -109,27 +107,51 @@ def test_a_broken_download_is_not_cached(server, demo):
     assert len(rt.open_dataset(f"{server.url}/d.zip")) == 6
 
 
-def test_the_hub(server, retime_command, demo, tmp_path):
-    files = {str(path): content for path, content in snapshot(demo).items()}
-    info = {"id": "lab/cubes", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+def serve_revision(server, revision, commit, root):
+    files = {str(path): content for path, content in snapshot(root).items()}
+    info = {"id": "lab/cubes", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
     info |= dict.fromkeys(["private", "downloads", "likes"], 0) | {"tags": []}
     tree = [
         {"type": "file", "path": name, "size": len(own), "oid": hashlib.sha1(own).hexdigest()}
         for name, own in files.items()
     ]
-    for path, answer in {"": info, "/revision/main": info, f"/tree/{COMMIT}": tree}.items():
+    for path, answer in {f"/revision/{revision}": info, f"/tree/{commit}": tree}.items():
         server.files[f"/api/datasets/lab/cubes{path}"] = json.dumps(answer).encode()
-    server.files |= {f"/datasets/lab/cubes/resolve/{COMMIT}/{k}": v for k, v in files.items()}
+    server.files |= {f"/datasets/lab/cubes/resolve/{commit}/{k}": v for k, v in files.items()}
+
+
+def test_the_hub(server, retime_command, tmp_path):
+    for count, revision in enumerate(["main", "v3.0", "refs/pr/1"], 1):
+        root = make_dataset(tmp_path / str(count), [4] * count, camera=None)
+        serve_revision(server, revision, str(count) * 40, root)
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-    def info_of(address):
-        command = [*retime_command, "info", address, "--json"]
-        return subprocess.run(command, env=env, capture_output=True, text=True)
+    def retime(*arguments, **more):
+        return subprocess.run(
+            [*retime_command, *arguments], env=env | more, capture_output=True, text=True
+        )
 
-    found = info_of("hf://lab/cubes")
-    assert found.returncode == 0, found.stderr
-    assert [json.loads(found.stdout)[key] for key in ("name", "episodes")] == ["cubes", 6]
-    absent = info_of("hf://lab/spheres")
+    def episodes(address, **more):
+        found = retime("info", address, "--json", **more)
+        assert found.returncode == 0 and json.loads(found.stdout)["name"] == "cubes", found.stderr
+        return json.loads(found.stdout)["episodes"]
+
+    assert episodes("hf://lab/cubes") == 1  # there is no tag yet
+    tags = [
+        {"name": v, "ref": f"refs/tags/{v}", "targetCommit": "2" * 40} for v in ("v2.1", "v3.0")
+    ]
+    refs = {"branches": [], "converts": [], "tags": tags}
+    server.files["/api/datasets/lab/cubes/refs"] = json.dumps(refs).encode()
+    assert episodes("hf://lab/cubes") == episodes("hf://lab/cubes", HF_HUB_OFFLINE="1") == 2
+    assert episodes("hf://lab/cubes@refs/pr/1") == 3
+
+    before = snapshot(cache := tmp_path / "lerobot/hub/datasets--lab--cubes/snapshots")
+    assert "Hub's snapshot" in retime("stats", "hf://lab/cubes", "--write").stderr
+    assert before and snapshot(cache) == before
+    make_dataset(tmp_path / "lerobot/lab/cubes", [4] * 5, camera=None)  # recorded on this machine
+    assert episodes("hf://lab/cubes") == 5
+    absent = retime("info", "hf://lab/spheres")
     assert absent.returncode == 1 and "Cannot fetch hf://lab/spheres" in absent.stderr
-    assert info_of("hf://cubes").returncode == 2
+    with pytest.raises(rt.UsageError, match="expected hf://org/name"):
+        rt.open_dataset("hf://cubes")

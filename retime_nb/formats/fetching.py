@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import http.client
+import os
 import re
 import shutil
 import stat
@@ -23,27 +24,57 @@ from ..data.fingerprints import hash_of
 from ..shards.progress import progress_bar
 
 # %% auto #0
-__all__ = ['MAX_BYTES', 'MAX_ENTRIES', 'fetch']
+__all__ = ['VERSION_TAGS', 'MAX_BYTES', 'MAX_ENTRIES', 'fetch']
 
 # %% ../../nbs/formats/fetching.ipynb #5e4d68c2
-def _from_hub(address: str) -> tuple[Path, str]:
-    from huggingface_hub import snapshot_download
+VERSION_TAGS = ("v3.0", "v2.1", "v2.0")
 
-    parts = re.fullmatch(
-        r"hf://(?:datasets/)?([^/@]+/([^/@]+))(?:@([^/]+))?/?(.*?)/?", address, re.I
-    )
-    if not parts:
+
+def _revision(repository: str, cache: Path) -> tuple[str | None, bool]:
+    """The revision to take if none is named, and whether the Hub has answered."""
+    from huggingface_hub import list_repo_refs
+
+    try:
+        refs = list_repo_refs(repository, repo_type="dataset")
+        names, is_online = {ref.name for ref in (*refs.branches, *refs.tags)}, True
+    except Exception as error:  # they differ with the library's version and its HTTP client
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        fetched = cache / f"datasets--{repository.replace('/', '--')}" / "refs"
+        names, is_online = {path.name for path in fetched.glob("*")}, status in (401, 403, 404)
+    return next((tag for tag in VERSION_TAGS if tag in names), None), is_online
+
+# %% ../../nbs/formats/fetching.ipynb #3d1bd467
+_ADDRESS = re.compile(
+    r"hf://(?:datasets/)?([^/@]+/([^/@]+))(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*?)/?", re.I
+)
+
+
+def _from_hub(address: str) -> tuple[Path, str]:
+    from huggingface_hub import constants, snapshot_download
+
+    if not (parts := _ADDRESS.fullmatch(address)):
         raise UsageError(f"{address} is no address on the Hub; expected hf://org/name.")
     repository, name, revision, folder = parts.groups()
+    home = Path(os.environ.get("HF_LEROBOT_HOME") or f"{constants.HF_HOME}/lerobot").expanduser()
+    own, is_online = inside(home, repository), True
+    is_recorded = (own / "meta/info.json").exists() and not (
+        own / ".cache/huggingface/download"
+    ).exists()
+    if is_recorded and not (revision or folder):
+        return own, name
+    if not revision:
+        revision, is_online = _revision(repository, home / "hub")
     try:
         root = snapshot_download(
             repository,
             repo_type="dataset",
             revision=revision and unquote(revision),
+            cache_dir=home / "hub",
+            local_files_only=not is_online,
             allow_patterns=[folder, f"{folder}/*"] if folder else None,
         )
-    except Exception as error:  # they differ with the library's version and its HTTP client
-        cause = " ".join(str(error).split())
+    except Exception as error:
+        cause = " ".join(str(error).split()) if is_online else "the Hub does not answer."
         raise DataError(f"Cannot fetch {address}: {cause}") from error
     return (inside(Path(root), folder), Path(folder).name) if folder else (Path(root), name)
 
