@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from retime_nb.review.plots import plot_scores as plot_scores
     from retime_nb.review.report import write_report as write_report
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
+    from retime_nb.sampling.transforms import Transform as Transform
+    from retime_nb.sampling.transforms import open_transform as open_transform
     from retime_nb.scoring.cache import ScoreCache as ScoreCache
     from retime_nb.scoring.cache import open_cache as open_cache
     from retime_nb.scoring.job import score as score
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from retime_nb.stats.computing import mixture_stats as mixture_stats
     from retime_nb.stats.normalizers import Normalizer as Normalizer
     from retime_nb.stats.stored import write_stats as write_stats
+    from retime_nb.trainers.openpi import OpenPiSampler as OpenPiSampler
 
 _MODULES = {
     "DataError": "data.errors",
@@ -57,12 +60,14 @@ _MODULES = {
     "Feature": "data.reader",
     "Method": "methods.method",
     "Normalizer": "stats.normalizers",
+    "OpenPiSampler": "trainers.openpi",
     "Reader": "data.reader",
     "RetimeError": "data.errors",
     "RetimeWarning": "data.errors",
     "ScoreCache": "scoring.cache",
     "Scores": "methods.records",
     "SynchronizationError": "data.windows",
+    "Transform": "sampling.transforms",
     "UsageError": "data.errors",
     "build_dataloader": "loading.loader",
     "check": "checks.checking",
@@ -76,6 +81,7 @@ _MODULES = {
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",
     "open_edits": "formats.opening",
+    "open_transform": "sampling.transforms",
     "pack": "loading.packing",
     "plot_actions": "review.plots",
     "plot_draws": "review.plots",

@@ -120,7 +120,9 @@ def stored_as(way, folder):
         return in_hdf5(folder.with_suffix(".h5"), lambda id: metres(id)[..., 0]), metres, "m"
     if way == "zarr":
         return buffer(folder, **{f"data/{DEPTH}": np.vstack([numbers(0), numbers(1)])}), numbers, ""
-    episodes = [{"steps/action": actions_of(id, 6), f"steps/{DEPTH}": metres(id)[..., 0]} for id in (0, 1)]
+    episodes = [
+        {"steps/action": actions_of(id, 6), f"steps/{DEPTH}": metres(id)[..., 0]} for id in (0, 1)
+    ]
     return write_rlds(folder, "rlds", [episodes]), metres, ""
 
 

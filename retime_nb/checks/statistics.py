@@ -14,6 +14,7 @@ from ..data.columns import BOOKKEEPING
 from ..data.dataset import Dataset
 from ..data.errors import listing
 from ..data.reader import Finding
+from ..stats.relative import is_relative
 from ..stats.results import Stats
 from ..stats.stored import mismatches, stored_episode_stats, stored_stats
 from ..stats.summaries import QUANTILES, Floats, Summary
@@ -71,6 +72,11 @@ def check_stored(
         message = f"There are no statistics of {listing(lacking)}."
         yield Finding("warning", "no_statistics", place, message, _RECOMPUTE)
     if stats.episode_count == len(dataset.reader.declared_lengths):
+        if is_relative(stored, stats):
+            message = "The stored statistics of 'action' are those of chunks relative to the state."
+            remedy = "They suit only a policy on relative actions. `stats --relative` renews them."
+            yield Finding("note", "relative_statistics", place, message, remedy, "action")
+            del stored["action"]
         yield from _stale(stored, {**stats, **cameras}, place)
 
 # %% ../../nbs/checks/statistics.ipynb #3cec76c3

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +21,9 @@ from ..data.registry import DEFAULT_TRAINER, TRAINERS
 
 if TYPE_CHECKING:
     from retime_nb.data.dataset import Dataset
+    from retime_nb.sampling.config import RunConfig
+    from retime_nb.stats.measuring import StatsPlan
+    from retime_nb.stats.relative import ChunkPlan
     from retime_nb.stats.results import Stats
 
 # %% auto #0
@@ -98,6 +103,29 @@ def _run_shard(
         f"Shard {shards.shard_index} is done, in {job.folder}. Run without --shard-index to finish."
     )
 
+# %% ../../nbs/cli/statistics.ipynb #3fe7bbed
+def _chunks(
+    run: RunConfig, opened: list[Dataset], steps: int | None, format: str | None
+) -> Callable[[StatsPlan], list[ChunkPlan]] | None:
+    if not (steps or run.relative or any(entry.relative for entry in run.datasets)):
+        return None
+    from retime_nb.sampling.config import RunDatasets
+    from retime_nb.sampling.contents import sample_contents
+    from retime_nb.sampling.normalizing import chunk_plans
+    from retime_nb.stats.computing import relative_action
+
+    trainer = TRAINERS[format or DEFAULT_TRAINER]()
+    every = [] if steps else sample_contents(opened, run.datasets, RunDatasets.of(run).settings)
+
+    def plans(plan: StatsPlan) -> list[ChunkPlan]:
+        if steps:
+            return [relative_action(plan, steps)]
+        own = next(own for own in every if own.dataset is plan.dataset)
+        matched = {key: plan.columns.get(key, column) for key, column in own.columns.items()}
+        return chunk_plans(replace(own, columns=matched))
+
+    return lambda plan: [part for own in plans(plan) for part in trainer.chunks(own)]
+
 # %% ../../nbs/cli/statistics.ipynb #f6514c2c
 @with_flags
 def stats(
@@ -109,6 +137,9 @@ def stats(
     num_workers: Annotated[int | None, typer.Option(help="Threads that decode video.")] = None,
     format: Annotated[
         str | None, typer.Option(metavar="|".join(TRAINERS), help="Whose file to make.")
+    ] = None,
+    relative: Annotated[
+        int | None, typer.Option(metavar="STEPS", min=1, help="Chunks of actions, less the state.")
     ] = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="A file to write.")] = None,
     write: Annotated[bool, typer.Option("--write", help="Update the dataset's metadata.")] = False,
@@ -150,6 +181,7 @@ def stats(
         shard_count=shard_count,
         work_dir=work_dir,
         slurm=slurm,
+        relative=_chunks(run, opened, relative, format),
     )
     for path in write_stats(*results.values()) if write else ():
         print(f"Wrote {path}", file=sys.stderr)

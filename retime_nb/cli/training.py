@@ -6,17 +6,21 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .console import JsonFlag, print_json
-from .flags import ShardFlags, with_flags
-from ..data.errors import UsageError
+from .console import JsonFlag, print_json, warn
+from .flags import DatasetFlags, ShardFlags, with_flags
+from ..data.errors import UsageError, listing
 from ..data.tables import Table
 
+if TYPE_CHECKING:
+    from retime_nb.sampling.plan import DrawPlan
+    from retime_nb.trainers.launching import Launch
+
 # %% auto #0
-__all__ = ['plan', 'pack', 'trace', 'lerobot_train']
+__all__ = ['plan', 'pack', 'trace', 'lerobot_train', 'starvla_train', 'export_ranges', 'import_ranges']
 
 # %% ../../nbs/cli/training.ipynb #73e04cef
 _Config = Annotated[Path, typer.Argument(help="A run config in YAML.")]
@@ -74,18 +78,39 @@ def pack(
     print(packing.pack(config, output_dir, all_frames=all_frames, **(storage | shards.arguments())))
 
 # %% ../../nbs/cli/training.ipynb #7c39fea5
+def _traced(config: Path, step: int, world_size: int | None, as_written: bool) -> DrawPlan:
+    from retime_nb.sampling.config import load_config
+    from retime_nb.sampling.plan import DrawPlan
+    from retime_nb.trainers.launching import launched
+
+    if len(runs := [] if as_written else launched(config)) > 1:
+        raise UsageError(f"Several runs were launched with {config}. Trace one of {listing(runs)}.")
+    if runs:
+        warn(f"A launcher has filled in {config}, so its run's {runs[0]} is traced.")
+    run = load_config(runs[0] if runs else config)
+    if unset := [
+        key for key in ("seed", "per_device_batch_size") if key not in run.model_fields_set
+    ]:
+        values = " and ".join(f"{key} {getattr(run, key)}" for key in unset)
+        warn(f"This assumes {values}. For a launcher's run, trace its retime_config.yaml.")
+    if run.max_steps and step >= run.max_steps:
+        warn(f"The run ends before update {step:,}: max_steps is {run.max_steps:,}.")
+    return DrawPlan(run, world_size)
+
+# %% ../../nbs/cli/training.ipynb #f7b36d76
 def trace(
     config: _Config,
     step: Annotated[int, typer.Option(min=0, help="The optimizer update, from 0.")],
     as_json: JsonFlag = False,
     world_size: _WorldSize = None,
+    as_written: Annotated[
+        bool, typer.Option("--as-written", help="Not as a launcher ran it.")
+    ] = False,
 ) -> None:
     """Show the draws of one update."""
     import numpy as np
 
-    from retime_nb.sampling.plan import DrawPlan
-
-    drawn = DrawPlan.from_config(config, world_size)
+    drawn = _traced(config, step, world_size, as_written)
     update = drawn.update(step)
     batch, rank, _ = np.indices(update.number.shape)
     arrays = {
@@ -111,11 +136,76 @@ def trace(
         )
 
 # %% ../../nbs/cli/training.ipynb #c45800b6
-def lerobot_train(
-    config: _Config,
-    arguments: Annotated[list[str] | None, typer.Argument(help="For lerobot-train.")] = None,
-) -> None:
-    """Run LeRobot's trainer on a config's draws."""
-    from retime_nb.trainers import lerobot
+_Arguments = Annotated[
+    list[str] | None, typer.Argument(help="A run config, if any, and then the trainer's own.")
+]
 
-    lerobot.lerobot_train(config, arguments or [])
+
+def _launch(
+    trainer: str, arguments: list[str] | None, flags: DatasetFlags
+) -> tuple[Launch, list[str]]:
+    from retime_nb.trainers.launching import Launch
+
+    rest = list(arguments or ())
+    config = rest.pop(0) if rest and not rest[0].startswith("-") else None
+    return Launch(trainer, config, flags.options), rest
+
+
+@with_flags
+def lerobot_train(arguments: _Arguments = None, *, flags: DatasetFlags) -> None:
+    """Run LeRobot's trainer on ReTime's draws and edits."""
+    from retime_nb.trainers import lerobot_launcher
+
+    lerobot_launcher.lerobot_train(*_launch("LeRobot", arguments, flags))
+
+
+@with_flags
+def starvla_train(arguments: _Arguments = None, *, flags: DatasetFlags) -> None:
+    """Run starVLA's trainer on ReTime's draws and edits."""
+    from retime_nb.trainers import starvla_launcher
+
+    starvla_launcher.starvla_train(*_launch("starVLA", arguments, flags))
+
+# %% ../../nbs/cli/training.ipynb #d3903372
+_Droid = Annotated[str, typer.Argument(help="DROID, or a dataset with its episodes' metadata.")]
+
+
+@with_flags
+def export_ranges(
+    dataset: _Droid,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The JSON file to write.")],
+    trim: Annotated[int, typer.Option(min=0, help="Steps to leave out before each cut (0).")] = 0,
+    *,
+    flags: DatasetFlags,
+) -> None:
+    """Write what --edits keeps as openpi's DROID filter ranges."""
+    from retime_nb.data.files import json_bytes, require_output_file, write_output
+    from retime_nb.formats.opening import open_with
+    from retime_nb.trainers.droid_ranges import ranges_of
+
+    (options,) = flags.options([dataset])
+    require_output_file(output, options.inputs)
+    write_output(output, json_bytes(ranges := ranges_of(open_with(options), trim)))
+    steps = sum(stop - start for own in ranges.values() for start, stop in own)
+    print(f"Kept {steps:,} steps of {len(ranges):,} episodes, in {output} for filter_dict_path.")
+
+
+@with_flags
+def import_ranges(
+    dataset: _Droid,
+    ranges: Annotated[Path, typer.Argument(help="openpi's JSON file.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The edit list to write.")],
+    *,
+    flags: DatasetFlags,
+) -> None:
+    """Make an edit list of openpi's DROID filter ranges."""
+    from retime_nb.data.files import require_output_file
+    from retime_nb.formats.opening import open_with
+    from retime_nb.trainers.droid_ranges import edits_of
+
+    (options,) = flags.options([dataset])
+    require_output_file(output, [ranges, *options.inputs])
+    if options.edits or output.exists():
+        raise UsageError("This makes a new edit list. Name a new file, and give no --edits.")
+    (edits := edits_of(open_with(options), ranges)).save(output)
+    print(edits)

@@ -71,5 +71,6 @@ TRAINERS = Registry(
     lerobot="retime_nb.trainers.lerobot:LeRobot",
     starvla="retime_nb.trainers.starvla:StarVla",
     openpi="retime_nb.trainers.openpi:OpenPi",
+    gr00t="retime_nb.trainers.gr00t:Gr00t",
 )
 DEFAULT_TRAINER = "lerobot"

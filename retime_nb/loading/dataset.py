@@ -6,9 +6,11 @@
 from __future__ import annotations
 
 import math
+import random
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,21 +21,23 @@ from numpy.typing import NDArray
 
 from ..data.columns import BOOKKEEPING
 from ..data.episode import Episode
-from ..data.errors import RetimeWarning, UsageError, listing
+from ..data.errors import RetimeWarning
 from ..data.images import Frame
+from ..data.randomness import hashed
 from ..data.reader import EpisodeId
-from ..data.registry import TRAINERS
+from .mixing import constants, stackable
 from .pack import Places, open_pack
 from .rows import CopiedRows
 from ..sampling.anchors import FoundAnchors
 from ..sampling.contents import SampleContents
-from ..sampling.normalizing import normalizers_of
+from ..sampling.modes import in_one_order
+from ..sampling.normalizing import Scaling
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Excerpt, Sample, sized_frames
-from ..stats.normalizers import Normalizer
+from ..sampling.transforms import Transform
 
 # %% auto #0
-__all__ = ['MEMORY_BYTES', 'SampleMaker', 'DrawDataset', 'ValidationDataset']
+__all__ = ['MEMORY_BYTES', 'SampleMaker', 'DrawDataset', 'ValidationDataset', 'seeded']
 
 # %% ../../nbs/loading/dataset.ipynb #e7276164
 MEMORY_BYTES = 2**26  # of recent episodes' rows, per worker
@@ -48,19 +52,17 @@ class _Loaded:
 
 
 class _RecentEpisodes:
-    def __init__(
-        self, contents: SampleContents, normalizers: Mapping[str, Normalizer], max_bytes: int
-    ) -> None:
-        self._contents, self._normalizers, self._free = contents, normalizers, max_bytes
+    def __init__(self, contents: SampleContents, uncast: Collection[str], max_bytes: int) -> None:
+        self._contents, self._uncast, self._free = contents, uncast, max_bytes
         self._episodes: OrderedDict[EpisodeId, _Loaded] = OrderedDict()
 
     def read(self, episode: Episode, key: str) -> NDArray[Any]:
-        return self._contents.read(episode, self._normalizers, [key])[key]
+        return self._contents.read(episode, [key], self._uncast)[key]
 
     def __getitem__(self, id: EpisodeId) -> _Loaded:
         if id not in self._episodes:
             episode = self._contents.dataset.episode(id)
-            columns = self._contents.read(episode, self._normalizers)
+            columns = self._contents.read(episode, uncast=self._uncast)
             frame_lists = len(episode) * (8 + 32 * len(episode.dataset.cameras))
             size = 4096 + frame_lists + sum(values.nbytes for values in columns.values())
             size *= 1 if episode.clock is None else 8  # its columns are held in float64 too
@@ -91,11 +93,14 @@ class SampleMaker:
     """Makes the samples of one dataset."""
 
     def __init__(
-        self, contents: SampleContents, embodiment: str, recent: _RecentEpisodes, packed: Places
+        self, contents: SampleContents, transform: Transform, room: int, packed: Places
     ) -> None:
-        self._contents, self._embodiment = contents, embodiment
-        self._recent, self._packed = recent, packed
-        self._trainer, self._size = contents.settings.trainer, contents.settings.image_size
+        self._contents, self._transform, self._changed = contents, transform, transform.changed
+        self._recent, self._packed = _RecentEpisodes(contents, self._changed, room), packed
+        self._trainer, self._size = contents.trainer, contents.settings.image_size
+        self._names = {
+            old + end: new + end for old, new in contents.cameras.items() for end in ("", "_is_pad")
+        }
 
     def _frames(self, episode: Episode, camera: str, rows: NDArray[np.intp]) -> list[list[Frame]]:
         """The frames at rows of shape (samples, window)."""
@@ -115,68 +120,35 @@ class SampleMaker:
             if window.times is not None and key in picked and key not in BOOKKEEPING:
                 between = self._recent.read(episode.along(window.times.ravel()), key)
                 picked[key] = between.reshape(picked[key].shape)
+        if self._changed:
+            scaled = self._transform.scaled(picked)
+            picked |= {key: self._trainer.cast(scaled[key]) for key in self._changed}
         excerpt = Excerpt(
             episode,
-            self._embodiment,
+            self._contents.entry.embodiment,
             {key: own.tolist() if own.dtype.kind in "OU" else own for key, own in picked.items()},
             {key: own.is_pad for key, own in windows.items()},
             {c: self._frames(episode, c, rows.get(c, alone)) for c in episode.dataset.cameras},
             [loaded.tasks[frame] for frame in frames],
         )
         columns = self._trainer.arrange(excerpt)
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-# %% ../../nbs/loading/dataset.ipynb #2b2b758d
-def _shapes(contents: SampleContents, id: EpisodeId) -> dict[str, tuple[int, ...]]:
-    size, first = contents.settings.image_size, contents.dataset.episode(id)
-    cameras = {key: size or first.frames(key, [0]).shape[1:3] for key in contents.dataset.cameras}
-    return contents.shapes | cameras
-
-
-def _stackable(plan: DrawPlan) -> list[SampleContents]:
-    every, settings, stream = plan.datasets.contents, plan.datasets.settings, plan.stream
-    drawn = [(every[at], stream.anchors[at]) for at, share in enumerate(stream.shares) if share]
-    if len(drawn) < 2 or not settings.trainer.stacks:
-        return every
-    shapes = {c.dataset.name: _shapes(c, own.ids[own.used[0]].item()) for c, own in drawn}
-    needed = {"action", "observation.state", *settings.delta_timestamps}
-    needed |= {camera for contents, _ in drawn for camera in contents.dataset.cameras}
-    unequal, extra = [], []
-    for key in dict.fromkeys(key for own in shapes.values() for key in own):
-        found = {name: own.get(key, "absent") for name, own in shapes.items()}
-        if "absent" in found.values() and key not in needed:
-            extra.append(key)
-        elif len(set(found.values())) > 1:
-            unequal.append(f"{key} is " + listing(f"{shape} in {n}" for n, shape in found.items()))
-    if unequal:
-        listed = " or ".join(name for name, trainer in TRAINERS.items() if not trainer.stacks)
-        raise UsageError(
-            f"These datasets have unequal shapes and cannot share a batch: {'; '.join(unequal)}. "
-            "Make them agree with cameras, image_size, action_keys, state_keys or exclude_keys, "
-            f"or set sample_format: {listed}, whose batches are lists."
-        )
-    if extra:
-        message = f"Columns that only some datasets have are left out: {listing(extra)}."
-        warnings.warn(message, RetimeWarning, stacklevel=4)
-    return [
-        replace(c, columns={k: v for k, v in c.columns.items() if k not in extra}) for c in every
-    ]
+        keys = [self._names.get(key, key) for key in columns]
+        return [dict(zip(keys, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 # %% ../../nbs/loading/dataset.ipynb #9b55d0a3
 def _makers(
     plan: DrawPlan,
     every: Sequence[SampleContents],
-    normalizers: Sequence[Mapping[str, Normalizer]],
+    transforms: Sequence[Transform],
     pack: str | None,
 ) -> Iterator[SampleMaker]:
     pairs = zip(plan.found, plan.stream.shares, strict=True)
     used = [own.anchors.ids_at(own.anchors.used) if share else [] for own, share in pairs]
     packed = open_pack(Path(pack), plan.datasets, used) if pack else [{}] * len(used)
     room = MEMORY_BYTES // len(used)
-    for at, entry in enumerate(plan.datasets.entries):
+    for at, transform in enumerate(transforms):
         contents = _within_reach(every[at], plan.found[at], used[at], room)
-        recent = _RecentEpisodes(contents, normalizers[at], room)
-        yield SampleMaker(contents, entry.embodiment, recent, packed[at])
+        yield SampleMaker(contents, transform, room, packed[at])
 
 
 def _warn_if_slow(plan: DrawPlan) -> None:
@@ -190,15 +162,27 @@ def _warn_if_slow(plan: DrawPlan) -> None:
 
 # %% ../../nbs/loading/dataset.ipynb #f101b083
 class DrawDataset(torch.utils.data.Dataset[Sample]):
-    """Samples by draw number. Its length is an epoch, and any later number works too."""
+    """Samples by draw number. Its length is an epoch, and any later number works too.
 
-    def __init__(self, plan: DrawPlan, pack: str | None = None) -> None:
-        self.plan, self.contents, self._settings = plan, _stackable(plan), plan.datasets.settings
+    A launcher may bring its own `contents`, of the same datasets and episodes.
+    """
+
+    def __init__(
+        self, plan: DrawPlan, pack: str | None = None, contents: Sequence[SampleContents] = ()
+    ) -> None:
+        self.plan, self._settings = plan, plan.datasets.settings
+        every = contents or stackable(plan, in_one_order(plan.datasets.contents))
         if not pack:
             _warn_if_slow(plan)
-        normalizers = normalizers_of(plan, self.contents)
-        self.normalizers = dict(zip(plan.names, normalizers, strict=True))
-        self._makers = list(_makers(plan, self.contents, normalizers, pack))
+        self.scaling, self._trainer = Scaling(plan, every), every[0].trainer
+        self._makers = list(_makers(plan, every, self.scaling.transforms, pack))
+        drawn = {at: own for at, own in enumerate(every) if plan.stream.shares[at]}
+        self._constants = constants(drawn, self._example)
+
+    def _example(self, dataset: int) -> Sample:
+        anchors = self.plan.stream.anchors[dataset]
+        positions, frames = anchors.locate(np.array([0]))
+        return self._makers[dataset](anchors.ids[positions[0]].item(), frames.tolist())[0]
 
     def __len__(self) -> int:
         return self.plan.epoch_draws
@@ -217,15 +201,16 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
         for (dataset, episode), own in groups.items():
             made = self._makers[dataset](episode, [frame for _, _, frame in own])
             for (at, draw, _), sample in zip(own, made, strict=True):
+                sample |= self._constants[dataset]
                 samples[at] = sample | {"draw": draw, "dataset_index": dataset}
-        return self._settings.trainer.items(samples, self._settings.image_dtype)
+        return self._trainer.items(samples, self._settings.image_dtype)
 
     def __getitem__(self, number: int) -> Sample:
         return self.__getitems__([number])[0]
 
     def collate(self, items: Sequence[Sample]) -> Any:
         """A batch, as the run's trainer wants it."""
-        return self._settings.trainer.collate(items)
+        return self._trainer.collate(items)
 
 # %% ../../nbs/loading/dataset.ipynb #3d2cb80b
 class ValidationDataset(DrawDataset):
@@ -248,3 +233,17 @@ class ValidationDataset(DrawDataset):
             anchors = self.plan.validation[dataset]
             positions, frames = anchors.locate(np.array([number - bounds[dataset]]))
             yield -1, dataset, anchors.ids[positions[0]].item(), int(frames[0])
+
+# %% ../../nbs/loading/dataset.ipynb #891664d8
+@contextmanager
+def seeded(seed: int, draw: int) -> Iterator[None]:
+    luck = int(hashed(seed, 0, [draw % 2**63])[0]) % 2**32
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        for start in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            start(luck)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
@@ -17,12 +18,13 @@ from torch.utils.data import DataLoader
 
 from ..data.errors import RetimeError, UsageError, unknown
 from .dataset import DrawDataset, ValidationDataset
-from ..sampling.config import ConfigLike, load_config
+from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.normalizing import write_statistics
 from ..sampling.plan import DrawPlan, restore_state, save_state, write_run_files
+from ..sampling.transforms import write_transforms
 
 # %% auto #0
-__all__ = ['TrainingLoader', 'rank_and_world_size', 'batches_per_epoch', 'build_dataloader', 'cycle']
+__all__ = ['TrainingLoader', 'rank_and_world_size', 'batches_per_epoch', 'training_loader', 'build_dataloader', 'cycle']
 
 # %% ../../nbs/loading/loader.ipynb #e3623649
 @dataclass
@@ -52,7 +54,8 @@ class _RankLoader(DataLoader[Any]):
         self, dataset: DrawDataset, batches: _Batches, workers: int, prefetch: int, context: Any
     ) -> None:
         self.plan = dataset.plan
-        self.normalizers = dataset.normalizers  # by dataset name and key, for their inverses
+        self.transforms = dict(zip(self.plan.names, dataset.scaling.transforms, strict=True))
+        self.normalizers = {name: own.normalizers for name, own in self.transforms.items()}
         self._batches, self._under_accelerate = batches, False
         super().__init__(
             dataset,
@@ -65,6 +68,7 @@ class _RankLoader(DataLoader[Any]):
             pin_memory=torch.cuda.is_available(),
             generator=torch.Generator(),  # else each epoch would shift the trainer's random numbers
         )
+        vars(self)["batch_size"] = batches.size  # DeepSpeed asks; torch forbids setting it
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -98,6 +102,9 @@ class TrainingLoader(_RankLoader):
     def step(self) -> int:
         """The optimizer update that the next batch belongs to."""
         return self._handed_out // self.plan.accumulation
+
+    def start_at(self, step: int) -> None:
+        self._handed_out = step * self.plan.accumulation
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         expected = self._batches.first = self._handed_out
@@ -152,6 +159,13 @@ def _validation_batches(held: ValidationDataset, rank: int) -> _Batches:
     count = len(range(rank * size, len(held), size * world_size))
     return _Batches(size, rank, world_size, count, len(held))
 
+# %% ../../nbs/loading/loader.ipynb #71491416
+def training_loader(run: RunConfig, dataset: DrawDataset, context: Any = None) -> TrainingLoader:
+    plan, (rank, _) = dataset.plan, rank_and_world_size()
+    per_epoch = batches_per_epoch(plan, run.traceable_sampling)
+    batches = _Batches(plan.batch_size, rank, plan.world_size, per_epoch)
+    return TrainingLoader(dataset, batches, run.num_workers, run.prefetch_factor, context)
+
 # %% ../../nbs/loading/loader.ipynb #4a6fb0ea
 @overload
 def build_dataloader(
@@ -188,13 +202,13 @@ def build_dataloader(
         held = ValidationDataset(DrawPlan(unpruned, world_size), run.pack_path)
         return _RankLoader(held, _validation_batches(held, rank), *workers)
     plan = DrawPlan(run, world_size)
-    per_epoch = batches_per_epoch(plan, run.traceable_sampling)
-    batches = _Batches(plan.batch_size, rank, world_size, per_epoch)
-    loader = TrainingLoader(DrawDataset(plan, run.pack_path), batches, *workers)
-    loader._handed_out = int(start_step) * plan.accumulation
+    loader = training_loader(run, DrawDataset(plan, run.pack_path), multiprocessing_context)
+    loader.start_at(int(start_step))
     if run.output_dir and rank == 0:
         write_run_files(run, plan, Path(run.output_dir))
-        write_statistics(plan, loader.dataset.contents, Path(run.output_dir))
+        write_statistics(loader.dataset.scaling, Path(run.output_dir))
+        drawn = compress(loader.transforms.items(), plan.stream.shares)
+        write_transforms(Path(run.output_dir), dict(drawn))
     return loader
 
 # %% ../../nbs/loading/loader.ipynb #e791f8fe

@@ -69,9 +69,9 @@ class DrawnFrames:
             frames = np.concatenate(
                 [np.arange(*r) for r in plan.stream.anchors[at].ranges(position)]
             )
-        if not settings.trainer.camera_windows or camera not in settings.delta_timestamps:
+        if not (deltas := plan.datasets.contents[at].deltas.get(camera)):
             return frames
-        window = settings.delta_timestamps[camera], settings.window_align, settings.tolerance_s
+        window = deltas, settings.window_align, settings.tolerance_s
         return np.unique(self.datasets[name].episode(id).window_rows(frames, *window).rows)
 
 # %% ../../nbs/loading/packing.ipynb #21ba4211

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import pydantic
 import yaml
@@ -37,28 +37,10 @@ if TYPE_CHECKING:
     from retime_nb.sampling.trainer import Trainer
 
 # %% auto #0
-__all__ = ['ConfigLike', 'DatasetConfig', 'RunConfig', 'load_config', 'write_config', 'SampleSettings', 'RunDatasets']
+__all__ = ['ConfigLike', 'DatasetConfig', 'RunConfig', 'config_values', 'load_config', 'write_config', 'SampleSettings',
+           'RunDatasets']
 
 # %% ../../nbs/sampling/config.ipynb #aefeed9d
-class DatasetConfig(DatasetOptions):
-    """A dataset of a mixture: the arguments of `open_dataset`, and its place in the mixture."""
-
-    weight: pydantic.NonNegativeFloat = 1.0
-    embodiment: str = "new_embodiment"
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _from_open_dataset(cls, entry: Any) -> Any:
-        """An open `Dataset` stands for all its options. Keys beside it overrule them."""
-        keys = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-        if isinstance(options := getattr(keys.get("path"), "options", None), DatasetOptions):
-            return options.model_dump() | keys | {"path": options.path}
-        return entry
-
-    def options(self) -> DatasetOptions:
-        return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
-
-
 def _known_trainer(name: str) -> str:
     if name not in TRAINERS:
         raise ValueError(unknown("trainer", name, TRAINERS))
@@ -73,9 +55,37 @@ _Positive = Annotated[int, pydantic.Field(ge=1, le=2**40)]
 _Count = Annotated[int, pydantic.Field(ge=0, le=2**40)]
 _Side = Annotated[int, pydantic.Field(ge=1, le=16384)]
 _Deltas = Annotated[list[float], pydantic.Field(min_length=1, max_length=10_000)]
-_BlankIsEmpty = pydantic.BeforeValidator(lambda value: {} if value is None else value)
+_Value = TypeVar("_Value")
+_ByKey = Annotated[
+    dict[str, _Value],
+    pydantic.BeforeValidator(lambda value: {} if value is None else value),
+    pydantic.Field(default_factory=dict),
+]
 
-# %% ../../nbs/sampling/config.ipynb #a18f5634
+# %% ../../nbs/sampling/config.ipynb #1bcf8b37
+class DatasetConfig(DatasetOptions):
+    """A dataset of a mixture: the arguments of `open_dataset`, and its place in the mixture."""
+
+    weight: pydantic.NonNegativeFloat = 1.0
+    embodiment: str = "new_embodiment"
+    rename: _ByKey[str]
+    delta_timestamps: _ByKey[_Deltas]
+    normalize: _ByKey[str | None]
+    relative: dict[str, str] | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_open_dataset(cls, entry: Any) -> Any:
+        """An open `Dataset` stands for all its options. Keys beside it overrule them."""
+        keys = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+        if isinstance(options := getattr(keys.get("path"), "options", None), DatasetOptions):
+            return options.model_dump() | keys | {"path": options.path}
+        return entry
+
+    def options(self) -> DatasetOptions:
+        return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
+
+# %% ../../nbs/sampling/config.ipynb #480417d9
 class RunConfig(Options):
     """Everything that decides a run's batches."""
 
@@ -84,9 +94,7 @@ class RunConfig(Options):
     output_dir: PathText | None = None
     validation_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
 
-    delta_timestamps: Annotated[dict[str, _Deltas], _BlankIsEmpty] = pydantic.Field(
-        default_factory=dict
-    )
+    delta_timestamps: _ByKey[_Deltas]
     window_align: Annotated[Literal["index", "time"], AnyCase] = "index"
     tolerance_s: pydantic.NonNegativeFloat = 0.04
     pad: bool = True
@@ -95,9 +103,10 @@ class RunConfig(Options):
 
     image_size: Annotated[tuple[_Side, _Side] | None, pydantic.BeforeValidator(_square)] = None
     image_dtype: Annotated[Literal["float32", "uint8"], AnyCase] = "float32"
-    normalize: Annotated[dict[str, str | None], _BlankIsEmpty] = pydantic.Field(
-        default_factory=dict
-    )
+    relative: _ByKey[str]
+    normalize: _ByKey[str | None]
+    clip: Annotated[float, pydantic.Field(ge=1)] | None = None
+    pad_to: _ByKey[_Side]
     sample_format: Annotated[str, AnyCase, pydantic.AfterValidator(_known_trainer)] = (
         DEFAULT_TRAINER
     )
@@ -142,11 +151,8 @@ class RunConfig(Options):
 ConfigLike = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_config(config: ConfigLike) -> RunConfig:
-    """A checked config from a YAML file, a mapping or an OmegaConf object.
-
-    Remote datasets are fetched, and stand in the result with their local paths.
-    """
+def config_values(config: ConfigLike) -> tuple[Any, str]:
+    """A config's plain values before they are checked, and what to call it in a message."""
     source, values = "config", config
     try:
         if isinstance(config, str | os.PathLike):
@@ -163,7 +169,15 @@ def load_config(config: ConfigLike) -> RunConfig:
     except (ValueError, OmegaConfBaseException) as error:
         cause = " ".join(str(error).split())
         raise UsageError(f"{source} is not a valid YAML mapping: {cause}.") from None
-    run = RunConfig.parse(plain, source)
+    return plain, source
+
+
+def load_config(config: ConfigLike) -> RunConfig:
+    """A checked config from a YAML file, a mapping or an OmegaConf object.
+
+    Remote datasets are fetched, and stand in the result with their local paths.
+    """
+    run = RunConfig.parse(*config_values(config))
     return run.model_copy(update={"datasets": [located(entry) for entry in run.datasets]})
 
 # %% ../../nbs/sampling/config.ipynb #fae6d959
@@ -196,7 +210,10 @@ class SampleSettings:
     exclude_keys: tuple[str, ...] | None
     image_size: tuple[int, int] | None
     image_dtype: str
+    relative: dict[str, str]
     normalize: dict[str, str | None]
+    clip: float | None
+    pad_to: dict[str, int]
     sample_format: str
 
     @cached_property
@@ -243,4 +260,4 @@ class RunDatasets:
     def contents(self) -> list[SampleContents]:
         from retime_nb.sampling.contents import sample_contents
 
-        return sample_contents(self.opened, self.settings)
+        return sample_contents(self.opened, self.entries, self.settings)

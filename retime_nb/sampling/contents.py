@@ -5,7 +5,7 @@
 # %% ../../nbs/sampling/contents.ipynb #5b8210f4
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from ..data.columns import BOOKKEEPING, Column, stored_columns
 from ..data.dataset import Dataset
 from ..data.episode import Episode
-from ..data.errors import UsageError, unknown
+from ..data.errors import UsageError, listing, unknown
 from ..data.windows import WindowRows, by_index, row_offsets
 
 if TYPE_CHECKING:
-    from retime_nb.sampling.config import SampleSettings
+    from retime_nb.sampling.config import DatasetConfig, SampleSettings
+    from retime_nb.sampling.trainer import Trainer
 
 # %% auto #0
 __all__ = ['SampleContents', 'sample_contents']
@@ -47,32 +48,49 @@ class SampleContents:
     """What one dataset's samples hold."""
 
     dataset: Dataset
+    entry: DatasetConfig
     settings: SampleSettings
+    trainer: Trainer
     stored: dict[str, Column]  # what the files have
-    columns: dict[str, Column]  # what a sample has
-    deltas: dict[str, list[float]]  # by a sample's key or a camera's
+    names: dict[str, str]  # a sample's key for each column or camera that is renamed
+    columns: dict[str, Column]  # what a sample has, by its key there
+    deltas: dict[str, list[float]]  # by a sample's key, or a camera's in the dataset
     offsets: dict[str, NDArray[np.intp]]  # the same in rows, if windows are aligned by index
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: column.shape for key, column in self.columns.items()}
 
+    @property
+    def cameras(self) -> dict[str, str]:
+        """A sample's key for each camera."""
+        return {camera: self.names.get(camera, camera) for camera in self.dataset.cameras}
+
+    @property
+    def pad_to(self) -> dict[str, int]:
+        widths = {self.key(key): width for key, width in self.settings.pad_to.items()}
+        return {key: width for key, width in widths.items() if key in self.columns}
+
+    def key(self, name: str) -> str:
+        """A config's key or range as samples have it, where the state may be called `state`."""
+        key, *rest = name.partition("[")
+        if key not in self.columns:
+            key = "state" if key == "observation.state" and "state" in self.columns else key
+            key = self.names.get(key, key)
+        return "".join([key, *rest])
+
     def read(
-        self,
-        episode: Episode,
-        normalizers: Mapping[str, Callable[[Any], Any]] | None = None,
-        keys: Sequence[str] = (),
+        self, episode: Episode, keys: Sequence[str] = (), uncast: Collection[str] = ()
     ) -> dict[str, NDArray[Any]]:
-        """All rows of each column, or of those of some `keys`, as samples hold them."""
-        columns, cast = {}, self.settings.trainer.cast
-        for key in keys or self.columns:
-            column = self.columns[key]
-            values = _bookkeeping(episode, key) if key in BOOKKEEPING else column.read(episode)
-            if normalizers and key in normalizers:
-                values = normalizers[key](values).reshape(values.shape)
-            columns[key] = values
+        """All rows of each column, or of those of some `keys`, in the trainer's types."""
+        columns = {
+            key: _bookkeeping(episode, key)
+            if key in BOOKKEEPING
+            else self.columns[key].read(episode)
+            for key in keys or self.columns
+        }
         with np.errstate(over="ignore"):  # what overflows is not finite, and so not an anchor
-            return {key: cast(values) for key, values in columns.items()}
+            return {k: own if k in uncast else self.trainer.cast(own) for k, own in columns.items()}
 
     def windows(self, episode: Episode, anchors: NDArray[np.intp]) -> dict[str, WindowRows]:
         """The rows of each window around some anchors."""
@@ -87,26 +105,100 @@ class SampleContents:
         }
 
 # %% ../../nbs/sampling/contents.ipynb #28a33c16
-def _contents(dataset: Dataset, settings: SampleSettings) -> SampleContents:
-    trainer, stored, asked = settings.trainer, stored_columns(dataset), settings.delta_timestamps
+def _names(
+    dataset: Dataset, rename: Mapping[str, str], offered: Mapping[str, Column]
+) -> dict[str, str]:
+    names = {}
+    for old, new in rename.items():
+        if dataset.key(old) in offered:
+            names[dataset.key(old)] = new
+            continue
+        try:
+            camera = dataset.camera_key(old)
+        except UsageError:
+            message = unknown("column or camera", old, [*offered, *dataset.cameras])
+            raise UsageError(f"{dataset.name}: rename: {message}") from None
+        is_short = "." not in new and camera != old and "." in camera
+        names[camera] = f"{camera.rpartition('.')[0]}.{new}" if is_short else new
+    if fixed := {*names, *names.values()}.intersection(BOOKKEEPING):
+        raise UsageError(
+            f"{dataset.name}: rename: every sample keeps its {listing(sorted(fixed))}."
+        )
+    return names
+
+
+def _renamed(
+    dataset: Dataset, columns: Mapping[str, Column], names: Mapping[str, str]
+) -> dict[str, Column]:
+    owners: dict[str, object] = {}
+    for key in [*columns, *dataset.cameras]:
+        source = columns[key].sources if key in columns else key
+        if owners.setdefault(new := names.get(key, key), source) != source:
+            raise UsageError(
+                f"{dataset.name}: rename: two things would be called {new!r}. Rename the other "
+                "too, or leave it out with exclude_keys or cameras."
+            )
+    return dict(sorted({names.get(key, key): column for key, column in columns.items()}.items()))
+
+# %% ../../nbs/sampling/contents.ipynb #160089c2
+def _offsets(dataset: Dataset, deltas: Sequence[float], is_mixed: bool) -> NDArray[np.intp]:
+    fps = dataset.require_fps()
+    try:
+        return row_offsets(deltas, fps)
+    except UsageError as error:
+        if not is_mixed:
+            raise
+        found = str(error).removesuffix(" Or set window_align: time.")
+        raise UsageError(
+            f"{dataset.name}: {found} Give this dataset's entry its own delta_timestamps."
+        ) from None
+
+
+def _contents(
+    dataset: Dataset, entry: DatasetConfig, settings: SampleSettings, is_mixed: bool
+) -> SampleContents:
+    trainer, stored = settings.trainer, stored_columns(dataset)
+    asked = [*settings.delta_timestamps, *entry.delta_timestamps, *entry.rename]
     offered, excluded = trainer.columns(dataset, stored, asked), settings.exclude_keys or ()
-    columns = {key: offered[key] for key in sorted(offered) if key not in excluded}
-    cameras = dataset.cameras if trainer.camera_windows else []
-    deltas = {key: own for key, own in asked.items() if key in columns or key in cameras}
+    names = _names(dataset, entry.rename, offered)
+    columns = _renamed(dataset, {k: c for k, c in offered.items() if k not in excluded}, names)
+    keys = {key: key for key in columns}
+    keys |= {names.get(key, key): key for key in dataset.cameras if trainer.camera_windows}
+    deltas = {keys[key]: own for key, own in settings.delta_timestamps.items() if key in keys}
+    for key, own in entry.delta_timestamps.items():
+        if (name := key if key in keys else names.get(key)) not in keys:
+            raise UsageError(f"{dataset.name}: delta_timestamps: {unknown('key', key, keys)}")
+        deltas[keys[name]] = own
     in_rows = deltas if settings.window_align == "index" else {}
-    offsets = {key: row_offsets(own, dataset.require_fps()) for key, own in in_rows.items()}
-    return SampleContents(dataset, settings, stored, columns, deltas, offsets)
+    offsets = {key: _offsets(dataset, own, is_mixed) for key, own in in_rows.items()}
+    return SampleContents(
+        dataset, entry, settings, trainer, stored, names, columns, deltas, offsets
+    )
+
+# %% ../../nbs/sampling/contents.ipynb #c6974327
+def _require_paddable(contents: Sequence[SampleContents], key: str, width: int) -> None:
+    shapes = {own.dataset.name: own.shapes.get(own.key(key)) for own in contents}
+    if not (shapes := {name: shape for name, shape in shapes.items() if shape is not None}):
+        known = dict.fromkeys(key for own in contents for key in own.columns)
+        raise UsageError(f"pad_to: {unknown('column', key, known)}")
+    if unfit := [f"{s} in {n}" for n, s in shapes.items() if len(s or ()) != 1 or s > (width,)]:
+        raise UsageError(f"pad_to: {key} is {listing(unfit)}; expected up to {width} values.")
 
 
-def sample_contents(datasets: Sequence[Dataset], settings: SampleSettings) -> list[SampleContents]:
+def sample_contents(
+    datasets: Sequence[Dataset], entries: Sequence[DatasetConfig], settings: SampleSettings
+) -> list[SampleContents]:
     """What the samples of each of a run's datasets hold."""
-    contents = [_contents(dataset, settings) for dataset in datasets]
+    pairs = zip(datasets, entries, strict=True)
+    contents = [_contents(*pair, settings, is_mixed=len(datasets) > 1) for pair in pairs]
     known = [key for own in contents for key in own.columns]
     if settings.trainer.camera_windows:
-        known += [camera for dataset in datasets for camera in dataset.cameras]
+        known += [camera for own in contents for camera in own.cameras.values()]
     for key in settings.delta_timestamps:
         if key not in known:
             raise UsageError(f"delta_timestamps: {unknown('key', key, dict.fromkeys(known))}")
+    for key, width in settings.pad_to.items():
+        _require_paddable(contents, key, width)
     stored = sorted({key for own in contents for key in (*own.stored, *BOOKKEEPING)})
     for key in settings.exclude_keys or ():
         if key not in stored:

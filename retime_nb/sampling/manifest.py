@@ -44,8 +44,9 @@ def window_settings(settings: SampleSettings) -> dict[str, Any]:
 
 def reading_settings(entry: DatasetConfig) -> dict[str, Any]:
     """The same for one dataset, apart from its choice of episodes."""
+    own = [key for key in ("rename", "delta_timestamps") if getattr(entry, key)]
     return entry.model_dump(
-        mode="json", include={"align", "action_keys", "state_keys", "cameras", "fps"}
+        mode="json", include={"align", "action_keys", "state_keys", "cameras", "fps", *own}
     )
 
 
@@ -169,7 +170,8 @@ def _refreshed(
 def _place(run: RunDatasets, named: str | None) -> Path:
     if named:
         return Path(named) / FILE_NAME if Path(named).is_dir() else Path(named)
-    entries = [entry.model_dump(exclude={"weight", "embodiment"}) for entry in run.entries]
+    unrelated = {"weight", "embodiment", "normalize", "relative"}
+    entries = [entry.model_dump(exclude=unrelated) for entry in run.entries]
     return user_cache() / "anchors" / hash_of([window_settings(run.settings), entries]) / FILE_NAME
 
 # %% ../../nbs/sampling/manifest.ipynb #2563e249

@@ -6,68 +6,48 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..data.caching import built_once
-from ..data.columns import BOOKKEEPING, origins
-from ..data.errors import DataError, RetimeWarning, UsageError, unknown
+from ..data.errors import DataError, RetimeWarning, UsageError
 from ..data.files import read_json, user_cache, write_json
 from ..data.fingerprints import hash_of
 from ..data.registry import TRAINERS
 from .contents import SampleContents
+from .modes import modes_of, values_of
 from .plan import DrawPlan
+from .transforms import Transform
 from ..stats.computing import by_embodiment, combine
+from ..stats.matching import Picked
 from ..stats.measuring import StatsPlan, measure_all
-from ..stats.normalizers import Normalizer, mode_named
+from ..stats.normalizers import Normalizer, outlier
+from ..stats.relative import ChunkPlan, chunk_plan, relations
 from ..stats.results import Stats, plain
 
 # %% auto #0
-__all__ = ['modes_of', 'training_stats', 'normalizers_of', 'write_statistics']
+__all__ = ['chunk_plans', 'training_stats', 'Scaling', 'write_statistics']
 
 # %% ../../nbs/sampling/normalizing.ipynb #81f56de9
-def _named_values(contents: SampleContents, name: str) -> set[tuple[str, int]]:
-    """The stored values that a key of `normalize` speaks of; none if the dataset lacks it."""
-    ranged = re.fullmatch(r"(.+)\[(\d{0,9}):(\d{0,9})\]", name.replace(" ", ""))
-    key = ranged[1] if ranged else name
-    sources = contents.columns[key].sources if key in contents.columns else (key,)
-    with contextlib.suppress(UsageError, DataError):
-        found = origins(contents.dataset, sources, contents.stored)
-        start, stop = (
-            (int(ranged[2] or 0), int(ranged[3] or len(found))) if ranged else (0, len(found))
-        )
-        return set(found[start:stop]) if stop <= len(found) else set()
-    return set()
-
-
-def modes_of(every: Sequence[SampleContents]) -> list[dict[str, list[str]]]:
-    """Per dataset and key of its samples, a mode for each value. Untouched keys are left out."""
-    asked = {name: mode_named(mode) for name, mode in every[0].settings.normalize.items()}
-    result, used = [], set()
-    offered: dict[str, None] = {}
-    for contents in every:
-        named = {name: _named_values(contents, name) for name in asked}
-        widest_first = sorted(named, key=lambda name: -len(named[name]))
-        winner = {value: name for name in widest_first for value in named[name]}
-        own: dict[str, list[str]] = {}
-        for key in [k for k, c in contents.columns.items() if c.numeric and k not in BOOKKEEPING]:
-            values = origins(contents.dataset, contents.columns[key].sources, contents.stored)
-            used |= {name for name in named if named[name].intersection(values)}
-            modes = [asked[winner[value]] if value in winner else "none" for value in values]
-            own |= {key: modes} if set(modes) - {"none"} else {}
-            offered |= dict.fromkeys([key, *contents.dataset.reader.slices])
-        result.append(own)
-    if unused := [name for name in asked if name not in used]:
-        message = unknown("feature or slice", unused[0], offered)
-        raise UsageError(
-            f"normalize: {message} Cameras are not normalized; image_dtype scales them."
-        )
-    return result
+def chunk_plans(contents: SampleContents) -> list[ChunkPlan]:
+    """A plan for each relative key of a dataset's samples."""
+    settings, values, plans = contents.settings, values_of(contents), []
+    asked = settings.relative if contents.entry.relative is None else contents.entry.relative
+    named = {contents.key(key): contents.key(state) for key, state in asked.items()}
+    for key, relation in relations(values, named).items():
+        if 0 not in contents.deltas.get(relation.state, [0]):
+            raise UsageError(f"{key} is relative to {relation.state}, so its window needs a 0.")
+        is_timed = key in contents.deltas and key not in contents.offsets
+        offsets = contents.deltas[key] if is_timed else contents.offsets.get(key, [0])
+        how = {"tolerance_s": settings.tolerance_s if is_timed else None, "whole": not settings.pad}
+        plans.append(chunk_plan(values, key, relation, list(map(float, offsets)), **how))
+    return plans
 
 # %% ../../nbs/sampling/normalizing.ipynb #32c13b7a
 def _to_json(stats: Stats) -> dict[str, Any]:
@@ -93,6 +73,36 @@ def _load(path: Path) -> dict[str, Stats] | None:
     return None
 
 # %% ../../nbs/sampling/normalizing.ipynb #8cf76979
+def training_stats(
+    plan: DrawPlan,
+    measured: Mapping[int, StatsPlan],
+    chunks: Mapping[int, Sequence[ChunkPlan]],
+) -> dict[str, Stats]:
+    """Per embodiment, the statistics of some datasets' training episodes, by their index."""
+    plans, embodiments, shares, made_of = [], [], {}, []
+    chunked: dict[str, list[ChunkPlan]] = {}
+    for at, own in measured.items():
+        anchors, name, share = plan.stream.anchors[at], plan.names[at], plan.stream.shares[at]
+        ids, shares[name] = anchors.ids_at(anchors.used), float(share)
+        plans.append(replace(own, ids=ids, finite_only=True))
+        chunked[name] = [replace(chunk, ids=ids) for chunk in chunks.get(at, ())]
+        embodiments.append(plan.datasets.entries[at].embodiment)
+        episodes = hash_of([plan.found[at].fingerprint(position) for position in anchors.used])
+        how = [repr(replace(chunk, dataset=None, ids=())) for chunk in chunked[name]]  # type: ignore[arg-type]
+        made_of.append([embodiments[-1], str(share), repr(own.columns), episodes, *how])
+    groups = by_embodiment(plans, embodiments, needed=[key for p in plans for key in p.columns])
+    if not all(group[0].columns for group in groups.values()):
+        raise UsageError("There is no action to take statistics of. Set the dataset's action_keys.")
+
+    def build(path: Path) -> dict[str, Stats]:
+        parts = {name: list(map(measure_all, group)) for name, group in groups.items()}
+        stored = {title: _to_json(own) for title, own in combine(parts, shares, chunked).items()}
+        write_json(path, stored)
+        return {title: _from_json(title, own) for title, own in stored.items()}
+
+    return built_once(user_cache() / "statistics" / f"{hash_of([1, made_of])}.json", _load, build)
+
+# %% ../../nbs/sampling/normalizing.ipynb #25a9a907
 def _stats_key(contents: SampleContents, key: str) -> str:
     """Statistics call the state `observation.state`, also where samples call it `state`."""
     own = contents.columns[key]
@@ -102,53 +112,54 @@ def _stats_key(contents: SampleContents, key: str) -> str:
     return "observation.state" if is_state else key
 
 
-def training_stats(plan: DrawPlan, every: Sequence[SampleContents]) -> dict[str, Stats]:
-    """Per embodiment, the statistics of the action, the state and whatever else is normalized."""
-    pairs = zip(every, modes_of(every), strict=True)
-    wanted = sorted(
-        {"action", "observation.state", *(_stats_key(c, k) for c, m in pairs for k in m)}
-    )
-    measured, embodiments, shares, made_of = [], [], {}, []
-    for at, (contents, entry) in enumerate(zip(every, plan.datasets.entries, strict=True)):
-        if share := plan.stream.shares[at]:
-            anchors = plan.stream.anchors[at]
+class Scaling:
+    """How a run changes the values of its samples."""
+
+    def __init__(self, plan: DrawPlan, every: Sequence[SampleContents]) -> None:
+        self._plan, self._modes = plan, modes_of(every)
+        self._drawn = {at: own for at, own in enumerate(every) if plan.stream.shares[at]}
+        self._chunks = {at: chunk_plans(contents) for at, contents in self._drawn.items()}
+        self.transforms = [
+            self._transform(at) if at in self._drawn else Transform() for at in range(len(every))
+        ]
+
+    @cached_property
+    def stats(self) -> dict[str, Stats]:
+        wanted = {"action", "observation.state"}
+        wanted |= {_stats_key(c, key) for at, c in self._drawn.items() for key in self._modes[at]}
+        measured = {}
+        for at, contents in self._drawn.items():
             own = {_stats_key(contents, key): column for key, column in contents.columns.items()}
-            columns = {key: own[key] for key in wanted if key in own}
-            ids = anchors.ids_at(anchors.used)
-            measured.append(StatsPlan(contents.dataset, ids, columns, finite_only=True))
-            embodiments.append(entry.embodiment)
-            shares[plan.names[at]] = float(share)
-            episodes = hash_of([plan.found[at].fingerprint(position) for position in anchors.used])
-            made_of.append([entry.embodiment, str(share), repr(columns), episodes])
-    groups = by_embodiment(measured, embodiments, needed=wanted)
-    if not all(group[0].columns for group in groups.values()):
-        raise UsageError("There is no action to take statistics of. Set the dataset's action_keys.")
+            columns = {key: own[key] for key in sorted(wanted) if key in own}
+            measured[at] = StatsPlan(contents.dataset, [], columns)
+        return training_stats(self._plan, measured, self._chunks)
 
-    def build(path: Path) -> dict[str, Stats]:
-        parts = {name: list(map(measure_all, group)) for name, group in groups.items()}
-        stored = {title: _to_json(own) for title, own in combine(parts, shares).items()}
-        write_json(path, stored)
-        return {title: _from_json(title, own) for title, own in stored.items()}
+    def _normalizer(self, contents: SampleContents, key: str, modes: list[str]) -> Normalizer:
+        summary = self.stats[contents.entry.embodiment][_stats_key(contents, key)]
+        normalizer = Normalizer.from_stats(summary, modes, contents.settings.clip)
+        if not contents.settings.clip and (words := outlier(key, summary, normalizer, modes)):
+            message = f"{contents.entry.embodiment}: {words} Set `clip: 5`, or cut such rows."
+            warnings.warn(message, RetimeWarning, stacklevel=2)
+        return normalizer
 
-    return built_once(user_cache() / "statistics" / f"{hash_of([1, made_of])}.json", _load, build)
-
-# %% ../../nbs/sampling/normalizing.ipynb #b569c1f6
-def normalizers_of(plan: DrawPlan, every: Sequence[SampleContents]) -> list[dict[str, Normalizer]]:
-    """Per dataset, a normalizer for each key of its samples that the config normalizes."""
-    modes = modes_of(every)
-    stats = training_stats(plan, every) if any(modes) else {}
-    normalizers: list[dict[str, Normalizer]] = [{} for _ in every]
-    for at, entry in enumerate(plan.datasets.entries):
-        for key, own in modes[at].items() if plan.stream.shares[at] else ():
-            summary = stats[entry.embodiment][_stats_key(every[at], key)]
-            normalizers[at][key] = Normalizer.from_stats(summary, own)
-    return normalizers
+    def _transform(self, at: int) -> Transform:
+        contents = self._drawn[at]
+        related = {key: chunks.relation for chunks in self._chunks[at] for key in chunks.columns}
+        states = {relation.state for relation in related.values()} & contents.deltas.keys()
+        return Transform(
+            contents.names,
+            {k: list(c.order) for k, c in contents.columns.items() if isinstance(c, Picked)},
+            related,
+            {state: contents.deltas[state].index(0) for state in states},
+            {key: self._normalizer(contents, key, own) for key, own in self._modes[at].items()},
+            {key: (contents.shapes[key][0], width) for key, width in contents.pad_to.items()},
+        )
 
 # %% ../../nbs/sampling/normalizing.ipynb #9b30b9b6
-def write_statistics(plan: DrawPlan, every: Sequence[SampleContents], folder: Path) -> None:
+def write_statistics(scaling: Scaling, folder: Path) -> None:
     for trainer in (kind() for kind in TRAINERS.values() if kind.run_statistics):
         path = folder / trainer.run_statistics
         try:
-            write_json(path, trainer.statistics(training_stats(plan, every)))
+            write_json(path, trainer.statistics(scaling.stats))
         except UsageError as error:
             warnings.warn(f"{path} is not written. {error}", RetimeWarning, stacklevel=3)

@@ -39,7 +39,8 @@ if TYPE_CHECKING:
     from retime_nb.sampling.proposals import Proposal
 
 # %% auto #0
-__all__ = ['STATE_VERSION', 'CONFIG_NAME', 'is_pruned', 'Draws', 'DrawPlan', 'save_state', 'restore_state', 'write_run_files']
+__all__ = ['SHRUNK', 'LARGEST_BATCH', 'STATE_VERSION', 'CONFIG_NAME', 'is_pruned', 'Draws', 'DrawPlan', 'save_state',
+           'restore_state', 'write_run_files']
 
 # %% ../../nbs/sampling/plan.ipynb #9fd2d3e2
 def is_pruned(
@@ -77,6 +78,26 @@ def _split(config: RunConfig, every: Sequence[FoundAnchors]) -> tuple[list[Ancho
         validation.append(found.anchors.only(held))
     return training, validation
 
+# %% ../../nbs/sampling/plan.ipynb #87544368
+SHRUNK = 0.75  # a dataset with less than this part of its share, or of its frames, is reported
+
+
+def _report_shrunk(config: RunConfig, every: Sequence[FoundAnchors]) -> None:
+    weights, balance = [entry.weight for entry in config.datasets], config.balance_dataset_weights
+    frames = [int(found.anchors.lengths.sum()) for found in every]
+    due = mixture_shares(weights, frames, balance)
+    got = mixture_shares(weights, [len(found.anchors) for found in every], balance)
+    for at, (entry, found) in enumerate(zip(config.datasets, every, strict=True)):
+        out_of_sync = found.left_out_totals().get("out_of_sync", 0)
+        if got[at] < SHRUNK * due[at] or out_of_sync > (1 - SHRUNK) * frames[at]:
+            message = (
+                f"{entry.dataset_name} gets {float(got[at]):.1%} of the draws, from "
+                f"{len(found.anchors):,} of its {frames[at]:,} frames; with all it would get "
+                f"{float(due[at]):.1%}. Left out: {_causes(found)}. Give its entry its own "
+                "delta_timestamps, on its own frames and shorter than its episodes."
+            )
+            warnings.warn(message, RetimeWarning, stacklevel=4)
+
 # %% ../../nbs/sampling/plan.ipynb #659e68fb
 def _world_size(given: int | None, expected: int | None) -> int:
     size = (expected or int(os.environ.get("WORLD_SIZE", "1"))) if given is None else given
@@ -85,6 +106,18 @@ def _world_size(given: int | None, expected: int | None) -> int:
             f"The world size is {size}, but expected_world_size is {expected or '1 or more'}."
         )
     return size
+
+
+LARGEST_BATCH = 2**24  # draws in one update, over all ranks
+
+
+def _global_batch(batch_size: int, world_size: int, accumulation: int) -> int:
+    if (draws := batch_size * world_size * accumulation) > LARGEST_BATCH:
+        raise UsageError(
+            f"per_device_batch_size {batch_size:,} × world size {world_size:,} × accumulation "
+            f"{accumulation:,} is more than the limit of {LARGEST_BATCH:,} draws in one update."
+        )
+    return draws
 
 
 def _open_proposal(plan: DrawPlan, path: str, rule: str | None) -> Proposal:
@@ -151,7 +184,7 @@ class DrawPlan(Tabular):
         self.world_size = _world_size(world_size, config.expected_world_size)
         self.batch_size, self.max_steps = config.per_device_batch_size, config.max_steps
         self.accumulation = config.gradient_accumulation_steps
-        self.global_batch = self.batch_size * self.world_size * self.accumulation
+        self.global_batch = _global_batch(self.batch_size, self.world_size, self.accumulation)
         self.warmup_steps, self.pruned_per_full = config.warmup_steps, config.pruned_per_full
         self.datasets = RunDatasets.of(config)
         self.names = self.datasets.names
@@ -159,6 +192,7 @@ class DrawPlan(Tabular):
         self.manifest = current_manifest(self.datasets, *files)
         self.found = [self.manifest.datasets[name] for name in self.names]
         training, self.validation = _split(config, self.found)
+        _report_shrunk(config, self.found)
         weights, sizes = [entry.weight for entry in config.datasets], list(map(len, training))
         shares = mixture_shares(weights, sizes, config.balance_dataset_weights)
         self.epoch_draws = epoch_draws(weights, sizes, shares)

@@ -243,6 +243,8 @@ def require_covered(
         if empty := anchors.ids_at(proposed.counts == 0):
             message = (
                 f"{name}: in {len(empty):,} episodes ({listing(empty, 10)}) the proposal keeps "
-                "no valid anchor, so their draws stay on the base frame."
+                "no valid anchor, so their draws stay on the base frame and all their frames are "
+                "drawn. To train without an episode, give it `drop` in an edit list, or list it "
+                "under exclude_episodes."
             )
             warnings.warn(message, RetimeWarning, stacklevel=5)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from retime_nb.data.episode import Episode
     from retime_nb.data.footage import Footage
     from retime_nb.data.images import Frame
+    from retime_nb.stats.relative import ChunkPlan
     from retime_nb.stats.results import Stats
 
 # %% auto #0
@@ -66,6 +67,10 @@ class Trainer(ABC):
     @abstractmethod
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
         """The content of its file of statistics."""
+
+    def chunks(self, plan: ChunkPlan) -> list[ChunkPlan]:
+        """What its statistics of relative actions cover. The default is all chunks, padded."""
+        return [replace(plan, whole=False)]
 
     def cast(self, values: NDArray[Any]) -> NDArray[Any]:
         """A column in the type that samples hold it in."""

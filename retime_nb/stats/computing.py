@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ import pydantic
 from ..data.columns import Column
 from ..data.dataset import Dataset, by_name
 from ..data.episode import Episode
-from ..data.errors import DataError, RetimeError, UsageError
+from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError
 from ..data.files import require_outside, user_cache
 from ..data.fingerprints import fingerprint, hash_of, old_stats_fingerprint
 from ..data.mixtures import mixture_shares
@@ -31,13 +32,16 @@ from ..shards.assignment import Key, Shard
 from ..shards.job import Job, Sharding, claim
 from ..shards.log import Line, Results
 from ..shards.threads import decoding_threads, map_ahead
+from .matching import Picked, Values, matched
 from .measuring import Measured, Measurements, StatsPlan, measure, measure_all
+from .normalizers import Normalizer, outlier
 from .pixels import Pixels
+from .relative import ChunkPlan, chunk_plan, relations, with_chunks
 from .results import Stats, alike, dataset_stats, weighted_stats
 
 # %% auto #0
-__all__ = ['StatsParameters', 'StatsJob', 'gather', 'measure_in_shards', 'compute_stats', 'by_embodiment', 'combine',
-           'mixture_stats']
+__all__ = ['StatsParameters', 'StatsJob', 'gather', 'measure_in_shards', 'warn_of_outliers', 'relative_action', 'compute_stats',
+           'by_embodiment', 'combine', 'mixture_stats']
 
 # %% ../../nbs/stats/computing.ipynb #aa820eb8
 def _fingerprint(plan: StatsPlan, episode: Episode, stored: str | None) -> str | None:
@@ -65,12 +69,16 @@ def _new_result(plan: StatsPlan, episode: Episode, stored: str | None) -> dict[s
     return {"fingerprint": present, "count": own.count, "table": own.table, "pixels": pixels}
 
 # %% ../../nbs/stats/computing.ipynb #345996f3
-def _read_result(line: Line, plan: StatsPlan, keys: Sequence[str]) -> Measured:
+def _read_result(line: Line, plan: StatsPlan, columns: Mapping[str, Column]) -> Measured:
+    def own(table: Any, key: str) -> Any:
+        order = list(column.order) if isinstance(column := columns[key], Picked) else slice(None)
+        return table[:, plan.places[key]][:, order]
+
     entry = line.read()
     try:
         table = np.array(entry["table"], np.float64).reshape(-1, plan.width)
         pixels = {camera: Pixels.from_json(own) for camera, own in entry["pixels"].items()}
-        wanted = np.hstack([table[:, plan.places[key]] for key in keys])
+        wanted = np.hstack([own(table, key) for key in columns])
         return Measured(int(entry["count"]), wanted, pixels)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise line.damaged(repr(error)) from error
@@ -133,7 +141,7 @@ def gather(job: StatsJob, wanted: StatsPlan) -> Measurements:
     for id in wanted.ids:
         if (latest := results.get((name, id))) is None:
             raise RetimeError(f"{job.folder} lacks {name}, episode {id}. Run all shards first.")
-        gathered.add(_read_result(latest.line, job.plans[name], list(wanted.columns)))
+        gathered.add(_read_result(latest.line, job.plans[name], wanted.columns))
     return gathered
 
 # %% ../../nbs/stats/computing.ipynb #9f6c3444
@@ -166,7 +174,32 @@ def _measurer(
         return partial(measure_all, threads=threads)
     return partial(gather, measure_in_shards(datasets, images, work_dir, sharding))
 
+# %% ../../nbs/stats/computing.ipynb #4da00a2e
+def warn_of_outliers(stats: Stats) -> Stats:
+    for key in [key for key in ("action", "observation.state") if key in stats]:
+        normalizer = Normalizer.from_stats(stats[key], "quantile")
+        if words := outlier(key, stats[key], normalizer, ["quantile"]):
+            remedy = "Cut such rows, or clip what is normalized (`clip: 5` in a run config)."
+            warnings.warn(f"{stats.title}: {words} {remedy}", RetimeWarning, stacklevel=3)
+    return stats
 
+
+def relative_action(plan: StatsPlan, steps: int) -> ChunkPlan:
+    """The whole chunks of so many actions, relative to the state."""
+    if not 1 <= steps <= 10_000:
+        raise UsageError(f"relative is {steps}; expected the steps of a chunk, 1 to 10,000.")
+    values = Values(plan.dataset, plan.columns)
+    relation = relations(values, {"action": "observation.state"})["action"]
+    return chunk_plan(values, "action", relation, range(steps), whole=True)
+
+
+def _chunks(plan: StatsPlan, relative: Any) -> Sequence[ChunkPlan]:
+    """`relative` is a number of steps, or for a trainer's file a function that makes the plans."""
+    if callable(relative):
+        return list(relative(plan))
+    return [] if relative is None else [relative_action(plan, relative)]
+
+# %% ../../nbs/stats/computing.ipynb #9dcf6ff7
 def compute_stats(
     dataset: Dataset | str | os.PathLike[str],
     *,
@@ -175,17 +208,21 @@ def compute_stats(
     shard_count: int | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
+    relative: int | None = None,
 ) -> Stats:
     """Exact statistics of a dataset and of each episode, as in `stats["action"]["q99"]`.
 
     `images` is "sampled", "all" (every frame) or "none" (no video is opened). `num_workers`
-    threads decode video. A NaN or an infinity raises `DataError`.
+    threads decode video. A NaN or an infinity raises `DataError`. With `relative`, the action's
+    statistics are those of whole chunks of so many steps, relative to the state at their start.
     """
     plan, sharding = (
         StatsPlan.of(as_dataset(dataset), images),
         Sharding.of(shard_count, slurm=slurm),
     )
-    return dataset_stats(_measurer([plan.dataset], images, num_workers, work_dir, sharding)(plan))
+    chunks = _chunks(plan, relative)
+    stats = dataset_stats(_measurer([plan.dataset], images, num_workers, work_dir, sharding)(plan))
+    return warn_of_outliers(with_chunks(stats, [chunks], [1]))
 
 # %% ../../nbs/stats/computing.ipynb #20ae7eb0
 def by_embodiment(
@@ -201,16 +238,27 @@ def by_embodiment(
     return {embodiment: alike(group, needed) for embodiment, group in groups.items()}
 
 
+def _matched_plans(
+    datasets: Sequence[Dataset], tags: Sequence[str], images: str
+) -> list[StatsPlan]:
+    plans = [StatsPlan.of(dataset, images) for dataset in datasets]
+    columns = matched([Values(plan.dataset, plan.columns) for plan in plans], tags)
+    return [replace(plan, columns=own) for plan, own in zip(plans, columns, strict=True)]
+
+
 def combine(
-    groups: Mapping[str, Sequence[Measurements]], shares: Mapping[str, float]
+    groups: Mapping[str, Sequence[Measurements]],
+    shares: Mapping[str, float],
+    chunks: Mapping[str, Sequence[ChunkPlan]],
 ) -> dict[str, Stats]:
-    """Statistics per embodiment, given each dataset's share by name. One dataset is no mixture."""
-    if len(shares) == 1:
-        return {embodiment: dataset_stats(only) for embodiment, (only,) in groups.items()}
-    return {
-        embodiment: weighted_stats(embodiment, parts, [shares[p.plan.dataset.name] for p in parts])
-        for embodiment, parts in groups.items()
-    }
+    """Statistics per embodiment, given shares and chunks by name. One dataset is no mixture."""
+    results = {}
+    for embodiment, parts in groups.items():
+        names = [part.plan.dataset.name for part in parts]
+        own, is_one = [shares[name] for name in names], len(shares) == 1
+        stats = dataset_stats(parts[0]) if is_one else weighted_stats(embodiment, parts, own)
+        results[embodiment] = with_chunks(stats, [chunks.get(name, ()) for name in names], own)
+    return results
 
 # %% ../../nbs/stats/computing.ipynb #53ff51ba
 def mixture_stats(
@@ -224,10 +272,12 @@ def mixture_stats(
     shard_count: int | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
+    relative: int | Callable[[StatsPlan], Sequence[ChunkPlan]] | None = None,
 ) -> dict[str, Stats]:
     """Weighted statistics per embodiment. Quantiles are NumPy's `inverted_cdf`.
 
-    By default all weights are 1, and the one embodiment is "new_embodiment".
+    By default all weights are 1, and the one embodiment is "new_embodiment". `relative` is as in
+    `compute_stats`.
     """
     names = list(by_name(datasets))
     weights = [1] * len(names) if weights is None else weights
@@ -239,10 +289,14 @@ def mixture_stats(
         )
     mixture_shares(weights, [1] * len(names), balance)  # refuses weights that are all 0
     used, tags = list(compress(datasets, weights)), list(compress(embodiments, weights))
-    plans = by_embodiment([StatsPlan.of(dataset, images) for dataset in used], tags)
+    plans = by_embodiment(_matched_plans(used, tags, images), tags)
+    chunks = {
+        plan.dataset.name: _chunks(plan, relative) for group in plans.values() for plan in group
+    }
     measurer = _measurer(used, images, num_workers, work_dir, Sharding.of(shard_count, slurm=slurm))
     groups = {embodiment: list(map(measurer, group)) for embodiment, group in plans.items()}
     frames = {m.plan.dataset.name: int(m.counts.sum()) for group in groups.values() for m in group}
     ordered = [weights[names.index(name)] for name in frames]
     shares = mixture_shares(ordered, list(frames.values()), balance)
-    return combine(groups, dict(zip(frames, map(float, shares), strict=True)))
+    results = combine(groups, dict(zip(frames, map(float, shares), strict=True)), chunks)
+    return {embodiment: warn_of_outliers(stats) for embodiment, stats in results.items()}

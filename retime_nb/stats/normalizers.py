@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 from ..data.errors import UsageError, unknown
 
 # %% auto #0
-__all__ = ['MODES', 'mode_named', 'Normalizer']
+__all__ = ['MODES', 'FAR', 'mode_named', 'Normalizer', 'outlier']
 
 # %% ../../nbs/stats/normalizers.ipynb #11954818
 _ENDS = {"min_max": ("min", "max"), "quantile": ("q01", "q99")}
-MODES = ("mean_std", *_ENDS, "none")
+MODES = ("mean_std", *_ENDS, "binary", "none")
 # LeRobot's and starVLA's spellings
 _OTHER_NAMES = {"quantiles": "quantile", "q99": "quantile", "identity": "none"}
 
@@ -32,18 +32,23 @@ def mode_named(name: object) -> str:
     return mode
 
 # %% ../../nbs/stats/normalizers.ipynb #8c21b283
-def _apply(formula: Callable[[Any, Any, Any], Any], values: Any, offset: Any, scale: Any) -> Any:
+def _apply(formula: Callable[..., Any], values: Any, *constants: Any) -> Any:
     if hasattr(values, "new_tensor"):  # a tensor, without importing torch
         is_float = values.is_floating_point()
         wide = values if is_float and values.element_size() >= 4 else values.float()
-        result = formula(wide, wide.new_tensor(offset), wide.new_tensor(scale))
+        result = formula(wide, *(wide.new_tensor(own) for own in constants))
         return result.to(values.dtype) if is_float else result
     array = np.asarray(values)
-    result = formula(array, offset, scale)
+    result = formula(array, *constants)
     return result.astype(array.dtype if array.dtype.kind == "f" else np.float64)
+
+
+def _switched(values: Any, binary: Any) -> Any:
+    return values * (1 - binary) + (values > 0.5) * binary
 
 # %% ../../nbs/stats/normalizers.ipynb #c0650c39
 _Values = TypeVar("_Values")
+_UNLIMITED = 1e38  # JSON has no infinity
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +57,23 @@ class Normalizer:
 
     offset: NDArray[np.float64]
     scale: NDArray[np.float64]
+    limit: NDArray[np.float64] | None = None  # of each normalized value's size
+    binary: NDArray[np.float64] | None = None  # 1 for the values of that mode
 
     @classmethod
-    def from_stats(cls, stats: Mapping[str, ArrayLike], mode: str | Sequence[str]) -> Normalizer:
-        """From one feature's statistics, with one mode or one for each of its values."""
+    def from_stats(
+        cls, stats: Mapping[str, ArrayLike], mode: str | Sequence[str], clip: float | None = None
+    ) -> Normalizer:
+        """From one feature's statistics, with one mode or one for each of its values.
+
+        With `clip`, values that are scaled are kept between −clip and clip.
+        """
         modes = [mode_named(name) for name in ([mode] if isinstance(mode, str) else mode)]
         shape = np.shape(next(value for name, value in stats.items() if name != "count"))
         offset, scale = np.zeros(shape), np.ones(shape)
         if len(modes) not in (1, offset.size):
             raise UsageError(f"There are {len(modes)} modes for {offset.size} values.")
-        for name in set(modes) - {"none"}:
+        for name in set(modes) - {"binary", "none"}:
             needed = _ENDS.get(name, ("mean", "std"))
             if not set(needed) <= set(stats):
                 raise UsageError(f"{name} needs {' and '.join(needed)}; compute_stats gives them.")
@@ -70,10 +82,40 @@ class Normalizer:
             own = np.resize(np.array(modes) == name, shape)
             offset = np.where(own, centre, offset)
             scale = np.where(own & (spread > 1e-6 * np.maximum(1, np.abs(centre))), spread, scale)
-        return cls(offset, scale)
+        is_raw, binary = (np.resize(np.array(modes) == own, shape) for own in ("none", "binary"))
+        limit = np.where(is_raw | binary, _UNLIMITED, clip) if clip else None
+        return cls(offset, scale, limit, binary * 1.0 if binary.any() else None)
 
     def __call__(self, values: _Values) -> _Values:
-        return cast(_Values, _apply(lambda x, a, b: (x - a) / b, values, self.offset, self.scale))
+        result = _apply(lambda x, a, b: (x - a) / b, values, self.offset, self.scale)
+        if self.limit is not None:
+            result = _apply(lambda x, limit: x.clip(-limit, limit), result, self.limit)
+        return cast(_Values, self._thresholded(result))
 
     def inverse(self, values: _Values) -> _Values:
-        return cast(_Values, _apply(lambda x, a, b: x * b + a, values, self.offset, self.scale))
+        result = _apply(lambda x, a, b: x * b + a, values, self.offset, self.scale)
+        return cast(_Values, self._thresholded(result))
+
+    def _thresholded(self, values: Any) -> Any:
+        return values if self.binary is None else _apply(_switched, values, self.binary)
+
+# %% ../../nbs/stats/normalizers.ipynb #75ff02a8
+FAR = 20  # a normalized value of this size has 400 times the squared error of a usual one
+
+
+def outlier(
+    key: str, stats: Mapping[str, Any], normalizer: Normalizer, modes: Sequence[str]
+) -> str:
+    """Words for the value that is normalized furthest out, if that is far."""
+    ends = np.array([stats["min"], stats["max"]], np.float64)
+    scaled, ends = normalizer(ends).reshape(2, -1), ends.reshape(2, -1)
+    scaled[:, np.resize(np.array(modes) == "none", ends.shape[1])] = 0
+    end, at = np.unravel_index(np.abs(scaled).argmax(), scaled.shape)
+    if abs(scaled[end, at]) <= FAR:
+        return ""
+    low, high = (np.ravel(stats[name])[at] for name in ("q01", "q99"))
+    return (
+        f"{key}[{at}] lies between {low:.6g} and {high:.6g} in 98% of the rows, but reaches "
+        f"{ends[end, at]:.6g}, which {np.resize(modes, ends.shape[1])[at]} normalizes to "
+        f"{scaled[end, at]:,.0f}."
+    )

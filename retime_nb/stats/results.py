@@ -66,6 +66,7 @@ class Stats(Tabular, Mapping[str, Summary]):
     frame_count: int
     episode_count: int
     measurements: Measurements | None = None
+    relative: tuple[str, ...] = ()  # the features whose statistics are of relative chunks
 
     def __getitem__(self, key: str) -> Summary:
         return self.features[key]
@@ -91,6 +92,7 @@ class Stats(Tabular, Mapping[str, Summary]):
             ]
             rows += [[f"and {len(values) - most} more"]] * (len(values) > most)
         title = f"{self.title}: {self.frame_count:,} frames in {self.episode_count:,} episodes"
+        title += f"; relative to the state: {listing(self.relative)}" * bool(self.relative)
         return Table(title, rows, ["value", *shown])
 
 # %% ../../nbs/stats/results.ipynb #bfde136e

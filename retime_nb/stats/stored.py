@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from retime_nb.data.files import (
 )
 from ..formats.lerobot_meta import as_count, episode_table_files
 from ..formats.parquet import reading_parquet
+from .relative import is_relative
 from .results import Stats, json_lines, plain
 from .summaries import Floats, Summary
 
@@ -116,7 +118,7 @@ def _episode_table(path: Path, stats: Stats, keys: list[str]) -> bytes:
 
 # %% ../../nbs/stats/stored.ipynb #992e0b85
 def _new_files(
-    root: Path, stats: Stats, keys: list[str], is_whole: bool
+    root: Path, stats: Stats, keys: list[str], whole: list[str]
 ) -> Iterator[tuple[Path, bytes]]:
     def chosen(features: Any) -> dict[str, Any]:
         return plain({key: features[key] for key in keys})
@@ -130,8 +132,9 @@ def _new_files(
         }
         entries |= {id: entries.get(id, {}) | chosen(own) for id, own in stats.episodes.items()}
         yield root / "meta/episodes_stats.jsonl", json_lines(dict(sorted(entries.items())))
-    if is_whole:
-        yield root / "meta/stats.json", json_bytes(stored_stats(root) | chosen(stats))
+    if whole:
+        own = plain({key: stats[key] for key in whole})
+        yield root / "meta/stats.json", json_bytes(stored_stats(root) | own)
 
 # %% ../../nbs/stats/stored.ipynb #1f7bcb2f
 def _keep_old(path: Path) -> None:
@@ -172,8 +175,27 @@ def require_writable(dataset: Dataset) -> None:
         )
     if dataset.reader.statistics == "none":
         raise UsageError(f"{dataset.reader.format} has no place for statistics. {remedy}")
+    if re.search(r"/datasets--[^/]+/snapshots/", dataset.path.resolve().as_posix()):
+        raise UsageError(
+            f"{dataset.path} is the Hub's snapshot of one revision, which other programs rely on. "
+            f"{remedy} Or make a copy of your own with `retime convert`."
+        )
     if not os.access(dataset.path / "meta", os.W_OK):
         raise UsageError(f"{dataset.path / 'meta'} is read-only. {remedy}")
+
+# %% ../../nbs/stats/stored.ipynb #67caa1c3
+def _whole_keys(root: Path, stats: Stats, keys: list[str]) -> list[str]:
+    """The keys to replace in `stats.json`."""
+    if set(stats.relative) - set(keys):
+        raise UsageError("These relative statistics are of no stored column. Write them with -o.")
+    if stats.relative or not is_relative(stored_stats(root), stats):
+        return keys
+    message = (
+        f"{root / 'meta/stats.json'} has statistics of relative actions, which stay as they are. "
+        "Renew them with --relative STEPS; or, for absolute ones, delete its `action`."
+    )
+    warnings.warn(message, RetimeWarning, stacklevel=3)
+    return [key for key in keys if key != "action"]
 
 
 def write_stats(stats: Stats) -> list[Path]:
@@ -186,10 +208,12 @@ def write_stats(stats: Stats) -> list[Path]:
     # A joined action or state is the user's view, and no column of the dataset.
     keys = [key for key in stats if key not in plan.columns or not plan.columns[key].joined]
     left_out = len(reader.declared_lengths) - len(plan.ids)
-    if reader.format.startswith("LeRobot v2.0") and not left_out:
-        _require_agreement(root, replace(stats, features={k: stats[k] for k in keys}), plan.cameras)
+    whole = [] if left_out else _whole_keys(root, stats, keys)
+    if reader.format.startswith("LeRobot v2.0"):
+        absolute = {key: stats[key] for key in whole if key not in stats.relative}
+        _require_agreement(root, replace(stats, features=absolute), plan.cameras)
     changed = []
-    for path, content in list(_new_files(root, stats, keys, is_whole=not left_out)):
+    for path, content in list(_new_files(root, stats, keys, whole)):
         if not path.exists() or path.read_bytes() != content:
             if path.exists():
                 _keep_old(path)

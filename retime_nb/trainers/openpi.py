@@ -5,15 +5,28 @@
 # %% ../../nbs/trainers/openpi.ipynb #19d36fc0
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import count
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..data.errors import RetimeWarning, UsageError
+from ..edits.edited import EditedReader
+from ..sampling.config import ConfigLike
+from ..sampling.plan import DrawPlan
+from ..sampling.trainer import Trainer
+from ..stats.relative import ChunkPlan
 from ..stats.results import Stats
+from .launching import Launch, within_run, write_launch
 from .lerobot import LeRobot
 from .statistics import flat, only_embodiment
 
 # %% auto #0
-__all__ = ['OpenPi']
+__all__ = ['OpenPi', 'OpenPiSampler']
 
 # %% ../../nbs/trainers/openpi.ipynb #1eb5dd51
 class OpenPi(LeRobot):
@@ -21,7 +34,77 @@ class OpenPi(LeRobot):
 
     camera_statistics = False
 
+    def chunks(self, plan: ChunkPlan) -> list[ChunkPlan]:
+        return Trainer.chunks(self, plan)
+
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
         stats, names = only_embodiment(embodiments, "openpi"), ("mean", "std", "q01", "q99")
         state, actions = flat(stats, "observation.state", names), flat(stats, "action", names)
         return {"norm_stats": {"state": state, "actions": actions}}
+
+# %% ../../nbs/trainers/openpi.ipynb #bf8af500
+def _require_followable(dataset: Dataset) -> None:
+    edits = dataset.reader.edits if isinstance(dataset.reader, EditedReader) else {}
+    kept = [edit for edit in edits.values() if not edit.drop]
+    remedy = "a copy from `retime convert --edits`"
+    if any(edit.speed or edit.pace or edit.task is not None for edit in kept):
+        raise UsageError(
+            f"openpi reads the files, and would ignore speeds and tasks. Give it {remedy}."
+        )
+    if any(cut[0] > 0 for edit in kept for cut in edit.cut):
+        message = (
+            f"No sample starts in a cut, but openpi's chunks run into them, unlike in {remedy}."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=3)
+
+
+def _rows(dataset: Dataset, id: Any) -> Any:
+    """The index in openpi's dataset of each frame of an episode."""
+    episode = dataset.episode(id)
+    frames = episode.origin.frames if episode.origin else np.arange(len(episode))
+    return dataset.reader.first_row(id) + frames
+
+# %% ../../nbs/trainers/openpi.ipynb #5f4a7402
+class OpenPiSampler:
+    """The indices that one process gives openpi's `TorchDataLoader`, from `start_step` on.
+
+    `batch_size` is openpi's own, of all processes together. The rank and the world size are by
+    default those of `torch.distributed`, or else of the environment.
+    """
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        batch_size: int,
+        start_step: int = 0,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        from retime_nb.loading.loader import rank_and_world_size
+
+        usual, launch = rank_and_world_size(), Launch("openpi", config)
+        rank, size = usual[0] if rank is None else rank, world_size or usual[1]
+        if batch_size % size or not 0 <= rank < size or start_step < 0:
+            raise UsageError(
+                f"Process {rank} of {size} cannot take a part of batches of {batch_size}, from "
+                f"step {start_step} on. The processes must divide the batch."
+            )
+        if len(launch.given) != 1:
+            raise UsageError("openpi trains on one dataset. Merge several with `retime convert`.")
+        theirs = {"per_device_batch_size": batch_size // size, "gradient_accumulation_steps": 1}
+        run = launch.adopted(theirs, datasets=[launch.entry(launch.given[0], {})])
+        self.plan, self._rank, self._start = DrawPlan(run, size), rank, start_step
+        dataset, anchors = self.plan.datasets.opened[0], self.plan.stream.anchors[0]
+        _require_followable(dataset)
+        self._rows = {id: _rows(dataset, id) for id in anchors.ids_at(anchors.used)}
+        if run.output_dir and rank == 0:
+            write_launch(launch, run, self.plan, Path(run.output_dir))
+
+    def __iter__(self) -> Iterator[int]:
+        plan = self.plan
+        for step in count(self._start):
+            first = step * plan.global_batch + self._rank * plan.batch_size
+            draws = plan.draws(within_run(plan, first, first + plan.batch_size))
+            for id, frame in zip(draws.episode.tolist(), draws.frame.tolist(), strict=True):
+                yield int(self._rows[id][frame])
