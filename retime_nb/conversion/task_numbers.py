@@ -49,8 +49,10 @@ def joined_tasks(datasets: Sequence[Dataset]) -> dict[int, str]:
 
 def joined_subtasks(datasets: Sequence[Dataset]) -> dict[int, str]:
     """One table of subtasks; empty unless every source has its own."""
-    first, *rest = tables = [r.subtasks if (r := lerobot_behind(d)) else {} for d in datasets]
-    return _extended(first, [text for own in rest for text in own.values()]) if all(tables) else {}
+    tables = [reader.subtasks for reader in map(lerobot_behind, datasets) if reader]
+    if len(tables) < len(datasets) or not all(tables):
+        return {}
+    return _extended(tables[0], [text for own in tables[1:] for text in own.values()])
 
 # %% ../../nbs/conversion/task_numbers.ipynb #d628e4e3
 def points_at_tasks(key: str, dtype: str) -> bool:

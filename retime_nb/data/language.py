@@ -74,7 +74,7 @@ def retimed(
 # %% ../../nbs/data/language.ipynb #66321389
 def with_cameras(column: NDArray[Any], new_keys: Mapping[str, str]) -> NDArray[Any]:
     def renamed(message: dict[str, Any]) -> dict[str, Any]:
-        old = message.get("camera")
+        old = message.get("camera") or ""
         return message | {"camera": new_keys[old]} if old in new_keys else message
 
     return _per_distinct(lambda row: list(map(renamed, row)), column)

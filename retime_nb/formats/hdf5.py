@@ -164,7 +164,7 @@ def _features(root: Path, places: Iterable[_Place], findings: list[Finding]) -> 
     firsts: dict[Path | None, _Place] = {}
     for place in sorted(places, key=lambda place: not place.length):
         firsts.setdefault(None if place.group == "/" else place.path, place)
-    each, noticed = {}, {}
+    each, noticed = {}, dict[str, Finding]()
     for place in firsts.values():
         with _reading(place.path) as file:
             each[place.path] = own = (demo := _demo(file, place.group)).features()

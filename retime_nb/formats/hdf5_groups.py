@@ -127,7 +127,7 @@ def _length(arrays: dict[str, Any]) -> int:
     lengths = {key: array.shape[0] for key, array in arrays.items() if array.shape}
     usual = max(lengths.values(), key=list(lengths.values()).count, default=0)
     of_actions = (n for key, n in lengths.items() if key.partition(".")[0] in _ACTIONS)
-    return lengths.get("actions", next(of_actions, usual))
+    return int(lengths.get("actions", next(of_actions, usual)))
 
 
 def _is_small(array: Any) -> bool:

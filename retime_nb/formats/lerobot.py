@@ -24,9 +24,9 @@ from retime_nb.formats.lerobot_meta import (
     as_number,
     parse_features,
     read_modality,
-    read_tasks,
     report_unfinished,
 )
+from .lerobot_rows import RowColumns, RowTasks
 
 if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
     from retime_nb.data.images import StoredImage

@@ -45,7 +45,8 @@ def as_count(value: object) -> int | None:
 # %% ../../nbs/formats/lerobot_meta.ipynb #d2c00af9
 def _quantizer(key: str, given: dict[str, Any]) -> Quantizer:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        own = Quantizer(**{k: v if k == "use_log" else float(v) for k, v in given.items()})
+        typed: dict[str, Any] = {k: v if k == "use_log" else float(v) for k, v in given.items()}
+        own = Quantizer(**typed)
         lowest = own.depth_min + own.shift
         is_possible = isinstance(own.use_log, bool) and (lowest > 0 or not own.use_log)
         if is_possible and math.isfinite(lowest) and own.depth_min < own.depth_max < math.inf:
