@@ -4,17 +4,20 @@ Arguments: a folder, the stride, and the command, where TARGET is a new folder i
 The folder then has a finished target per kill, and this prints how each looked after its kill.
 """
 
+import contextlib
+import importlib
 import itertools
 import json
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 from retime_nb.cli.app import main
 
 
-def run(target, fatal=None):
+def run(target, fatal=None, at_the_end=lambda: None):
     """Run the command in a child that is killed at its change number `fatal`."""
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -31,13 +34,23 @@ def run(target, fatal=None):
     try:
         main([str(target) if argument == "TARGET" else argument for argument in sys.argv[3:]])
     except SystemExit as stop:
+        at_the_end()
         os._exit(stop.code or 0)
     os._exit(99)
 
 
-if __name__ == "__main__":
-    import retime_nb.conversion.converting  # noqa: F401, so that no child has to
+def import_what_it_needs():
+    """Imports are most of a small run, so they are done once, before the children are forked."""
+    with tempfile.TemporaryDirectory() as folder:
+        names = Path(folder, "modules")
+        run(Path(folder, "target"), at_the_end=lambda: names.write_text(" ".join(sys.modules)))
+        for name in names.read_text().split():
+            with contextlib.suppress(ImportError):  # some are made by others, and have no file
+                importlib.import_module(name)
 
+
+if __name__ == "__main__":
+    import_what_it_needs()
     looks = {}
     for fatal in itertools.count(0, int(sys.argv[2])):
         target = Path(sys.argv[1]) / str(fatal)

@@ -74,8 +74,16 @@ def has_records(cache):
 
 
 @pytest.mark.parametrize("moment", ["starting", "writing", "ctrl-c", "kernel"])
-def test_a_stopped_run_resumes_and_leaves_no_process(many, tmp_path, retime_command, moment):
-    (root, whole), cache = many, tmp_path / "cache"
+def test_a_stopped_run_resumes_and_leaves_no_process(tmp_path, retime_command, moment):
+    root, cache = make_dataset(tmp_path / "arm", (20,) * 80, camera=None), tmp_path / "cache"
+    whole = record_lines(rt.score(root, tmp_path / "whole", vision=False).path)
+    # Opening a pipe waits for ever, so neither shard can end before it is stopped.
+    last = [
+        data_file(root, max(i for i in range(80) if shard_of("arm", i, 2) == s)) for s in (0, 1)
+    ]
+    for path in last:
+        path.rename(tmp_path / path.name)
+        os.mkfifo(path)
     command = [*retime_command, "score", root, "-o", cache, "--no-vision", "--shard-count", "2"]
 
     def heed_ctrl_c():  # a shell ignores it in background jobs, and their children inherit that
@@ -96,6 +104,8 @@ def test_a_stopped_run_resumes_and_leaves_no_process(many, tmp_path, retime_comm
     assert children and len(rt.open_cache(cache)) < len(whole)
     assert not re.search("Traceback|Kernel died", (tmp_path / "log").read_text())
 
+    for path in last:
+        (tmp_path / path.name).replace(path)
     subprocess.run(command, check=True, capture_output=True)
     assert record_lines(cache) == whole
 
