@@ -32,7 +32,7 @@ from retime_nb.conversion.recordings import Recording, write_lerobot_v3
 from retime_nb.conversion.video import Encoding
 from retime_nb.demo.dataset import POSE_NAMES, demo_recording
 
-DRIFT = {"timestamps_start", "timestamps_drift", "idle"}
+DRIFT = {"timestamps_start", "timestamps_drift", "idle", "narrow_quantiles"}
 TOP = "observation.images.top"
 TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
 
@@ -45,7 +45,8 @@ TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
         (
             "gr1_v20",
             0,
-            {"missing_camera", "standard_column", "timestamps_start", "constant", "count", "split"},
+            {"missing_camera", "standard_column", "timestamps_start", "constant", "count", "split"}
+            | {"narrow_quantiles"},
         ),
         ("franka_tables_v21", 1, {"missing_camera", "no_action", "pickles", "count"}),
         ("rebot_v30", 0, {"gripper_units", "task_column", "idle"}),

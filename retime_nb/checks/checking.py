@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .advice import Advice, advised, concerning
 from .cameras import check_frames, check_stream, checked_rows
+from .outliers import check_outliers, check_quantile_ranges
 from .result import Behaviour, CheckResult, merge_findings, rank_suspects
 from retime_nb.checks.rows import (
     LEAVE_OUT,
@@ -105,10 +107,12 @@ class _Tables:
             self.sound.append(episode.id)
 
 # %% ../../nbs/checks/checking.ipynb #7f8475c0
-def _robot(dataset: Dataset, plan: StatsPlan) -> Profile | None:
+def _robot(dataset: Dataset, plan: StatsPlan, odd: Collection[EpisodeId] = ()) -> Profile | None:
     keys = [key for key in plan.columns if key.startswith("action")]
     keys = keys or [key for key in plan.columns if key == "observation.state"]
     chosen = {"action_keys": tuple(keys)} if "action" not in keys else {}
+    if odd and (usual := tuple(str(id) for id in plan.ids if id not in odd)):
+        chosen["episodes"] = usual
     with contextlib.suppress(DataError):  # what cannot be read has been reported
         if keys:
             return fit_profile(Dataset(dataset.reader, dataset.options.model_copy(update=chosen)))
@@ -137,8 +141,8 @@ def _check_camera(
 class _Behaviours:
     """Checks each sound episode's motion and cameras."""
 
-    def __init__(self, plan: StatsPlan) -> None:
-        self.plan, self.dataset, self.robot = plan, plan.dataset, _robot(plan.dataset, plan)
+    def __init__(self, plan: StatsPlan, odd: Collection[EpisodeId]) -> None:
+        self.plan, self.dataset, self.robot = plan, plan.dataset, _robot(plan.dataset, plan, odd)
         self.found: list[Behaviour] = []
         self.pixels: dict[str, Pixels] = {}
 
@@ -183,10 +187,13 @@ def check(dataset: Dataset | str | os.PathLike[str]) -> CheckResult:
     behaviours = []
     if tables.plan and tables.sound:
         plan = replace(tables.plan, ids=tables.sound)
-        stats = dataset_stats(measure_all(plan))
-        second = _Behaviours(plan)
+        stats = dataset_stats(measured := measure_all(plan))
+        outliers = list(check_outliers(measured))
+        second = _Behaviours(plan, {id for finding in outliers for id in finding.episodes})
         findings += second.check()
         findings += [
+            *outliers,
+            *check_quantile_ranges(stats, measured),
             *check_constants(opened, stats),
             *check_gripper_units(opened, second.robot, stats),
         ]
@@ -196,5 +203,8 @@ def check(dataset: Dataset | str | os.PathLike[str]) -> CheckResult:
             stored = {key: stats[key] for key, column in plan.columns.items() if not column.joined}
             stale = check_stored(opened, replace(stats, features=stored), cameras)
             findings += _guarded(stale, place, "statistics")
-    merged = merge_findings(findings)
-    return CheckResult(opened.name, opened.path, merged, rank_suspects(behaviours, merged))
+    advice = Advice.of(opened, findings := concerning(opened, findings))
+    suspects = rank_suspects(behaviours, (f for f in findings if f.subject not in advice.dropped))
+    merged = [advised(advice, finding) for finding in merge_findings(findings)]
+    repair = advice.copy_command(merged)
+    return CheckResult(opened.name, opened.path, merged, suspects, repair, len(opened))

@@ -5,6 +5,7 @@
 # %% ../../nbs/checks/result.ipynb #94f5a129
 from __future__ import annotations
 
+import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -19,14 +20,27 @@ from ..data.tables import Table, printable
 from ..stats.summaries import Floats
 
 # %% auto #0
-__all__ = ['SEVERITIES', 'merge_findings', 'Behaviour', 'Suspect', 'rank_suspects', 'CheckResult']
+__all__ = ['SEVERITIES', 'UNUSABLE', 'BADLY_FILMED', 'merge_findings', 'Behaviour', 'Suspect', 'rank_suspects', 'CheckResult']
 
 # %% ../../nbs/checks/result.ipynb #91ec449d
 SEVERITIES = ("error", "warning", "note")
+_SPOILING = (
+    *("non_finite", "unreadable", "unfinished", "video_short", "offsets", "task_order"),
+    *("table_order", "black_camera", "frozen_camera", "outlier", "narrow_quantiles"),
+    *("listed_tasks", "video_length", "stale_statistics", "timestamps_backwards"),
+    *("timestamps_repeat", "missing_camera", "timestamps_drift", "video_rate", "constant", "idle"),
+)
+_UNTIDY = ("split", "count", "stray_file", "stray_table", "codec", "video_size", "task_column")
+_HARM = {kind: rank for rank, kind in enumerate([*_SPOILING, "any other", *_UNTIDY])}
+
+
+def _harm(finding: Finding) -> tuple[int, int, int]:
+    rank = _HARM.get(finding.kind, _HARM["any other"])
+    return SEVERITIES.index(finding.severity), rank, -len(finding.episodes)
 
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding per severity, kind and feature, errors first."""
+    """One finding per severity, kind and feature, the most harmful first."""
     worst: dict[tuple[str, ...], Finding] = {}
     episodes: dict[tuple[str, ...], list[EpisodeId]] = {}
     for finding in findings:
@@ -35,7 +49,7 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
             worst[key] = finding
         episodes.setdefault(key, []).extend(finding.episodes)
     merged = [replace(f, episodes=tuple(dict.fromkeys(episodes[key]))) for key, f in worst.items()]
-    return sorted(merged, key=lambda finding: SEVERITIES.index(finding.severity))
+    return sorted(merged, key=_harm)
 
 # %% ../../nbs/checks/result.ipynb #1d2a0fe9
 @dataclass(frozen=True)
@@ -70,8 +84,9 @@ def _oddities(
         yield 2, "no gripper event, where the others have one"
 
 # %% ../../nbs/checks/result.ipynb #b8960e74
-_WEIGHTS = {"unreadable": 10, "empty": 10, "non_finite": 10, "video_short": 6}
-_WEIGHTS |= {"black_camera": 3, "frozen_camera": 3}
+UNUSABLE = {"unreadable": 10, "empty": 10, "non_finite": 10, "video_short": 6}
+BADLY_FILMED = {"black_camera": 3, "frozen_camera": 3}
+_WEIGHTS = UNUSABLE | BADLY_FILMED | {"outlier": 5}
 
 
 def _usual(group: Sequence[Behaviour]) -> tuple[float, Floats]:
@@ -92,11 +107,9 @@ def rank_suspects(behaviours: Sequence[Behaviour], findings: Iterable[Finding]) 
             for score, reason in _oddities(own, *usual):
                 reasons.setdefault(own.id, {})[reason] = score
     for finding in findings:
-        # A placeholder camera is black everywhere, and says nothing about any one episode.
-        everywhere = finding.kind == "black_camera" and len(finding.episodes) == len(behaviours)
-        if not everywhere and (score := _WEIGHTS.get(finding.kind, 0)):
-            for id in finding.episodes:
-                reasons.setdefault(id, {})[finding.kind.replace("_", " ")] = score
+        reason = finding.message if finding.kind == "outlier" else finding.kind.replace("_", " ")
+        for id in finding.episodes if finding.kind in _WEIGHTS else ():
+            reasons.setdefault(id, {})[reason.rstrip(".")] = _WEIGHTS[finding.kind]
     suspects = [
         Suspect(id, round(float(sum(own.values())), 2), tuple(own)) for id, own in reasons.items()
     ]
@@ -127,6 +140,8 @@ class CheckResult:
     path: Path
     findings: list[Finding]
     suspects: list[Suspect]
+    repair: str = ""  # a command that writes a sound copy, if one is needed
+    episode_count: int | None = None
 
     @property
     def ok(self) -> bool:
@@ -147,6 +162,7 @@ class CheckResult:
             "findings": findings,
             "suspects": list(map(asdict, self.suspects)),
             "exclude_episodes": self.exclude_episodes,
+            "repair": self.repair,
         }
 
     @property
@@ -166,12 +182,17 @@ class CheckResult:
         for severity, message, place, remedy in _rows(self.findings, self.path):
             lines = [(f"{severity}: ", message), ("  where: ", place), ("  remedy: ", remedy)]
             blocks.append("\n".join(_wrapped(*line) for line in lines))
+        if self.repair:
+            blocks.append(f"For a copy of what is sound, with new metadata:\n  {self.repair}")
         if self.suspects:
-            flag = ",".join(map(str, self.exclude_episodes))
-            blocks += [repr(self._suspects()), f"To leave them out: --exclude-episodes {flag}"]
+            blocks.append(repr(self._suspects()))
+        if self.suspects and len(self.suspects) != self.episode_count:
+            flag = shlex.quote(",".join(map(str, self.exclude_episodes)))
+            blocks.append(f"To leave them out: --exclude-episodes {flag}")
         return printable("\n\n".join(blocks))
 
     def _repr_html_(self) -> str:
         rows = list(_rows(self.findings, self.path))
+        rows += [["", "", "a sound copy", self.repair]] * bool(self.repair)
         table = Table(self._title, rows, ["severity", "finding", "where", "remedy"])
         return table._repr_html_() + (self._suspects()._repr_html_() if self.suspects else "")
