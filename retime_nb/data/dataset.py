@@ -124,6 +124,6 @@ def require_one_depth_unit(datasets: Sequence[Dataset]) -> None:
         if len(set(stated.values())) > 1:
             found = listing(f"{unit} in {name}" for name, unit in stated.items())
             raise UsageError(
-                f"The depth of {key!r} is in {found}, and units are not converted. Leave the "
+                f"The unit of {key!r} is {found}, and units are not converted. Leave the "
                 "camera out with --cameras (in a config, cameras)."
             )

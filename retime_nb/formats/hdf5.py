@@ -237,7 +237,7 @@ def _left_out(reader: Hdf5Reader) -> Iterator[str]:
 class Hdf5Reader(ArrayReader):
     """One HDF5 file, or a folder of them."""
 
-    format, expects = "HDF5", "an .hdf5 file or a folder of them"
+    format, expects = "HDF5", ".hdf5 files"
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:

@@ -72,7 +72,7 @@ def _too_short(arrays: dict[str, Array], end: int) -> Iterator[Finding]:
 class ZarrReader(ArrayReader):
     """A replay buffer in a folder or a zip file."""
 
-    format, expects = "zarr", "a .zgroup, a zarr.json or a .zarr.zip"
+    format, expects = "zarr", "a group, bare or zipped"
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
