@@ -1415,6 +1415,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'retime_nb.data.typed._Whole': ('data/typed.html#_whole', 'retime_nb/data/typed.py'),
                                       'retime_nb.data.typed._merged': ('data/typed.html#_merged', 'retime_nb/data/typed.py'),
                                       'retime_nb.data.typed._parsed': ('data/typed.html#_parsed', 'retime_nb/data/typed.py'),
+                                      'retime_nb.data.typed._slip': ('data/typed.html#_slip', 'retime_nb/data/typed.py'),
                                       'retime_nb.data.typed.plain_value': ('data/typed.html#plain_value', 'retime_nb/data/typed.py'),
                                       'retime_nb.data.typed.read_yaml': ('data/typed.html#read_yaml', 'retime_nb/data/typed.py'),
                                       'retime_nb.data.typed.unique_keys': ('data/typed.html#unique_keys', 'retime_nb/data/typed.py')},

@@ -97,6 +97,8 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("output_dir: ~nobody-of-this-name/x", "not expanded"),
         ("max_steps: 1:30", "max_steps"),
         ("normalize: !include other.yaml", "!include"),
+        ("normalize:\n\taction: quantile", "Line 5 is indented with a tab"),
+        ("seed:\N{NO-BREAK SPACE}1\npad: no", "Line 4 has a no-break space"),
         (LAUGHS, "aliases stand for"),
         (CHAIN, "nested"),
         ("normalize: " + "[" * 100_000, "nest"),

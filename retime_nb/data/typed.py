@@ -131,6 +131,21 @@ def _parsed(text: str, plain: Callable[[str], Any]) -> Any:
         raise ValueError("it holds several documents; remove the lines with ---")
     return documents[0] if documents else None
 
+# %% ../../nbs/data/typed.ipynb #84a6b185
+_SLIPS = {
+    r"^ *\t": "is indented with a tab; use spaces",
+    "\N{NO-BREAK SPACE}": "has a no-break space; type it anew",
+    r"^```": "is a Markdown fence; delete it",
+}
+
+
+def _slip(text: str) -> str:
+    for number, line in enumerate(text.splitlines(), 1):
+        for pattern, slip in _SLIPS.items():
+            if re.search(pattern, line):
+                return f". Line {number} {slip}"
+    return ""
+
 
 def read_yaml(text: str, plain: Callable[[str], Any] = plain_value) -> Any:
     """The mappings, lists and values in a text. A mistake raises ValueError, in one line."""
@@ -138,7 +153,7 @@ def read_yaml(text: str, plain: Callable[[str], Any] = plain_value) -> Any:
         return _parsed(text, plain)
     except yaml.YAMLError as error:
         cause = str(error).replace('in "<unicode string>",', "at")
-        raise ValueError(" ".join(cause.split())) from None
+        raise ValueError(" ".join(cause.split()) + _slip(text)) from None
 
 # %% ../../nbs/data/typed.ipynb #face1424
 class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
