@@ -201,7 +201,7 @@ def test_a_depth_video_keeps_its_metadata(retime, tmp_path):
     assert np.isclose(stored[DEPTH]["mean"][0][0][0], np.mean([values(0), values(1)]))
 
 
-def test_depth_from_two_sources(tmp_path):
+def test_depth_from_two_sources(retime, tmp_path):
     coded, png, tiff = (stored_as(way, tmp_path / way) for way in ("codes in mm", "png", "tiff"))
     copy, _ = converted([coded[0], png[0]], tmp_path / "both", "lerobot-v3")
     assert np.array_equal(copy.episode(1)[DEPTH], coded[1](1))
@@ -210,8 +210,7 @@ def test_depth_from_two_sources(tmp_path):
         rt.convert([png[0], tiff[0]], tmp_path / "mixed", "zarr")
     with pytest.raises(rt.UsageError, match="mm in png, m in tiff"):
         batch_of(None, datasets=[png[0], tiff[0]])
-    with pytest.raises(rt.UsageError, match="mm in png, m in tiff"):
-        rt.compute_stats([png[0], tiff[0]])
+    assert "mm in png, m in tiff" in retime("stats", png[0], tiff[0]).err
 
 
 def test_jobs_that_want_pictures(retime, tmp_path):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,9 +116,8 @@ def by_name(datasets: Sequence[Dataset]) -> dict[str, Dataset]:
     return named
 
 # %% ../../nbs/data/dataset.ipynb #074e78e8
-def require_one_depth_unit(datasets: Sequence[Dataset]) -> None:
-    """Refuse datasets whose depth is to be mixed, if they state different units for a camera."""
-    units = {dataset.name: depth_units(dataset) for dataset in datasets}
+def require_one_depth_unit(units: Mapping[str, Mapping[str, str]]) -> None:
+    """Refuse to mix datasets whose `depth_units`, given by their names, differ for a camera."""
     for key in dict.fromkeys(key for own in units.values() for key in own):
         stated = {name: own[key] for name, own in units.items() if own.get(key)}
         if len(set(stated.values())) > 1:

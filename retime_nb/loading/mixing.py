@@ -5,6 +5,7 @@
 # %% ../../nbs/loading/mixing.ipynb #09ac2835
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.dataset import depth_units, require_one_depth_unit
 from ..data.errors import RetimeWarning, UsageError, listing
 from ..data.registry import TRAINERS
 from .batches import Frames
@@ -55,15 +57,34 @@ def _advice(key: str, is_camera: bool, is_absent: bool) -> str:
     return f"Pad it, as in pad_to: {{{key}: 32}}, or choose it with action_keys or state_keys."
 
 # %% ../../nbs/loading/mixing.ipynb #4bb11636
+def _units(contents: SampleContents) -> dict[str, str]:
+    units = depth_units(contents.dataset)
+    return {name: units[key] for key, name in contents.cameras.items() if key in units}
+
+
+def _needed_cameras(contents: SampleContents) -> set[str]:
+    is_chosen = contents.dataset.options.cameras is not None
+    return set(contents.cameras.values()).difference(() if is_chosen else _units(contents))
+
+
+def _without(contents: SampleContents, keys: Sequence[str]) -> SampleContents:
+    dataset = copy.copy(contents.dataset)
+    dataset.cameras = [camera for camera, name in contents.cameras.items() if name not in keys]
+    columns = {key: column for key, column in contents.columns.items() if key not in keys}
+    return replace(contents, dataset=dataset, columns=columns)
+
+
 def stackable(plan: DrawPlan, every: Sequence[SampleContents]) -> list[SampleContents]:
     """The contents, refused unless their samples can be stacked."""
     settings, stream = plan.datasets.settings, plan.stream
     drawn = [(every[at], stream.anchors[at]) for at, share in enumerate(stream.shares) if share]
+    require_one_depth_unit({c.dataset.name: _units(c) for c, _ in drawn})
     if len(drawn) < 2 or not settings.trainer.stacks:
         return list(every)
     forms = {c.dataset.name: _forms(c, own.ids[own.used[0]].item()) for c, own in drawn}
     cameras = {name for contents, _ in drawn for name in contents.cameras.values()}
-    needed = {"action", "observation.state", *cameras, *(k for c, _ in drawn for k in c.deltas)}
+    needed = {"action", "observation.state"}
+    needed |= {key for c, _ in drawn for key in (*c.deltas, *_needed_cameras(c))}
     filled = {*cameras, *settings.pad_to} if settings.pad_to else set()
     unequal, extra = [], []
     for key in dict.fromkeys(key for own in forms.values() for key in own):
@@ -85,9 +106,7 @@ def stackable(plan: DrawPlan, every: Sequence[SampleContents]) -> list[SampleCon
     if extra:
         message = f"Columns that only some datasets have are left out: {listing(extra)}."
         warnings.warn(message, RetimeWarning, stacklevel=4)
-    return [
-        replace(c, columns={k: v for k, v in c.columns.items() if k not in extra}) for c in every
-    ]
+    return [_without(contents, extra) for contents in every]
 
 # %% ../../nbs/loading/mixing.ipynb #783c7c1d
 def _blanks(sample: Sample, key: str) -> Iterator[tuple[str, Any]]:

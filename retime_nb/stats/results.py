@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.columns import BOOKKEEPING
+from ..data.dataset import depth_units, require_one_depth_unit
 from ..data.errors import DataError, RetimeWarning, UsageError, listing
 from ..data.reader import EpisodeId
 from ..data.tables import Table, Tabular
@@ -132,6 +133,7 @@ def dataset_stats(measurements: Measurements) -> Stats:
 # %% ../../nbs/stats/results.ipynb #fb0de8f6
 def alike(plans: Sequence[StatsPlan], needed: Sequence[str]) -> list[StatsPlan]:
     """The plans of one embodiment, cut down to the columns that they share, in one order."""
+    require_one_depth_unit({p.dataset.name: depth_units(p.dataset) for p in plans if p.cameras})
     shared = []
     for key in dict.fromkeys(key for plan in plans for key in plan.columns):
         shapes = {
