@@ -13,7 +13,14 @@ import numpy as np
 from .pictures import Picture, rows_to_look_at, still_parts
 from ..edits.edit import TOOL, Cut
 from ..motion.paths import Motion, gripping, true_ranges
-from ..motion.pauses import GRASP_S, Mask, active_span, grasping, pauses_of
+from retime_nb.motion.pauses import (
+    GRASP_S,
+    Mask,
+    active_span,
+    grasping,
+    pauses_of,
+    stops_of,
+)
 
 # %% auto #0
 __all__ = ['LEAD_IN_KEEPS_S', 'TAIL_KEEPS_S', 'PAUSE_KEEPS_S', 'GRIP_MARGIN_S', 'SHORTEST_CUT_S', 'Rests', 'rests_of', 'covered',
@@ -32,6 +39,7 @@ class Rests:
     lead_in: int  # the frames before this one
     tail: int  # this frame and those after it
     paused: Mask
+    stopped: Mask  # the part of that of which nothing has to stay
 
     def stretches(self) -> list[list[int]]:
         mask = self.paused.copy()
@@ -42,15 +50,19 @@ class Rests:
 def rests_of(motion: Motion, strength: float) -> Rests:
     (start, stop), length = active_span(motion, strength), len(motion)
     if not (strength and stop):  # an episode without motion is flagged, and not cut away
-        return Rests(0, length, np.zeros(length, bool))
+        return Rests(0, length, *np.zeros((2, length), bool))
     frames = motion.profile.frames
     lead_keeps, tail_keeps = (frames(s / max(strength, 1)) for s in (LEAD_IN_KEEPS_S, TAIL_KEEPS_S))
+    stopped = stops_of(motion, strength)
+    start += int(np.argmin([*stopped[start:stop], False]))  # the robot has only settled so far
     if (moves := np.flatnonzero(gripping(motion))).size:
         start = min(start, moves[0] - frames(GRIP_MARGIN_S) + lead_keeps)
         stop = max(stop, moves[-1] + 1 + frames(GRASP_S) - tail_keeps)
-    paused = pauses_of(motion, strength) & ~grasping(motion)
-    paused[stop:] = False  # what stays of the tail is no pause
-    return Rests(int(max(start - lead_keeps, 0)), int(min(stop + tail_keeps, length)), paused)
+    paused = (pauses_of(motion, strength) & ~grasping(motion)) | stopped
+    paused[stop:] = stopped[stop:] = False  # what stays of the tail is no pause
+    return Rests(
+        int(max(start - lead_keeps, 0)), int(min(stop + tail_keeps, length)), paused, stopped
+    )
 
 # %% ../../nbs/curation/cuts.ipynb #509cfa3c
 def covered(cuts: Iterable[Cut], length: int) -> Mask:
@@ -88,8 +100,12 @@ def cuts_of(
     if first >= shortest:
         yield Cut(0, first, "lead-in", TOOL)
     keeps = frames(PAUSE_KEEPS_S / 2 / max(strength, 1))
+    gone = rests.stopped & still
     for start, stop in (true_ranges((rests.paused & still)[first:last]) + first).tolist():
-        if (stop - keeps) - (start + keeps) >= shortest:
-            yield Cut(start + keeps, stop - keeps, "pause", TOOL)
+        gone[start + keeps : max(stop - keeps, 0)] = True
+    gone[: first + keeps] = gone[last - keeps :] = False
+    for start, stop in true_ranges(gone).tolist():
+        if stop - start >= shortest:
+            yield Cut(start, stop, "pause", TOOL)
     if length - last >= shortest:
         yield Cut(last, length, "tail", TOOL)

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .paths import Motion, gripping, in_blocks, state_steps, true_ranges
-from .profile import SWAY_S, Floats
+from .profile import SWAY_S, Floats, Profile
 
 # %% auto #0
-__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'CREEP_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'GRASP_S', 'COASTING_S',
-           'stays', 'pauses_of', 'travelling', 'active_span', 'at_rest', 'grasp_pauses', 'grasping', 'idle_frames']
+__all__ = ['Mask', 'SHORTEST_PAUSE_S', 'STILL', 'DRIFT_S', 'SETTLING_S', 'CREEP_S', 'SURROUNDINGS', 'SWAYS', 'SLOW', 'GRASP_S',
+           'STOP_MARGIN_S', 'COASTING_S', 'stays', 'pauses_of', 'travelling', 'active_span', 'at_rest', 'grasp_pauses',
+           'grasping', 'stops_of', 'idle_frames']
 
 # %% ../../nbs/motion/pauses.ipynb #c9628935
 Mask = NDArray[np.bool_]
@@ -31,13 +32,24 @@ def _tolerance(motion: Motion) -> float:
     return STILL * motion.profile.speed * _window(motion) / motion.profile.fps
 
 # %% ../../nbs/motion/pauses.ipynb #8d144631
-DRIFT_S = 1 / 30
+DRIFT_S, SETTLING_S = 1 / 30, 0.1
+
+
+def _uncommanded(motion: Motion, strength: float = 1) -> Mask:
+    """For each step, whether the arm's commands are rates, and about zero."""
+    profile, steps = motion.profile, np.abs(np.diff(motion.commands, axis=0))
+    are_rates = all(profile.values[at].is_rate for at in motion.arm[: steps.shape[1]])
+    is_zero = steps.max(axis=1, initial=0) <= strength * STILL * profile.speed / profile.fps
+    return np.asarray(is_zero & (are_rates and steps.size > 0))
 
 
 def stays(motion: Motion, start: int, stop: int) -> bool:
     """Whether the robot stays where it is from the frame `start` to the frame `stop`."""
-    limit = motion.profile.speed * max(DRIFT_S, 1 / motion.profile.fps)
-    return motion.reach(start, stop + 1) <= limit
+    reach, speed = motion.reach(start, stop + 1), motion.profile.speed
+    if reach <= speed * max(DRIFT_S, 1 / motion.profile.fps):
+        return True
+    settling = speed * (SETTLING_S + (motion.profile.lag_s or 0))
+    return reach <= settling and bool(_uncommanded(motion)[start:stop].all())
 
 # %% ../../nbs/motion/pauses.ipynb #15e664c2
 CREEP_S = 1.0
@@ -121,10 +133,14 @@ def at_rest(motion: Motion, strength: float = 1) -> Mask:
 GRASP_S = 1.0
 
 
+def _measures_gripper(profile: Profile) -> bool:
+    return any(value.grips and not value.switch for value in profile.state)
+
+
 def grasp_pauses(motion: Motion) -> Mask:
     """The slow stretches in which a gripper that is not measured may be closing or opening."""
     profile, mask = motion.profile, np.zeros(len(motion), bool)
-    if not any(value.grips and not value.switch for value in profile.state):
+    if not _measures_gripper(profile):
         near = gripping(motion, profile.frames(GRASP_S))
         for start, stop in true_ranges(~travelling(motion)):
             mask[start:stop] = near[start:stop].any()
@@ -134,6 +150,32 @@ def grasp_pauses(motion: Motion) -> Mask:
 def grasping(motion: Motion) -> Mask:
     """The frames that belong to a gripper's move."""
     return gripping(motion, motion.profile.frames(GRASP_S)) | grasp_pauses(motion)
+
+# %% ../../nbs/motion/pauses.ipynb #10f6b4cb
+STOP_MARGIN_S = 0.15
+
+
+def _brisk_steps(motion: Motion) -> Mask:
+    """The steps in which the robot itself, without any objects, exceeds its median."""
+    values, first = motion.profile.values, len(motion.profile.action)
+    own = [
+        at for at in motion.arm if at >= first and not (values[at].is_thing or values[at].unused)
+    ]
+    steps = np.linalg.norm(np.diff(motion.matrix[:, own], axis=0), axis=1)
+    return steps > (np.median(steps) if steps.size else 0)
+
+
+def stops_of(motion: Motion, strength: float = 1) -> Mask:
+    """Which frames lie in a stop. A robot that is told positions has none."""
+    margin = motion.profile.frames(STOP_MARGIN_S)
+    spared = gripping(motion, margin) if _measures_gripper(motion.profile) else grasping(motion)
+    quick = np.append(_quick_steps(motion) | _brisk_steps(motion), True)
+    stopped = np.append(_uncommanded(motion, strength), False) & ~(
+        quick | np.roll(quick, 1) | spared
+    )
+    for start, stop in true_ranges(stopped).tolist():
+        stopped[start:stop] = bool(motion.profile.state) and stays(motion, start, stop)
+    return np.asarray(stopped)
 
 # %% ../../nbs/motion/pauses.ipynb #478b2368
 COASTING_S = 0.5

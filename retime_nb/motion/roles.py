@@ -32,7 +32,7 @@ from .paths import groups, unwrapped
 from .profile import Floats, Kind, Value, spans
 
 # %% auto #0
-__all__ = ['FINEST', 'SMALL_TURN', 'EXACT', 'CLEAR', 'FOLLOWS', 'Evidence', 'label_values']
+__all__ = ['FINEST', 'SMALL_TURN', 'EXACT', 'CLEAR', 'FOLLOWS', 'CLOSING_S', 'MOST_TRAVEL', 'Evidence', 'label_values']
 
 # %% ../../nbs/motion/roles.ipynb #07c7f4e2
 class Evidence:
@@ -228,6 +228,26 @@ def _action_grippers(
         )
     return guessed
 
+# %% ../../nbs/motion/roles.ipynb #c90d3991
+CLOSING_S, MOST_TRAVEL = 1.0, 0.7
+
+
+def _slow_followers(seen: Evidence, gripper: int) -> list[int]:
+    free = [at for at in _positions(seen) if at not in seen.partners.values()]
+    if not (free and seen.varies[gripper]):
+        return []
+    steps = [np.abs(np.diff(own, axis=0)) for own in seen.episodes]
+    flip, second = np.ptp(seen.rows[:, gripper]) / 10, np.ones(max(round(CLOSING_S * seen.fps), 1))
+    after = np.concatenate(
+        [np.convolve([*(own[:, gripper] > flip), 0], second)[: len(own)] > 0 for own in steps]
+    )
+    travel = np.vstack(steps)[:, free]
+    levels = np.asarray(np.corrcoef(seen.rows[:, [gripper, *free]].T))[0, 1:]
+    follows = (np.abs(levels) > FOLLOWS) & (
+        travel[after].sum(axis=0) > MOST_TRAVEL * travel.sum(axis=0)
+    )
+    return [at for at, own in zip(free, follows, strict=True) if own and not seen.values[at].switch]
+
 # %% ../../nbs/motion/roles.ipynb #6cce57f7
 def label_values(
     seen: Evidence, action_type: str, gripper_dims: Sequence[str] | None, fps: float | None
@@ -251,6 +271,7 @@ def label_values(
         _follow(seen, matches, fps)
     seen.label([at for at in arm if seen.values[at].is_rate], switch=False, period=0)
     followers = [seen.partners[at] for at in grippers if at in seen.partners]
+    followers = followers or [own for at in grippers for own in _slow_followers(seen, at)]
     followers = [at for at in followers if not seen.values[at].rotation]
     named = _named(seen, seen.state) if grippers or gripper_dims is None else []
     _label_grippers(seen, [at for at in named or followers if seen.values[at].part != "other"])
