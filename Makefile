@@ -100,7 +100,7 @@ evidence: .venv-evidence/.installed
 
 browser: install
 	@command -v chromium >/dev/null || { echo "make browser needs chromium on the path." >&2; exit 1; }
-	$(BIN)/pytest tests/interop/test_in_jupyterlab.py
+	$(BIN)/pytest tests/interop/test_in_a_browser.py
 
 gpu: install
 	@if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \

@@ -25,10 +25,14 @@ setup(
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
     extras_require=extras | {"dev": extras["lab"] + extras["test"] + extras["dev"]},
-    # The job notebooks ship as they are, so that an installed package can run its shards.
-    packages=[*packages, "retime_nb.jobs"],
-    package_dir={"retime_nb": "retime_nb", "retime_nb.jobs": "nbs/jobs"},
-    package_data={"retime_nb": ["py.typed"], "retime_nb.jobs": ["*.ipynb"]},
+    # The job notebooks and the files for the browser ship as they are.
+    packages=[*packages, "retime_nb.jobs", "retime_nb.web"],
+    package_dir={"retime_nb": "retime_nb", "retime_nb.jobs": "nbs/jobs", "retime_nb.web": "nbs/web"},
+    package_data={
+        "retime_nb": ["py.typed"],
+        "retime_nb.jobs": ["*.ipynb"],
+        "retime_nb.web": ["*.css", "*.html", "*.j2", "*.js"],
+    },
     entry_points={
         "console_scripts": ["retime = retime_nb.cli.app:main"],
         "nbdev": [f"{settings['name']} = retime_nb._modidx:d"],

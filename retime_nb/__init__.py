@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from retime_nb.methods.records import Scores as Scores
     from retime_nb.motion.rotations import euler_to_rotation_6d as euler_to_rotation_6d
     from retime_nb.motion.rotations import rotation_6d_to_euler as rotation_6d_to_euler
-    from retime_nb.review.explorer import explore as explore
+    from retime_nb.review.screen import explore as explore
     from retime_nb.review.plots import plot_actions as plot_actions
     from retime_nb.review.plots import plot_draws as plot_draws
     from retime_nb.review.plots import plot_methods as plot_methods
@@ -76,7 +76,7 @@ _MODULES = {
     "curate": "curation.job",
     "cycle": "loading.loader",
     "euler_to_rotation_6d": "motion.rotations",
-    "explore": "review.explorer",
+    "explore": "review.screen",
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
     "open_dataset": "formats.opening",

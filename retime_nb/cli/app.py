@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 import retime_nb
-from . import curating, datasets, demo, scoring, statistics, training
+from . import curating, datasets, demo, reviewing, scoring, statistics, training
 from .console import plain_messages, stopping_promptly
 from .flags import with_typed_paths
 
@@ -33,7 +33,7 @@ def _retime(
     ] = False,
 ) -> None:
     """Clean, re-time and sample robot demonstrations."""
-    if context.invoked_subcommand != "lerobot-train":  # a trainer may have more to save
+    if context.invoked_subcommand not in ("lerobot-train", "review"):  # those have more to end
         context.with_resource(stopping_promptly())
 
 # %% ../../nbs/cli/app.ipynb #3d8f6e7f
@@ -49,6 +49,8 @@ def make_app() -> typer.Typer:
     for command in (
         demo.demo,
         curating.curate,
+        reviewing.review,
+        reviewing.report,
         datasets.convert,
         datasets.info,
         datasets.check,
@@ -57,7 +59,6 @@ def make_app() -> typer.Typer:
         scoring.score,
         scoring.status,
         scoring.prune,
-        scoring.report,
         training.pack,
         training.trace,
     ):

@@ -5,7 +5,6 @@
 # %% ../../nbs/cli/curating.ipynb #a365b3ca
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,25 +15,13 @@ from .flags import DatasetFlags, ShardFlags, flag, with_flags
 from ..data.tables import Table, printable
 
 if TYPE_CHECKING:
-    from retime_nb.data.options import DatasetOptions
     from retime_nb.edits.edit_list import EditList
 
 # %% auto #0
 __all__ = ['SHOWN', 'show_edits', 'curate']
 
 # %% ../../nbs/cli/curating.ipynb #762fddc0
-SHOWN = 20  # flagged episodes; the list has all
-
-
-def _copy_command(options: DatasetOptions, typed: str, output: Path) -> str:
-    words = ["retime", "convert", typed, "clean", "--to", "lerobot-v3", "--edits", str(output)]
-    left_out = {"path", "name", "edits", "action_type", "gripper_dims"}  # the list knows the robot
-    for key, value in options.model_dump(exclude=left_out, exclude_defaults=True).items():
-        text = (
-            ",".join(value) if isinstance(value, tuple) else f"{value:g}" if key == "fps" else value
-        )
-        words += [f"--{key.replace('_', '-')}", text]
-    return shlex.join(words)
+SHOWN = 20
 
 
 def show_edits(edits: EditList) -> None:
@@ -87,6 +74,7 @@ def curate(
     """Cut the dead time and find the bad takes, in an edit list."""
     from retime_nb.curation.job import CurateSettings, curated, run_in_shards
     from retime_nb.data.files import require_output_file
+    from retime_nb.edits.advice import copy_command, review_command
     from retime_nb.edits.edit_list import has_content, read_edits
     from retime_nb.formats.opening import open_with
     from retime_nb.shards.job import Sharding
@@ -108,4 +96,6 @@ def curate(
     if as_json:
         return print_json(_as_json(edits))
     show_edits(edits)
-    print(printable(f"\nFor a clean copy: {_copy_command(options, dataset, output)}"))
+    typed = options.model_copy(update={"path": dataset})
+    print(printable(f"\nTo see and correct it: {review_command(typed, output)}"))
+    print(printable(f"For a clean copy: {copy_command(typed, output)}"))

@@ -5,6 +5,7 @@
 # %% ../../nbs/cli/demo.ipynb #703fd1bf
 from __future__ import annotations
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ from typing import Annotated
 import typer
 
 from .curating import show_edits
-from .scoring import report
+from .scoring import show_summary
 
 # %% auto #0
 __all__ = ['demo']
@@ -25,11 +26,13 @@ def demo(
     no_vision: Annotated[bool, typer.Option("--no-vision", help="Do without DINOv2.")] = False,
     visual_checkpoint: Annotated[Path | None, typer.Option(help="Local DINOv2 weights.")] = None,
 ) -> None:
-    """Generate a small dataset, clean it, score it and write its report."""
+    """Generate a small dataset, clean it, score it and write its reports."""
     from retime_nb.conversion.converting import convert
     from retime_nb.curation.job import curate
     from retime_nb.demo.dataset import write_demo_dataset, write_raw_dataset
+    from retime_nb.review.report import write_report
     from retime_nb.scoring.job import score
+    from retime_nb.scoring.summary import summarize
 
     raw, listed, clean = (output_dir / name for name in ("raw", "edits.yaml", "clean"))
     if not (raw / "meta/info.json").exists():
@@ -43,5 +46,14 @@ def demo(
     if not (dataset / "meta/info.json").exists():
         write_demo_dataset(dataset)
     print(f"Scoring {dataset} in two shards into {cache}", file=sys.stderr)
-    score(dataset, cache, shard_count=2, vision=not no_vision, visual_checkpoint=visual_checkpoint)
-    report(cache, output_dir / "report.html")
+    scored = score(
+        dataset, cache, shard_count=2, vision=not no_vision, visual_checkpoint=visual_checkpoint
+    )
+    show_summary(summarize(scored))
+    write_report(edits, output_dir / "edits.html")
+    write_report(scored, output_dir / "report.html")
+    print(f"\nReports: {output_dir / 'edits.html'} on the edits, and report.html on the scores")
+    print(
+        "To see and correct the edits:",
+        shlex.join(["retime", "review", str(raw), "--edits", str(listed)]),
+    )

@@ -56,19 +56,9 @@ class DatasetFlags:
         """Each dataset's options, from its path or its config entry, with the flags applied."""
         return _applied(self, datasets)
 
-# %% ../../nbs/cli/flags.ipynb #7c197fab
-def _own_ids(items: Sequence[str], name: str, names: Sequence[str]) -> list[str]:
-    """The items that are for every dataset, or that start with this one's name and a colon."""
-    parts = (item.rpartition(":") for item in items)
-    return [
-        id if at == name else at + colon + id
-        for at, colon, id in parts
-        if at == name or at not in names
-    ]
-
 # %% ../../nbs/cli/flags.ipynb #b6938747
 def _applied(flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
-    from retime_nb.data.options import DatasetOptions
+    from retime_nb.data.options import DatasetOptions, own_ids
     from retime_nb.formats.locating import located
 
     each = {key: own for key in ("name", "edits") if (own := getattr(flags, key))}
@@ -90,7 +80,7 @@ def _applied(flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]) -> l
         for key in given.keys() & {"episodes", "exclude_episodes"}:
             if key == "episodes" and not options.episodes:
                 raise UsageError("--episodes names no episode. Is a variable unset?")
-            ids = _own_ids(getattr(options, key), options.dataset_name, names)
+            ids = own_ids(getattr(options, key), options.dataset_name, names)
             before = None if isinstance(dataset, str) else getattr(dataset, key)
             # Exclusions add to those of a config; a choice replaces its choice.
             values[key] = [*(before or ()), *ids] if key != "episodes" else ids or before

@@ -20,7 +20,7 @@ from ..motion.resampling import within_limits
 
 # %% auto #0
 __all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'HOMING', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'waiting', 'pushing',
-           'homing', 'Pacing', 'Paced', 'fit_pacing', 'excess']
+           'homing', 'reasons_for_pace', 'Pacing', 'Paced', 'fit_pacing', 'excess']
 
 # %% ../../nbs/curation/pace.ipynb #5c4264aa
 GRIP_MARGIN_S, WAITING_S = 0.2, 0.3
@@ -54,6 +54,18 @@ def homing(motion: Motion) -> Mask:
         mask[np.flatnonzero(far).max(initial=goal) : goal + 1] = True
     return mask
 
+
+def reasons_for_pace(motion: Motion) -> dict[str, Mask]:
+    """The frames that each reason holds back."""
+    commanded = motion.speeds_of(motion.commands).max(axis=1, initial=0)
+    gripper = gripping(motion, motion.profile.frames(GRIP_MARGIN_S), commanded=True)
+    return {
+        "gripper": gripper | grasp_pauses(motion),
+        "waiting": waiting(motion, commanded),
+        "homing": homing(motion),
+        "pushing": pushing(motion),
+    }
+
 # %% ../../nbs/curation/pace.ipynb #346d7b52
 SHORTEST_EVEN, SHORTEST = 1 / 5, 1 / 10
 RAMP_S = 0.1
@@ -86,24 +98,17 @@ class Paced:
     def speeds(self) -> Floats:
         return self.motion.speeds_of(self.motion.arm_path)
 
-    @property
-    def commanded(self) -> Floats:
-        return self.speeds[:, : self.motion.commands.shape[1]]
-
     @cached_property
     def speed(self) -> Floats:
-        return np.asarray(np.linalg.norm(self.commanded, axis=1))
+        return np.asarray(np.linalg.norm(self.speeds[:, : self.motion.commands.shape[1]], axis=1))
 
     @cached_property
     def _spared(self) -> tuple[Mask, Floats]:
         """The frames of homing and pushing, and each frame's least duration under any boost."""
-        motion, profile = self.motion, self.motion.profile
-        always = gripping(motion, profile.frames(GRIP_MARGIN_S), commanded=True)
-        always |= grasp_pauses(motion) | waiting(motion, self.commanded.max(axis=1, initial=0))
-        least = within_limits(
-            always.astype(float), motion.matrix[:, : len(profile.action)], profile.action
-        )
-        return homing(motion) | pushing(motion), least
+        why, action = reasons_for_pace(self.motion), self.motion.profile.action
+        always = (why["gripper"] | why["waiting"]).astype(float)
+        least = within_limits(always, self.motion.matrix[:, : len(action)], action)
+        return why["homing"] | why["pushing"], least
 
     def durations(self, pacing: Pacing, also_spared: Mask | bool = False) -> Floats:
         precise, least = self._spared

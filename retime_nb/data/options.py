@@ -17,8 +17,8 @@ from .errors import UsageError, listing, unknown
 from .files import typed_path
 
 # %% auto #0
-__all__ = ['Names', 'AnyCase', 'PathText', 'ActionType', 'PathsAreDatasets', 'Options', 'is_remote', 'DatasetOptions',
-           'differences', 'match_ids']
+__all__ = ['Names', 'AnyCase', 'PathText', 'ActionType', 'PathsAreDatasets', 'Options', 'is_remote', 'DatasetOptions', 'as_flags',
+           'differences', 'match_ids', 'own_ids']
 
 # %% ../../nbs/data/options.ipynb #653f4db1
 _Self = TypeVar("_Self", bound="Options")
@@ -143,6 +143,15 @@ def _as_datasets(value: Any) -> Any:
 PathsAreDatasets = pydantic.BeforeValidator(_as_datasets)  # in a list, a bare path will do
 
 # %% ../../nbs/data/options.ipynb #e3f713b1
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """Options as the words of a command line."""
+    words = []
+    for key, value in values.items():
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        words += [f"--{key.replace('_', '-')}", text.removesuffix(".0") if key == "fps" else text]
+    return words
+
+
 def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
     """A phrase for each key whose values differ."""
     return [
@@ -171,3 +180,13 @@ def match_ids(wanted: Iterable[object], ids: Sequence[_Id], dataset: str) -> set
             + hint * any(re.search(r"\d[ :.;]+\d", name) for name in missing)
         )
     return {by_text[name] for name in names}
+
+# %% ../../nbs/data/options.ipynb #6e27ccc3
+def own_ids(items: Sequence[str], name: str, names: Sequence[str]) -> list[str]:
+    """The items that are for every dataset, or that start with this one's name and a colon."""
+    parts = (item.rpartition(":") for item in items)
+    return [
+        id if at == name else at + colon + id
+        for at, colon, id in parts
+        if at == name or at not in names
+    ]

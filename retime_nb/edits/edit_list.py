@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ..data.files import require_output_file, typed_path, write_output
 from ..data.reader import EpisodeId
 from ..data.tables import Table, Tabular
 from .edit import PERSON, TOOL, Cut, Edit, entry_of, parse_edit
-from .encodings import encoded, is_json, read_content
+from .encodings import encoded, encoded_entry, is_json, read_content
 from .matching import bind, changed_episodes, content_fingerprint
 from ..motion.profile import Profile
 
@@ -87,6 +88,15 @@ def has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
+def _lines(edits: EditList, path: Path) -> Iterator[bytes]:
+    for id, edit in edits.items():
+        made_from = hash((is_json(path), repr(entry := entry_of(edit))))
+        if edits._lines.get(id, (None,))[0] != made_from:
+            parse_edit(id, entry)  # a program may have changed it in any way
+            edits._lines[id] = made_from, encoded_entry(id, entry, path)
+        yield edits._lines[id][1]
+
+
 def _save(edits: EditList, path: Path) -> None:
     require_output_file(path, [edits.dataset.path] if edits.dataset is not None else [])
     if edits.path is None and edits.settings and edits.dataset is not None and has_content(path):
@@ -95,10 +105,7 @@ def _save(edits: EditList, path: Path) -> None:
     content |= {"settings": edits.settings} if edits.settings else {}
     if edits.robot:
         content["robot"] = edits.robot.model_dump(mode="json", exclude_defaults=True)
-    content["episodes"] = {id: entry_of(edit) for id, edit in edits.items()}
-    for id, entry in content["episodes"].items():  # a program may have changed them in any way
-        parse_edit(id, entry)
-    write_output(path, encoded(content, path))
+    write_output(path, encoded(content, list(_lines(edits, path)), path))
     edits.path = path
     if len(edits) > SLOW_IN_YAML and not is_json(path):
         message = f"{len(edits):,} episodes are slow to open as YAML. Name the file .json."
@@ -120,6 +127,7 @@ class EditList(Tabular, Mapping[EpisodeId, Edit]):
         self.robot, self.settings = robot, dict(settings or {})
         self.dataset, self.path = dataset, path
         self.notes: list[str] = []  # what the tool has to say of the dataset as a whole
+        self._lines: dict[EpisodeId, tuple[int, bytes]] = {}  # as last saved
 
     def __getitem__(self, id: EpisodeId) -> Edit:
         return self._edits[id]
@@ -212,6 +220,10 @@ def _id(key: str) -> EpisodeId:
     return int(key) if key.isdecimal() and len(key) < 19 else key
 
 
+def _as_written(setting: Any) -> Any:
+    return float(setting) if re.fullmatch(r"\d{1,9}(\.\d+)?", str(setting)) else setting
+
+
 def _parsed(content: Any, path: Path) -> EditList:
     known = ("format_version", "settings", "robot", "episodes")
     if not isinstance(content, dict):
@@ -230,6 +242,7 @@ def _parsed(content: Any, path: Path) -> EditList:
     entries, settings = parts.get("episodes") or {}, parts.get("settings") or {}
     if not (isinstance(entries, dict) and isinstance(settings, dict)):
         raise UsageError("`episodes` and `settings` take keys, as in 7: {cut: [[0, 90]]}.")
+    settings = {key: _as_written(value) for key, value in settings.items()}
     robot = Profile.parse(parts["robot"], "robot") if parts.get("robot") else None
     edits = EditList((), robot, settings, path=path)
     for key, entry in entries.items():

@@ -32,10 +32,11 @@ from ..motion.fitting import fit_profile
 from ..motion.profile import Profile
 
 # %% auto #0
-__all__ = ['require_known_kind', 'EditedReader', 'as_recorded', 'completed', 'through_edits', 'evenly_spaced']
+__all__ = ['stored_robot', 'require_known_kind', 'EditedReader', 'as_recorded', 'without_edits', 'completed', 'through_edits',
+           'evenly_spaced']
 
 # %% ../../nbs/edits/edited.ipynb #735cfc65
-def _stored_robot(edits: EditList, options: DatasetOptions) -> Profile | None:
+def stored_robot(edits: EditList, options: DatasetOptions) -> Profile | None:
     robot = edits.robot
     if robot is None or options.action_type != "auto" or options.gripper_dims is not None:
         return None
@@ -53,7 +54,7 @@ def _consulted(
     edits: EditList, recorded: Dataset, needs_robot: bool
 ) -> tuple[Profile | None, dict[EpisodeId, list[int]]]:
     """The profile if one is known or needed, and where episodes split."""
-    robot = _stored_robot(edits, recorded.options)
+    robot = stored_robot(edits, recorded.options)
     doubtful = {id: cuts for id, edit in edits.items() if (cuts := doubtful_cuts(edit))}
     if not doubtful and (robot or not needs_robot):
         return robot, {}
@@ -205,6 +206,13 @@ def as_recorded(reader: Reader, options: DatasetOptions) -> Dataset:
     whole = {"edits": None, "episodes": None, "exclude_episodes": None}
     source = reader.source if isinstance(reader, EditedReader) else reader
     return Dataset(source, options.model_copy(update=whole))
+
+
+def without_edits(dataset: Dataset) -> Dataset:
+    """The recordings behind a dataset's choice of episodes, with those that its edits drop."""
+    if not isinstance(reader := dataset.reader, EditedReader):
+        return dataset
+    return Dataset(reader.source, dataset.options.model_copy(update={"edits": None}))
 
 
 def completed(edits: EditList, dataset: Dataset) -> EditList:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..data.files import reading
 from ..data.typed import Dumper, read_yaml, unique_keys
 
 # %% auto #0
-__all__ = ['is_json', 'read_content', 'encoded']
+__all__ = ['is_json', 'read_content', 'encoded_entry', 'encoded']
 
 # %% ../../nbs/edits/encodings.ipynb #9ce3a567
 def is_json(path: Path) -> bool:
@@ -43,12 +44,23 @@ _REMINDER = """\
 """
 
 
-def encoded(content: dict[str, Any], path: Path) -> bytes:
-    """The bytes of a file of this name. The content's last key has to be `episodes`."""
-    if not is_json(path):
-        style: dict[str, Any] = {"default_flow_style": None, "sort_keys": False, "width": 10**6}
-        text: str = yaml.dump(content, Dumper=Dumper, allow_unicode=True, **style)
-        return (_REMINDER + text).encode()
-    head = orjson.dumps(content | {"episodes": {}}).removesuffix(b"}}")
-    lines = (orjson.dumps({str(id): entry})[1:-1] for id, entry in content["episodes"].items())
-    return head + b"\n" + b",\n".join(lines) + b"\n}}\n"
+def _yaml(content: dict[Any, Any]) -> bytes:
+    style: dict[str, Any] = {"default_flow_style": None, "sort_keys": False, "width": 10**6}
+    text: str = yaml.dump(content, Dumper=Dumper, allow_unicode=True, **style)
+    return text.encode()
+
+
+def encoded_entry(id: object, entry: dict[str, Any], path: Path) -> bytes:
+    """One episode's lines in a file of this name."""
+    if is_json(path):
+        return orjson.dumps({str(id): entry})[1:-1]
+    return _yaml({"episodes": {id: entry}}).removeprefix(b"episodes:\n")
+
+
+def encoded(head: dict[str, Any], entries: Sequence[bytes], path: Path) -> bytes:
+    """The bytes of a file, from its other keys and its episodes' lines."""
+    if is_json(path):
+        opening = orjson.dumps(head | {"episodes": {}}).removesuffix(b"}}")
+        return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"
+    opening = _yaml(head | {"episodes": {}}).removesuffix(b" {}\n")
+    return _REMINDER.encode() + opening + b"\n" + b"".join(entries)

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +17,7 @@ from ..data.episode import Episode
 from ..data.errors import DataError, UsageError, unknown
 from ..data.images import Frame
 from ..data.reader import EpisodeId
-from ..methods.records import Floats, Record
+from ..methods.records import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'GREY', 'plain_axes', 'strip_rows', 'thumbnail', 'plot_scores', 'plot_methods',
-           'plot_curves', 'plot_draws', 'plot_actions']
+           'plot_draws', 'plot_actions']
 
 # %% ../../nbs/review/plots.ipynb #561b6fe1
 BLUE, ORANGE, GREEN, RED, GREY = "#2563a8", "#d9822b", "#3c8d5a", "#c8372d", "#8a929c"
@@ -118,14 +117,6 @@ def plot_methods(records: Mapping[str, Record], ax: Axes | None = None) -> Axes:
     ax.set(xlabel="frame", xlim=(-0.5, len(record) - 0.5), ylim=(len(records) - 0.5, -0.5))
     ax.set_title(f"{record.dataset}, episode {record.episode}", loc="left", parse_math=False)
     return ax
-
-# %% ../../nbs/review/plots.ipynb #7070c965
-def plot_curves(curves: Mapping[str, Floats], ax: Axes | None = None) -> Axes:
-    """The cues behind an episode's score, by their labels."""
-    ax = plain_axes(ax)
-    for (label, values), colour in zip(curves.items(), cycle((BLUE, GREY, ORANGE, GREEN))):
-        ax.plot(values, color=colour, lw=1.1, label=label)
-    return _finish(ax, len(values), "cue")
 
 # %% ../../nbs/review/plots.ipynb #db46c5b5
 def plot_draws(

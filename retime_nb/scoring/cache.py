@@ -19,7 +19,7 @@ import numpy as np
 from ..data.errors import DataError
 from ..data.files import job_files, user_cache, write_json
 from ..data.fingerprints import hash_of
-from ..data.options import DatasetOptions
+from ..data.options import DatasetOptions, as_flags
 from ..data.reader import EpisodeId
 from ..data.registry import DEFAULT_METHOD
 from ..data.tables import Table, Tabular
@@ -298,7 +298,4 @@ def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> s
     for key in options.keys() & type(method).model_fields.keys():
         if (own := getattr(method, key)) == type(method).model_fields[key].default:
             words += ["--setting", f"{key}={json.dumps(own)}"]  # else its flag would set this too
-    for key, value in options.items():
-        text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        words += [f"--{key.replace('_', '-')}", text]
-    return shlex.join(words)
+    return shlex.join([*words, *as_flags(options)])

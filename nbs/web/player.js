@@ -1,0 +1,130 @@
+const BATCH = 16; // frames per request; the kernel answers nothing else meanwhile
+const BATCHES_AHEAD = 100;
+const BATCHES_HELD = 250;
+
+/** Plays one episode. A frame is shown once every camera has it, so they are always in step. */
+class Player {
+  position = 0; // in recorded frames, with the part of a step that has passed
+  playing = false;
+  film = null;
+
+  constructor(parts, ask, onFrame, onError) {
+    Object.assign(this, { parts, ask, onFrame, onError });
+  }
+
+  get frame() {
+    return Math.floor(this.position);
+  }
+
+  /** Show an episode. If it is the one that is open, only its durations have changed. */
+  load({ at, frames, fps, cameras, noVideo }, durations) {
+    Object.assign(this, { frames, fps, durations });
+    if (this.film?.at !== at) {
+      const figures = cameras.map((name) =>
+        element("figure", {}, element("canvas"), element("figcaption", {}, name)),
+      );
+      this.parts.cameras.replaceChildren(...(noVideo ? [element("p", {}, noVideo)] : figures));
+      this.film = { at, cameras, figures, batches: new Map(), painted: null };
+      this.position = 0;
+    }
+    this.seek(this.position);
+  }
+
+  seek(position) {
+    this.position = clamp(position, 0, Math.max(this.frames - 0.001, 0));
+    this.onFrame(this.frame);
+    this.paint();
+    this.fetch().catch(this.onError);
+  }
+
+  play(playing = !this.playing) {
+    const wasPlaying = this.playing;
+    this.playing = playing;
+    this.parts.play.firstChild.textContent = playing ? "Pause" : "Play";
+    if (!playing || wasPlaying) return;
+    if (this.frame >= this.frames - 1) this.seek(0);
+    let before = performance.now();
+    const run = (this.run = (now) => {
+      if (!this.playing || this.run !== run) return;
+      // After a stall or in a hidden tab, go on from where the picture is.
+      this.advance(clamp(now - before, 0, 100) / 1000);
+      before = now;
+      requestAnimationFrame(run);
+    });
+    requestAnimationFrame(run);
+  }
+
+  /** How long a recorded step lasts in the chosen way of playing. */
+  duration(frame) {
+    return this.parts.mode.value === "as edited" ? this.durations[frame] : 1;
+  }
+
+  advance(seconds) {
+    let left = seconds * this.fps * this.parts.rate.value;
+    let position = this.position;
+    while (position < this.frames) {
+      const frame = Math.floor(position);
+      const rest = (frame + 1 - position) * this.duration(frame);
+      if (rest > left) {
+        position += left / this.duration(frame);
+        break;
+      }
+      left -= rest;
+      position = frame + 1;
+    }
+    if (this.duration(this.frame) && !this.has(this.frame)) return; // wait for its pictures
+    this.seek(position);
+    if (position >= this.frames) this.play(false);
+  }
+
+  has(frame) {
+    return !this.film.cameras.length || this.film.batches.has(Math.floor(frame / BATCH));
+  }
+
+  /** The first batch from the cursor on that is missing, and will be played. */
+  wanted() {
+    const here = Math.floor(this.frame / BATCH);
+    const last = Math.min(here + BATCHES_AHEAD, Math.ceil(this.frames / BATCH) - 1);
+    for (let batch = here; batch <= last; batch++) {
+      const start = batch * BATCH;
+      const plays = this.durations.subarray(start, start + BATCH).some((_, n) => this.duration(start + n));
+      if (!this.has(start) && (plays || batch === here)) return batch;
+    }
+  }
+
+  async fetch() {
+    if (this.fetching) return;
+    this.fetching = true;
+    try {
+      for (let batch; (batch = this.wanted()) !== undefined; ) {
+        const film = this.film;
+        const answer = await this.ask("pictures", { at: film.at, start: batch * BATCH, count: BATCH });
+        film.batches.set(batch, answer);
+        if (film.batches.size > BATCHES_HELD) film.batches.delete(film.batches.keys().next().value);
+        this.paint();
+      }
+    } finally {
+      this.fetching = false;
+    }
+  }
+
+  async paint() {
+    const { film, frame } = this;
+    const batch = film.batches.get(Math.floor(frame / BATCH));
+    if (this.painting || !batch || film.painted === frame) return;
+    this.painting = true;
+    const first = (frame % BATCH) * film.cameras.length;
+    const jpegs = batch.buffers.slice(first, first + film.cameras.length);
+    const decoded = jpegs.map((jpeg) => createImageBitmap(new Blob([jpeg])).catch(() => null));
+    (await Promise.all(decoded)).forEach((picture, camera) => {
+      const [canvas, caption] = film.figures[camera].children;
+      caption.textContent = picture ? film.cameras[camera] : batch.errors[camera];
+      Object.assign(canvas, { width: picture?.width ?? 1, height: picture?.height ?? 1 });
+      if (picture) canvas.getContext("2d").drawImage(picture, 0, 0);
+      picture?.close();
+    });
+    film.painted = this.parts.cameras.dataset.frame = frame;
+    this.painting = false;
+    this.paint(); // the cursor may have moved on
+  }
+}

@@ -1,0 +1,82 @@
+const DRAG_PIXELS = 4; // a shorter move is a click
+const EDGE_PIXELS = 6;
+
+/** Adds a cursor and a selection to the timeline that the kernel has drawn. */
+class Timeline {
+  selection = null; // [start, stop], without its end
+  cursor = element("div", { className: "cursor" });
+  marker = element("div", { className: "selection", hidden: true });
+
+  constructor(box, { onSeek, onSelect, onMove }) {
+    Object.assign(this, { box, onSeek, onSelect, onMove });
+    box.addEventListener("pointerdown", (event) => event.button || this.press(event));
+  }
+
+  load(html, frames) {
+    this.frames = frames;
+    this.box.innerHTML = html; // its template has escaped all of the dataset's text
+    this.overlay = this.box.querySelector(".overlay");
+    this.overlay.append(this.marker, this.cursor);
+  }
+
+  /** The ranges of the spans that match a selector. */
+  ranges(selector) {
+    return [...this.box.querySelectorAll(selector)].map(({ dataset }) => [+dataset.start, +dataset.stop]);
+  }
+
+  showCursor(frame) {
+    this.cursor.style.left = `${(100 * (frame + 0.5)) / this.frames}%`;
+  }
+
+  select(range) {
+    this.selection = range && range[0] < range[1] ? range : null;
+    this.marker.hidden = !this.selection;
+    if (this.selection) {
+      const [start, stop] = range.map((frame) => (100 * frame) / this.frames);
+      this.marker.style.cssText = `left:${start}%;width:${stop - start}%`;
+    }
+    this.onSelect();
+  }
+
+  /** A click seeks. A drag selects, or moves the cut or the speed under it, or one of its ends. */
+  press(down) {
+    const { left, width } = this.overlay.getBoundingClientRect();
+    const frameAt = (x) => clamp(((x - left) / width) * this.frames, 0, this.frames);
+    const span = down.target.closest(".span.cut, .span.speed");
+    const old = span && [+span.dataset.start, +span.dataset.stop];
+    const from = frameAt(down.clientX);
+    const dragged = span ? this.mover(span, old, down.clientX) : this.selector(from);
+    let isDrag = false;
+    const move = ({ clientX }) => {
+      isDrag ||= Math.abs(clientX - down.clientX) >= DRAG_PIXELS;
+      if (!isDrag) return;
+      this.select(dragged(frameAt(clientX) - from));
+      this.onSeek(frameAt(clientX));
+    };
+    const release = () => {
+      this.box.removeEventListener("pointermove", move);
+      if (!isDrag || !span || !this.selection) return;
+      this.onMove(span.matches(".cut") ? "move_cut" : "move_speed", old, this.selection);
+    };
+    this.select(old);
+    this.onSeek(from);
+    this.box.setPointerCapture(down.pointerId);
+    this.box.addEventListener("pointermove", move);
+    this.box.addEventListener("pointerup", release, { once: true });
+  }
+
+  selector(from) {
+    return (by) => [from, from + by].map(Math.round).sort((a, b) => a - b);
+  }
+
+  mover(span, [start, stop], x) {
+    const { left, right, width } = span.getBoundingClientRect();
+    const edge = Math.min(EDGE_PIXELS, width / 2);
+    if (x < left + edge) return (by) => [clamp(Math.round(start + by), 0, stop - 1), stop];
+    if (x > right - edge) return (by) => [start, clamp(Math.round(stop + by), start + 1, this.frames)];
+    return (by) => {
+      const shift = clamp(Math.round(by), -start, this.frames - stop);
+      return [start + shift, stop + shift];
+    };
+  }
+}

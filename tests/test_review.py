@@ -1,0 +1,271 @@
+"""The review screen behind its page, and the report. `make browser` tests the page itself."""
+
+import io
+import json
+import re
+import shlex
+import threading
+
+import numpy as np
+import pytest
+import yaml
+from builders import (
+    data_file,
+    make_dataset,
+    set_value,
+    shown,
+    video_file,
+    write_lines,
+    write_video,
+)
+from bs4 import BeautifulSoup
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from robots import LEAD_IN, PAUSE, take, written
+
+import retime_nb as rt
+from retime_nb.edits import edit_list
+from retime_nb.edits.edit import TOOL, Cut, Edit
+from retime_nb.review import changes, thumbnails
+from retime_nb.review.screen import reply_to
+
+MARKUP = "<script>alert(1)</script>$\\bad{{ 7*7 }}$"
+
+
+class Page:
+    """Asks as the page does, and remembers the rows that it was sent."""
+
+    def __init__(self, *arguments, **options):
+        self.session, self.rows = rt.explore(*arguments, **options).children[0].session, {}
+        self.ask("rows")
+
+    def ask(self, question, **values):
+        reply, buffers = reply_to(self.session, {"id": 0, "question": question, "values": values})
+        answer = json.loads(json.dumps(reply)).get("answer", reply)
+        self.rows |= {row["id"]: row for row in answer.get("rows", ())}
+        return answer | {"buffers": buffers}
+
+    def change(self, ids, how, **values):
+        seen = [(self.rows[id]["at"], self.rows[id]["version"]) for id in ids]
+        return self.ask("change", how=how, values=values, seen=seen)["refusal"]
+
+    def episode(self, id, **values):
+        answer = self.ask("episode", at=self.rows[id]["at"], **values)
+        return answer | {"soup": BeautifulSoup(answer["timeline"], "html.parser")}
+
+    def notes(self, id, **values):
+        return [own.text for own in self.episode(id, **values)["soup"].select(".scores small")]
+
+
+@pytest.fixture(scope="module")
+def arm(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("arm") / "arm", [take(n) for n in range(4)])
+
+
+@pytest.fixture
+def path(arm, tmp_path):
+    rt.curate(arm).save(tmp_path / "edits.yaml")
+    return tmp_path / "edits.yaml"
+
+
+ranges = st.lists(st.integers(0, 60), min_size=2, max_size=2, unique=True).map(sorted)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["cut", "keep", 0.5, 1, 3]), ranges), max_size=8))
+def test_changes_are_strokes_on_the_durations(strokes):
+    edit = Edit(0, [Cut(0, 10, "lead-in", TOOL)], frames=61)
+    edit.seal = edit.proposal
+    kept, speeds = np.arange(61) >= 10, np.ones(61)
+    for how, (start, stop) in strokes:
+        if isinstance(how, str):
+            edit = changes.changed(edit, how, start=start, stop=stop)
+            kept[start:stop] = how == "keep"
+        else:
+            edit = changes.changed(edit, "speed", start=start, stop=stop, speed=how)
+            speeds[start:stop] = how
+    assert np.allclose(edit.durations, kept / speeds) and edit.reviewed == bool(strokes)
+    assert all(cut[:2] == (0, 10) for cut in edit.cut if cut.by == TOOL)
+
+
+def test_marks_reach_a_batch_a_copy_and_survive_curating(arm, path, tmp_path, retime, monkeypatch):
+    page = Page(rt.open_dataset(arm, exclude_episodes=[3]), edits=path)
+    assert not page.change([0], "drop", dropped=True)
+    assert not page.change([1], "start_at", frame=100)
+    assert not page.change([2], "keep", start=0, stop=len(LEAD_IN))
+    assert not page.change([1, 2], "task", text=MARKUP)
+    rt.curate(arm).save(path)
+
+    about = page.ask("about")
+    config = yaml.safe_load(about["config"]) | {"num_workers": 0, "per_device_batch_size": 500}
+    batch = next(iter(rt.build_dataloader(config)))
+    episodes, frames = batch["episode_index"].numpy(), batch["frame_index"].numpy()
+    assert set(episodes) == {1, 2} and set(batch["task"]) == {MARKUP}
+    assert frames[episodes == 1].min() >= 100 and frames[episodes == 2].min() < 30
+
+    monkeypatch.chdir(tmp_path)
+    assert retime(*shlex.split(about["command"])[1:]).status == 0
+    lengths = [len(episode) for episode in rt.open_dataset("clean")]
+    assert lengths == [page.rows[1]["after"], page.rows[2]["after"]]
+
+
+def test_undo_and_redo_restore_the_file(arm, path):
+    page, states = Page(arm, edits=path), [path.read_bytes()]
+    for ids, how, values in [
+        ([0], "speed", {"start": 60, "stop": 100, "speed": 2}),
+        ([0, 1, 2], "task", {"text": "lift"}),
+        ([0], "drop", {"dropped": True}),
+    ]:
+        assert not page.change(ids, how, **values)
+        states.append(path.read_bytes())
+    assert len(set(states)) == 4
+    for question, order in (("undo", states[-2::-1]), ("redo", states[1:])):
+        for state in order:
+            assert not page.ask(question)["refusal"] and path.read_bytes() == state
+        assert f"nothing to {question}" in page.ask(question)["error"]
+
+
+def test_two_pages_never_overwrite_each_other(arm, path):
+    left, right = Page(arm, edits=path), Page(arm, edits=path)
+    assert not left.change([0], "task", text="left")
+    assert "another page" in right.change([0, 1], "task", text="right")
+    assert [edit.task for edit in rt.open_edits(path).values()] == ["left", None, None, None]
+    assert right.rows[0]["task"] == "left" and not right.change([0], "task", text="right")
+    assert "another page" in left.ask("undo")["refusal"] and rt.open_edits(path)[0].task == "right"
+
+    def work(page, id):
+        for frame in range(61, 81):
+            page.change([id], "start_at", frame=frame)
+
+    threads = [threading.Thread(target=work, args=own) for own in ((left, 2), (right, 3))]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert [rt.open_edits(path)[id].cut[0].stop for id in (2, 3)] == [80, 80]
+
+
+def test_a_change_that_is_not_saved_is_not_shown(arm, path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    page, before = Page(arm, edits=path), path.read_bytes()
+    assert "every frame is cut" in page.change([0], "cut", start=0, stop=page.rows[0]["frames"])
+    with monkeypatch.context() as patch:
+        patch.setattr(edit_list, "write_output", full)
+        assert "No space" in page.change([0], "drop", dropped=True)
+    assert not page.rows[0]["dropped"] and path.read_bytes() == before
+    assert not page.change([1], "drop", dropped=True) and not rt.open_edits(path)[0].drop
+
+    path.write_text("episodes: {0: {cutt: [[0, 5]]}}")
+    answer = page.ask("change", how="drop", values={"dropped": True}, seen=[[0, ""]])
+    assert "cutt" in answer["error"] and "cutt" in path.read_text()
+    assert "name a file" in Page(arm).change([0], "drop", dropped=True)
+
+
+def test_a_cut_through_motion_is_said_to_split(arm, tmp_path):
+    page = Page(arm, edits=tmp_path / "new" / "edits.json")
+    assert not page.change([0], "cut", start=PAUSE[10], stop=PAUSE[30])
+    assert page.episode(0)["reasons"] == []
+    assert not page.change([0], "cut", start=70, stop=90)
+    assert [frame for _, frame in page.episode(0)["reasons"]] == [90]
+    assert len(rt.open_dataset(arm, edits=page.session.file.path)) == 5
+    assert "has no camera" in page.episode(0)["noVideo"]
+
+
+def numbers_in(jpegs):
+    return shown(np.stack([np.asarray(Image.open(io.BytesIO(own))) for own in jpegs]))
+
+
+def test_each_picture_is_its_rows_and_a_broken_episode_opens(tmp_path):
+    root = make_dataset(tmp_path / "arm", (30, 30, 30))
+    video_file(root, 1).write_bytes(b"no video")
+    set_value(data_file(root, 2), "action", 3, float("nan"))
+    page, episode = Page(root), rt.open_dataset(root).episode(0)
+    for start in (0, 10, 20, 5):
+        pictures = page.ask("pictures", at=page.rows[0]["at"], start=start, count=10)["buffers"]
+        assert numbers_in(pictures) == shown(episode.frames("top", range(start, start + 10)))
+    broken = page.ask("pictures", at=page.rows[1]["at"], start=0, count=2)
+    assert broken["buffers"] == [b"", b""] and "cannot be read" in broken["errors"][0]
+    soup = page.episode(2)["soup"]
+    assert "NaN" in soup.text and soup.select(".action path") and "nan" not in str(soup)
+
+
+def test_old_scores_of_a_changed_episode_are_never_shown(tmp_path, retime):
+    root = make_dataset(tmp_path / "arm", (20, 20))
+    cache = rt.score(root, tmp_path / "cache", method="uniform", ratio=0.5)
+    assert retime("status", cache.path).err == ""
+    set_value(data_file(root, 1), "action", 0, 5.0)
+    assert "the episodes 1 have changed" in retime("status", cache.path).err
+    status = json.loads(retime("status", cache.path, "--json").out)
+    assert status["changed_episodes"] == [{"dataset": "arm", "episode": 1}]
+
+    page = Page(root.rename(tmp_path / "moved"), cache)
+    assert page.notes(0) == ["10 of 20 frames kept."]
+    assert page.notes(0, method="cache", ratio=0.25) == ["5 of 20 frames kept."]
+    assert "has changed" in page.notes(1)[0] and not page.episode(1)["soup"].select(".scores path")
+
+
+def test_scores_through_edits_stand_at_their_recorded_frames(arm, path, tmp_path):
+    dataset = rt.open_dataset(arm, edits=path)
+    page = Page(dataset, rt.score(dataset, tmp_path / "cache", method="uniform"))
+    line = page.episode(0)["soup"].select(".scores path")[1]["d"]
+    frames = [int(float(x)) for x in re.findall(r"([\d.]+),", line)]
+    assert frames == np.flatnonzero(rt.open_edits(path)[0].durations).tolist()
+
+
+def test_a_method_on_trial_keeps_the_grippers_and_says_if_it_has_no_ratio(arm, tmp_path):
+    def kept(**options):
+        cache = rt.score(arm, tmp_path / str(options), method="idle", **options)
+        return f"{len(cache['arm', 0].keep_indices)} of"
+
+    cache = rt.score(arm, tmp_path / "cache", method="events", gripper_dims="none")
+    assert kept() != kept(gripper_dims="none")
+    for page in (Page(arm, cache), Page(rt.open_dataset(arm, gripper_dims="none"))):
+        note = page.notes(0, method="idle", ratio=0.5)[-1]
+        assert note.startswith(kept(gripper_dims="none")) and "ratio has no effect" in note
+    assert page.episode(0, method="events", ratio=0.5)["heedsRatio"]
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=thumbnails.SHOTS).map(sorted))
+def test_thumbnails_keep_their_order_and_never_overlap(places):
+    lefts = thumbnails.lefts(np.array(places))
+    assert (np.diff([-thumbnails.WIDTH, *lefts, 1]) >= thumbnails.WIDTH - 1e-9).all()
+
+
+@pytest.mark.parametrize("subject", ["edits", "cache"])
+def test_the_report_opens_with_every_broken_take_of_cr5(real, tmp_path, retime, subject):
+    cr5, report = real / "cr5_tables_v21", tmp_path / "report.html"
+    if subject == "edits":
+        (edits := rt.curate(cr5)).save(tmp_path / "edits.yaml")
+        source, after = [cr5, "--edits", edits.path], edits.totals()["frames_after"]
+    else:
+        cache = rt.score(cr5, tmp_path / "cache", method="idle")
+        source, after = [cache.path], sum(len(own.keep_indices) for own in cache.values())
+    assert retime("report", *source, "-o", report, "--episodes", "3,24").status == 0
+    soup = BeautifulSoup(report.read_text(), "html.parser")
+    first, *_, every = ([row.td.text for row in t.select("tr:has(td)")] for t in soup("table"))
+    assert soup.h1.text == "cr5_tables_v21" and first[0] == "24" and len(every) == 41
+    assert {"11", "15", "27", "28", "34", "37"} < set(first) and len(first) <= 14
+    before = sum(map(len, rt.open_dataset(cr5)))
+    assert f"or {1 - after / before:.0%}" in soup.select_one(".lead").text
+    assert [own.h3.text for own in soup("article")] == ["Episode 24", "Episode 3"]
+    assert all(own.select(".action path") and own.select(".move") for own in soup("article"))
+
+
+def test_the_report_shows_both_sides_of_a_cut_and_all_black_cameras(tmp_path, retime):
+    root, report = make_dataset(tmp_path / "arm", (30,) * 5), tmp_path / "report.html"
+    write_lines(root / "meta/tasks.jsonl", [{"task_index": 0, "task": MARKUP}])
+    for id in (1, 3):
+        write_video(video_file(root, id), np.full((30, 64, 64, 3), 3, np.uint8))
+    edits = {0: {"cut": [[8, 14, MARKUP]]}, 2: {"drop": MARKUP}}
+    (path := tmp_path / "edits.json").write_text(json.dumps({"episodes": edits}))
+    rt.write_report(root, report, edits=path, episodes=[0])
+    soup = BeautifulSoup(report.read_text(), "html.parser")
+    assert not soup("script") and soup.text.count(MARKUP) >= 7
+    assert [row.td.text for row in soup.table.select("tr:has(td)")] == ["1", "3"]
+    assert {"8: left out from here", "14: goes on"} < {own.text for own in soup("figcaption")}
+    assert retime("report", root, "--edits", path, "-o", path).status == 2
+
+    cache = rt.score(root, tmp_path / "cache", method="uniform")
+    done = retime("report", cache.path, "-o", report, "--max-episodes", 0, "--cameras", "top")
+    assert done.status == 0 and "is black in the episodes 1, 3," in done.err
