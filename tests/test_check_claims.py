@@ -1,6 +1,7 @@
 """`retime check` tests what the metadata claims against the files, and its advice works."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -91,11 +92,13 @@ def of_another_version(root):
 MENDED = [
     ("v3", "error", "runs into episode 2", table(**{TO: lambda t: [t[0], 1e18, *t[2:]]})),
     ("v3", "error", "said to be in", table(**{"data/file_index": lambda n: [0, 0, 3, 0]})),
+    ("v3", "error", "ends at 9000 s", table(**{TO: lambda t: [*t[:3], 9000]})),
+    ("v3", "warning", "valid values of length", table(length=lambda n: [-1, *n[1:]])),
     ("v3", "error", "rows lie at [8, 16]", table(dataset_from_index=lambda n: [0, 9, 16, 24])),
     ("v3", "error", "listed after", rewritten(EPISODE_TABLE, lambda t: t.take([1, 0, 2, 3]))),
     ("v3", "error", "index is 0 in row 8", lambda r: edit_columns(r / PACKED_DATA, index=restart)),
     ("v3", "error", "has the task_index 1", tasks(task_index=[1, 0], task=["other", "count"])),
-    ("v3", "warning", "lacks values of dataset_", rewritten(EPISODE_TABLE, lambda t: no_rows(t))),
+    ("v3", "warning", "valid values of dataset_", rewritten(EPISODE_TABLE, lambda t: no_rows(t))),
     ("v3", "warning", "file_index is 2", table(**{"meta/episodes/file_index": lambda n: [2] * 4})),
     ("v3", "warning", "not the pandas index", tasks(task_index=[0], task=["count"])),
     ("v3", "warning", "needs meta/episodes.jsonl", lambda r: edit_info(r, codebase_version="v2.1")),
@@ -113,6 +116,14 @@ OTHERS = [
     ("v3", "error", "Unknown camera", modality(video={"webcam": {"original_key": "webcam"}})),
     ("v3", "error", "Unknown column", modality(annotation={"human.task": {}})),
     ("v3", "error", "nested more", declared("action", names=json.loads("[" * 700 + "]" * 700))),
+    ("v3", "error", "up to 100,000", lambda r: edit_info(r, fps=1e18)),
+    (
+        "v3",
+        "error",
+        "a range of",
+        lambda r: edit_info(r, splits={"train": "0:" + "9" * 5000, "b": ""}),
+    ),
+    ("v3", "error", "caf", copied(PACKED_DATA, os.fsdecode(b"data/chunk-000/caf\xe9.parquet"))),
     ("v3", "warning", "three names", declared(CAMERA, names=None)),
     ("v3", "warning", "mixes up its axes", declared(CAMERA, names=["channels", "height", "width"])),
     ("v3", "warning", "video.height of 480", declared(CAMERA, info={"video.height": 480})),

@@ -18,7 +18,7 @@ from typing import Annotated
 import typer
 
 from ..data.errors import RetimeError, RetimeWarning, UsageError
-from ..data.files import DISK_FULL, filling
+from ..data.files import DISK_FULL
 from ..data.tables import printable
 
 # %% auto #0
@@ -29,8 +29,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.
 
 
 def print_json(value: object) -> None:
-    with filling("The standard output"):
-        print(json.dumps(value, indent=2), flush=True)
+    print(json.dumps(value, indent=2))
 
 
 def warn(message: object) -> None:
@@ -42,8 +41,10 @@ def _message(error: Exception) -> str:
         return f"Out of memory. {error}".strip().rstrip(".") + "."
     if not (isinstance(error, OSError) and error.strerror):
         return str(error)
-    message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    return message + " Make room, and run the same command again." * (error.errno in DISK_FULL)
+    if error.errno in DISK_FULL:  # whatever writes a file of the user's has put in its name
+        place = error.filename or "The standard output, or a temporary file"
+        return f"{place}: {error.strerror}. Make room, and run the same command again."
+    return f"{error.filename}: {error.strerror}." if error.filename else str(error)
 
 
 @contextmanager

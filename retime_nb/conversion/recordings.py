@@ -22,7 +22,7 @@ from .lerobot_v3 import assemble_v3
 from .parts import write_part
 from .video import Encoding, encode_video
 from ..data.errors import DataError, RetimeError
-from ..data.files import write_json
+from ..data.files import filling, write_json
 
 # %% auto #0
 __all__ = ['Recording', 'write_lerobot_v3']
@@ -58,7 +58,7 @@ def write_lerobot_v3(
     """Write a dataset to the new folder `target`, holding one episode's frames at a time."""
     draft = target.with_name(f".{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{draft}.lock"):
+    with filling(target), FileLock(f"{draft}.lock"):
         if target.exists() and any(target.iterdir()):
             raise RetimeError(f"{target} is not empty, and is left alone. Choose a new folder.")
         shutil.rmtree(draft, ignore_errors=True)  # what a killed writer left

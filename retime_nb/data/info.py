@@ -16,7 +16,7 @@ from .options import DatasetOptions
 from .reader import MAX_WIDTH, EpisodeId, Feature, Finding, Reader, Severity, Slice
 
 # %% auto #0
-__all__ = ['all_keys', 'DatasetInfo']
+__all__ = ['HIGHEST_FPS', 'all_keys', 'DatasetInfo']
 
 # %% ../../nbs/data/info.ipynb #df165c4d
 def all_keys(dataset: DatasetInfo) -> list[str]:
@@ -76,6 +76,9 @@ def _value_names(key: str, feature: Feature, slices: Mapping[str, Slice]) -> lis
     return names
 
 # %% ../../nbs/data/info.ipynb #279dd4c9
+HIGHEST_FPS = 100_000  # windows are sized by the rate, and a wrong one could fill the memory
+
+
 class DatasetInfo:
     """The episodes, cameras and action that some options choose from a reader's."""
 
@@ -84,6 +87,11 @@ class DatasetInfo:
         self.path: Path = reader.root
         self.name: str = options.dataset_name
         self.fps: float | None = options.fps or reader.fps
+        if (self.fps or 0) > HIGHEST_FPS:
+            raise (UsageError if options.fps else DataError)(
+                f"{self.name} has {self.fps:g} frames a second; expected up to {HIGHEST_FPS:,}. "
+                "Give the true rate with --fps."
+            )
         self.features: Mapping[str, Feature] = reader.features
         ids = reader.split(options.split)
         named = partial(reader.named, split=options.split, name=self.name)

@@ -62,7 +62,7 @@ def split_in(file: Path, splits: object, ids: list[int], name: str) -> list[int]
         return ids
     if name not in splits:
         raise UsageError(f"{file}: {unknown('split', name, splits or ['train'])}")
-    if not (bounds := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(splits[name]))):
+    if not (bounds := re.fullmatch(r"\s*(\d{1,18})\s*:\s*(\d{1,18})\s*", str(splits[name]))):
         raise DataError(
             f"{file}: the split {name!r} is {splits[name]!r}; "
             "expected a range of episodes like '0:50'."

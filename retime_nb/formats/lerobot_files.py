@@ -158,7 +158,7 @@ class VideoFiles(FileFamily):
     def span(self, id: Any) -> VideoSpan:
         if not self.packed:
             return VideoSpan(self.own_file(id))
-        path, start = self.declared(id), self._seconds(id, "from")
+        path, start = self.declared(id), self.seconds(id, "from")
         if path is None or start is None:
             raise DataError(
                 f"{self.template.root / 'meta/episodes'} does not say where episode {id} lies in "
@@ -175,10 +175,10 @@ class VideoFiles(FileFamily):
             )
         claims = self._claims.get(self.numbers(id), [])
         following = claims[(at := bisect.bisect_right(claims, start, key=itemgetter(0))) : at + 1]
-        end = min([self._seconds(id, "to") or math.inf, *(claim[0] for claim in following)])
+        end = min([self.seconds(id, "to") or math.inf, *(claim[0] for claim in following)])
         return VideoSpan(path, start, end if end <= LONGEST_VIDEO_S else math.inf)
 
-    def _seconds(self, id: Any, end: str) -> float | None:
+    def seconds(self, id: Any, end: str) -> float | None:
         return as_number(self.entries[id].get(f"{self.prefix}{end}_timestamp"))
 
     @cached_property
@@ -186,11 +186,15 @@ class VideoFiles(FileFamily):
         """The spans that are declared in each file and are not empty, in the order of time."""
         claims: dict[tuple[int | None, ...], list[_Claim]] = {}
         for id in self.entries:
-            start, end = self._seconds(id, "from"), self._seconds(id, "to")
+            start, end = self.seconds(id, "from"), self.seconds(id, "to")
             if start is not None and start != end:
                 claim = start, max(end or 0, start + 2 * _SLACK_S), id
                 claims.setdefault(self.numbers(id), []).append(claim)
         return {numbers: sorted(own) for numbers, own in claims.items()}
+
+    @property
+    def last_in_each_file(self) -> list[Any]:
+        return [claims[-1][2] for claims in self._claims.values()]
 
     @cached_property
     def overlaps(self) -> dict[Any, tuple[Any, bool]]:

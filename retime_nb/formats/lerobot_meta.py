@@ -79,7 +79,7 @@ def _names(names: object) -> tuple[str, ...]:
         names = list(names.values())
     if isinstance(names, list):
         return tuple(name for item in names for name in _names(item))
-    return (names,) if isinstance(names, str) else ()
+    return (names.encode(errors="replace").decode(),) if isinstance(names, str) else ()
 
 
 def parse_features(info: dict[str, Any]) -> dict[str, Feature]:

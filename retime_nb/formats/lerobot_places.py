@@ -16,8 +16,9 @@ import numpy as np
 
 from ..data.errors import DataError, listing
 from ..data.reader import EpisodeId, Finding, Severity
+from ..data.video import open_video
 from .lerobot_files import Entries, FileFamily, RowFiles, VideoFiles
-from .lerobot_meta import as_count, episode_table_files
+from .lerobot_meta import as_count, as_number, episode_table_files
 from .parquet import open_rows, read_table
 
 # %% auto #0
@@ -115,6 +116,14 @@ def check_spans(folder: Folder) -> Iterator[Finding]:
             if is_late_end and id < other:
                 message = f"The span of episode {id} in {videos.camera} runs into episode {other}."
                 yield folder.in_table("error", "video_overlap", videos.camera, message, id)
+        for id in videos.last_in_each_file:
+            with contextlib.suppress(DataError):  # the episode reports that
+                times = open_video((span := videos.span(id)).path).index(span).times
+                end = span.start + times[-1] + 2 * np.diff(times).max(initial=0.1)
+                if (given := videos.seconds(id, "to") or 0) > end:
+                    message = f"The span of episode {id} ends at {given:g} s, and the last frame "
+                    message += f"of {span.path} is at {span.start + times[-1]:g} s."
+                    yield folder.in_table("error", "video_span", videos.camera, message, id)
 
 # %% ../../nbs/formats/lerobot_places.ipynb #b35ebda6
 def _needed_columns(folder: Folder) -> list[str]:
@@ -134,8 +143,9 @@ def check_table(folder: Folder) -> Iterator[Finding]:
     own_place = ["meta/episodes/chunk_index", "meta/episodes/file_index"]
     for path in [p for p in episode_table_files(folder.root / "meta") if p.suffix == ".parquet"]:
         table = read_table(path, lambda key: key in ("episode_index", *needed, *own_place))
-        if lacking := [k for k in needed if k not in table.column_names or table[k].null_count]:
-            message = f"{path.name} lacks values of {listing(lacking)}, which LeRobot needs."
+        cells = {k: table[k].to_pylist() if k in table.column_names else [None] for k in needed}
+        if lacking := [key for key, own in cells.items() if None in map(as_number, own)]:
+            message = f"{path.name} lacks valid values of {listing(lacking)}, which LeRobot needs."
             yield folder.in_table("warning", "table_column", "", message)
         for id in map(as_count, table["episode_index"].to_pylist() if len(table) else ()):
             if id is not None and id < last:

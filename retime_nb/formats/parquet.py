@@ -62,7 +62,7 @@ def reading_parquet(path: Path) -> Iterator[None]:
     """Turn the ways in which reading a parquet file can fail into a `DataError`."""
     try:
         yield
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+    except (OSError, pa.ArrowException, UnicodeError) as error:
         raise unreadable(path, "a parquet file", str(error).strip().rstrip(".")) from error
 
 
