@@ -48,6 +48,32 @@ def test_a_robot_that_still_follows_its_command_is_not_cut(tmp_path):
     assert not cut(edits, 0)[PAUSE[:12]].any() and cut(edits, 0)[PAUSE[25]]
 
 
+@pytest.mark.parametrize("ball", [0, 0.01])
+def test_short_stops_of_a_settling_robot_go_unless_something_passes(tmp_path, ball):
+    stops, takes = [range(40, 56), range(130, 150)], []
+    for seed in range(3):
+        steps = (
+            np.random.default_rng(seed).uniform(0.5, 1, 3) * np.sin(np.arange(240) / 30)[:, None]
+        )
+        steps[[*stops[0], *stops[1]]] = 0
+        closed, state = (np.arange(240) >= 150).astype(float), np.zeros((240, 5))
+        wanted = np.column_stack([0.02 * steps.cumsum(axis=0), closed])
+        for row in range(1, 240):  # the arm lags, and the fingers take 20 frames
+            way = wanted[row - 1] - state[row - 1, :4]
+            state[row, :4] = state[row - 1, :4] + [*0.25 * way[:3], min(way[3], 0.05)]
+        state[:, 4] = ball * np.clip(np.arange(240) - 36, 0, 24)
+        takes.append(Take(np.column_stack([0.02 * steps, closed]), state, steps.any(axis=1)))
+    edits = rt.curate(path := written(tmp_path / "d", takes))
+    gone = cut(edits, 0)
+    assert [value.index for value in edits.robot.state if value.grips] == [3]
+    assert gone[stops[0]].sum() == 0 if ball else gone[stops[0]].sum() >= 10
+    assert gone[stops[1]].sum() >= 10 and not gone[146:175].any()
+    for edit in edits.values():  # as a person's cuts, they split nothing
+        edit.seal = None
+    edits.save(tmp_path / "edits.yaml")
+    assert len(rt.open_dataset(path, edits=edits.path)) == 3
+
+
 def scene(own, ball=range(0)):
     """A camera that sees the first joint, and in the frames `ball` something that rolls."""
     frames = np.full((len(own.state), 64, 96, 3), 180, np.uint8)

@@ -166,16 +166,20 @@ def _brisk_steps(motion: Motion) -> Mask:
 
 
 def stops_of(motion: Motion, strength: float = 1) -> Mask:
-    """Which frames lie in a stop. A robot that is told positions has none."""
-    margin = motion.profile.frames(STOP_MARGIN_S)
-    spared = gripping(motion, margin) if _measures_gripper(motion.profile) else grasping(motion)
+    """Which frames lie in a stop. A robot that is told positions, or does not lag, has none."""
+    profile, stopped = motion.profile, _uncommanded(motion, strength)
+    if not (profile.lag_s and stopped.any()):
+        return np.zeros(len(motion), bool)
+    spared = gripping(motion, margin := profile.frames(STOP_MARGIN_S))
+    spared[margin:] |= spared[:-margin].copy()  # a grip takes a moment to become firm
+    near = np.zeros_like(spared) if _measures_gripper(profile) else grasping(motion)
+    for start, stop in true_ranges(stopped):
+        spared[start:stop] |= near[start:stop].any() or stop == len(stopped)
     quick = np.append(_quick_steps(motion) | _brisk_steps(motion), True)
-    stopped = np.append(_uncommanded(motion, strength), False) & ~(
-        quick | np.roll(quick, 1) | spared
-    )
+    stopped = np.append(stopped, False) & ~(quick | np.roll(quick, 1) | spared)
     for start, stop in true_ranges(stopped).tolist():
-        stopped[start:stop] = bool(motion.profile.state) and stays(motion, start, stop)
-    return np.asarray(stopped)
+        stopped[start:stop] = stays(motion, start, stop)
+    return stopped
 
 # %% ../../nbs/motion/pauses.ipynb #478b2368
 COASTING_S = 0.5
