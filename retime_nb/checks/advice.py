@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from .result import BADLY_FILMED, UNUSABLE
 from ..data.columns import BOOKKEEPING
 from ..data.dataset import Dataset
+from ..data.options import as_flags
 from ..data.reader import EpisodeId, Finding
 
 # %% auto #0
@@ -82,11 +83,7 @@ class Advice:
         given = options.model_dump(exclude={"path", "name"}, exclude_defaults=True)
         excluded = (*(options.exclude_episodes or ()), *map(str, self.unusable))
         words = ["retime", "convert", options.path, f"{dataset.path.stem}_repaired", "--to", to]
-        for key, own in (given | ({"exclude_episodes": excluded} if excluded else {})).items():
-            words += [
-                f"--{key.replace('_', '-')}",
-                ",".join(own) if type(own) is tuple else str(own),
-            ]
+        words += as_flags(given | ({"exclude_episodes": excluded} if excluded else {}))
         words += ["--drop", ",".join(self.dropped)] * bool(self.dropped)
         return shlex.join(words + ["--fps", "RATE"] * (to != "zarr" and not dataset.fps))
 

@@ -5,15 +5,23 @@
 # %% ../../nbs/curation/pace.ipynb #69eb2650
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from .cuts import covered, cuts_of, rests_of
 from ..data.options import Options
-from ..motion.paths import SPEED_WINDOW_S, Motion, gripping, true_ranges
+from retime_nb.motion.paths import (
+    BLOCK,
+    SPEED_WINDOW_S,
+    Motion,
+    gripping,
+    in_blocks,
+    largest,
+    true_ranges,
+)
 from ..motion.pauses import GRASP_S, SLOW, STILL, Mask, active_span, grasp_pauses
 from ..motion.profile import Floats
 from ..motion.resampling import within_limits
@@ -40,24 +48,28 @@ def waiting(motion: Motion, commanded: Floats) -> Mask:
 def pushing(motion: Motion) -> Mask:
     profile = motion.profile
     things = [profile.values[at].is_thing for at in motion.arm]
-    speeds = motion.speeds_of(motion.arm_path)[:, things].max(axis=1, initial=0)
+    speeds = motion.speeds_of(motion.arm_path, lambda own: largest(own[:, things]))
     mask, near = speeds > STILL * profile.speed, gripping(motion, profile.frames(GRASP_S))
     for start, stop in true_ranges(mask):
         mask[start:stop] = not near[start]
     return np.asarray(mask)
 
 
+def _distances(goal: Floats, path: Floats) -> Floats:
+    return largest(np.abs(path - goal))
+
+
 def homing(motion: Motion) -> Mask:
     mask, path = np.zeros(len(motion), bool), motion.commands
     for goal in [*true_ranges(gripping(motion, commanded=True))[:, 0], active_span(motion)[1] - 1]:
-        far = np.abs(path[: goal + 1] - path[goal]).max(axis=1, initial=0) > HOMING
+        far = in_blocks(partial(_distances, path[goal]), path[: goal + 1]) > HOMING
         mask[np.flatnonzero(far).max(initial=goal) : goal + 1] = True
     return mask
 
 
 def reasons_for_pace(motion: Motion) -> dict[str, Mask]:
     """The frames that each reason holds back."""
-    commanded = motion.speeds_of(motion.commands).max(axis=1, initial=0)
+    commanded = motion.speeds_of(motion.commands, largest)
     gripper = gripping(motion, motion.profile.frames(GRIP_MARGIN_S), commanded=True)
     return {
         "gripper": gripper | grasp_pauses(motion),
@@ -98,9 +110,16 @@ class Paced:
     def speeds(self) -> Floats:
         return self.motion.speeds_of(self.motion.arm_path)
 
+    def _across(self, reduce: Callable[[Floats], Floats]) -> Floats:
+        """A number per frame, from its `speeds`. Those of a long episode are too many to keep."""
+        if len(self.motion) > BLOCK:
+            return self.motion.speeds_of(self.motion.arm_path, reduce)
+        return reduce(self.speeds)
+
     @cached_property
     def speed(self) -> Floats:
-        return np.asarray(np.linalg.norm(self.speeds[:, : self.motion.commands.shape[1]], axis=1))
+        width = self.motion.commands.shape[1]
+        return self._across(lambda own: np.linalg.norm(own[:, :width], axis=1))
 
     @cached_property
     def _spared(self) -> tuple[Mask, Floats]:
@@ -112,7 +131,7 @@ class Paced:
 
     def durations(self, pacing: Pacing, also_spared: Mask | bool = False) -> Floats:
         precise, least = self._spared
-        own = (self.speeds / np.maximum(pacing.tops, 1e-9)).max(axis=1, initial=0)
+        own = self._across(lambda speeds: largest(speeds / np.maximum(pacing.tops, 1e-9)))
         even = np.maximum(np.maximum(self.speed / pacing.reference, own), precise)
         boosted = np.maximum(np.clip(even, SHORTEST_EVEN, 1) / pacing.boost, SHORTEST)
         durations = np.maximum(np.maximum(boosted, least), also_spared)

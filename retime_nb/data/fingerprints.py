@@ -33,9 +33,10 @@ def hash_arrays(*arrays: ArrayLike) -> str:
     """32 hexadecimal digits that change with any shape or value."""
     hasher = hashlib.sha256()
     for array in arrays:
-        values = np.ascontiguousarray(array, dtype="<f8")
+        values = np.atleast_1d(array)
         hasher.update(repr(values.shape).encode())
-        hasher.update(values.tobytes())
+        for start in range(0, len(values), 2**16):  # a long episode is not copied whole
+            hasher.update(values[start : start + 2**16].astype("<f8").tobytes())
     return hasher.hexdigest()[:32]
 
 # %% ../../nbs/data/fingerprints.ipynb #c9afae36

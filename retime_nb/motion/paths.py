@@ -16,8 +16,8 @@ from .grippers import gripper_events, working_frames
 from .profile import Floats, Profile, Value
 
 # %% auto #0
-__all__ = ['BLOCK', 'SPEED_WINDOW_S', 'OTHER_UNITS', 'groups', 'unwrapped', 'travelled', 'ranges', 'true_ranges', 'in_blocks',
-           'Motion', 'events_of', 'gripping', 'state_steps', 'sizes_of', 'unit_factors']
+__all__ = ['BLOCK', 'SPEED_WINDOW_S', 'OTHER_UNITS', 'groups', 'unwrapped', 'travelled', 'ranges', 'true_ranges', 'largest',
+           'in_blocks', 'Motion', 'events_of', 'gripping', 'state_steps', 'sizes_of', 'unit_factors']
 
 # %% ../../nbs/motion/paths.ipynb #f6bdc14f
 def groups(values: Sequence[Value], *rotations: str) -> list[list[int]]:
@@ -70,6 +70,11 @@ def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
 BLOCK = 2**16  # frames
 
 
+def largest(rows: Floats) -> Floats:
+    """Each row's largest value, and at least 0."""
+    return np.asarray(rows.max(axis=1, initial=0))
+
+
 def in_blocks(work: Callable[[Any], Floats], rows: NDArray[Any], window: int = 1) -> Floats:
     """`work(rows)`, where each row of the result depends on a `window` of rows."""
     if len(rows) < BLOCK + window:
@@ -104,7 +109,7 @@ class Motion:
 
     def beyond_noise(self, distances: Floats) -> Floats:
         """The largest of each row's distances, of shape (rows, the path's first values)."""
-        return np.asarray((distances - self.noise[: distances.shape[1]]).max(axis=1, initial=0))
+        return largest(distances - self.noise[: distances.shape[1]])
 
     def reaches(self, path: Floats, frames: int) -> Floats:
         """The reach of the path's first values in each window of so many frames."""
@@ -141,7 +146,7 @@ class Motion:
     @cached_property
     def speeds(self) -> Floats:
         """The speed of the arm's fastest value at each frame."""
-        return self.speeds_of(self.arm_path, lambda own: own.max(axis=1, initial=0))
+        return self.speeds_of(self.arm_path, largest)
 
     @cached_property
     def moves(self) -> list[NDArray[np.int64]]:

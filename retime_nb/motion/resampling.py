@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.windows import nearest
-from .paths import groups, unwrapped
+from .paths import groups, in_blocks, largest, unwrapped
 from .profile import Floats, Value
 from retime_nb.motion.rotations import (
     from_quaternions,
@@ -147,5 +147,5 @@ class Track:
 def within_limits(durations: Floats, action: Floats, values: Sequence[Value]) -> Floats:
     """Durations under which no rate passes its limit. `action` has a column for each value."""
     limits = np.array([value.limit or np.inf for value in values])
-    needed = (np.abs(action) / limits).max(axis=1, initial=0)
+    needed = in_blocks(lambda own: largest(np.abs(own) / limits), action)
     return np.asarray(np.maximum(durations, np.minimum(needed, 1)))

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 import time
@@ -47,9 +48,11 @@ class Line:
 
     def parse(self, text: bytes) -> dict[str, Any]:
         try:
-            entry = orjson.loads(text.removeprefix(codecs.BOM_UTF8))
-        except orjson.JSONDecodeError as error:
-            raise self.damaged(f"not JSON: {error.msg}") from error
+            # orjson is faster, but sets aside twelve times a line's size.
+            loads = orjson.loads if len(text) < 2**23 else json.loads
+            entry = loads(text.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise self.damaged(f"not JSON: {getattr(error, 'msg', error)}") from error
         if not isinstance(entry, dict):
             raise self.damaged("not a JSON object")
         return entry
