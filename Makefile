@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 
 .PHONY: install demo lab test lint export notebooks check-exports check-install docs bench measure \
-	evidence gpu browser interop
+	evidence gpu browser interop interop-starvla interop-openpi
 
 install: $(VENV)/.installed
 
@@ -130,6 +130,39 @@ gpu: install
 		importlib-resources pillow 'zarr==2.18.*'
 	touch $@
 
+# starVLA and openpi are on no registry, so they are taken from checkouts. Their environments have
+# their own pins of what their trainer and loader import. Both need LeRobot from before its v3.0.
+.venv-starvla/.installed: settings.ini | install
+	PYENV_VERSION=3.10 python3.10 -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' transformers==4.57.0 \
+		accelerate==1.5.2 torchvision==0.21.0 deepspeed==0.16.9 numpy==1.26.4 pyarrow==14.0.1 \
+		av==12.3.0 pydantic==2.10.6 numpydantic==1.6.9 albumentations==1.4.18 decord==0.6.0 \
+		pipablepytorch3d==0.7.6 setuptools==80.9.0 draccus==0.10.0 pandas einops wandb rich \
+		diffusers qwen-vl-utils scipy ninja 'datasets<=3.6' gymnasium==0.29.1 deepdiff imageio \
+		jsonlines pyserial termcolor 'omegaconf<2.4'  # its ACT fails on 2.4's tuples
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps lerobot==0.3.3
+	touch $@
+
+.venv-openpi/.installed: settings.ini | install
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'numpy<2' 'pyarrow<21' \
+		torchvision==0.21.0 jax==0.5.3 flax==0.10.2 orbax-checkpoint==0.11.13 chex==0.1.90 jaxtyping==0.2.36 \
+		beartype==0.19.0 ml_collections==1.0.0 transformers==4.53.2 'datasets<=3.6' av==17.0.0 \
+		draccus==0.10.0 augmax dm-tree einops jsonlines numpydantic sentencepiece tqdm-loggable tyro
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps lerobot==0.3.3
+	touch $@
+
+interop-starvla: .venv-starvla/.installed
+	@test -d "$(STARVLA)/starVLA" || { echo "Set STARVLA to a checkout of starVLA." >&2; exit 1; }
+	PYTHONPATH="$$(realpath "$(STARVLA)")" NO_ALBUMENTATIONS_UPDATE=1 PATH="$(CURDIR)/$(<D)/bin:$$PATH" \
+		$(<D)/bin/python -m pytest tests/interop/test_with_starvla.py
+
+interop-openpi: .venv-openpi/.installed
+	@test -d "$(OPENPI)/src/openpi" || { echo "Set OPENPI to a checkout of openpi." >&2; exit 1; }
+	PYTHONPATH="$(OPENPI)/src:$(OPENPI)/packages/openpi-client/src" \
+		$(<D)/bin/python -m pytest tests/interop/test_with_openpi.py
+
+interop: $(if $(STARVLA),interop-starvla) $(if $(OPENPI),interop-openpi)
 interop: $(patsubst %,.venv-%/.installed,lerobot lerobot03 tfds oldest)
 	.venv-lerobot/bin/python -m pytest tests/interop/test_with_lerobot.py tests/interop/test_depth_with_lerobot.py
 	$(BIN)/pytest tests/interop/test_conversion_peers.py tests/interop/test_on_slurm.py

@@ -4342,8 +4342,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'retime_nb/trainers/starvla_launcher.py'),
                                                      'retime_nb.trainers.starvla_launcher.StarVlaRun.evaluation_batch': ( 'trainers/starvla_launcher.html#starvlarun.evaluation_batch',
                                                                                                                           'retime_nb/trainers/starvla_launcher.py'),
-                                                     'retime_nb.trainers.starvla_launcher._accumulation': ( 'trainers/starvla_launcher.html#_accumulation',
-                                                                                                            'retime_nb/trainers/starvla_launcher.py'),
                                                      'retime_nb.trainers.starvla_launcher._binary_keys': ( 'trainers/starvla_launcher.html#_binary_keys',
                                                                                                            'retime_nb/trainers/starvla_launcher.py'),
                                                      'retime_nb.trainers.starvla_launcher._entry': ( 'trainers/starvla_launcher.html#_entry',

@@ -33,7 +33,8 @@ def _retime(
     ] = False,
 ) -> None:
     """Clean, re-time and sample robot demonstrations."""
-    if context.invoked_subcommand not in ("lerobot-train", "review"):  # those have more to end
+    ends_itself = ("lerobot-train", "starvla-train", "review")  # those have more to end
+    if context.invoked_subcommand not in ends_itself:
         context.with_resource(stopping_promptly())
 
 # %% ../../nbs/cli/app.ipynb #3d8f6e7f
@@ -61,9 +62,12 @@ def make_app() -> typer.Typer:
         scoring.prune,
         training.pack,
         training.trace,
+        training.export_ranges,
+        training.import_ranges,
     ):
         app.command()(with_typed_paths(command))
-    app.command(context_settings={"ignore_unknown_options": True})(training.lerobot_train)
+    for launcher in (training.lerobot_train, training.starvla_train):
+        app.command(context_settings={"ignore_unknown_options": True})(launcher)
     return app
 
 

@@ -89,7 +89,8 @@ def _report_shrunk(config: RunConfig, every: Sequence[FoundAnchors]) -> None:
     got = mixture_shares(weights, [len(found.anchors) for found in every], balance)
     for at, (entry, found) in enumerate(zip(config.datasets, every, strict=True)):
         out_of_sync = found.left_out_totals().get("out_of_sync", 0)
-        if got[at] < SHRUNK * due[at] or out_of_sync > (1 - SHRUNK) * frames[at]:
+        is_starved = 0 < got[at] < 1 and out_of_sync > (1 - SHRUNK) * frames[at]
+        if got[at] < SHRUNK * due[at] or is_starved:
             message = (
                 f"{entry.dataset_name} gets {float(got[at]):.1%} of the draws, from "
                 f"{len(found.anchors):,} of its {frames[at]:,} frames; with all it would get "

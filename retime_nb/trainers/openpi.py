@@ -11,8 +11,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..data.dataset import Dataset
 from ..data.errors import RetimeWarning, UsageError
 from ..edits.edited import EditedReader
@@ -58,11 +56,10 @@ def _require_followable(dataset: Dataset) -> None:
         warnings.warn(message, RetimeWarning, stacklevel=3)
 
 
-def _rows(dataset: Dataset, id: Any) -> Any:
+def _rows(dataset: Dataset, id: Any, length: int) -> Any:
     """The index in openpi's dataset of each frame of an episode."""
-    episode = dataset.episode(id)
-    frames = episode.origin.frames if episode.origin else np.arange(len(episode))
-    return dataset.reader.first_row(id) + frames
+    first, origin = dataset.reader.first_row(id), dataset.reader.origin(id)
+    return first + origin.frames if origin else range(first, first + length)
 
 # %% ../../nbs/trainers/openpi.ipynb #5f4a7402
 class OpenPiSampler:
@@ -97,7 +94,8 @@ class OpenPiSampler:
         self.plan, self._rank, self._start = DrawPlan(run, size), rank, start_step
         dataset, anchors = self.plan.datasets.opened[0], self.plan.stream.anchors[0]
         _require_followable(dataset)
-        self._rows = {id: _rows(dataset, id) for id in anchors.ids_at(anchors.used)}
+        used = zip(anchors.ids_at(anchors.used), anchors.lengths[anchors.used], strict=True)
+        self._rows = {id: _rows(dataset, id, length) for id, length in used}
         if run.output_dir and rank == 0:
             write_launch(launch, run, self.plan, Path(run.output_dir))
 

@@ -248,10 +248,15 @@ class StarVlaRun:
         return self._evaluated.__getitems__(numbers.tolist())
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #7e465c54
-def _hook_trainer(trainer: Any, run: StarVlaRun, launch: Launch, folder: Path) -> None:
+def _hook_trainer(trainer: Any, run: StarVlaRun, launch: Launch, cfg: Any) -> None:
     create, evaluate = trainer._create_data_iterators, trainer.eval_action_model
+    folder = Path(cfg.output_dir)
 
     def create_iterators(self: Any) -> None:
+        nonlocal run
+        if (accumulation := self.accelerator.gradient_accumulation_steps) != run.plan.accumulation:
+            run = StarVlaRun(launch, cfg, accumulation)
+            self.vla_train_dataloader = run.loader
         if self.completed_steps and (difference := other_draws(folder, run.plan)):
             raise refusal_to_resume(folder, difference)
         run.loader.start_at(self.completed_steps)
@@ -273,12 +278,6 @@ def _hook_trainer(trainer: Any, run: StarVlaRun, launch: Launch, folder: Path) -
     trainer._create_data_iterators, trainer.eval_action_model = create_iterators, evaluate_apart
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #e51f6a8c
-def _accumulation(accelerator: Any) -> int:
-    plugin = accelerator.state.deepspeed_plugin
-    own = plugin.get_value("gradient_accumulation_steps") if plugin else None
-    return int(accelerator.gradient_accumulation_steps if own in (None, "auto") else own)
-
-
 def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
     """Run `train_starvla.py` with these arguments, on ReTime's samples."""
 
@@ -288,8 +287,8 @@ def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
                 f"dataset_py is {dataset_py!r}; ReTime stands in for lerobot_datasets."
             )
         script = sys.modules["__main__"]  # starVLA's, while it runs
-        run = StarVlaRun(launch, cfg, _accumulation(script.accelerator))
-        _hook_trainer(script.VLATrainer, run, launch, Path(cfg.output_dir))
+        run = StarVlaRun(launch, cfg, script.accelerator.gradient_accumulation_steps)
+        _hook_trainer(script.VLATrainer, run, launch, cfg)
         return run.loader
 
     sys.path.append(str(Path.cwd()))  # its configs expect to be run from the checkout

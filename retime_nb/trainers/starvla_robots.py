@@ -145,7 +145,13 @@ class ModePlan(ChunkPlan):
     def of_robot(cls, robot: Robot, contents: SampleContents) -> ModePlan:
         action, state = contents.columns["action"], contents.columns["state"]
         parts: dict[str, Any] = {"action": action, "state": state, "relation": robot.relation}
-        offsets = robot.steps["action"]
+        offsets, groups = robot.steps["action"], robot.groups["action"]
+        first = {groups[key]["original_key"]: groups[key] for key in reversed(robot.paired)}
+        alike = {
+            key: own | {"absolute": first.get(own["original_key"], own)["absolute"]}
+            for key, own in groups.items()
+        }
+        robot = replace(robot, groups=robot.groups | {"action": alike})
         return cls(contents.dataset, [], {"action": action}, offsets=offsets, robot=robot, **parts)
 
     def related(self, chunks: Floats, is_pad: Any, episode: Episode) -> Floats:

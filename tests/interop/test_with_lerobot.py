@@ -78,7 +78,8 @@ def train(folder, config, *arguments, processes=1):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = command if processes > 1 else [sys.executable]
-    command += [Path(__file__).with_name("watched_launcher.py"), "lerobot-train", "run.yaml"]
+    command += [Path(__file__).with_name("watched_launcher.py"), "lerobot-train"]
+    command += ["run.yaml"] if config else []
     done = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True)
     ranks = [path.read_text().splitlines() for path in sorted(folder.glob("seen*.jsonl"))]
     return done, [
@@ -111,6 +112,86 @@ def test_lerobot_train_on_our_draws(demo, tmp_path):
 
     done, _ = train(tmp_path / "smaller", config, *resume)
     assert done.returncode == 2 and "global batch is 4" in done.stderr
+
+
+def test_lerobot_train_through_edits(demo, tmp_path):
+    edits = tmp_path / "edits.yaml"
+    edits.write_text(
+        "episodes: {1: {drop: true}, 2: {cut: [0, 30], speed: [30, 80, 1.7]}, 5: {cut: [0, 70]}}"
+    )
+    flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out", "--eval_steps=4"]
+    flags += ["--max_eval_samples=4", "--dataset.image_transforms.enable=true", "--num_workers=1"]
+    done, seen = train(tmp_path / "whole", None, "--edits", edits, *flags)
+    assert done.returncode == 0, done.stderr
+    assert "through the edits in" in done.stderr and "eval_loss" in done.stderr
+
+    saved = tmp_path / "whole/out/checkpoints/000002/pretrained_model"
+    loader = rt.build_dataloader(saved / "retime_config.yaml")
+    wanted = [loader.dataset[number] for number in range(8)]
+    lines = (tmp_path / "whole/actions.jsonl").read_text().splitlines()
+    assert [own for line in lines for own in json.loads(line)] == [
+        s["action"].tolist() for s in wanted
+    ]
+    assert seen == [s["index"] for s in wanted] and {int(s["episode_index"]) for s in wanted} == {
+        2,
+        3,
+    }
+    assert (saved / "retime_edits.yaml").read_text() == edits.read_text()
+    assert json.loads((saved / "retime_run.json").read_text())["state"]["next_draw"] == 4
+    stats = load_file(next(saved.glob("policy_preprocessor*normalizer*.safetensors")))
+    edited = rt.compute_stats(rt.open_dataset(demo, edits=edits, episodes=[2, 3]), images="none")
+    assert np.allclose(stats["action.mean"], edited["action"]["mean"])
+
+    resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--output_dir=out"]
+    done, resumed = train(tmp_path / "resumed", None, "--edits", edits, *resume, "--num_workers=0")
+    assert done.returncode == 0 and resumed == seen[4:], done.stderr
+    done, _ = train(tmp_path / "forgotten", None, *resume)
+    assert done.returncode == 2 and "It had other edits" in done.stderr
+
+
+def test_a_remote_job_is_refused(demo, retime):
+    done = retime("lerobot-train", *DIFFUSION, f"--dataset.root={demo}", "--job.target=a10g-small")
+    assert done.status == 2 and "without ReTime" in done.err
+
+
+def test_updates_follow_gradient_accumulation(demo, tmp_path):
+    pytest.importorskip("lerobot.configs.accelerator", reason="LeRobot 0.6.1 does not accumulate")
+    cache = rt.score(demo, tmp_path / "cache", vision=False)
+    config = {"temporal_proposal_path": str(cache.path), "warmup_steps": 1}
+    flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out"]
+    done, seen = train(
+        tmp_path / "run", config, *flags, "--accelerator.gradient_accumulation.steps=2"
+    )
+    assert done.returncode == 0, done.stderr
+    plan = rt.DrawPlan.from_config(tmp_path / "run/out/retime_config.yaml")
+    draws, firsts = plan.draws(np.arange(8)), np.cumsum([0, *map(len, rt.open_dataset(demo))])
+    assert seen == (firsts[draws.episode] + draws.frame).tolist()
+    assert plan.max_steps == 2 and draws.pruned.tolist() == [False] * 4 + [True] * 4
+
+
+@pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+def test_relative_statistics_equal_lerobots_and_its_own_are_kept(demo, tmp_path):
+    from lerobot.datasets.dataset_tools import recompute_stats
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from lerobot.processor.relative_action_processor import to_relative_actions
+
+    root = writable_copy(demo, tmp_path / "copy")
+    recompute_stats(LeRobotDataset("local/data", root=root), relative_action=True, chunk_size=20)
+    theirs = json.loads((root / "meta/stats.json").read_text())["action"]
+    ours = rt.compute_stats(root, images="none", relative=20)["action"]
+    for name, values in theirs.items():  # its quantiles come from bins, and not between rows
+        assert np.allclose(ours[name], values, rtol=0, atol=5e-3 if name[0] == "q" else 1e-5), name
+    assert "relative_statistics" in {finding.kind for finding in rt.check(root).findings}
+    rt.write_stats(rt.compute_stats(root, images="none"))
+    assert json.loads((root / "meta/stats.json").read_text())["action"] == theirs
+
+    run = {"datasets": [root], "delta_timestamps": {"action": [0, 0.1, 0.2]}, "num_workers": 0}
+    plain, relative = (
+        next(iter(rt.build_dataloader(run | {"relative": own})))
+        for own in ({}, {"action": "observation.state"})
+    )
+    wanted = to_relative_actions(plain["action"], plain["observation.state"], [True] * 6)
+    assert torch.equal(relative["action"], wanted)
 
 
 def test_conflicts_are_refused(demo, tmp_path):

@@ -16,8 +16,11 @@ def watched(loader):
     for batch in cycle(loader):
         with Path(f"seen{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
             print(json.dumps(batch["index"].tolist()), file=file)
+        with Path("actions.jsonl").open("a") as file:
+            print(json.dumps(batch["action"].tolist()), file=file)
         yield batch
 
 
 lerobot_train.cycle = watched
-main()
+if __name__ == "__main__":  # a spawned worker imports this file
+    main()

@@ -1,0 +1,85 @@
+"""Beside a checkout of openpi. `make interop OPENPI=…` runs this in its environment."""
+
+import json
+import os
+import sys
+from itertools import islice
+
+import lerobot.datasets.lerobot_dataset
+import numpy as np
+import pytest
+
+import retime_nb as rt
+
+# openpi pins a commit of LeRobot that is on no registry, and had this module under `common`.
+lerobot.common = sys.modules["lerobot.common"] = lerobot
+sys.modules["lerobot.common.datasets"] = lerobot.datasets
+sys.modules["lerobot.common.datasets.lerobot_dataset"] = lerobot.datasets.lerobot_dataset
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+from openpi import transforms  # noqa: E402
+from openpi.shared import normalize  # noqa: E402
+from openpi.training import config, data_loader  # noqa: E402
+
+HORIZON = 10
+
+
+@pytest.fixture(scope="module")
+def root(demo, tmp_path_factory):
+    source = rt.open_dataset(demo, cameras=[])
+    return rt.convert(source, tmp_path_factory.mktemp("home") / "lab/cubes", "lerobot-v2.1").path
+
+
+@pytest.fixture
+def dataset(root, monkeypatch):
+    """openpi's own dataset, with the deltas of its arm configs."""
+    monkeypatch.setattr(lerobot.datasets.lerobot_dataset, "HF_LEROBOT_HOME", root.parents[1])
+    keys = {"actions": "action", "state": "observation.state", "index": "index"}
+    data = config.DataConfig(
+        repo_id="lab/cubes",
+        action_sequence_keys=["action"],
+        repack_transforms=transforms.Group([transforms.RepackTransform(keys)]),
+        data_transforms=transforms.Group(
+            [transforms.DeltaActions(transforms.make_bool_mask(6, -1))]
+        ),
+    )
+    whole = data_loader.create_torch_dataset(data, HORIZON, None)
+    return data_loader.transform_dataset(whole, data, skip_norm_stats=True)
+
+
+@pytest.mark.parametrize(("framework", "processes"), [("jax", 1), ("pytorch", 1), ("pytorch", 4)])
+def test_its_loader_serves_our_draws(root, dataset, tmp_path, framework, processes):
+    cache = rt.score(root, tmp_path / "cache", method="events")
+    run = {"datasets": [root], "temporal_proposal_path": cache.path, "warmup_steps": 2}
+    ranks = []
+    for rank in range(processes):
+        sampler = rt.OpenPiSampler(run, 8, start_step=68, rank=rank, world_size=processes)
+        loader = data_loader.TorchDataLoader(
+            dataset, 8 // processes, sampler=sampler, framework=framework
+        )
+        ranks.append(list(islice(loader, 5)))  # an epoch ends among these
+
+    run |= {"delta_timestamps": {"action": np.arange(HORIZON) / 10}, "per_device_batch_size": 8}
+    run |= {"relative": {"action": "observation.state"}, "num_workers": 0}
+    for parts, ours in zip(
+        zip(*ranks, strict=True), rt.cycle(rt.build_dataloader(run, 68)), strict=False
+    ):
+        for theirs, key in (("index", "index"), ("actions", "action")):
+            assert np.array_equal(np.concatenate([part[theirs] for part in parts]), ours[key])
+
+
+def test_relative_statistics_equal_openpis(root, dataset, retime, tmp_path):
+    flags = "--format", "openpi", "--relative", HORIZON, "-o", tmp_path / "norm_stats.json"
+    assert retime("stats", root, *flags).status == 0
+    (batch,) = data_loader.TorchDataLoader(
+        dataset, len(dataset), num_batches=1, framework="pytorch"
+    )
+    for key, ours in normalize.load(tmp_path).items():
+        (running := normalize.RunningStats()).update(np.asarray(batch[key], np.float64))
+        theirs = running.get_statistics()
+        np.testing.assert_allclose([ours.mean, ours.std], [theirs.mean, theirs.std], atol=1e-7)
+        np.testing.assert_allclose([ours.q01, ours.q99], [theirs.q01, theirs.q99], atol=2e-3)
+    assert json.loads((tmp_path / "norm_stats.json").read_text())["norm_stats"].keys() == {
+        "state",
+        "actions",
+    }
