@@ -156,6 +156,9 @@ def test_a_change_that_is_not_saved_is_not_shown(arm, path, monkeypatch):
     assert not page.rows[0]["dropped"] and path.read_bytes() == before
     assert not page.change([1], "drop", dropped=True) and not rt.open_edits(path)[0].drop
 
+    assert not page.ask("about")["note"]
+    path.write_text(path.read_text() + "# ask about 3\n")
+    assert "has comments" in page.ask("about")["note"]
     path.write_text("episodes: {0: {cutt: [[0, 5]]}}")
     answer = page.ask("change", how="drop", values={"dropped": True}, seen=[[0, ""]])
     assert "cutt" in answer["error"] and "cutt" in path.read_text()
@@ -263,7 +266,7 @@ def test_the_report_shows_both_sides_of_a_cut_and_all_black_cameras(tmp_path, re
     soup = BeautifulSoup(report.read_text(), "html.parser")
     assert not soup("script") and soup.text.count(MARKUP) >= 7
     assert [row.td.text for row in soup.table.select("tr:has(td)")] == ["1", "3"]
-    assert {"8: left out from here", "14: goes on"} < {own.text for own in soup("figcaption")}
+    assert {"8: left out", "14: goes on"} < {own.text for own in soup("figcaption")}
     assert retime("report", root, "--edits", path, "-o", path).status == 2
 
     cache = rt.score(root, tmp_path / "cache", method="uniform")

@@ -138,7 +138,7 @@ class Screen {
       back: () => step(-1),
       forward: () => step(1),
       jump: () => {
-        const marks = timeline.ranges(".flag, .cut, .move").flat().sort((a, b) => a - b);
+        const marks = timeline.spans(".flag, .cut, .move").flatMap(rangeOf).sort((a, b) => a - b);
         player.seek(marks.find((mark) => frame < mark && mark < frames) ?? 0);
       },
       from: () => timeline.select([frame, Math.max(timeline.selection?.[1] ?? 0, frame + 1)]),
@@ -146,8 +146,8 @@ class Screen {
       unselect: () => timeline.select(null),
       cut: () => this.changeSelection("cut"),
       keep: () => {
-        const here = timeline.ranges(".cut").find(([start, stop]) => start <= frame && frame < stop);
-        if (!timeline.selection && here) timeline.select(here);
+        const here = timeline.spanAt(frame, ".cut");
+        if (!timeline.selection && here) timeline.select(rangeOf(here));
         this.changeSelection("keep");
       },
       startHere: () => this.change("start_at", { frame }, [list.rows[this.episode.at]]),
@@ -226,6 +226,8 @@ class Screen {
     const isOther = episode.at !== this.episode?.at;
     this.episode = episode;
     list.update(episode.rows);
+    row.after ??= episode.frames; // some formats declare no lengths
+    row.frames ??= episode.frames;
     if (isOther) timeline.select(null);
     timeline.load(episode.timeline, episode.frames);
     const [{ buffer, byteOffset, byteLength }] = episode.buffers;
@@ -249,7 +251,8 @@ class Screen {
   showPlace(frame) {
     const { durations, fps, frames } = this.player;
     const pace = durations[frame] && durations[frame] !== 1 ? `, ${+(1 / durations[frame]).toFixed(1)}× as fast` : "";
-    const fate = durations[frame] === 0 ? ", cut" : pace;
+    const reason = this.timeline.spanAt(frame, durations[frame] ? ".spared" : ".cut")?.dataset.text;
+    const fate = (durations[frame] === 0 ? ", cut" : pace) + (reason ? ` (${reason})` : "");
     this.parts.place.textContent = frames ? `frame ${frame}, ${(frame / fps).toFixed(1)} s${fate}` : "";
     this.parts.cameras.classList.toggle("is-cut", durations[frame] === 0);
     this.timeline.showCursor(frame);

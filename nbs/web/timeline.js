@@ -1,5 +1,6 @@
 const DRAG_PIXELS = 4; // a shorter move is a click
 const EDGE_PIXELS = 6;
+const rangeOf = ({ dataset }) => [+dataset.start, +dataset.stop];
 
 /** Adds a cursor and a selection to the timeline that the kernel has drawn. */
 class Timeline {
@@ -19,9 +20,12 @@ class Timeline {
     this.overlay.append(this.marker, this.cursor);
   }
 
-  /** The ranges of the spans that match a selector. */
-  ranges(selector) {
-    return [...this.box.querySelectorAll(selector)].map(({ dataset }) => [+dataset.start, +dataset.stop]);
+  spans(selector) {
+    return [...this.box.querySelectorAll(selector)];
+  }
+
+  spanAt(frame, selector) {
+    return this.spans(selector).find(({ dataset }) => +dataset.start <= frame && frame < +dataset.stop);
   }
 
   showCursor(frame) {
@@ -43,7 +47,7 @@ class Timeline {
     const { left, width } = this.overlay.getBoundingClientRect();
     const frameAt = (x) => clamp(((x - left) / width) * this.frames, 0, this.frames);
     const span = down.target.closest(".span.cut, .span.speed");
-    const old = span && [+span.dataset.start, +span.dataset.stop];
+    const old = span && rangeOf(span);
     const from = frameAt(down.clientX);
     const dragged = span ? this.mover(span, old, down.clientX) : this.selector(from);
     let isDrag = false;

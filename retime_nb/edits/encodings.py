@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..data.files import reading
 from ..data.typed import Dumper, read_yaml, unique_keys
 
 # %% auto #0
-__all__ = ['is_json', 'read_content', 'encoded_entry', 'encoded']
+__all__ = ['is_json', 'read_content', 'has_comments', 'encoded_entry', 'encoded']
 
 # %% ../../nbs/edits/encodings.ipynb #9ce3a567
 def is_json(path: Path) -> bool:
@@ -42,6 +43,12 @@ _REMINDER = """\
 #   cut: [[0, 90, a reason]]    speed: [[40, 120, 2]]    task: new text    drop: a reason
 # or change what is there. `retime curate` keeps your changes, but not your comments.
 """
+
+
+def has_comments(path: Path) -> bool:
+    """Whether a file seems to have comments of a person's, which saving would drop."""
+    text = path.read_text(encoding="utf-8-sig").replace(_REMINDER, "")
+    return not is_json(path) and bool(re.search(r"(^|\s)#", text))
 
 
 def _yaml(content: dict[Any, Any]) -> bytes:

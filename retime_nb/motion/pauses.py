@@ -155,27 +155,23 @@ def grasping(motion: Motion) -> Mask:
 STOP_MARGIN_S = 0.15
 
 
-def _brisk_steps(motion: Motion) -> Mask:
-    """The steps in which the robot itself, without any objects, exceeds its median."""
-    values, first = motion.profile.values, len(motion.profile.action)
-    own = [
-        at for at in motion.arm if at >= first and not (values[at].is_thing or values[at].unused)
-    ]
-    steps = np.linalg.norm(np.diff(motion.matrix[:, own], axis=0), axis=1)
-    return steps > (np.median(steps) if steps.size else 0)
+def _settles_visibly(profile: Profile) -> bool:
+    """Whether the state lags, and its median step is more than its noise."""
+    noise = np.linalg.norm([value.noise for value in profile.state if value.part != "other"])
+    return bool(profile.lag_s and profile.median_steps[1] > 1.01 * noise)
 
 
 def stops_of(motion: Motion, strength: float = 1) -> Mask:
     """Which frames lie in a stop. A robot that is told positions, or does not lag, has none."""
     profile, stopped = motion.profile, _uncommanded(motion, strength)
-    if not (profile.lag_s and stopped.any()):
+    if not (stopped.any() and _settles_visibly(profile)):
         return np.zeros(len(motion), bool)
     spared = gripping(motion, margin := profile.frames(STOP_MARGIN_S))
     spared[margin:] |= spared[:-margin].copy()  # a grip takes a moment to become firm
     near = np.zeros_like(spared) if _measures_gripper(profile) else grasping(motion)
     for start, stop in true_ranges(stopped):
         spared[start:stop] |= near[start:stop].any() or stop == len(stopped)
-    quick = np.append(_quick_steps(motion) | _brisk_steps(motion), True)
+    quick = np.append(_quick_steps(motion), True)
     stopped = np.append(stopped, False) & ~(quick | np.roll(quick, 1) | spared)
     for start, stop in true_ranges(stopped).tolist():
         stopped[start:stop] = stays(motion, start, stop)

@@ -44,7 +44,7 @@ def add_findings(rows: Sequence[Row], result: CheckResult, examined: int) -> Non
         for reason in suspect.reasons:
             add_reason(by_id[suspect.episode], reason)
     for finding in result.findings:
-        if finding.severity != "note" and len(finding.episodes) <= max(examined / 2, 1):
+        if finding.severity == "error" and len(finding.episodes) <= max(examined / 2, 1):
             for id in by_id.keys() & set(finding.episodes):
                 add_reason(by_id[id], finding.kind.replace("_", " "))
 

@@ -97,7 +97,7 @@ def serve(
         prepare(folder := Path(name), options, edits, caches)
         os.environ["JUPYTER_PATH"] = os.pathsep.join([name, *jupyter_path()])
         settings = _SETTINGS | {"Voila.port": port, "Voila.token": token}
-        app = Voila()
+        app = Voila(tornado_settings={"ws_ping_timeout": 30_000})  # a longer one draws a warning
         app.initialize([str(folder / "review.ipynb"), *(f"--{k}={v}" for k, v in settings.items())])
         address = f"http://{HOST}:{port}/?token={token}"
 

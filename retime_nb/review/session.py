@@ -20,6 +20,7 @@ from ..data.reader import EpisodeId
 from ..edits.advice import config_line, copy_command
 from ..edits.edit import Edit
 from ..edits.edited import require_known_kind
+from ..edits.encodings import has_comments
 from ..edits.pieces import doubtful_cuts, splits_of
 from ..motion.profile import Profile
 from .changes import changed
@@ -159,7 +160,12 @@ class Session(_Editing):
         if path is None:
             return about | {"note": 'To mark and save, add edits="edits.yaml" to rt.explore.'}
         lines = {"command": copy_command(options, path), "config": config_line(options, path)}
-        return about | lines | {"file": path.name}
+        note = f"{path.name} has comments, which the first change drops. Copy it to keep them."
+        return (
+            about
+            | lines
+            | {"file": path.name, "note": note * (path.exists() and has_comments(path))}
+        )
 
     def episode(self, at: int, method: str = "", ratio: float = 1) -> Answer:
         """The timeline, and as a buffer each frame's duration."""

@@ -29,7 +29,7 @@ def _offers(kept: NDArray[np.bool_], spans: Sequence[Span]) -> Iterator[dict[int
     """Groups of frames with their captions, the most telling first."""
     last, gaps = len(kept) - 1, sorted(true_ranges(~kept).tolist(), key=lambda g: g[0] - g[1])
     sides = [
-        {start: "left out from here", min(stop, last): "goes on" if stop <= last else "the end"}
+        {start: "left out", min(stop, last): "goes on" if stop <= last else "the end"}
         for start, stop in gaps
     ]
     brief = [own for own in spans if own.kind == "flag" and 4 * (own.stop - own.start) < last]

@@ -80,6 +80,7 @@ def _curves(matrix: Floats, values: Sequence[Value], places: list[int]) -> list[
     for group, least in ((is_rate, 1e-12), (~is_rate, 0.25)):
         offsets[:, group] /= 2 * reach[group].max(initial=least)
     chosen = sorted(np.argsort(-reach, kind="stable")[:MOST_CURVES])
+    chosen = [at for at in chosen if reach[at] > 0.01 * reach.max()] or chosen[:1]
     return [curve(values[places[at]].name, 0.5 + offsets[:, at]) for at in chosen]
 
 
@@ -107,6 +108,8 @@ def _pace_lane(edit: Edit, motion: Motion | None) -> Lane:
     for reason, mask in reasons_for_pace(motion).items() if motion and edit.pace else ():
         lane.spans += [Span(a, b, reason, "spared") for a, b in true_ranges(mask & ~taken).tolist()]
         taken |= mask
+    if reasons := dict.fromkeys(own.text for own in lane.spans):
+        lane.note = f"Held back where grey, for: {', '.join(reasons)}."
     return lane
 
 

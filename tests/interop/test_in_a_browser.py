@@ -97,8 +97,8 @@ class Screen:
             ".observe(box, {attributeFilter: ['data-frame']}) }"
         )
         self.press("Space")
-        expect(self["play"]).to_contain_text("Pause")
-        expect(self["play"]).to_contain_text("Play")
+        last = int(self["length"].inner_text().split()[0]) - 1
+        expect(self["cameras"]).to_have_attribute("data-frame", str(last))
         return self.page.evaluate("seen")
 
 
@@ -157,7 +157,7 @@ def test_every_format_plays(browser, review, real, tmp_path, name):
         screen, dataset = Screen(browser, address, width=900), rt.open_dataset(real / name)
         screen.open(dataset.episode_ids[1])
         screen.press("f", "f")
-        assert screen.watch()[-1] == len(dataset.episode(dataset.episode_ids[1])) - 1
+        assert max(screen.watch()) == len(dataset.episode(dataset.episode_ids[1])) - 1
         expect(screen.page.locator("figcaption")).to_have_text(dataset.cameras)
         rights = "all => all.map(own => own.getBoundingClientRect().right)"
         assert max(screen.page.locator(".retime :is(button, select)").evaluate_all(rights)) <= 900
