@@ -291,3 +291,11 @@ def test_a_stray_reading_of_a_still_joint(tmp_path):
     assert finding.episodes == (2,) and re.search(
         r"action\[3\].* reaches 0,.* -3,1", finding.message
     )
+
+
+def test_a_copy_names_no_camera_that_it_lacks(copy):
+    cameras = {"top": {"original_key": CAMERA}, "webcam": {}}
+    modality(video=cameras, action={"arm": {"start": 0, "end": 6}})(root := copy())
+    assert not rt.check(root).repair
+    written = rt.open_dataset(rt.convert(root, "out", "lerobot-v3").path)
+    assert rt.check(written).ok and written.camera_key("video.top") == CAMERA

@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import typer
 from builders import edit_info, make_dataset, snapshot
 
 import retime_nb as rt
+from retime_nb.cli.app import make_app
 from retime_nb.data.files import write_output
 from retime_nb.shards.slurm import Slurm
 
@@ -41,6 +43,9 @@ INPUTS = {
     "stats arm --write -o": DATASET,
     "stats arm --work-dir": DATASET,
     "report cache -o": [*DATASET, *CACHE, "edits.yaml"],
+    "report arm --edits edits.yaml -o": [*DATASET, "edits.yaml"],
+    "export-ranges arm --edits edits.yaml -o": [*DATASET, "edits.yaml"],
+    "import-ranges arm run.yaml -o": [*DATASET, "run.yaml"],
     "prune cache --ratio 0.5 -o": [*DATASET, "cache"],
     "curate arm -o": [*DATASET, "run.yaml"],
     "score arm --method idle -o": DATASET,
@@ -56,6 +61,18 @@ def test_no_output_replaces_an_input(project, retime, monkeypatch, command):
         done = retime(*command.split(), output)
         assert done.status == 2 and Path(output).name in done.err, output
         assert snapshot(project) == before and (project / "arm/meta/info.json").is_symlink()
+
+
+def test_no_command_with_an_output_is_left_out_above():
+    commands = typer.main.get_command(make_app()).commands
+    writing = {name for name, own in commands.items() if any("-o" in p.opts for p in own.params)}
+    # The demo has no input, and a pack needs cameras.
+    assert writing - {command.split()[0] for command in INPUTS} == {"demo", "pack"}
+
+
+def test_a_pack_stays_outside(demo):
+    with pytest.raises(rt.UsageError, match="inside the dataset"):
+        rt.pack({"datasets": [demo]}, demo / "meta")
 
 
 def test_python_calls_are_guarded_too(project):

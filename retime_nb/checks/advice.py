@@ -70,10 +70,12 @@ class Advice:
         return ",".join(key for key in self.dataset.cameras if key not in self.dropped)
 
     def copy_command(self, findings: Sequence[Finding]) -> str:
-        """The command that writes a sound copy; empty if none is needed, or nothing is left."""
+        """The command that writes a sound copy; empty if none is needed, or none can be made."""
         dataset, options = self.dataset, self.dataset.options
-        is_needed = any(f.severity == "error" or f.kind in _MENDED_BY_A_COPY for f in findings)
-        if not is_needed or len(self.unusable) >= len(dataset):
+        errors = [f for f in findings if f.severity == "error" and f.kind != "modality"]
+        is_needed = errors or any(f.kind in _MENDED_BY_A_COPY for f in findings)
+        lacks_tasks = any((f.kind, f.subject) == ("unreadable", "tasks") for f in errors)
+        if not is_needed or lacks_tasks or len(self.unusable) >= len(dataset):
             return ""
         versions = {"zarr": "zarr", "lerobot v2": "lerobot-v2.1"}
         format = dataset.reader.format.lower()

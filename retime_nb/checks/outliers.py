@@ -52,7 +52,7 @@ def _far_values(measured: Measurements, key: str, tables: Floats) -> Iterator[Fi
     plan, (low, high, width) = measured.plan, usual_band(tables)
     width = np.where(width > 1e-6, width, np.inf)  # a column at rest has no scale
     beyond = np.maximum(low - tables[:, 0], tables[:, 1] - high) / width
-    for at in np.flatnonzero(beyond.max(axis=1) > FAR):
+    for at in np.flatnonzero(beyond.max(axis=1) > FAR).tolist():
         episode, dim = plan.dataset.episode(plan.ids[at]), beyond[at].argmax()
         values = _history(measured, key, episode, dim)
         away = np.maximum(low[dim] - values, values - high[dim]) / width[dim]
@@ -67,7 +67,9 @@ def _other_units(measured: Measurements, key: str, tables: Floats) -> Iterator[F
     if (used := usual > 0).sum() < 3:
         return
     least, most = np.quantile(sizes[:, used] / usual[used], [0.3, 0.7], axis=1, method="nearest")
-    for at in np.flatnonzero((least > OTHER_UNITS) | ((most > 0) & (most < 1 / OTHER_UNITS))):
+    for at in np.flatnonzero(
+        (least > OTHER_UNITS) | ((most > 0) & (most < 1 / OTHER_UNITS))
+    ).tolist():
         size = f"{least[at]:.0f} times" if least[at] > 1 else f"1/{1 / most[at]:.0f} of"
         episode, dim = measured.plan.dataset.episode(measured.plan.ids[at]), sizes[at].argmax()
         values = _history(measured, key, episode, dim)
@@ -89,6 +91,6 @@ def check_quantile_ranges(stats: Stats, measured: Measurements) -> Iterator[Find
         if message := outlier(key, stats[key], normalizer, ["quantile"]):
             ends = normalizer(tables[:, :2].reshape(-1, *stats[key]["min"].shape))
             far = np.abs(ends).reshape(len(tables), -1).max(axis=1) > FAR
-            ids = tuple(measured.plan.ids[at] for at in np.flatnonzero(far))
+            ids = tuple(measured.plan.ids[at] for at in np.flatnonzero(far).tolist())
             place = measured.plan.dataset.episode(ids[0]).place
             yield Finding("warning", "narrow_quantiles", place, message, remedy, key, ids)

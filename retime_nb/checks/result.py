@@ -126,6 +126,11 @@ def _rows(findings: Iterable[Finding], root: Path) -> Iterator[list[str]]:
         yield [text.replace(f"{root}/", "") for text in texts]
 
 
+def _table_of(suspects: Sequence[Suspect]) -> Table:
+    rows = [[suspect.episode, "; ".join(suspect.reasons)] for suspect in suspects[:30]]
+    return Table(f"Suspect episodes, worst first: {len(suspects):,}", rows, ["episode", "why"])
+
+
 def _wrapped(label: str, text: str) -> str:
     return textwrap.fill(
         label + text, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
@@ -171,21 +176,17 @@ class CheckResult:
         parts = [f"{count} {severity}{'s' * (count != 1)}" for severity, count in counts.items()]
         return f"{self.name}: {', '.join(parts)}"
 
-    def _suspects(self) -> Table:
-        rows = [[suspect.episode, "; ".join(suspect.reasons)] for suspect in self.suspects[:30]]
-        return Table(
-            f"Suspect episodes, worst first: {len(self.suspects):,}", rows, ["episode", "why"]
-        )
-
     def __repr__(self) -> str:
         blocks = [self._title]
         for severity, message, place, remedy in _rows(self.findings, self.path):
             lines = [(f"{severity}: ", message), ("  where: ", place), ("  remedy: ", remedy)]
             blocks.append("\n".join(_wrapped(*line) for line in lines))
         if self.repair:
-            blocks.append(f"For a copy of what is sound, with new metadata:\n  {self.repair}")
+            blocks.append(
+                f"For a copy with new metadata, and without what is unusable:\n  {self.repair}"
+            )
         if self.suspects:
-            blocks.append(repr(self._suspects()))
+            blocks.append(repr(_table_of(self.suspects)))
         if self.suspects and len(self.suspects) != self.episode_count:
             flag = shlex.quote(",".join(map(str, self.exclude_episodes)))
             blocks.append(f"To leave them out: --exclude-episodes {flag}")
@@ -193,6 +194,8 @@ class CheckResult:
 
     def _repr_html_(self) -> str:
         rows = list(_rows(self.findings, self.path))
-        rows += [["", "", "a sound copy", self.repair]] * bool(self.repair)
+        rows += [["", "", "a repaired copy", self.repair]] * bool(self.repair)
         table = Table(self._title, rows, ["severity", "finding", "where", "remedy"])
-        return table._repr_html_() + (self._suspects()._repr_html_() if self.suspects else "")
+        return table._repr_html_() + (
+            _table_of(self.suspects)._repr_html_() if self.suspects else ""
+        )

@@ -145,7 +145,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 # %% ../../nbs/cli/flags.ipynb #cfee67f8
 def with_typed_paths(command: Callable[..., None]) -> Callable[..., None]:
-    def path(text: str) -> Path:  # `--help` shows this function's name
+    def path(text: str) -> Path:
         try:
             return typed_path(text)
         except UsageError as error:  # Typer would drop the message of a ValueError
@@ -153,7 +153,7 @@ def with_typed_paths(command: Callable[..., None]) -> Callable[..., None]:
 
     signature = inspect.signature(command, eval_str=True)
     for parameter in signature.parameters.values():
-        kind, *details = get_args(parameter.annotation) or [None]
-        if kind in (Path, Path | None):
-            details[0].parser = path
+        parts = get_args(parameter.annotation)
+        if parts and parts[0] in (Path, Path | None, list[Path] | None):
+            parts[1].parser = path
     return _signed(command, lambda **values: command(**values), [*signature.parameters.values()])

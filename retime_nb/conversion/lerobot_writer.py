@@ -25,6 +25,7 @@ from .writer import Writer
 from ..data.dataset import Dataset
 from ..data.depth import Depth
 from ..data.errors import DataError, RetimeWarning, listing
+from ..data.files import json_bytes, read_json
 from ..data.footage import Footage
 from ..data.video import VideoFile, holds_depth, open_video
 
@@ -79,6 +80,14 @@ def _layout(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]) ->
     )
 
 
+def _forget_absent_cameras(dataset: Dataset, modality: Path) -> None:
+    aliases = dataset.reader.camera_aliases
+    if absent := {name for name, key in aliases.items() if key not in dataset.cameras}:
+        content = read_json(modality)
+        content["video"] = {k: own for k, own in content["video"].items() if k not in absent}
+        modality.write_bytes(json_bytes(content))
+
+
 def _copy_modality(mapper: Mapper, root: Path) -> None:
     dataset = mapper.dataset
     if (modality := dataset.path / _MODALITY).is_file():
@@ -86,6 +95,7 @@ def _copy_modality(mapper: Mapper, root: Path) -> None:
         named |= set(dataset.reader.camera_aliases.values()) & set(dataset.cameras)
         if all((mapper.kept | mapper.cameras).get(key) == key for key in named):
             shutil.copyfile(modality, root / _MODALITY)
+            _forget_absent_cameras(dataset, root / _MODALITY)
         else:
             message = "modality.json is left out, since the mapping changes keys that it names."
             warnings.warn(message, RetimeWarning, stacklevel=2)

@@ -243,9 +243,10 @@ def require_output_file(output: Path, inputs: Inputs) -> None:
 
 def job_files(path: str | os.PathLike[str] | None) -> list[Path]:
     """The inputs in a score cache or a pack, where other files are welcome; or else the file."""
-    if path is None or not (path := Path(path)).is_dir():
-        return [path] if path else []
-    return [*path.glob("retime_*.json"), *path.glob("shard_*")]
+    if not path:
+        return []
+    own = Path(path)
+    return [*own.glob("retime_*.json"), *own.glob("shard_*")] if own.is_dir() else [own]
 
 # %% ../../nbs/data/files.ipynb #05dbe260
 def user_cache() -> Path:

@@ -98,6 +98,7 @@ class _Open:
 # %% ../../nbs/data/typed.ipynb #db4299c0
 def _parsed(text: str, plain: Callable[[str], Any]) -> Any:
     stack, repeated = [_Open(None)], 0
+    value: Any
     anchors: dict[str, tuple[Any, int, int]] = {}
     for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
         if (tag := getattr(event, "tag", None)) and not _TAGS.fullmatch(tag):

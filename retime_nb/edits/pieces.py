@@ -19,7 +19,7 @@ from ..data.episode import Episode
 from ..data.errors import DataError
 from ..data.windows import nearest
 from .edit import TOOL, Edit
-from ..motion.paths import Motion, true_ranges
+from ..motion.paths import BLOCK, Motion, true_ranges
 from ..motion.pauses import stays
 from ..motion.profile import Floats, Profile
 from ..motion.resampling import Track, within_limits
@@ -101,7 +101,10 @@ class Piece:
 
     def column(self, key: str) -> NDArray[Any]:
         """A stored column, with one entry per row."""
-        return _column(self, key)
+        values = _column(self, key)
+        if len(values) > BLOCK:  # its track is several times its size, and is made again if need be
+            self._tracks.pop(key, None)
+        return values
 
     def timestamps(self, recorded: Floats) -> Floats:
         """Each row's time in seconds. A step keeps its recorded length, times its duration."""

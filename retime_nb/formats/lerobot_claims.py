@@ -41,7 +41,7 @@ def check_header(folder: Folder) -> Iterator[Finding]:
             yield folder.warning("layout", "tables", message, "Add that, or correct the version.")
     for key in ("fps", "chunks_size", "total_episodes", "total_frames"):
         value = info.get(key, 1000 if key == "chunks_size" else None)
-        is_number = type(value) in (int, float) and value > 0
+        is_number = isinstance(value, int | float) and value > 0
         if not is_number and (key != "fps" or isinstance(value, str | list)):  # else it is an error
             yield folder.warning("count", key, f"{key} is {value!r:.40}; LeRobot needs a number.")
 

@@ -38,13 +38,15 @@ def _between(table: Floats, rows: NDArray[np.intp], share: Floats) -> Floats:
 # %% ../../nbs/motion/resampling.ipynb #90dc0225
 class _Positions:
     def __init__(self, rows: Floats, values: Sequence[Value]) -> None:
-        self._rows, smooth = rows, unwrapped(rows, values)
-        self._steps = np.diff(smooth, axis=0, append=smooth[-1:])
-        leaps = np.abs(self._steps) > [abs(value.scale) / 2 for value in values]
+        self._rows, smooth = rows, unwrapped(rows.astype(np.float64, copy=False), values)
+        self._steps = np.zeros_like(smooth)
+        np.subtract(smooth[1:], smooth[:-1], out=self._steps[:-1])
+        halves = np.array([abs(value.scale) / 2 for value in values])
+        leaps = (self._steps > halves) | (self._steps < -halves)
         for own in groups(values, "euler", "axis-angle", "quaternion", "6d"):
             leaps[:, own] = (np.abs(self._steps[:, own]) > 1).any(axis=1, keepdims=True)
         self._steps[leaps] = 0
-        self._signs = np.ones(rows.shape)
+        self._signs = np.ones(rows.shape, np.float16)
         self._quaternions, self._sixes = groups(values, "quaternion"), groups(values, "6d")
         for own in self._quaternions:
             self._signs[:, own] = np.sign((rows[:, own] * smooth[:, own]).sum(1, keepdims=True))
@@ -110,7 +112,7 @@ class Track:
         self, rows: NDArray[Any], clock: Floats, values: Sequence[Value] = (), step: float = 1
     ) -> None:
         self._rows, self._clock, self._step = rows, clock, step
-        flat = rows.reshape(len(rows), -1).astype(np.float64) if values else np.zeros((0, 0))
+        flat = rows.reshape(len(rows), -1) if values else np.zeros((0, 0))
         smooth = (
             [v for v in values if not (v.is_rate or v.switch)] if rows.dtype.kind == "f" else []
         )
@@ -120,16 +122,21 @@ class Track:
         self._rates = [value.index for value in rates]
         self._per = np.array([step if value.kind == "velocity" else 1 for value in rates])
         if rates:
-            self._path = np.vstack([np.zeros(len(rates)), flat[:, self._rates].cumsum(axis=0)])
+            self._path = np.vstack(
+                [np.zeros(len(rates)), flat[:, self._rates].cumsum(axis=0, dtype=np.float64)]
+            )
         self._turns = [
             (
                 own := [rates[at].index for at in group],
-                _Turns(flat[:, own], [rates[at] for at in group]),
+                _Turns(flat[:, own].astype(np.float64), [rates[at] for at in group]),
             )
             for group in _composed(rates)
         ]
 
     def __call__(self, times: Floats) -> NDArray[Any]:
+        return in_blocks(self._at, times)
+
+    def _at(self, times: Floats) -> NDArray[Any]:
         near = nearest(self._clock[:-1], times)
         found = self._rows[near]
         flat, start = found.reshape(len(times), -1), place_on(self._clock, times)
