@@ -67,7 +67,7 @@ CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, an
     ("peg-insert-side", "slow", "state"): (_PACES, 5),
     ("belt", "slow", "state"): ((*_PACES, "idle"), 5),
     **{(task, "fading", "state"): ((*_PACES[:3], "idle"), 3) for task in TASKS},
-    **{(task, "pauses", "state"): ((*_PACES[:3], "idle"), 3) for task in TASKS},
+    **{(task, "pauses", "state"): ((*_PACES[:3], "idle"), 4) for task in TASKS},
     ("aloha", "human", "flow"): (_MAIN, 5),
     ("aloha", "human", "image"): ((*_MAIN, "frameskip"), 5),
 }

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.utils.data
@@ -88,6 +88,42 @@ def _within_reach(
     copied = CopiedRows(dataset.reader, ids, keys, found.stamp)
     return replace(contents, dataset=dataset.reading_from(copied))
 
+# %% ../../nbs/loading/dataset.ipynb #8842dfd8
+class _Picked(NamedTuple):
+    """By key, with an entry for each of some anchors."""
+
+    values: dict[str, NDArray[Any]]
+    rows: dict[str, NDArray[np.intp]]
+    is_pad: dict[str, NDArray[np.bool_]]
+
+
+class _Windows:
+    def __init__(self, contents: SampleContents, recent: _RecentEpisodes, room: int) -> None:
+        self._contents, self._recent, self._free = contents, recent, room
+        self._whole: dict[EpisodeId, _Picked] = {}
+
+    def _pick(self, loaded: _Loaded, anchors: NDArray[np.intp]) -> _Picked:
+        windows = self._contents.windows(loaded.episode, anchors)
+        rows = {key: own.rows for key, own in windows.items()}
+        values = {key: own[rows.get(key, anchors)] for key, own in loaded.columns.items()}
+        for key, window in windows.items():
+            if window.times is not None and key in values and key not in BOOKKEEPING:
+                between = self._recent.read(loaded.episode.along(window.times.ravel()), key)
+                values[key] = between.reshape(values[key].shape)
+        return _Picked(values, rows, {key: own.is_pad for key, own in windows.items()})
+
+    def __call__(self, loaded: _Loaded, anchors: NDArray[np.intp]) -> _Picked:
+        episode = loaded.episode
+        if whole := self._whole.get(episode.id):
+            return _Picked(*({key: own[anchors] for key, own in part.items()} for part in whole))
+        picked = self._pick(loaded, anchors)
+        if episode.clock is not None:
+            size = sum(own[:1].nbytes for part in picked for own in part.values()) * len(episode)
+            if size <= min(self._free, MEMORY_BYTES // 16):  # making it takes many times that
+                self._whole[episode.id] = self._pick(loaded, np.arange(len(episode)))
+                self._free -= size
+        return picked
+
 # %% ../../nbs/loading/dataset.ipynb #886ddffe
 class SampleMaker:
     """Makes the samples of one dataset."""
@@ -97,6 +133,7 @@ class SampleMaker:
     ) -> None:
         self._contents, self._transform, self._changed = contents, transform, transform.changed
         self._recent, self._packed = _RecentEpisodes(contents, self._changed, room), packed
+        self._windows = _Windows(contents, self._recent, room)
         self._trainer, self._size = contents.trainer, contents.settings.image_size
         self._names = {
             old + end: new + end for old, new in contents.cameras.items() for end in ("", "_is_pad")
@@ -113,13 +150,8 @@ class SampleMaker:
 
     def __call__(self, id: EpisodeId, frames: Sequence[int]) -> list[Sample]:
         loaded, anchors = self._recent[id], np.array(frames)
-        episode, windows = loaded.episode, self._contents.windows(loaded.episode, anchors)
-        rows, alone = {key: own.rows for key, own in windows.items()}, anchors[:, None]
-        picked = {key: own[rows.get(key, anchors)] for key, own in loaded.columns.items()}
-        for key, window in windows.items():
-            if window.times is not None and key in picked and key not in BOOKKEEPING:
-                between = self._recent.read(episode.along(window.times.ravel()), key)
-                picked[key] = between.reshape(picked[key].shape)
+        episode, alone = loaded.episode, anchors[:, None]
+        picked, rows, is_pad = self._windows(loaded, anchors)
         if self._changed:
             scaled = self._transform.scaled(picked)
             picked |= {key: self._trainer.cast(scaled[key]) for key in self._changed}
@@ -127,7 +159,7 @@ class SampleMaker:
             episode,
             self._contents.entry.embodiment,
             {key: own.tolist() if own.dtype.kind in "OU" else own for key, own in picked.items()},
-            {key: own.is_pad for key, own in windows.items()},
+            is_pad,
             {c: self._frames(episode, c, rows.get(c, alone)) for c in episode.dataset.cameras},
             [loaded.tasks[frame] for frame in frames],
         )
