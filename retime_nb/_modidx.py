@@ -4113,6 +4113,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'retime_nb.stats.relative._arm': ('stats/relative.html#_arm', 'retime_nb/stats/relative.py'),
                                           'retime_nb.stats.relative._holder': ( 'stats/relative.html#_holder',
                                                                                 'retime_nb/stats/relative.py'),
+                                          'retime_nb.stats.relative._lengths': ( 'stats/relative.html#_lengths',
+                                                                                 'retime_nb/stats/relative.py'),
                                           'retime_nb.stats.relative._partners': ( 'stats/relative.html#_partners',
                                                                                   'retime_nb/stats/relative.py'),
                                           'retime_nb.stats.relative.by_group_and_step': ( 'stats/relative.html#by_group_and_step',

@@ -245,7 +245,7 @@ def test_each_tool_gets_the_relative_statistics_that_it_would_compute(real, reti
     assert_statistics_of(arms, groups["right_arm"])
 
 
-@pytest.mark.parametrize("steps", [1, 7, 30])
+@pytest.mark.parametrize("steps", [1, 20, 70])
 def test_stored_relative_statistics_are_neither_stale_nor_replaced(demo, retime, tmp_path, steps):
     root = shutil.copytree(demo, tmp_path / "copy")
     assert retime("stats", root, "--no-images", "--write", "--relative", steps).status == 0

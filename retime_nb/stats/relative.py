@@ -185,8 +185,18 @@ def with_chunks(
     return stats
 
 # %% ../../nbs/stats/relative.ipynb #1235a052
-CHUNK_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 50, 64, 100, 150, 256)
+CHUNK_LENGTHS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 150, 256)
 UNEXPLAINED = 0.25  # the share of the disagreement that may remain
+
+
+def _lengths(count: Any, rows: Any) -> list[int]:
+    """Lengths of chunks to try. First come those whose steps, whole or padded, number `count`."""
+    lengths = np.arange(1, min(int(np.median(rows)), 1000) + 1)
+    steps = [(np.maximum(rows - own + 1, 0).sum() * own, rows.sum() * own) for own in lengths]
+    fits = [
+        int(own) for own, both in zip(lengths, steps, strict=True) if count in [[n] for n in both]
+    ]
+    return list(dict.fromkeys([*fits, *CHUNK_LENGTHS]))
 
 
 def is_relative(stored: Mapping[str, Any], stats: Stats) -> bool:
@@ -208,7 +218,7 @@ def is_relative(stored: Mapping[str, Any], stats: Stats) -> bool:
     relation = Relation("observation.state", off.tolist(), partners or off.tolist())
     ids = list(stats.episodes)
     episodes = [plan.dataset.episode(id) for id in ids[:: len(ids) // 16 + 1]]
-    for length in CHUNK_LENGTHS:
+    for length in _lengths(stored["action"].get("count"), stats.measurements.counts):
         chunks = chunk_plan(values, "action", relation, range(length), whole=True)
         small = [own for own in episodes if len(own) * length * chunks.width < 2**23]
         if small and (rows := np.hstack([chunks.matrix(own) for own in small])).size:

@@ -171,6 +171,7 @@ def test_updates_follow_gradient_accumulation(demo, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
 def test_relative_statistics_equal_lerobots_and_its_own_are_kept(demo, tmp_path):
+    from lerobot.datasets import compute_stats
     from lerobot.datasets.dataset_tools import recompute_stats
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
     from lerobot.processor.relative_action_processor import to_relative_actions
@@ -179,8 +180,16 @@ def test_relative_statistics_equal_lerobots_and_its_own_are_kept(demo, tmp_path)
     recompute_stats(LeRobotDataset("local/data", root=root), relative_action=True, chunk_size=20)
     theirs = json.loads((root / "meta/stats.json").read_text())["action"]
     ours = rt.compute_stats(root, images="none", relative=20)["action"]
-    for name, values in theirs.items():  # its quantiles come from bins, and not between rows
-        assert np.allclose(ours[name], values, rtol=0, atol=5e-3 if name[0] == "q" else 1e-5), name
+    for name in ("min", "max", "mean", "std", "count"):
+        assert np.allclose(ours[name], theirs[name], rtol=0, atol=1e-5), name
+    rows = [
+        (e.actions, e["observation.state"], np.full(len(e), e.id)) for e in rt.open_dataset(root)
+    ]
+    actions, states, ids = map(np.concatenate, zip(*rows, strict=True))
+    starts, mask = compute_stats._get_valid_chunk_starts(ids, 20), np.float32([1] * 6 + [0])
+    chunks = compute_stats._compute_relative_chunk_batch(starts, actions, states, 20, mask)
+    # It takes its own quantiles of these chunks from a histogram.
+    assert np.allclose([ours["q01"], ours["q99"]], np.quantile(chunks, [0.01, 0.99], 0), atol=1e-6)
     assert "relative_statistics" in {finding.kind for finding in rt.check(root).findings}
     rt.write_stats(rt.compute_stats(root, images="none"))
     assert json.loads((root / "meta/stats.json").read_text())["action"] == theirs

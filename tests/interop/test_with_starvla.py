@@ -137,18 +137,18 @@ def train(data, *arguments, processes=1):
     for path in data.glob("seen*.jsonl"):
         path.unlink()
     deepspeed = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}
-    deepspeed |= {"zero_optimization": {"stage": 1, "reduce_bucket_size": 10**7}}
+    deepspeed |= {"zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7}}
     (data / "deepspeed.json").write_text(
         json.dumps(deepspeed | {"gradient_accumulation_steps": "auto"})
     )
     env = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": "deepspeed.json"}
-    env |= {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "2"}
+    env |= {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(2 // processes)}
     env |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "WANDB_MODE": "disabled"}
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += [Path(__file__).with_name("watched_starvla.py"), "starvla-train", *arguments]
     settings = {"data_root_dir": data, "data_mix": "test_arm", "action_mode": "abs"}
-    settings |= {"per_device_batch_size": 2 // processes, "num_workers": 1}
+    settings |= {"per_device_batch_size": 2, "num_workers": 1}
     model = {"chunk_size": 8, "action_dim": 7, "state_dim": 7, "image_keys": "[top]"}
     model |= {"image_size": "[64,64]", "pretrained_backbone_weights": "null"}
     command += ["--config_yaml", ACT, "--run_root_dir", "runs", "--trainer.eval_interval", "1"]
