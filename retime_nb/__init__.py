@@ -31,12 +31,12 @@ if TYPE_CHECKING:
     from retime_nb.methods.records import Scores as Scores
     from retime_nb.motion.rotations import euler_to_rotation_6d as euler_to_rotation_6d
     from retime_nb.motion.rotations import rotation_6d_to_euler as rotation_6d_to_euler
-    from retime_nb.review.screen import explore as explore
     from retime_nb.review.plots import plot_actions as plot_actions
     from retime_nb.review.plots import plot_draws as plot_draws
     from retime_nb.review.plots import plot_methods as plot_methods
     from retime_nb.review.plots import plot_scores as plot_scores
     from retime_nb.review.report import write_report as write_report
+    from retime_nb.review.screen import explore as explore
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.sampling.transforms import Transform as Transform
     from retime_nb.sampling.transforms import open_transform as open_transform

@@ -212,6 +212,17 @@ def test_a_runs_relative_statistics_are_of_the_chunks_that_it_serves(tmp_path, p
     assert_statistics_of(rows, written["new_embodiment"]["action"])
 
 
+def test_starvlas_lists_are_relative_and_padded_too(tmp_path):
+    entry = {"path": arm(tmp_path / "arm"), "state_keys": STATE}
+    run = {"delta_timestamps": {"action": [0, 0.1]}, "relative": RELATIVE, "pad_to": {STATE: 9}}
+    loader = loader_of(entry, **run, normalize={"action[:6]": "min_max"}, sample_format="starvla")
+    sample = loader.dataset[0]
+    assert sample["state"].shape == (1, 9) and sample["state_mask"].sum() == 7
+    episode, frame, rows = recorded(loader, 0, [0, 1])
+    undone = loader.transforms["arm"].inverse(sample, {"state": episode[STATE][frame]})
+    np.testing.assert_allclose(undone["action"], episode.actions[rows], atol=1e-4)
+
+
 def test_relative_chunks_follow_a_new_clock(tmp_path):
     (edits := tmp_path / "edits.yaml").write_text("episodes: {0: {speed: [0, 30, 1.5]}}")
     dataset = rt.open_dataset(arm(tmp_path / "arm"), edits=edits, episodes=[0])
@@ -237,6 +248,7 @@ def test_each_tool_gets_the_relative_statistics_that_it_would_compute(real, reti
     run["delta_timestamps"] = {"action": [step / 10 for step in range(8)]}
     (config := tmp_path / "run.yaml").write_text(json.dumps(run))
     assert_statistics_of(whole, stats(f"--config={config}", "--json")["action"])
+    assert "no .jsonl" in retime("stats", root, "--relative", 8, "-o", tmp_path / "e.jsonl").err
     assert "as long as one chunk" in retime("stats", root, "--relative", 42).err
 
     groups = stats(real / "gr1_v20", *flags, "gr00t")

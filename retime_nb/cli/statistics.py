@@ -164,6 +164,8 @@ def stats(
     run = load_config(config or {"datasets": datasets})
     opened = [open_with(options) for options in flags.options([e.options() for e in run.datasets])]
     _require_deliverable(opened, format, output, write)
+    if (chunks := _chunks(run, opened, relative, format)) and _is_per_episode(output):
+        raise UsageError("Relative statistics are of the whole dataset, and have no .jsonl file.")
     if output:
         require_output_file(output, [config, *run.inputs, *(d.options.edits for d in opened)])
     if write and flags.split is None:
@@ -181,7 +183,7 @@ def stats(
         shard_count=shard_count,
         work_dir=work_dir,
         slurm=slurm,
-        relative=_chunks(run, opened, relative, format),
+        relative=chunks,
     )
     for path in write_stats(*results.values()) if write else ():
         print(f"Wrote {path}", file=sys.stderr)
