@@ -90,14 +90,25 @@ def cluster():
 
 
 SLURM = ["--launcher", "slurm", "--cpus", "1", "--memory", "1G", "--shard-count", "2"]
+SLOW = ["--method", "slowly:score"]
+SLOWLY = """
+import time
+
+def score(episode):
+    time.sleep(1)
+    return episode.actions[:, 0]
+"""
 
 
 @pytest.fixture(scope="module")
 def long_job(tmp_path_factory):
     """A dataset that takes each shard a while, and its records from an uninterrupted run."""
     folder = tmp_path_factory.mktemp("long")
-    root = make_dataset(folder / "numbers", [20] * 24)
-    return root, record_lines(rt.score(root, folder / "whole").path)
+    root = make_dataset(folder / "numbers", [20] * 24, camera=None)
+    (folder / "slowly.py").write_text(SLOWLY)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield root, record_lines(rt.score(root, folder / "whole", method=SLOW[1]).path)
 
 
 def midway(cache):
@@ -111,7 +122,18 @@ def test_a_cancelled_task_is_named_and_alone_submitted_again(
     retime, retime_command, long_job, tmp_path
 ):
     (root, whole), cache = long_job, tmp_path / "my cache"
-    command = ["score", root, "-o", cache, *SLURM, "--partition", "work", "--time", "0:30:00"]
+    command = [
+        "score",
+        root,
+        "-o",
+        cache,
+        *SLOW,
+        *SLURM,
+        "--partition",
+        "work",
+        "--time",
+        "0:30:00",
+    ]
     with subprocess.Popen(
         [*retime_command, *command], stderr=subprocess.PIPE, text=True
     ) as waiting:
@@ -137,7 +159,7 @@ def test_an_interrupted_task_requeues_and_resumes(
     retime, retime_command, long_job, tmp_path, cause
 ):
     root, whole = long_job
-    command = ["score", root, "-o", tmp_path, *SLURM]
+    command = ["score", root, "-o", tmp_path, *SLOW, *SLURM]
     with subprocess.Popen([*retime_command, *command]) as waiting:
         job = midway(tmp_path)
         waiting.kill()  # the shards go on without their command
