@@ -8,16 +8,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.feather as feather
 
 from .frames import frames_by_row
-from .parts import Facts
+from .parts import Facts, write_arrow
 from .splicing import splice
+from .stored_pixels import Claim, confirmed
 from .video import DEPTH_PIXELS, Encoding, encode_video, kind_of, lead_of
 from ..data.depth import Depth, is_depth
 from ..data.errors import DataError
@@ -54,16 +55,22 @@ def stage_images(footage: Footage, path: Path) -> Facts:
             f"{footage.episode.place}: {footage.camera!r} is over 2 GiB as images. Use --resize, "
             "or for colour --codec av1."
         )
-    feather.write_feather(pa.table({"bytes": pa.array(images, pa.binary())}), path, "uncompressed")
+    write_arrow(path, {"bytes": pa.array(images, pa.binary())})
     sampled = (decode_image(images[row], place) for row in sampled_frames(len(images)))
     return _pixel_facts(sampled) | {"dtype": "image", "form": "images"}
 
 # %% ../../nbs/conversion/cameras.ipynb #10f5a34a
-def video_facts(path: Path, form: str = "encoded", depth: Depth | None = None) -> Facts:
+def video_facts(
+    path: Path, form: str = "encoded", depth: Depth | None = None, claim: Claim | None = None
+) -> Facts:
     video = VideoFile(path)
     index = video.index(VideoSpan(path))
-    sampled = video.decode(index, sampled_frames(len(index.pts)).tolist(), depth=depth)
-    return _pixel_facts(sampled) | {
+    decode, codec = partial(video.decode, index, depth=depth), video.stream.codec_context
+    if claim and (pixels := confirmed(claim, len(index.pts), decode)):
+        facts = {"shape": (codec.height, codec.width, 3), "pixels": pixels.to_json()}
+    else:
+        facts = _pixel_facts(decode(sampled_frames(len(index.pts)).tolist()))
+    return facts | {
         "dtype": "video",
         "codec": video.codec,
         "pix_fmt": video.pixel_format,
@@ -81,13 +88,20 @@ def _has_encoding(footage: Footage, encoding: Encoding) -> bool:
     return video.codec == encoding.codec and not holds_depth(video.pixel_format, footage.depth)
 
 
-def stage_video(footage: Footage, path: Path, fps: float, encoding: Encoding, copy: bool) -> Facts:
+def stage_video(
+    footage: Footage,
+    path: Path,
+    fps: float,
+    encoding: Encoding,
+    copy: bool,
+    claim: Claim | None = None,
+) -> Facts:
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
     if copy and footage.span and _has_encoding(footage, encoding):
         form = splice(footage, path, fps, encoding, patch=footage.episode.origin is not None)
         if form:
             with suppress(DataError):  # if the source is at fault, decoding it says where
-                return video_facts(path, form, encoding.depth)
+                return video_facts(path, form, encoding.depth, claim)
     with closing(frames_by_row(footage)) as frames:  # it holds the source's decoder
         first = next(frames)
         if encoding.fits(*first.shape[:2]) and is_depth(first) == bool(encoding.depth):

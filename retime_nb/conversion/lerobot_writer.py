@@ -19,6 +19,7 @@ from .cameras import stage_images, stage_video
 from .lerobot import Layout
 from .mapping import Mapper, kept_info, value_names
 from .parts import Facts
+from .stored_pixels import Claim, claims_of
 from .task_numbers import joined_subtasks, joined_tasks, lerobot_behind
 from .video import ENCODERS, Encoding
 from .writer import Writer
@@ -27,6 +28,8 @@ from ..data.depth import Depth
 from ..data.errors import DataError, RetimeWarning, listing
 from ..data.files import json_bytes, read_json
 from ..data.footage import Footage
+from ..data.origins import StandIn
+from ..data.reader import EpisodeId
 from ..data.video import VideoFile, holds_depth, open_video
 
 # %% auto #0
@@ -163,6 +166,20 @@ class LeRobotWriter(Writer):
     def _depths(self) -> dict[str, Depth | None]:
         return {key: _coded_depth([self.mapper, *self.others], key) for key in self.codecs}
 
+    @cached_property
+    def _claims(self) -> dict[str, dict[tuple[EpisodeId, str], Claim]]:
+        return {
+            m.dataset.name: claims_of(m.dataset, m.cameras) for m in (self.mapper, *self.others)
+        }
+
+    def _claim(self, footage: Footage) -> Claim | None:
+        """What the source has stored about this footage, unless frames have been cut from it."""
+        episode, reader = footage.episode, footage.episode.dataset.reader
+        if not footage.span or len(episode) != len(footage.recorded.episode):
+            return None
+        id = reader.behind(episode.id) if isinstance(reader, StandIn) else episode.id
+        return self._claims[episode.dataset.name].get((id, footage.camera))
+
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         name = footage.episode.dataset.name
         (mapper,) = (own for own in (self.mapper, *self.others) if own.dataset.name == name)
@@ -172,7 +189,7 @@ class LeRobotWriter(Writer):
         if depth := self._depths[new]:
             codec, tuning = "hevc", {key: value for key, value in tuning.items() if key == "gop"}
         encoding = Encoding(codec, **tuning, depth=depth)
-        return stage_video(footage, path, self.fps, encoding, copy=not tuning)
+        return stage_video(footage, path, self.fps, encoding, not tuning, self._claim(footage))
 
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
         mappers = [self.mapper, *self.others]

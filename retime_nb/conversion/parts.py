@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.feather as feather
 from numpy.typing import NDArray
 
 from ..data.errors import DataError
@@ -27,8 +26,8 @@ from ..data.options import differences
 from ..formats.parquet import to_numpy
 
 # %% auto #0
-__all__ = ['Facts', 'Columns', 'Schema', 'TEXTS', 'to_arrow', 'dtype_of', 'building', 'write_part', 'Part', 'common_schema',
-           'tally']
+__all__ = ['Facts', 'Columns', 'Schema', 'TEXTS', 'to_arrow', 'dtype_of', 'write_arrow', 'building', 'write_part', 'Part',
+           'common_schema', 'tally']
 
 # %% ../../nbs/conversion/parts.ipynb #5044d588
 Facts = dict[str, Any]
@@ -57,6 +56,17 @@ def dtype_of(values: NDArray[Any]) -> str | None:
         return "language" if is_known else None
     return "string" if kinds <= {str} else "binary" if kinds == {bytes} else None
 
+# %% ../../nbs/conversion/parts.ipynb #fbb9fc4a
+def write_arrow(path: Path, arrays: Mapping[str, Any]) -> None:
+    table, options = pa.table(arrays), pa.ipc.IpcWriteOptions(use_threads=False)
+    with path.open("wb") as file, pa.ipc.new_file(file, table.schema, options=options) as writer:
+        writer.write_table(table)
+
+
+def _read_arrow(path: Path) -> Any:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.ipc.open_file(pa.py_buffer(path.read_bytes()), options=options).read_all()
+
 # %% ../../nbs/conversion/parts.ipynb #e1fa4e17
 @contextmanager
 def building(folder: Path, facts: Facts) -> Iterator[Path]:
@@ -70,8 +80,9 @@ def building(folder: Path, facts: Facts) -> Iterator[Path]:
             folder.replace(old := draft.with_name(f"{draft.name}.old"))
             shutil.rmtree(old)
         draft.replace(folder)
-    finally:
+    except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
+        raise
 
 # %% ../../nbs/conversion/parts.ipynb #b14b7dba
 def write_part(
@@ -89,7 +100,7 @@ def write_part(
     facts["columns"] = {key: [dtype_of(own), own.shape[1:]] for key, own in columns.items()}
     with building(folder, facts) as draft:
         arrays = {key: to_arrow(own, facts["columns"][key][0]) for key, own in columns.items()}
-        feather.write_feather(pa.table(arrays), draft / "rows.arrow", "uncompressed")
+        write_arrow(draft / "rows.arrow", arrays)
         facts["cameras"] = {
             key: stage(draft / f"camera_{sorted(cameras).index(key)}")
             for key, stage in cameras.items()
@@ -119,12 +130,12 @@ class Part:
 
     def columns(self, schema: Schema) -> Columns:
         """The rows, in the types of the whole dataset. Messages are JSON text."""
-        table = feather.read_table(self.folder / "rows.arrow", use_threads=False)
+        table = _read_arrow(self.folder / "rows.arrow")
         arrays = {key: to_numpy(table[key].combine_chunks()) for key in schema}
         return {k: v if v.dtype == object else v.astype(schema[k][0]) for k, v in arrays.items()}
 
     def images(self, key: str) -> Any:
-        return feather.read_table(self.camera_path(key))["bytes"].combine_chunks()
+        return _read_arrow(self.camera_path(key))["bytes"].combine_chunks()
 
     def task_runs(self) -> Iterator[tuple[str, int]]:
         """Each stretch of one task, with its number of rows."""

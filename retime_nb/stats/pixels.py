@@ -16,7 +16,7 @@ from ..data.depth import is_depth
 from ..data.errors import DataError
 from ..data.footage import Footage
 from ..data.images import Frame
-from .summaries import LEVELS, Floats, Summary, between, named
+from .summaries import LEVELS, Floats, Summary, between, merged, named
 
 # %% auto #0
 __all__ = ['MAX_DISTANCES', 'BITS', 'NO_PIXELS', 'Pixels', 'sampled_frames', 'pixels_of', 'count_pixels']
@@ -66,6 +66,7 @@ class Pixels:
     histogram: NDArray[Any]
     frames: int
     distances: Floats | None = None  # of a depth camera
+    stated: Floats | None = None  # moments that outrank the histogram's
 
     @classmethod
     def of(cls, frames: Frame) -> Pixels:
@@ -82,7 +83,11 @@ class Pixels:
             return self if self.frames else other
         frames = self.frames + other.frames
         if self.distances is None and other.distances is None:
-            return Pixels(self.histogram + other.histogram, frames)
+            stated = None
+            if self.stated is not None or other.stated is not None:
+                weights = np.array([self.frames, other.frames], np.float64)
+                stated = merged(np.stack([self._table(), other._table()]), weights)[:4]
+            return Pixels(self.histogram + other.histogram, frames, stated=stated)
         if self.distances is None or other.distances is None:
             raise DataError(
                 "A camera has colour in some frames and depth in others, so they have no common "
@@ -96,28 +101,34 @@ class Pixels:
         """The same pixels as a share of a mixture."""
         return replace(self, histogram=self.histogram * (share / (self.histogram[0].sum() or 1)))
 
+    def _table(self) -> Floats:
+        levels = _BRIGHTNESS if self.distances is None else self.distances
+        if not len(levels):  # nothing was measured, which most sensors store as zero
+            return _table(np.ones((1, 1), np.int64), np.zeros(1))
+        table = _table(self.histogram, levels)
+        return table if self.stated is None else np.vstack([self.stated, table[4:]])
+
+    def moments(self) -> Floats:
+        """The minimum, maximum, mean and deviation, of the shape (4, channels)."""
+        return self._table()[:4]
+
     def summary(self) -> Summary:
         """Of shape (3, 1, 1) in [0, 1], or (1, 1, 1) in the depth's unit. `count` counts frames."""
-        histogram, levels = (
-            self.histogram,
-            _BRIGHTNESS if self.distances is None else self.distances,
-        )
-        if not len(levels):  # nothing was measured, which most sensors store as zero
-            histogram, levels = np.ones((1, 1), np.int64), np.zeros(1)
-        return named(_table(histogram, levels), self.frames, (len(histogram), 1, 1))
+        return named(self._table(), self.frames, (len(self.histogram), 1, 1))
 
     def to_json(self) -> list[Any]:
-        distances = [] if self.distances is None else [self.distances.tolist()]
-        return [self.histogram.tolist(), self.frames, *distances]
+        more = [own.tolist() for own in (self.distances, self.stated) if own is not None]
+        return [self.histogram.tolist(), self.frames, *more]
 
     @classmethod
     def from_json(cls, stored: Sequence[Any]) -> Pixels:
-        histogram, frames, *distances = stored
-        if distances:
-            return cls(np.array(histogram, np.int64), frames, np.array(distances[0], np.float64))
-        return cls(np.array(histogram).reshape(3, 256), frames)
+        histogram, frames, *more = stored
+        if more and len(histogram) == 1:
+            return cls(np.array(histogram, np.int64), frames, np.array(more[0], np.float64))
+        stated = np.array(more[0], np.float64) if more else None
+        return cls(np.array(histogram).reshape(3, 256), frames, stated=stated)
 
-
+# %% ../../nbs/stats/pixels.ipynb #4e3d4871
 NO_PIXELS = Pixels(np.zeros((3, 256), np.int64), 0)
 
 # %% ../../nbs/stats/pixels.ipynb #5a9f52b3

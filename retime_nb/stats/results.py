@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -187,24 +188,38 @@ class RunningStats:
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.shapes, self.rows = shapes, 0
-        self._tables = {k: np.zeros((TABLE_ROWS, math.prod(s))) for k, s in shapes.items()}
+        ends = [0, *accumulate(map(math.prod, shapes.values()))]
+        self._places = {key: slice(*ends[at : at + 2]) for at, key in enumerate(shapes)}
+        self._table = np.zeros((TABLE_ROWS, ends[-1]))
         self._counts = dict.fromkeys(shapes, 0)
         self._pixels: dict[str, Pixels] = {}
+
+    def _merge(self, keys: Sequence[str], values: Floats) -> Floats:
+        """Take in the matrix of neighbouring columns of equal counts, and return its table."""
+        place = slice(self._places[keys[0]].start, self._places[keys[-1]].stop)
+        before, count = self._counts[keys[0]], values.shape[1]
+        if not count:
+            return np.zeros((TABLE_ROWS, len(values)))
+        table = table_of(values)
+        both = np.stack([self._table[:, place] if before else table, table])
+        self._table[:, place] = merged(both, np.array([before, count], np.float64))
+        self._counts |= dict.fromkeys(keys, before + count)
+        return table
 
     def add(self, columns: _Columns, pixels: Mapping[str, Pixels]) -> dict[str, Summary]:
         """Take in an episode, and return its own statistics."""
         own = {key: counted.summary() for key, counted in pixels.items()}
         self._pixels |= {k: self._pixels.get(k, NO_PIXELS) + p for k, p in pixels.items()}
+        before, values = dict(self._counts), _finite_matrix(columns, self.shapes)
         self.rows += len(columns["index"])
-        for key, shape in self.shapes.items():
-            values, before = _finite_matrix(columns, [key]), self._counts[key]
-            table = table_of(values) if (count := values.shape[1]) else 0 * self._tables[key]
-            own[key] = named(np.nan_to_num(table), count, shape)
-            if count:
-                both = np.stack([self._tables[key] if before else table, table])
-                self._tables[key] = merged(both, np.array([before, count], np.float64))
-                self._counts[key] += count
-        return own
+        if min(before.values()) + values.shape[1] == self.rows:  # no row so far has a flaw
+            table = self._merge(list(self.shapes), values)
+        else:
+            table = np.hstack([self._merge([k], _finite_matrix(columns, [k])) for k in self.shapes])
+        return own | {
+            key: named(table[:, at], self._counts[key] - before[key], self.shapes[key])
+            for key, at in self._places.items()
+        }
 
     def whole(self, again: Callable[[], Iterable[_Columns]]) -> dict[str, Summary]:
         """The statistics of all rows. `again` gives the episodes' columns once more."""
@@ -212,11 +227,12 @@ class RunningStats:
         if flawed:
             message = f"{listing(flawed)}: rows with NaN or infinity are in no statistics."
             warnings.warn(f"{message} `retime check` finds them.", RetimeWarning, stacklevel=2)
-        sound = {key: table for key, table in self._tables.items() if key not in flawed}
+        tables = {key: self._table[:, place] for key, place in self._places.items()}
+        sound = {key: table for key, table in tables.items() if key not in flawed}
         _fill_quantiles(sound, again, self.rows)
         for key in filter(self._counts.get, flawed):
-            _fill_quantiles({key: self._tables[key]}, again, self._counts[key])
-        columns = {k: named(self._tables[k], self._counts[k], s) for k, s in self.shapes.items()}
+            _fill_quantiles({key: tables[key]}, again, self._counts[key])
+        columns = {k: named(tables[k], self._counts[k], s) for k, s in self.shapes.items()}
         return {key: pixels.summary() for key, pixels in self._pixels.items()} | columns
 
 # %% ../../nbs/stats/results.ipynb #4c3fad17

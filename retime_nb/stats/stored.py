@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -42,15 +42,22 @@ def stored_stats(root: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def stored_episode_stats(root: Path) -> Iterator[tuple[Path, int | None, dict[str, Any]]]:
-    """The file, the id and the statistics of each episode that has any."""
+def stored_episode_stats(
+    root: Path, features: Collection[str] | None = None
+) -> Iterator[tuple[Path, int | None, dict[str, Any]]]:
+    """The file, the id and the statistics of each episode that has any, of at least `features`."""
     if (path := root / "meta/episodes_stats.jsonl").exists():
         for entry in read_json_lines(path):
             if isinstance(entry.get("stats"), dict):
                 yield path, as_count(entry.get("episode_index")), entry["stats"]
+    wanted = ("stats/",) if features is None else tuple(f"stats/{key}/" for key in features)
     for path in [p for p in episode_table_files(root / "meta") if p.suffix == ".parquet"]:
         with reading_parquet(path), pq.ParquetFile(path) as file:
-            for row in (row for batch in file.iter_batches(256) for row in batch.to_pylist()):
+            columns = [
+                c for c in file.schema_arrow.names if c.startswith(("episode_index", *wanted))
+            ]
+            batches = file.iter_batches(256, columns=columns)
+            for row in (row for batch in batches for row in batch.to_pylist()):
                 own: dict[str, Any] = {}
                 for column, value in row.items():
                     if column.startswith("stats/") and value is not None:

@@ -41,8 +41,9 @@ def read(folder, split, output, decoding="default"):
     Path(output).write_bytes(pickle.dumps(found))
 
 
-def _write(folder, steps, episodes, shards):
-    about = {"file_path": f.Text(), "recording_folderpath": f.Text()}
+def _write(folder, steps, episodes, shards, texts=(), poses=()):
+    texts = ("file_path", "recording_folderpath", *texts)
+    about = dict.fromkeys(texts, f.Text()) | dict.fromkeys(poses, f.Tensor(shape=(6,), dtype=np.float32))
     features = f.FeaturesDict({"steps": f.Dataset(steps), "episode_metadata": about})
     name = Path(folder).parent.name
     Path(folder).mkdir(parents=True)
@@ -51,7 +52,7 @@ def _write(folder, steps, episodes, shards):
     writer = tfds.core.SequentialWriter(info, max_examples_per_shard=shards)
     writer.initialize_splits(["train"])
     for number, own in enumerate(episodes):
-        about = dict.fromkeys(about, f"lab/success/{number}")
+        about = dict.fromkeys(texts, f"lab/success/{number}") | dict.fromkeys(poses, np.ones(6, "f4"))
         writer.add_examples({"train": [{"steps": own, "episode_metadata": about}]})
     writer.close_all()
 
@@ -128,7 +129,8 @@ def write_droid(folder, frames, episodes, rows):
     steps = tree(tensor, [image] * 3, f.Text(), np.bool_, np.float32)
     count = int(rows)
     made = ([step(n * count + row) for row in range(count)] for n in range(int(episodes)))
-    _write(folder, steps, made, shards=5)
+    poses = [f"extrinsics_{name}" for name in ("wrist_cam", "exterior_cam_1", "exterior_cam_2")]
+    _write(folder, steps, made, 5, ("building", "collector_id", "date"), poses)
 
 
 def _convert_share(folder, split, target, ready):
