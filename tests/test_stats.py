@@ -62,10 +62,10 @@ BLOCKS = st.lists(
 )
 
 
-@given(BLOCKS, st.integers(2, 400))
-def test_quantiles_equal_numpys_in_chunks_of_any_size(blocks, chunk):
+@given(BLOCKS, st.integers(2, 400), st.booleans())
+def test_quantiles_equal_numpys_in_chunks_of_any_size(blocks, chunk, are_kept):
     whole = np.hstack(blocks)
-    ours = exact_quantiles(Rows(lambda: blocks, whole.shape[1]), 2, chunk)
+    ours = exact_quantiles(Rows(lambda: blocks, whole.shape[1], are_kept=are_kept), 2, chunk)
     assert np.array_equal(ours, np.quantile(whole, LEVELS, axis=1))
 
 

@@ -22,6 +22,7 @@ from ..data.reader import EpisodeId
 from ..shards.progress import counting
 from ..shards.threads import map_ahead
 from .pixels import Pixels, count_pixels, sampled_frames
+from .quantiles import Rows
 from .summaries import TABLE_ROWS, Floats, Summary, named, table_of
 
 # %% auto #0
@@ -149,6 +150,10 @@ class Measurements:
         else:
             self._kept.append(measured.values)
             self._room -= measured.values.nbytes
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.blocks, int(self.counts.sum()), are_kept=self._kept is not None)
 
     def blocks(self) -> Iterator[Floats]:
         """Each episode's matrix, from memory if all were kept."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..shards.threads import decoding_threads, map_ahead
 from .summaries import LEVELS, Floats, between
 
 # %% auto #0
@@ -26,6 +27,7 @@ class Rows:
     blocks: Callable[[], Iterable[Floats]]
     count: int
     weight: float = 1.0  # of each row
+    are_kept: bool = False  # whether all blocks are in memory
 
 
 def _sorted_chunks(parts: Sequence[Rows], width: int, size: int) -> Iterator[tuple[Floats, float]]:
@@ -86,12 +88,29 @@ def _select(parts: Sequence[Rows], width: int, targets: Floats, chunk_values: in
             answers[dim, target] = values[np.searchsorted(reached, rest)]
     return answers.T
 
+# %% ../../nbs/stats/quantiles.ipynb #f5bbbe59
+def _at_ranks(rows: Rows, width: int, targets: Floats, chunk_values: int) -> Floats:
+    blocks, ranks = list(rows.blocks()), targets.astype(np.intp) - 1
+    threads = min(decoding_threads(), chunk_values // rows.count)
+    step = max(1, chunk_values // (rows.count * max(threads, 1)))
+
+    def ranked(start: int) -> Floats:
+        values = np.concatenate([block[start : start + step] for block in blocks], axis=1)
+        values.sort()
+        return values[:, ranks]
+
+    return np.vstack(list(map_ahead(ranked, range(0, width, step), threads * (step < width)))).T
+
 # %% ../../nbs/stats/quantiles.ipynb #5ad333ce
 def exact_quantiles(rows: Rows, width: int, chunk_values: int = CHUNK_VALUES) -> Floats:
     """The five quantiles of each value, shape (5, width), equal to `numpy.quantile`."""
     fraction, rank = np.modf((rows.count - 1) * LEVELS)
     targets = np.concatenate([rank + 1, np.minimum(rank + 2, rows.count)])
-    low, high = np.split(_select([Rows(rows.blocks, rows.count)], width, targets, chunk_values), 2)
+    if rows.are_kept and width:
+        found = _at_ranks(rows, width, targets, chunk_values)
+    else:
+        found = _select([Rows(rows.blocks, rows.count)], width, targets, chunk_values)
+    low, high = np.split(found, 2)
     return between(low, high, fraction[:, None])
 
 

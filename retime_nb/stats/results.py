@@ -125,8 +125,7 @@ def _stats(
 def dataset_stats(measurements: Measurements) -> Stats:
     """The statistics of all rows of one dataset."""
     plan, table = measurements.plan, _moments(measurements)
-    rows = Rows(measurements.blocks, int(measurements.counts.sum()))
-    table[4:-1] = exact_quantiles(rows, plan.width)
+    table[4:-1] = exact_quantiles(measurements.rows, plan.width)
     pixels = {camera: _pixels(measurements, camera) for camera in plan.cameras}
     whole = _stats(plan.dataset.name, [measurements], table, pixels)
     return replace(whole, measurements=measurements)
