@@ -67,8 +67,8 @@ docs: install $(QUARTO)
 	.ci/check-links
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
-BENCHMARKS ?= curating scoring statistics draws conversion loader endurance scale
-bench: .venv-lerobot/.installed .venv-tfds/.installed
+BENCHMARKS ?= curating scoring statistics draws copying conversion porting loader endurance scale
+bench: .venv-lerobot/.installed .venv-tfds/.installed $(if $(LEROBOT),.venv-porting/.installed)
 	$(MAKE) measure
 
 measure: install
@@ -76,7 +76,8 @@ measure: install
 	for name in $(BENCHMARKS) index; do \
 		RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
 		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
-		TFDS_PYTHON=$(CURDIR)/.venv-tfds/bin/python \
+		TFDS_PYTHON=$(CURDIR)/.venv-tfds/bin/python PORTING_PYTHON=$(CURDIR)/.venv-porting/bin/python \
+		LEROBOT="$(abspath $(LEROBOT))" \
 		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark \
 			nbs/benchmarks/$$name.ipynb || exit; \
 	done
@@ -128,6 +129,13 @@ gpu: install
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) tensorflow-cpu 'tensorflow-datasets==4.9.*' \
 		importlib-resources pillow 'zarr==2.18.*'
+	touch $@
+
+# LeRobot's script that ports DROID needs both LeRobot and TensorFlow. LEROBOT is a checkout with it.
+.venv-porting/.installed: | install
+	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) 'lerobot[dataset]==0.6.1' tensorflow-cpu \
+		'tensorflow-datasets==4.9.*' importlib-resources
 	touch $@
 
 # starVLA and openpi are on no registry, so they are taken from checkouts. Their environments have

@@ -53,7 +53,10 @@ website:
               - benchmarks/endurance.ipynb
               - benchmarks/curating.ipynb
               - benchmarks/scoring.ipynb
+              - benchmarks/sources.ipynb
+              - benchmarks/copying.ipynb
               - benchmarks/conversion.ipynb
+              - benchmarks/porting.ipynb
               - benchmarks/statistics.ipynb
               - benchmarks/draws.ipynb
               - benchmarks/scale.ipynb

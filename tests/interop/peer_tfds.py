@@ -43,7 +43,9 @@ def read(folder, split, output, decoding="default"):
 
 def _write(folder, steps, episodes, shards, texts=(), poses=()):
     texts = ("file_path", "recording_folderpath", *texts)
-    about = dict.fromkeys(texts, f.Text()) | dict.fromkeys(poses, f.Tensor(shape=(6,), dtype=np.float32))
+    about = dict.fromkeys(texts, f.Text()) | dict.fromkeys(
+        poses, f.Tensor(shape=(6,), dtype=np.float32)
+    )
     features = f.FeaturesDict({"steps": f.Dataset(steps), "episode_metadata": about})
     name = Path(folder).parent.name
     Path(folder).mkdir(parents=True)
@@ -52,7 +54,9 @@ def _write(folder, steps, episodes, shards, texts=(), poses=()):
     writer = tfds.core.SequentialWriter(info, max_examples_per_shard=shards)
     writer.initialize_splits(["train"])
     for number, own in enumerate(episodes):
-        about = dict.fromkeys(texts, f"lab/success/{number}") | dict.fromkeys(poses, np.ones(6, "f4"))
+        about = dict.fromkeys(texts, f"lab/success/{number}") | dict.fromkeys(
+            poses, np.ones(6, "f4")
+        )
         writer.add_examples({"train": [{"steps": own, "episode_metadata": about}]})
     writer.close_all()
 
@@ -174,14 +178,14 @@ def _convert_share(folder, split, target, ready):
     ready.wait()
 
 
-def step_loop(folder, target, workers):
+def step_loop(folder, target, workers, episodes="train"):
     """The plain way to zarr: each worker loops over its share's steps, into a buffer of its own.
 
     Prints the seconds from when all workers have started until all are done.
     """
     context = multiprocessing.get_context("spawn")
     ready = context.Barrier(int(workers) + 1, timeout=900)
-    for number, split in enumerate(tfds.even_splits("train", int(workers))):
+    for number, split in enumerate(tfds.even_splits(episodes, int(workers))):
         arguments = folder, split, f"{target}/{number}.zarr", ready
         context.Process(target=_convert_share, args=arguments).start()
     ready.wait()
