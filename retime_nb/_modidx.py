@@ -762,6 +762,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'retime_nb/conversion/splicing.py'),
                                                'retime_nb.conversion.splicing._has_open_gop': ( 'conversion/splicing.html#_has_open_gop',
                                                                                                 'retime_nb/conversion/splicing.py'),
+                                               'retime_nb.conversion.splicing._is_whole_file': ( 'conversion/splicing.html#_is_whole_file',
+                                                                                                 'retime_nb/conversion/splicing.py'),
                                                'retime_nb.conversion.splicing._patch': ( 'conversion/splicing.html#_patch',
                                                                                          'retime_nb/conversion/splicing.py'),
                                                'retime_nb.conversion.splicing._resets_decoder': ( 'conversion/splicing.html#_resets_decoder',

@@ -106,3 +106,14 @@ def test_stated_moments_merge_as_the_pixels_do(parts):
             own = Pixels(np.ones((3, 256), int), count, stated=own.moments())
         total += Pixels.from_json(json.loads(json.dumps(own.to_json())))
     assert np.allclose(total.moments(), Pixels.of(np.concatenate(every)).moments())
+
+
+def test_a_file_of_one_episode_is_copied_whole_only_at_its_own_rate(true, tmp_path):
+    same = rt.convert(true, tmp_path / "same", "lerobot-v2.1", num_episodes=1).path
+    old, new = (rt.open_dataset(root).episode(0).footage("top") for root in (true, same))
+    assert new.span.path.read_bytes() == old.span.path.read_bytes()
+    with pytest.warns(rt.RetimeWarning):
+        fast = rt.convert(rt.open_dataset(same, fps=20), tmp_path / "fast", "lerobot-v2.1").path
+    assert np.allclose(
+        rt.open_dataset(fast).episode(0).footage("top").index.times * 20, range(ROWS)
+    )

@@ -70,12 +70,14 @@ def video_facts(
         facts = {"shape": (codec.height, codec.width, 3), "pixels": pixels.to_json()}
     else:
         facts = _pixel_facts(decode(sampled_frames(len(index.pts)).tolist()))
+    is_in_order = video.codec == "av1"  # whose packets hold the later frames that they refer to
+    lead = 0 if is_in_order else lead_of(video.packets(int(index.pts[0]), len(index.pts)))
     return facts | {
         "dtype": "video",
         "codec": video.codec,
         "pix_fmt": video.pixel_format,
         "kind": kind_of(video),
-        "lead": lead_of(video.packets(int(index.pts[0]), len(index.pts))),
+        "lead": lead,
         "bytes": path.stat().st_size,
         "form": form,
     }

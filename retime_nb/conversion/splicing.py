@@ -5,6 +5,7 @@
 # %% ../../nbs/conversion/splicing.ipynb #a25475e0
 from __future__ import annotations
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .frames import frames_by_row
-from .video import Encoding, encode_video, lead_of, own_packets, write_packets
+from retime_nb.conversion.video import (
+    Encoding,
+    encode_video,
+    frame_rate,
+    lead_of,
+    own_packets,
+    write_packets,
+)
 from ..data.footage import Footage
 from ..data.video import VideoFile
 
@@ -67,6 +75,16 @@ def _has_open_gop(packets: Sequence[Any]) -> bool:
     keyframes = np.maximum.accumulate([p.pts if p.is_keyframe else -np.inf for p in packets])
     return bool(([packet.pts for packet in packets] < keyframes).any())
 
+# %% ../../nbs/conversion/splicing.ipynb #28eff198
+def _is_whole_file(footage: Footage, numbers: NDArray[np.intp], fps: float) -> bool:
+    stream, index = footage.video.stream, footage.index
+    if stream.frames != len(numbers) or not own_packets(footage.video, index.pts[:1].tolist()):
+        return False
+    step, every = 1 / (frame_rate(fps) * stream.time_base), np.arange(len(numbers))
+    is_alone = "mp4" in stream.container.format.name and len(stream.container.streams) == 1
+    is_on_grid = step.denominator == 1 and np.array_equal(index.pts, every * int(step))
+    return bool(is_alone and is_on_grid and np.array_equal(numbers, every))
+
 # %% ../../nbs/conversion/splicing.ipynb #397cc483
 PATCH_COST = 3  # frames that could be encoded in the time that an encoder takes to start
 PATCH_CRF = 15  # patches are few, so they can afford to lose less than the recording did
@@ -104,6 +122,9 @@ def splice(footage: Footage, path: Path, fps: float, encoding: Encoding, patch: 
     may_patch = patch and video.codec == "av1" and encoding.fits(*size) and cost < len(numbers)
     if (cost and not may_patch) or (len(plan) > 1 and not patch):
         return None
+    if not patch and _is_whole_file(footage, numbers, fps):
+        shutil.copyfile(video.path, path)
+        return "copied"
     copies = {r: own_packets(video, index.pts[numbers[r]].tolist()) or [] for r, own in plan if own}
     is_mixed = video.codec == "av1" and len(plan) > 1
     if not all(own and (not is_mixed or _resets_decoder(own[0])) for own in copies.values()):

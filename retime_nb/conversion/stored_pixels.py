@@ -41,7 +41,7 @@ def _claim(stored: Any) -> Claim | None:
     return None
 
 # %% ../../nbs/conversion/stored_pixels.ipynb #990d6602
-SAMPLES = (4, 12)  # frames to decode at first, and then in addition if those leave a doubt
+SAMPLES = (5, 12)  # frames to decode at first, and then in addition if those leave a doubt
 MIN_EPISODES = 100 // SAMPLES[0]
 
 

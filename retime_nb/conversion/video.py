@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -147,7 +148,7 @@ def write_packets(
 ) -> None:
     """Write the packets of episodes end to end, under the header of the first or of `like`."""
     tick, done, first = 1 / frame_rate(fps), 0, next(rest := iter(episodes))
-    template = first[0].stream if like is None else like
+    template, unit = first[0].stream if like is None else like, cache(lambda step: tick / step)
     with writing_mp4(path) as container:
         if hasattr(container, "add_stream_from_template"):
             stream = container.add_stream_from_template(template, opaque=True)
@@ -159,7 +160,7 @@ def write_packets(
                 with suppress(AttributeError):
                     packet.duration = 1
                 step = packet.duration or 1  # PyAV 12 cannot set it, so the unit is fitted to it
-                packet.stream, packet.time_base = stream, tick / step
+                packet.stream, packet.time_base = stream, unit(step)
                 packet.pts, packet.dts = (done + rank) * step, (done + place - lead) * step
                 container.mux(packet)
             done += len(packets)

@@ -24,7 +24,7 @@ from ..data.reader import EpisodeId
 from ..data.tables import Table, Tabular
 from .measuring import Measurements, StatsPlan, finite_rows
 from .pixels import NO_PIXELS, Pixels
-from .quantiles import Rows, exact_quantiles, weighted_quantiles
+from .quantiles import CHUNK_VALUES, Rows, exact_quantiles, weighted_quantiles
 from retime_nb.stats.summaries import (
     TABLE_ROWS,
     Floats,
@@ -192,6 +192,7 @@ class RunningStats:
         self._table = np.zeros((TABLE_ROWS, ends[-1]))
         self._counts = dict.fromkeys(shapes, 0)
         self._pixels: dict[str, Pixels] = {}
+        self._kept: list[Floats] = []  # all rows, while they are few and have no flaw
 
     def _merge(self, keys: Sequence[str], values: Floats) -> Floats:
         """Take in the matrix of neighbouring columns of equal counts, and return its table."""
@@ -211,7 +212,11 @@ class RunningStats:
         self._pixels |= {k: self._pixels.get(k, NO_PIXELS) + p for k, p in pixels.items()}
         before, values = dict(self._counts), _finite_matrix(columns, self.shapes)
         self.rows += len(columns["index"])
-        if min(before.values()) + values.shape[1] == self.rows:  # no row so far has a flaw
+        self._kept.append(values)
+        is_sound = min(before.values()) + values.shape[1] == self.rows  # and all before it
+        if not is_sound or self.rows * len(values) > CHUNK_VALUES:
+            self._kept.clear()
+        if is_sound:
             table = self._merge(list(self.shapes), values)
         else:
             table = np.hstack([self._merge([k], _finite_matrix(columns, [k])) for k in self.shapes])
@@ -228,7 +233,11 @@ class RunningStats:
             warnings.warn(f"{message} `retime check` finds them.", RetimeWarning, stacklevel=2)
         tables = {key: self._table[:, place] for key, place in self._places.items()}
         sound = {key: table for key, table in tables.items() if key not in flawed}
-        _fill_quantiles(sound, again, self.rows)
+        if self._kept:
+            rows = Rows(lambda: self._kept, self.rows, are_kept=True)
+            self._table[4:-1] = exact_quantiles(rows, self._table.shape[1])
+        else:
+            _fill_quantiles(sound, again, self.rows)
         for key in filter(self._counts.get, flawed):
             _fill_quantiles({key: tables[key]}, again, self._counts[key])
         columns = {k: named(tables[k], self._counts[k], s) for k, s in self.shapes.items()}
