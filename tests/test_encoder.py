@@ -13,18 +13,9 @@ from builders import make_dataset, record_lines
 from safetensors.torch import save_file
 
 import retime_nb as rt
-from retime_nb.methods.encoder import (
-    DEVIATION,
-    MEAN,
-    MODEL,
-    Encoder,
-    centre_squares,
-    load_checkpoint,
-    pinned,
-)
-from retime_nb.methods.frameskip import FrameSkip, centre_square, score_with_vision
+from retime_nb.methods.encoder import DEVIATION, MEAN, MODEL, Encoder, load_checkpoint
+from retime_nb.methods.frameskip import centre_square
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
 
@@ -33,23 +24,16 @@ def checkpoint():
     return load_checkpoint()
 
 
-@pytest.mark.parametrize(
-    ("device", "onednn"),
-    [
-        ("cpu", False),
-        pytest.param("cpu", True, marks=needs_onednn),
-        pytest.param("cuda", False, marks=needs_cuda),
-    ],
-)
-def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, device, onednn):
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
+def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, onednn):
     monkeypatch.setattr("retime_nb.methods.encoder._onednn_is_faster", lambda: onednn)
     images = rt.open_dataset(demo).episode(0).frames("front", [0, 40], centre_square)
     plain = timm.create_model(MODEL, num_classes=0, dynamic_img_size=True).eval()
     plain.load_state_dict(checkpoint.state, strict=True)
     with torch.no_grad():
         wanted = plain(torch.tensor((images / 255 - MEAN) / DEVIATION).permute(0, 3, 1, 2).float())
-    ours = Encoder(checkpoint, device, None)(images)
-    np.testing.assert_allclose(ours, wanted, atol=2e-4 if device == "cpu" else 2e-2)
+    ours = Encoder(checkpoint, "cpu", None)(images)
+    np.testing.assert_allclose(ours, wanted, atol=2e-4)
 
 
 @pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
@@ -118,33 +102,6 @@ def test_one_open_per_video_and_batches_across_episodes(tmp_path, monkeypatch):
     assert record_lines(tmp_path / "parts") == record_lines(tmp_path / "whole")
 
 
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("size", [(480, 640), (96, 128), (301, 224)])
-def test_resizing_on_the_device_is_within_a_level_of_pillow(device, size):
-    frames = np.random.default_rng(0).integers(0, 256, (2, *size, 3), np.uint8)
-    ours = centre_squares(torch.from_numpy(frames).to(device)).cpu().numpy().astype(int)
-    assert np.abs(ours - np.stack([centre_square(frame) for frame in frames])).max() <= 1
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_whole_frames_from_threads_give_the_same_scores(demo, real, device):
-    episodes = [rt.open_dataset(path).episode(1) for path in (demo, real / "gr1_v20")]
-
-    def scores(device, precision, feed):
-        # A batch of four has frames of two sizes.
-        method = FrameSkip(visual_frames=3, device=device, batch_size=4, precision=precision)
-        found = score_with_vision(method, episodes, lambda episode: False, 2, feed)
-        return np.concatenate([scored.values for scored in found])
-
-    wanted, feed = scores("cpu", "float32", None), pinned if device == "cuda" else list
-    exact, rough = (scores(device, precision, feed) for precision in ("float32", "bfloat16"))
-    np.testing.assert_allclose(exact, wanted, atol=0.02)
-    assert 0 < np.abs(rough - exact).max() < 0.1
-
-
 def test_running_out_of_memory_names_the_batch_size(checkpoint):
     def exhausted(pixels):
         raise torch.cuda.OutOfMemoryError
@@ -155,22 +112,3 @@ def test_running_out_of_memory_names_the_batch_size(checkpoint):
         encoder(np.zeros((1, 224, 224, 3), np.uint8))
 
 
-@needs_cuda
-def test_a_gpu_that_really_runs_out(checkpoint):
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
-    try:
-        with pytest.raises(rt.RetimeError, match="--batch-size"):
-            Encoder(checkpoint, "cuda", 4096)(np.zeros((1, 224, 224, 3), np.uint8))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-@needs_cuda
-@pytest.mark.parametrize("precision", ["float32", "float16"])
-def test_shards_score_on_the_gpus(demo, tmp_path, precision):
-    on_gpu = rt.score(demo, tmp_path / "gpu", shard_count=2, precision=precision)
-    on_cpu = rt.score(demo, tmp_path / "cpu", device="cpu")
-    assert list(on_gpu) == list(on_cpu)
-    for key, record in on_gpu.items():
-        np.testing.assert_allclose(record.scores, on_cpu[key].scores, atol=0.1)

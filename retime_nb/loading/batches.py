@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..data.depth import is_depth
 from ..data.errors import DataError
 from ..data.images import Frame
 from ..sampling.trainer import Sample
+from ..shards.threads import map_ahead, usable_cores
 
 # %% auto #0
 __all__ = ['Frames', 'stack', 'Fetched', 'collate']
@@ -54,10 +55,6 @@ def _tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-def _unit_floats(pixels: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.divide(pixels.numpy(), np.float32(255)))
-
-
 def _pixels(windows: Sequence[Frames], shared: bool) -> torch.Tensor:
     """Of shape (samples, [frames,] channels, height, width): uint8, or float32 for depth."""
     shape = len(windows), *windows[0].shape
@@ -70,6 +67,24 @@ def _pixels(windows: Sequence[Frames], shared: bool) -> torch.Tensor:
     for place, frame in zip(places, (f for own in windows for f in own.frames), strict=True):
         place[...] = frame.transpose(2, 0, 1)
     return pixels
+
+# %% ../../nbs/loading/batches.ipynb #53461c55
+_LEAST_PER_THREAD = 2**20  # values; fewer are done before a thread has started
+
+
+def _unit_floats(pixels: torch.Tensor, threads: int = 1) -> torch.Tensor:
+    if torch.cuda.is_initialized():
+        floats = torch.empty(pixels.shape, dtype=torch.float32, device="cpu", pin_memory=True)
+    else:  # NumPy asks for huge pages, which are quicker to touch
+        floats = torch.from_numpy(np.empty(pixels.shape, np.float32))
+    threads = max(1, min(threads, usable_cores(), pixels.numel() // _LEAST_PER_THREAD))
+    parts = (np.array_split(own.numpy().reshape(-1), threads) for own in (pixels, floats))
+
+    def divide(pair: tuple[Any, ...]) -> None:
+        np.divide(pair[0], np.float32(255), out=pair[1])
+
+    list(map_ahead(divide, zip(*parts, strict=True), threads if threads > 1 else 0))
+    return floats
 
 # %% ../../nbs/loading/batches.ipynb #6e121eba
 def _require_one_shape(key: str, samples: Sequence[Sample]) -> None:
@@ -86,13 +101,15 @@ def stack(samples: Sequence[Sample], image_dtype: str, to_send: bool = False) ->
     """A batch of tensors and lists of text. One `to_send` is that only after it is unpickled."""
     batch: dict[str, Any] = {}
     finish = _OnArrival if to_send else lambda make, value: make(value)
+    worker = torch.utils.data.get_worker_info()
+    to_floats = partial(_unit_floats, threads=worker.num_workers if worker else 1)
     for key, first in samples[0].items():
         values = [sample[key] for sample in samples]
         if isinstance(first, Frames):
             _require_one_shape(key, samples)
             pixels = _pixels(values, shared=to_send)
             is_final = image_dtype == "uint8" or is_depth(first.frames[0])
-            batch[key] = pixels if is_final else finish(_unit_floats, pixels)
+            batch[key] = pixels if is_final else finish(to_floats, pixels)
         elif isinstance(first, str | list) or first is None:
             is_text = first and isinstance(first[0], str)  # messages stay a list per sample
             batch[key] = torch.utils.data.default_collate(values) if is_text else values

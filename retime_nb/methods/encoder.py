@@ -8,9 +8,10 @@ from __future__ import annotations
 import hashlib
 import pickle
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
@@ -25,8 +26,8 @@ from safetensors.torch import load_file
 from ..data.errors import RetimeError, UsageError, listing
 
 # %% auto #0
-__all__ = ['State', 'MODEL', 'MEAN', 'DEVIATION', 'to_timm_names', 'Checkpoint', 'load_checkpoint', 'choose_device',
-           'gpus_to_share', 'pinned', 'centre_squares', 'Encoder']
+__all__ = ['State', 'MODEL', 'MEAN', 'DEVIATION', 'to_timm_names', 'cached_weights', 'Checkpoint', 'load_checkpoint',
+           'choose_device', 'gpus_to_share', 'pinned', 'feed_for', 'centre_squares', 'without_tf32', 'Encoder']
 
 # %% ../../nbs/methods/encoder.ipynb #e6e64224
 State = dict[str, torch.Tensor]
@@ -74,10 +75,14 @@ _REMEDY = (
 )
 
 
-def _fetch() -> Path:
+def cached_weights() -> Path | None:
     cached = huggingface_hub.try_to_load_from_cache(_REPOSITORY, _FILE)
-    if isinstance(cached, str):
-        return Path(cached)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _fetch() -> Path:
+    if cached := cached_weights():
+        return cached
     try:
         return Path(huggingface_hub.hf_hub_download(_REPOSITORY, _FILE))
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
@@ -194,8 +199,21 @@ class _ClassTokenOnly(torch.nn.Module):
         return torch.stack(results)
 
 # %% ../../nbs/methods/encoder.ipynb #7864a90e
-def pinned(frames: NDArray[np.uint8]) -> Sequence[torch.Tensor]:
-    return torch.from_numpy(frames).pin_memory().unbind()
+def pinned(device: torch.device, frames: NDArray[np.uint8]) -> Sequence[torch.Tensor]:
+    try:
+        with torch.cuda.device(device):
+            return torch.from_numpy(frames).pin_memory().unbind()
+    except RuntimeError as error:
+        raise RetimeError(
+            f"Cannot pin {frames.nbytes / 1e6:,.0f} MB of frames for {device} ({error}). Give the "
+            "job more memory, or fewer threads with RETIME_CORES."
+        ) from error
+
+
+def feed_for(device: torch.device) -> Callable[[NDArray[np.uint8]], Sequence[torch.Tensor]]:
+    """What puts frames within a GPU's reach, from any thread."""
+    number = torch.cuda.current_device() if device.index is None else device.index
+    return partial(pinned, torch.device("cuda", number))
 
 
 def centre_squares(frames: torch.Tensor, side: int = 224) -> torch.Tensor:
@@ -240,6 +258,21 @@ def _padded(images: Iterable[Any], size: int, device: torch.device) -> torch.Ten
         filled += len(pixels)
     return batch.permute(0, 3, 1, 2) / 255
 
+# %% ../../nbs/methods/encoder.ipynb #f619e2b4
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    matmul, cudnn = cast(Any, torch.backends.cuda.matmul), cast(Any, torch.backends.cudnn)
+    owners, name, off = (
+        ((matmul, cudnn.conv), "fp32_precision", "ieee")
+        if torch.__version__ >= "2.9"
+        else ((matmul, cudnn), "allow_tf32", False)
+    )
+    with ExitStack() as restoring:
+        for owner in owners:
+            restoring.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, off)
+        yield
+
 # %% ../../nbs/methods/encoder.ipynb #29550542
 class Encoder:
     """DINOv2-small on a device."""
@@ -254,15 +287,16 @@ class Encoder:
         self.device, self._precision = choose_device(device), getattr(torch, precision)
         on_cpu = self.device.type == "cpu"
         self.batch_size = batch_size or (4 if on_cpu else 64)  # 4 stay in a CPU's caches
-        with self._in_memory():
+        with self._on_device():
             self._model = _model(checkpoint, on_cpu and precision == "float32").to(self.device)
             both = torch.tensor([MEAN, DEVIATION], device=self.device)
             self._mean, self._deviation = both.view(2, 3, 1, 1)
 
     @contextmanager
-    def _in_memory(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         try:
-            yield
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # -1: none
+                yield
         except torch.cuda.OutOfMemoryError as error:
             raise RetimeError(
                 f"{self.device} has too little memory for {self.batch_size} images at once. "
@@ -272,7 +306,7 @@ class Encoder:
     def __call__(self, images: Sequence[Any] | NDArray[np.uint8]) -> NDArray[np.float32]:
         """Features (n, 384) of at most `batch_size` uint8 RGB arrays or tensors, of any size."""
         lower = self._precision != torch.float32
-        with self._in_memory(), torch.inference_mode():
+        with self._on_device(), without_tf32(), torch.inference_mode():
             normalized = (
                 _padded(images, self.batch_size, self.device) - self._mean
             ) / self._deviation

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -32,7 +32,7 @@ from retime_nb.methods.cues import (
 )
 from .method import Method, Outcome
 from .records import Floats, Notice, Record, Scores, black_camera, checked_actions
-from ..shards.threads import decoding_threads, map_ahead
+from ..shards.threads import map_ahead, usable_cores
 
 if TYPE_CHECKING:
     from retime_nb.methods.encoder import Checkpoint, Encoder
@@ -99,18 +99,17 @@ Feed = Callable[[Frame], Sequence[Any]]
 @dataclass(frozen=True)
 class _Read:
     actions: Floats
-    images: Sequence[Any] = ()
+    images: Sequence[Any] | Frame = ()
     black: int = 0  # how many of the images are
 
 
-def _read(episode: Episode, frames: int, feed: Feed | None) -> _Read:
+def _read(episode: Episode, frames: int, whole: bool = False) -> _Read:
     actions, camera = checked_actions(episode), episode.dataset.cameras[0]
-    if feed:  # many threads decode, and those in one packed file must not take turns
+    if whole:  # many threads decode, and those in one packed file must not take turns
         episode.footage(camera).alone()
-    seen = episode.frames(
-        camera, sampled_rows(len(actions), frames), as_picture if feed else centre_square
-    )
-    return _Read(actions, feed(seen) if feed else list(seen), sum(map(is_black, seen)))
+    rows = sampled_rows(len(actions), frames)
+    seen = episode.frames(camera, rows, as_picture if whole else centre_square)
+    return _Read(actions, seen, sum(map(is_black, seen)))
 
 # %% ../../nbs/methods/frameskip.ipynb #a2651322
 def _scores(method: _Settings, read: _Read, features: Sequence[Any] = ()) -> Scores:
@@ -167,19 +166,23 @@ def score_with_vision(
 ) -> Iterator[Outcome]:
     def read(episode: Episode) -> _Read | Exception | None:
         try:
-            return None if is_done(episode) else _read(episode, method.visual_frames, feed)
+            if is_done(episode):
+                return None
+            own = _read(episode, method.visual_frames, whole=feed is not None)
         except Exception as error:
             return error
+        return replace(own, images=feed(np.asarray(own.images))) if feed else own
 
     return _encoded(method, map_ahead(read, episodes, threads))
 
 
 def _feeding(method: FrameSkip) -> tuple[int, Feed | None]:
     """The threads and the feed that keep the method's device busy. One is enough for a CPU."""
-    from retime_nb.methods.encoder import choose_device, pinned
+    from retime_nb.methods.encoder import choose_device, feed_for
 
-    is_cuda = choose_device(method.device).type == "cuda"
-    return decoding_threads() if method.gpus() else 1, pinned if is_cuda else None
+    device = choose_device(method.device)
+    threads = 1 if device.type == "cpu" else usable_cores()
+    return threads, feed_for(device) if device.type == "cuda" else None
 
 # %% ../../nbs/methods/frameskip.ipynb #9bbfa6de
 def _notices(
@@ -206,7 +209,7 @@ class FrameSkip(_Settings):
     def score(self, episode: Episode, fit: Any) -> Scores:
         if not self.vision:
             return _scores(self, _Read(checked_actions(episode)))
-        (scores,) = _encoded(self, [_read(episode, self.visual_frames, None)])
+        (scores,) = _encoded(self, [_read(episode, self.visual_frames)])
         assert isinstance(scores, Scores)
         return scores
 
