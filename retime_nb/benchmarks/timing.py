@@ -5,6 +5,7 @@
 # %% ../../nbs/benchmarks/timing.ipynb #6cdf3e6a
 from __future__ import annotations
 
+import hashlib
 import html
 import json
 import platform
@@ -18,12 +19,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow.parquet as pq
+
 from ..data.files import read_json, write_json
 from ..data.tables import Table
+from ..formats.parquet import to_numpy
 from ..shards.threads import usable_cores
 
 # %% auto #0
-__all__ = ['median_seconds', 'output_of', 'Cost', 'cost_in_new_process', 'machine', 'record', 'Recorded']
+__all__ = ['median_seconds', 'output_of', 'Cost', 'cost_in_new_process', 'read_and_hash', 'machine', 'record', 'Recorded']
 
 # %% ../../nbs/benchmarks/timing.ipynb #8e54e028
 def median_seconds(*contestants: Callable[[], object], rounds: int = 3) -> list[float]:
@@ -67,6 +71,19 @@ class Cost(NamedTuple):
 def cost_in_new_process(setup: str, code: str, python: str = sys.executable) -> Cost:
     """The time and memory that `code` takes after `setup`. Needs Linux."""
     return Cost(*json.loads(output_of([python, "-c", _PROBE, setup, code]).splitlines()[-1]))
+
+# %% ../../nbs/benchmarks/timing.ipynb #383948bb
+def read_and_hash(root: Path, keys: Sequence[str]) -> int:
+    """Go through the files of rows below a folder, and count the rows."""
+    count = 0
+    for path in root.rglob("*.parquet"):
+        if "meta" not in path.relative_to(root).parts:
+            with pq.ParquetFile(path, pre_buffer=False) as file:
+                table = file.read(keys, use_threads=False).combine_chunks()
+            for column in table.columns:
+                hashlib.sha256(to_numpy(column.chunk(0)).astype("f8").data)
+            count += len(table)
+    return count
 
 # %% ../../nbs/benchmarks/timing.ipynb #72ede04a
 def machine(*packages: str, gpu: str | None = None) -> str:

@@ -19,6 +19,7 @@ from .ranking import compared
 from .takes import Take, take_of
 from ..data.caching import built_once
 from ..data.dataset import Dataset
+from ..data.episode import Episode
 from ..data.errors import RetimeError, RetimeWarning, UsageError
 from ..data.files import read_json, require_outside, user_cache, write_json
 from ..data.fingerprints import hash_of
@@ -84,10 +85,10 @@ def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
 
 
 def _takes(dataset: Dataset, ids: Sequence[EpisodeId], rule: Rule) -> Iterator[Take]:
-    def take(id: EpisodeId) -> Take:
-        return take_of(dataset.episode(id), rule.profile, rule.strength, rule.pacing)
+    def take(episode: Episode) -> Take:
+        return take_of(episode, rule.profile, rule.strength, rule.pacing)
 
-    return map_ahead(take, ids, decoding_threads() if dataset.cameras else 0)
+    return map_ahead(take, dataset.in_turn(ids), decoding_threads() if dataset.cameras else 0)
 
 # %% ../../nbs/curation/job.ipynb #f277c99c
 class CurateParameters(Options):

@@ -112,7 +112,7 @@ def take_of(
     ]
     rests = rests_of(motion, 0 if odd else strength)
     take.cuts = unseen = list(cuts_of(motion, rests, (), strength))
-    if cameras := _look(take, episode, motion, rests):
+    if episode.dataset.cameras and (cameras := _look(take, episode, motion, rests)):
         take.cuts = list(cuts_of(motion, rests, cameras, strength))
     waits = covered(unseen, len(motion)) & ~covered(take.cuts, len(motion))
     take.waiting = int(waits.sum())

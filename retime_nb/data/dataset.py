@@ -34,6 +34,10 @@ class Dataset(DatasetInfo, Tabular):
             (id, *_) = match_ids([id], self.episode_ids, self.name)
         return Episode(self, id if isinstance(id, str) else int(id))
 
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Episode]:
+        """Some of its episodes, for a job that reads the rows of one after the other."""
+        return (Episode(self, id) for id in self.reader.in_turn(ids))
+
     def reading_from(self, reader: Reader) -> Dataset:
         """This dataset, with a stand-in for its reader."""
         _ = self.cameras  # found once, with the true reader

@@ -5,6 +5,7 @@
 # %% ../../nbs/data/episode.ipynb #3bc06f7e
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -36,7 +37,7 @@ __all__ = ['Episode']
 
 # %% ../../nbs/data/episode.ipynb #92750960
 def _as_matrix(values: NDArray[Any]) -> NDArray[Any]:
-    return values.reshape(len(values), int(np.prod(values.shape[1:])))
+    return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 def _messages(episode: Episode, origin: Origin, key: str) -> NDArray[Any]:
@@ -216,7 +217,7 @@ class Episode:
 
     def joined(self, keys: Sequence[str]) -> NDArray[Any]:
         """Columns or named slices side by side, shape (rows, width)."""
-        return np.hstack([self._numbers(key) for key in keys])
+        return np.concatenate([self._numbers(key) for key in keys], axis=1)
 
     def _numbers(self, key: str) -> NDArray[Any]:
         values = self[key]

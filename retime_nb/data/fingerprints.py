@@ -23,9 +23,12 @@ __all__ = ['hash_of', 'hash_arrays', 'file_stamp', 'tree_stamp', 'fingerprint', 
            'old_stats_fingerprint', 'old_anchors_fingerprint', 'old_scorer_fingerprint']
 
 # %% ../../nbs/data/fingerprints.ipynb #a8e22921
+_as_json = json.JSONEncoder(sort_keys=True).encode
+
+
 def hash_of(value: object) -> str:
     """16 hexadecimal digits for some bytes, or for anything that JSON can hold."""
-    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    content = value if isinstance(value, bytes) else _as_json(value).encode()
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -33,10 +36,11 @@ def hash_arrays(*arrays: ArrayLike) -> str:
     """32 hexadecimal digits that change with any shape or value."""
     hasher = hashlib.sha256()
     for array in arrays:
-        values = np.atleast_1d(array)
+        values = np.asarray(array)
+        values = values if values.ndim else values[None]
         hasher.update(repr(values.shape).encode())
         for start in range(0, len(values), 2**16):  # a long episode is not copied whole
-            hasher.update(values[start : start + 2**16].astype("<f8").tobytes())
+            hasher.update(values[start : start + 2**16].astype("<f8", "C").data)
     return hasher.hexdigest()[:32]
 
 # %% ../../nbs/data/fingerprints.ipynb #c9afae36

@@ -5,7 +5,7 @@
 # %% ../../nbs/data/origins.ipynb #146d7b6c
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -55,6 +55,10 @@ class StandIn(Reader):
 
     def named(self, wanted: Iterable[object], split: str, name: str) -> set[EpisodeId]:
         return self.source.named(wanted, split, name)
+
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
+        behind = self.source.in_turn(list(map(self.behind, ids)))
+        return (id for id, _ in zip(ids, behind, strict=True))
 
     def has_files(self, camera: str) -> bool:
         return self.source.has_files(camera)

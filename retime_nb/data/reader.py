@@ -179,6 +179,10 @@ class Reader(ABC):
         """The episodes of a split that some ids and ranges name. `name` is the dataset's."""
         return match_ids(wanted, self.split(split), name)
 
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
+        """Each id, for a job that reads it before it asks for the next. A format may read ahead."""
+        return iter(ids)
+
     def origin(self, episode: EpisodeId) -> Origin | None:
         """How an edited episode relates to its recording. A format has no edits."""
         return None

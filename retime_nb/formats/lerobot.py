@@ -178,6 +178,9 @@ class LeRobotReader(Reader):
             self.root / "meta/info.json", self.info.get("splits"), list(self.entries), name
         )
 
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
+        return self._rows.in_turn(ids) if self._rows.packed else iter(ids)
+
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._columns.keys(episode)
 

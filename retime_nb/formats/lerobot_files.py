@@ -11,7 +11,7 @@ import glob
 import math
 import re
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
@@ -27,6 +27,7 @@ from ..data.reader import Finding
 from ..data.video import VideoSpan
 from .lerobot_meta import as_count, as_number
 from .parquet import RowFile, open_rows
+from .stretches import Located, Stretch, neighbours
 
 # %% auto #0
 __all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'Entries', 'LONGEST_VIDEO_S', 'RECORD_AGAIN', 'PathTemplate',
@@ -229,18 +230,66 @@ def _require_one_take(
             f"of its own, or leave them out with --exclude-episodes {id}."
         )
 
+# %% ../../nbs/formats/lerobot_files.ipynb #3a8ade51
+def _located(files: RowFiles, ids: Iterable[Any]) -> Iterator[Located]:
+    named, file, runs = None, None, {}
+    for id in ids:
+        entry = files.entries[id]
+        name = entry.get("data/chunk_index"), entry.get("data/file_index"), id // files.chunk_size
+        if name != named:
+            named, runs = name, {}
+            with contextlib.suppress(DataError):
+                if path := files.declared(id):
+                    runs = (file := open_rows(path)).episodes
+        own = runs.get(id, ())
+        is_plain = len(own) == 1 and len(own[0]) == entry.get("length")
+        yield Located(id, file, own[0]) if is_plain else Located(id)
+
+
+def _in_stretch(group: list[Located]) -> dict[Any, tuple[RowFile, NDArray[np.intp]]]:
+    if (file := group[0].file) is None or group[0] == group[-1]:
+        return {}
+    start, stop = group[0].rows.start, group[-1].rows.stop
+    stretch, rows, falls = Stretch(file, range(start, stop)), np.arange(start, stop), []
+    if "frame_index" in file.plain_keys:
+        try:
+            frames = stretch.column("frame_index", rows).reshape(len(rows)).astype(np.float64)
+        except (DataError, TypeError, ValueError):
+            return {}
+        falls = rows[1:][frames[1:] < frames[:-1]].tolist()
+    return {
+        id: (stretch, rows[own.start - start : own.stop - start])
+        for id, _, own in group
+        if bisect.bisect_right(falls, own.start) == bisect.bisect_left(falls, own.stop)
+    }
+
 # %% ../../nbs/formats/lerobot_files.ipynb #99c5eaa2
 RECORD_AGAIN = "If a recording was interrupted, move this file away. The other episodes are whole."
 
 
 class RowFiles(FileFamily):
     _last: tuple[Any, RowFile, NDArray[np.intp]] | None = None
+    _stretch: Mapping[Any, tuple[RowFile, NDArray[np.intp]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
+        return vars(self) | {"_last": None, "_stretch": {}}
+
+    def in_turn(self, ids: Iterable[Any]) -> Iterator[Any]:
+        """Each id, while its stretch is at hand. The file is looked at once per episode."""
+        try:
+            for group in neighbours(_located(self, ids)):
+                self._stretch = _in_stretch(group)
+                for id, file, _ in group:
+                    if not (file and file.is_current()):
+                        self._stretch = {}
+                    yield id
+        finally:
+            self._stretch = {}
 
     def locate(self, id: Any) -> tuple[RowFile, NDArray[np.intp]]:
         """The file that holds an episode, and its rows there. Each column asks this anew."""
+        if found := self._stretch.get(id):
+            return found
         last = self._last
         if not (last and last[0] == id and last[1].is_current()):
             file, rows = self._find(id)
@@ -252,6 +301,8 @@ class RowFiles(FileFamily):
         """The file that holds an episode. No row of it is read."""
         if not self.packed:
             return self.own_file(id)
+        if found := self._stretch.get(id):
+            return found[0].path
         last = self._last
         return (last[1] if last and last[0] == id else self._find(id)[0]).path
 

@@ -257,11 +257,11 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
     def _row(self, place: int) -> dict[str, Any]:
         file = bisect.bisect_right(self._starts, place) - 1
         at = place - self._starts[file]
-        cells = (
-            (k, c[at] if isinstance(c, list) else c[at].as_py())
-            for k, c in self._files[file].items()
-        )
-        return {key: value for key, value in cells if value is not None}
+        return {
+            key: value
+            for key, own in self._files[file].items()
+            if (value := own[at] if type(own) is list else own[at].as_py()) is not None
+        }
 
     def column(self, key: str) -> list[Any]:
         """A value per episode; None where there is none."""

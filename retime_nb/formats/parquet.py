@@ -125,9 +125,11 @@ def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
 def _runs_in_footer(footer: Any, starts: list[int]) -> dict[int, list[range]]:
     """Empty unless each row group is of one episode. `starts` are the groups' borders."""
     paths = [footer.schema.column(at).path for at in range(footer.num_columns)]
-    runs: dict[int, list[range]] = {}
-    for group, borders in enumerate(pairwise(starts)) if "episode_index" in paths else ():
-        known = footer.row_group(group).column(paths.index("episode_index")).statistics
+    if "episode_index" not in paths:
+        return {}
+    runs, place = dict[int, list[range]](), paths.index("episode_index")
+    for group, borders in enumerate(pairwise(starts)):
+        known = footer.row_group(group).column(place).statistics
         if not (known and known.has_min_max and known.null_count == 0):
             return {}
         if type(id := known.min) is not int or id != known.max:
@@ -229,6 +231,15 @@ class RowFile:
                 column = to_numpy(_whole(column), allow_missing=False)
         borders = [start - self._starts[group] for start in self._starts[group : end + 1]]
         return [column[start:stop] for start, stop in pairwise(borders)]
+
+    def at_once(self, key: str, rows: range, most: int) -> NDArray[Any] | None:
+        """A plain column in one call; None if the rows' groups have over `most` rows."""
+        first, end = bisect.bisect(self._starts, rows[0]) - 1, bisect.bisect(self._starts, rows[-1])
+        if key not in self.plain_keys or self._starts[end] - (start := self._starts[first]) > most:
+            return None
+        with _lock, reading_parquet(self.path):
+            column = _whole(_read_groups(self.path, range(first, end), key))
+        return to_numpy(column, allow_missing=False)[rows.start - start : rows.stop - start]
 
     def _pieces(self, key: str, rows: NDArray[np.intp]) -> Iterator[Any]:
         """A column at ascending, distinct rows, by row group: NumPy arrays, or else Arrow's."""

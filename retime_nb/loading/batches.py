@@ -5,6 +5,7 @@
 # %% ../../nbs/loading/batches.ipynb #a80e4215
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ import torch.utils.data
 from ..data.depth import is_depth
 from ..data.errors import DataError
 from ..data.images import Frame
+from .blocks import PRIVATE, SHARED, borrowed, values_in
 from ..sampling.trainer import Sample
 from ..shards.threads import map_ahead, usable_cores
 
@@ -55,18 +57,18 @@ def _tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-def _pixels(windows: Sequence[Frames], shared: bool) -> torch.Tensor:
+def _pixels(windows: Sequence[Frames], to_send: bool) -> torch.Tensor | _OnArrival:
     """Of shape (samples, [frames,] channels, height, width): uint8, or float32 for depth."""
     shape = len(windows), *windows[0].shape
-    dtype = torch.float32 if is_depth(windows[0].frames[0]) else torch.uint8
-    pixels = torch.empty(0 if shared else shape, dtype=dtype)
-    if shared:  # as PyTorch's own collation does; share_memory_() would copy
-        size = int(np.prod(shape)) * pixels.element_size()
-        pixels.set_(torch.UntypedStorage._new_shared(size)).resize_(shape)
-    places = pixels.numpy().reshape(-1, *shape[-3:])
+    dtype = np.float32 if is_depth(windows[0].frames[0]) else np.uint8
+    block = SHARED.take(math.prod(shape) * np.dtype(dtype).itemsize) if to_send else None
+    pixels = np.empty(shape, dtype) if block is None else values_in(block, shape, dtype)
+    places = pixels.reshape(-1, *shape[-3:])
     for place, frame in zip(places, (f for own in windows for f in own.frames), strict=True):
         place[...] = frame.transpose(2, 0, 1)
-    return pixels
+    if block is None:
+        return torch.from_numpy(pixels)
+    return _OnArrival(partial(borrowed, shape=shape, dtype=dtype), block)
 
 # %% ../../nbs/loading/batches.ipynb #53461c55
 _LEAST_PER_THREAD = 2**20  # values; fewer are done before a thread has started
@@ -75,8 +77,8 @@ _LEAST_PER_THREAD = 2**20  # values; fewer are done before a thread has started
 def _unit_floats(pixels: torch.Tensor, threads: int = 1) -> torch.Tensor:
     if torch.cuda.is_initialized():
         floats = torch.empty(pixels.shape, dtype=torch.float32, device="cpu", pin_memory=True)
-    else:  # NumPy asks for huge pages, which are quicker to touch
-        floats = torch.from_numpy(np.empty(pixels.shape, np.float32))
+    else:
+        floats = borrowed(PRIVATE.take(4 * pixels.numel()), tuple(pixels.shape), np.float32)
     threads = max(1, min(threads, usable_cores(), pixels.numel() // _LEAST_PER_THREAD))
     parts = (np.array_split(own.numpy().reshape(-1), threads) for own in (pixels, floats))
 
@@ -107,7 +109,7 @@ def stack(samples: Sequence[Sample], image_dtype: str, to_send: bool = False) ->
         values = [sample[key] for sample in samples]
         if isinstance(first, Frames):
             _require_one_shape(key, samples)
-            pixels = _pixels(values, shared=to_send)
+            pixels = _pixels(values, to_send)
             is_final = image_dtype == "uint8" or is_depth(first.frames[0])
             batch[key] = pixels if is_final else finish(to_floats, pixels)
         elif isinstance(first, str | list) or first is None:

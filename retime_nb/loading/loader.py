@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import compress
@@ -17,6 +18,7 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from ..data.errors import RetimeError, UsageError, unknown
+from .blocks import PRIVATE, keep_freed_memory
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.normalizing import write_statistics
@@ -62,6 +64,7 @@ class _RankLoader(DataLoader[Any]):
             batch_sampler=batches,
             collate_fn=dataset.collate,
             num_workers=workers,
+            worker_init_fn=keep_freed_memory,
             persistent_workers=workers > 0,
             prefetch_factor=prefetch if workers else None,
             multiprocessing_context=context if workers else None,
@@ -69,6 +72,7 @@ class _RankLoader(DataLoader[Any]):
             generator=torch.Generator(),  # else each epoch would shift the trainer's random numbers
         )
         vars(self)["batch_size"] = batches.size  # DeepSpeed asks; torch forbids setting it
+        weakref.finalize(self, PRIVATE.forget)
 
     @property
     def _is_accelerate_prepared(self) -> bool:

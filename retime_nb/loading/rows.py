@@ -66,7 +66,7 @@ def _decoded(text: str, content: bytes) -> _Rows:
 def _write(path: Path, source: Reader, ids: Sequence[EpisodeId], keys: Sequence[str]) -> Path:
     def entries() -> Iterator[tuple[EpisodeId, str, bytes]]:
         with counting(len(ids), "episode") as tick:
-            for id in ids:
+            for id in source.in_turn(ids):
                 yield id, *_encoded(source, id, keys)
                 tick()
 
@@ -75,6 +75,7 @@ def _write(path: Path, source: Reader, ids: Sequence[EpisodeId], keys: Sequence[
     draft = path.with_suffix(".partial")
     try:
         with closing(sqlite3.connect(draft)) as database, database:
+            database.execute("PRAGMA page_size = 16384")  # an episode fills several
             database.execute("PRAGMA journal_mode = OFF")
             database.execute("CREATE TABLE episodes (id PRIMARY KEY, header, numbers)")
             database.executemany("INSERT INTO episodes VALUES (?, ?, ?)", entries())

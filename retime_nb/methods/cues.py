@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..data.errors import listing
+from .cutting import quantile
 from .records import Floats, stored_floats
 from ..motion.grippers import named_grippers
 from ..motion.paths import in_blocks
@@ -23,20 +25,23 @@ __all__ = ['MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_row
 
 # %% ../../nbs/methods/cues.ipynb #8eceed5e
 def _step_sizes(rows: Floats) -> Floats:
-    return in_blocks(lambda own: np.linalg.norm(np.diff(own, axis=0), axis=1), rows, 2)
+    return in_blocks(lambda own: np.sqrt(np.square(own[1:] - own[:-1]).sum(axis=1)), rows, 2)
 
 
-def _spread(rows: Floats) -> Floats:
-    return np.asarray(np.stack([rows[:-2], rows[1:-1], rows[2:]]).var(axis=0).mean(axis=1))
+def _spread(*alike: Floats) -> Floats:
+    """The variance among some arrays of one shape, averaged over each row."""
+    mean = reduce(np.add, alike) / len(alike)
+    variance = reduce(np.add, (np.square(own - mean) for own in alike)) / len(alike)
+    return np.asarray(variance.sum(axis=1) / variance.shape[1])
 
 
 def action_variation(actions: Floats) -> Floats:
     """AVI for each frame, shape (T,)."""
     if len(actions) < 2:
         return np.ones(len(actions))
-    ahead = in_blocks(_spread, actions[1:], 3)
-    ends = [actions[t:].var(axis=0).mean() for t in range(max(1, len(actions) - 2), len(actions))]
-    variation = _step_sizes(actions) + 0.1 * np.concatenate([ahead, ends])
+    ahead = in_blocks(lambda own: _spread(own[:-2], own[1:-1], own[2:]), actions[1:], 3)
+    last_two = _spread(actions[1:][-2:-1], actions[2:][-1:])  # the last alone has no variance
+    variation = _step_sizes(actions) + 0.1 * np.concatenate([ahead, last_two, [0]])
     return np.concatenate([variation[:1], variation])
 
 # %% ../../nbs/methods/cues.ipynb #e7735e6f
@@ -64,7 +69,7 @@ def gripper_of(actions: Floats) -> Floats | None:
 
 def gripper_steps(gripper: Floats) -> Floats:
     """|g[t] − g[t−1]|, and zero at frame 0."""
-    return np.abs(np.diff(gripper, prepend=gripper[0]))
+    return np.abs(gripper - np.concatenate([gripper[:1], gripper[:-1]]))
 
 
 def protected_frames(actions: Floats) -> NDArray[np.int64]:
@@ -72,10 +77,10 @@ def protected_frames(actions: Floats) -> NDArray[np.int64]:
     protected = np.zeros(len(actions), bool)
     if len(actions) > 1:
         steps = _step_sizes(actions)
-        protected[1:] = steps >= np.percentile(steps, 90)
+        protected[1:] = steps >= quantile(steps, 0.9)
     if (gripper := gripper_of(actions)) is not None:
         protected |= gripper_steps(gripper) > GRIPPER_STEP
-    protected[[0, -1]] = True
+    protected[0] = protected[-1] = True
     return np.flatnonzero(protected)
 
 # %% ../../nbs/methods/cues.ipynb #6bea6302

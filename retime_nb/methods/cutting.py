@@ -13,7 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Frames', 'keep_best', 'fill_gaps', 'evenly', 'bound_gaps', 'spread', 'draw_shares', 'effective_frames', 'longest_gap']
+__all__ = ['Frames', 'quantile', 'keep_best', 'fill_gaps', 'evenly', 'bound_gaps', 'spread', 'draw_shares', 'effective_frames',
+           'longest_gap']
+
+# %% ../../nbs/methods/cutting.ipynb #81c633a8
+def quantile(values: NDArray[np.float64], share: float) -> float:
+    """`np.quantile` of one axis of finite numbers."""
+    below, part = divmod((len(values) - 1) * share, 1)
+    places = [int(below), min(int(below) + 1, len(values) - 1)]
+    low, high = np.partition(values, places)[places].tolist()
+    return float(low + (high - low) * part if part < 0.5 else high - (high - low) * (1 - part))
 
 # %% ../../nbs/methods/cutting.ipynb #4cc337a0
 def keep_best(
@@ -22,7 +31,7 @@ def keep_best(
     """The ascending frames to keep. Of two frames with one score, the later wins."""
     if ratio >= 1:
         return np.arange(len(scores))
-    candidate = scores >= np.quantile(scores, 1 - ratio)
+    candidate = scores >= quantile(scores, 1 - ratio)
     candidate[protected] = True
     worst_first = np.lexsort((scores, candidate))  # stable, so later frames come later
     return np.sort(worst_first[-max(minimum, int(ratio * len(scores))) :])

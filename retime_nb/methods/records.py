@@ -111,7 +111,9 @@ class Record:
     @property
     def lost_indices(self) -> Frames:
         """Protected frames that were not kept."""
-        return self.protected_indices[~np.isin(self.protected_indices, self.keep_indices)]
+        is_lost = np.ones(len(self), bool)
+        is_lost[self.keep_indices] = False
+        return self.protected_indices[is_lost[self.protected_indices]]
 
     def __repr__(self) -> str:
         kept = f"{len(self.keep_indices)} of {len(self)} frames kept"

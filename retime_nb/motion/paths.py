@@ -5,9 +5,10 @@
 # %% ../../nbs/motion/paths.ipynb #59fb3e67
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from .profile import Floats, Profile, Value
 
 # %% auto #0
 __all__ = ['BLOCK', 'SPEED_WINDOW_S', 'OTHER_UNITS', 'groups', 'unwrapped', 'travelled', 'ranges', 'true_ranges', 'largest',
-           'in_blocks', 'Motion', 'events_of', 'gripping', 'state_steps', 'sizes_of', 'unit_factors']
+           'in_blocks', 'Motion', 'once_per_motion', 'events_of', 'gripping', 'state_steps', 'sizes_of', 'unit_factors']
 
 # %% ../../nbs/motion/paths.ipynb #f6bdc14f
 def groups(values: Sequence[Value], *rotations: str) -> list[list[int]]:
@@ -64,7 +65,9 @@ def ranges(path: Floats, frames: int) -> Floats:
 
 def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The runs of True in a mask, as rows of start and stop."""
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    padded = np.zeros(len(mask) + 2, bool)
+    padded[1:-1] = mask
+    return (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2)
 
 # %% ../../nbs/motion/paths.ipynb #318761c7
 BLOCK = 2**16  # frames
@@ -72,7 +75,7 @@ BLOCK = 2**16  # frames
 
 def largest(rows: Floats) -> Floats:
     """Each row's largest value, and at least 0."""
-    return np.asarray(rows.max(axis=1, initial=0))
+    return np.asarray(np.asfortranarray(rows).max(axis=1, initial=0))  # short rows are slow
 
 
 def in_blocks(work: Callable[[Any], Floats], rows: NDArray[Any], window: int = 1) -> Floats:
@@ -95,6 +98,7 @@ class Motion:
         path = travelled(matrix, values)
         path /= scales
         noise = np.array([0 if value.is_rate else value.noise for value in values]) / np.abs(scales)
+        self.remembered: dict[tuple[object, ...], Any] = {}
         self.arm = [place for place, value in enumerate(values) if value.part == "arm"]
         self.grippers = groups(values)  # the action's come first
         self.commanded_grippers = len(groups(profile.action))
@@ -127,7 +131,8 @@ class Motion:
     def reach(self, start: int, stop: int) -> float:
         """How far the robot ranges in the frames from `start` up to `stop`, in scales."""
         wider = self.noise / 2  # over many frames, noise strays further
-        return float(self.beyond_noise(np.ptp(self.path[start:stop], axis=0)[None] - wider)[0])
+        rows = self.path[start:stop]
+        return float((rows.max(axis=0) - rows.min(axis=0) - wider - self.noise).max(initial=0))
 
     def speeds_of(self, path: Floats, across: Callable[[Floats], Floats] = np.asarray) -> Floats:
         """The speed of each of the path's first values at each frame, in scales per second.
@@ -160,6 +165,19 @@ class Motion:
         places = enumerate(self.moves, len(self.arm))
         return [working_frames(self.path[:, place], moves) for place, moves in places]
 
+# %% ../../nbs/motion/paths.ipynb #b7a5d614
+_Question = TypeVar("_Question", bound=Callable[..., Any])
+
+
+def once_per_motion(question: _Question) -> _Question:
+    @wraps(question)
+    def answer(motion: Motion, *given: object, **named: object) -> Any:
+        if (key := (question, *given, *named.items())) not in motion.remembered:
+            motion.remembered[key] = question(motion, *given, **named)
+        return copy.copy(motion.remembered[key])
+
+    return cast(_Question, answer)
+
 # %% ../../nbs/motion/paths.ipynb #501af7a5
 def events_of(motion: Motion) -> NDArray[np.int64]:
     """The commanded openings and closings, or else the measured ones, in the order of time."""
@@ -168,6 +186,7 @@ def events_of(motion: Motion) -> NDArray[np.int64]:
     return events[np.argsort(events[:, 1], kind="stable")]
 
 
+@once_per_motion
 def gripping(motion: Motion, margin: int = 0, commanded: bool = False) -> NDArray[np.bool_]:
     """Which frames are within `margin` frames of a gripper's move, or only of an event's."""
     count = motion.commanded_grippers if commanded else 0

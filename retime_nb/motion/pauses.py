@@ -10,7 +10,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .paths import Motion, gripping, in_blocks, state_steps, true_ranges
+from retime_nb.motion.paths import (
+    Motion,
+    gripping,
+    in_blocks,
+    once_per_motion,
+    state_steps,
+    true_ranges,
+)
 from .profile import SWAY_S, Floats, Profile
 
 # %% auto #0
@@ -35,6 +42,7 @@ def _tolerance(motion: Motion) -> float:
 DRIFT_S, SETTLING_S = 1 / 30, 0.1
 
 
+@once_per_motion
 def _uncommanded(motion: Motion, strength: float = 1) -> Mask:
     """For each step, whether the arm's commands are rates, and about zero."""
     profile, steps = motion.profile, np.abs(np.diff(motion.commands, axis=0))
@@ -49,7 +57,7 @@ def stays(motion: Motion, start: int, stop: int) -> bool:
     if reach <= speed * max(DRIFT_S, 1 / motion.profile.fps):
         return True
     settling = speed * (SETTLING_S + (motion.profile.lag_s or 0))
-    return reach <= settling and bool(_uncommanded(motion)[start:stop].all())
+    return reach <= settling and bool(_uncommanded(motion, 1)[start:stop].all())
 
 # %% ../../nbs/motion/pauses.ipynb #15e664c2
 CREEP_S = 1.0
@@ -79,6 +87,7 @@ def _plateaus(
             yield from _plateaus(motion, reaches[first:last], begin, tolerance / 2, tries - 1)
 
 # %% ../../nbs/motion/pauses.ipynb #544ab9de
+@once_per_motion
 def _quick_steps(motion: Motion) -> Mask:
     return np.asarray((state_steps(motion) > motion.profile.median_steps).any(axis=1))
 
@@ -104,7 +113,9 @@ def travelling(motion: Motion) -> Mask:
     return motion.speeds > SLOW * motion.profile.speed
 
 
-def _resting_frames(motion: Motion, order: slice, strength: float, sway: float) -> int:
+@once_per_motion
+def _resting_frames(motion: Motion, direction: int, strength: float, sway: float) -> int:
+    order = slice(None, None, direction)
     path, profile = motion.path[order, : len(motion.arm)], motion.profile
     radius = min(strength * max(SURROUNDINGS, sway), 0.5)
     away = in_blocks(lambda own: motion.beyond_noise(np.abs(own - path[0])), path)
@@ -118,8 +129,8 @@ def _resting_frames(motion: Motion, order: slice, strength: float, sway: float) 
 def active_span(motion: Motion, strength: float = 1) -> tuple[int, int]:
     """The frame after the lead-in, and the first of the tail. (0, 0) if the robot never moves."""
     sway = motion.profile.sway
-    start = _resting_frames(motion, slice(None), strength, SWAYS * sway)
-    stop = len(motion) - _resting_frames(motion, slice(None, None, -1), strength, sway)
+    start = _resting_frames(motion, 1, strength, SWAYS * sway)
+    stop = len(motion) - _resting_frames(motion, -1, strength, sway)
     return (start, stop) if start < stop else (0, 0)
 
 
@@ -147,6 +158,7 @@ def grasp_pauses(motion: Motion) -> Mask:
     return mask
 
 
+@once_per_motion
 def grasping(motion: Motion) -> Mask:
     """The frames that belong to a gripper's move."""
     return gripping(motion, motion.profile.frames(GRASP_S)) | grasp_pauses(motion)

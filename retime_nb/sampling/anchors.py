@@ -74,7 +74,7 @@ class Anchors:
 
     def ranges(self, position: int) -> Integers:
         own = slice(*self._first_range[position : position + 2])
-        return np.stack([self.starts[own], self.stops[own]], axis=1)
+        return np.array([self.starts[own], self.stops[own]]).T
 
     def contains(self, position: int, frames: Integers) -> NDArray[np.bool_]:
         """Which of an episode's frames are anchors."""

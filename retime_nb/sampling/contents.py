@@ -37,7 +37,7 @@ def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
     if key == "frame_index":
         return rows
     if key == "episode_index":
-        return np.full_like(rows, episode.id if isinstance(episode.id, int) else -1)
+        return np.full(len(rows), episode.id if isinstance(episode.id, int) else -1)
     if key in reader.keys(episode.id):
         return episode[key].reshape(len(rows), -1)[:, 0]
     return rows + reader.first_row(episode.id) if key == "index" else np.zeros_like(rows)

@@ -27,7 +27,7 @@ from .anchors import Anchors, FoundAnchors, anchors_fingerprint
 from .config import RunDatasets
 from .remapping import Intervals, ProposedFrames, intervals
 from .stream import Stream
-from ..scoring.cache import ScoreCache, default_remap, fill_command
+from ..scoring.cache import KeptLogs, ScoreCache, default_remap, fill_command
 
 # %% auto #0
 __all__ = ['MANY_EPISODES', 'read_once', 'Proposal', 'require_covered']
@@ -82,7 +82,9 @@ def _from_table(
 def _cache_at(path: Path) -> ScoreCache | None:
     """The score cache there; None for a table, and where nothing has been scored yet."""
     return (
-        ScoreCache(path) if not _is_table(path) and path.exists() and any(path.iterdir()) else None
+        ScoreCache(path, logs=KeptLogs)
+        if not _is_table(path) and path.exists() and any(path.iterdir())
+        else None
     )
 
 
@@ -106,13 +108,16 @@ def _from_cache(
     name, is_foreign, usable = run.names[index], cache.is_foreign, {}
     keys = cache.action_keys(name)
     for position, id in zip(anchors.used.tolist(), anchors.ids_at(anchors.used), strict=True):
-        if (name, id) not in cache or len(record := cache[name, id]) != anchors.lengths[position]:
+        if (latest := cache.latest((name, id))) is None:
+            continue
+        length, kept = latest.noted
+        if length != anchors.lengths[position]:
             continue
         present = found.fingerprint(position)
         if not is_foreign and keys and keys != found.action_keys:
             present = _fingerprint_under(keys, run.opened[index], id) or present
-        if is_foreign or same_actions(record.fingerprint or "", present):
-            weights = np.bincount(record.keep_indices, minlength=len(record)).astype(np.float64)
+        if is_foreign or same_actions(latest.fingerprint or "", present):
+            weights = np.bincount(kept, minlength=length).astype(np.float64)
             usable[position] = intervals(anchors, position, weights, rule)
     return usable
 

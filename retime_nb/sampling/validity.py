@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..data.errors import DataError, UsageError, listing
 from ..data.fingerprints import fingerprint, hash_of, old_anchors_fingerprint
 from ..data.footage import Footage
 from ..data.reader import EpisodeId
+from ..data.windows import WindowRows
 from ..motion.paths import true_ranges
 from .anchors import Anchors, FoundAnchors, Integers
 from .contents import SampleContents
@@ -66,19 +68,25 @@ class Inspection:
             except DataError as error:
                 self.has_frame[camera], self.problem = np.zeros(len(episode), bool), str(error)
 
+    @cached_property
+    def windows(self) -> dict[str, WindowRows]:
+        """Those of all rows. A sound episode whose windows may be padded never needs them."""
+        return self.contents.windows(self.episode, np.arange(len(self.episode)))
+
 # %% ../../nbs/sampling/validity.ipynb #53da4329
 def _faults(seen: Inspection) -> Iterator[tuple[str, str, Mask]]:
     """Each cause, the key that it concerns, and the rows that it rules out."""
     rows, settings = np.arange(len(seen.episode)), seen.contents.settings
-    windows = seen.contents.windows(seen.episode, rows)
 
     def anywhere(key: str, bad: Mask) -> Mask:
-        return np.asarray(bad[windows[key].rows].any(axis=1)) if key in windows else bad
+        is_spread = key in seen.contents.deltas and bad.any()
+        return np.asarray(bad[seen.windows[key].rows].any(axis=1)) if is_spread else bad
 
-    yield "dropped", "", rows >= len(rows) - settings.drop_n_last_frames
-    for key, window in windows.items() if not settings.pad else ():
+    if settings.drop_n_last_frames:
+        yield "dropped", "", rows >= len(rows) - settings.drop_n_last_frames
+    for key, window in seen.windows.items() if not settings.pad else ():
         yield "padding", key, np.asarray(window.is_pad.any(axis=1))
-    for key, window in windows.items():
+    for key, window in seen.windows.items() if settings.window_align == "time" else ():
         yield "out_of_sync", key, np.asarray(window.out_of_sync.any(axis=1))
     for key, values in seen.columns.items():
         if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
@@ -176,7 +184,7 @@ def _episodes(
     dataset = contents.dataset
     before = {id: at for at, id in enumerate(old.anchors.ids.tolist())} if old else {}
     common = hash_of([repr(contents.columns), dataset.cameras, dataset.fps])
-    for episode in dataset:
+    for episode in dataset.in_turn(dataset.episode_ids):
         at = before.pop(episode.id, -1)
         stamp = hash_of([common, dataset.reader.stamp(episode.id, dataset.cameras)])
         present = stored = old.fingerprint(at) if old and at >= 0 else ""

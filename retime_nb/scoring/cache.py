@@ -30,8 +30,8 @@ from ..shards.assignment import Key, Shard
 from ..shards.log import Latest, Results, logs_in
 
 # %% auto #0
-__all__ = ['to_entry', 'from_entry', 'ScoreLogs', 'write_status', 'Failure', 'failure_table', 'ScoreCache', 'open_cache',
-           'default_remap', 'fill_command']
+__all__ = ['to_entry', 'from_entry', 'ScoreLogs', 'KeptLogs', 'write_status', 'Failure', 'failure_table', 'ScoreCache',
+           'open_cache', 'default_remap', 'fill_command']
 
 # %% ../../nbs/scoring/cache.ipynb #3e5bd02f
 def to_entry(record: Record) -> dict[str, Any]:
@@ -96,8 +96,17 @@ def from_entry(entry: Mapping[str, Any]) -> Record:
 class ScoreLogs(Results):
     key_fields = "dataset_name", "trajectory_id"
 
-    def check(self, entry: Mapping[str, Any]) -> None:
+    def check(self, entry: Mapping[str, Any]) -> object:
         from_entry(entry)
+        return None
+
+
+class KeptLogs(ScoreLogs):
+    """Notes each record's length and kept frames, so that a run parses no line twice."""
+
+    def check(self, entry: Mapping[str, Any]) -> object:
+        record = from_entry(entry)
+        return len(record), record.keep_indices.astype(np.int32)
 
 
 def write_status(
@@ -131,11 +140,9 @@ def failure_table(failures: list[Failure], most: int = 20) -> Table:
     return Table(title, rows, ["dataset", "episode", "cause"] if rows else [])
 
 # %% ../../nbs/scoring/cache.ipynb #ce26113d
-def _current(
-    path: Path, shard: Shard | None, manifest: Manifest | None
-) -> dict[tuple[str, str], Latest]:
+def _current(logs: ScoreLogs, manifest: Manifest | None) -> dict[tuple[str, str], Latest]:
     """The newest word on each episode, ordered by dataset and id."""
-    latest = ScoreLogs(path, shard).latest
+    latest = logs.latest
     present = {
         name: manifest.generation(name) if manifest else "" for name in {n for n, _ in latest}
     }
@@ -165,7 +172,9 @@ def _status(cache: ScoreCache) -> dict[str, Any]:
 class ScoreCache(Tabular, Mapping[Key, Record]):
     """Records by `(dataset name, episode id)`, as they were when the cache was opened."""
 
-    def __init__(self, path: Path, shard: Shard | None = None) -> None:
+    def __init__(
+        self, path: Path, shard: Shard | None = None, logs: type[ScoreLogs] = ScoreLogs
+    ) -> None:
         self.path, self.manifest = path, read_manifest(path)
         if self.manifest is None and not any(logs_in(path)):
             raise DataError(
@@ -173,7 +182,7 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
                 "`retime score` makes one."
             )
         self.method = method_of(self.manifest)
-        self._shard, self._index = shard, _current(path, shard, self.manifest)
+        self._shard, self._index = shard, _current(logs(path, shard), self.manifest)
         self._done = {key: at for key, at in self._index.items() if at.cause is None}
 
     def __getitem__(self, key: Key) -> Record:
@@ -183,6 +192,10 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
             cause = f" It failed: {latest.cause}" if latest else ""
             raise KeyError(f"{self.path} has no record of {name}, episode {episode}.{cause}")
         return from_entry(latest.line.read())
+
+    def latest(self, key: Key) -> Latest | None:
+        """A finished episode's line, without reading it."""
+        return self._done.get((key[0], str(key[1])))
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, tuple) and len(key) == 2 and (key[0], str(key[1])) in self._done

@@ -11,6 +11,8 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -165,9 +167,10 @@ def _work(job: ScoreJob, shard: Shard, keys: Sequence[Key]) -> Generator[str, No
     waiting, counts = deque[Episode](), Counter[str]()
 
     def episodes() -> Iterator[Episode]:
-        for name, id in keys:
-            waiting.append(episode := job.datasets[name].episode(id))
-            yield episode
+        for name, own in groupby(keys, itemgetter(0)):
+            for episode in job.datasets[name].in_turn([id for _, id in own]):
+                waiting.append(episode)
+                yield episode
 
     with ScoreLogs(job.folder, shard).writing() as log:
         run = _ShardRun(job.method, job.manifest, log)

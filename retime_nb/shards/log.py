@@ -150,6 +150,7 @@ class Latest:
     fingerprint: str | None = None
     cause: str | None = None
     attempt: int = 0  # orders the failures of one revision
+    noted: Any = None  # what `Results.check` gave
 
     @property
     def rank(self) -> tuple[int, bool, int]:
@@ -165,10 +166,10 @@ def _parsed(results: Results, line: Line, entry: Mapping[str, Any]) -> tuple[str
         if line.path.name.endswith(_FAILURES):
             cause, attempt = str(entry["cause"]), int(entry["attempt"])
             return name, Latest(id, line, revision, cause=cause, attempt=attempt)
-        results.check(entry)
+        noted = results.check(entry)
     except (KeyError, TypeError, ValueError) as error:
         raise line.damaged(f"it lacks {error}" if isinstance(error, KeyError) else error) from error
-    return name, Latest(id, line, revision, entry.get("fingerprint"))
+    return name, Latest(id, line, revision, entry.get("fingerprint"), noted=noted)
 
 # %% ../../nbs/shards/log.ipynb #48737dc1
 class Results:
@@ -187,8 +188,9 @@ class Results:
                 if is_newest and (shard is None or shard.owns(*key)):
                     self.latest[key] = latest
 
-    def check(self, entry: Mapping[str, Any]) -> None:
-        """Raise KeyError, TypeError or ValueError for a damaged result."""
+    def check(self, entry: Mapping[str, Any]) -> object:
+        """Raise KeyError, TypeError or ValueError for a damaged result, or give what to note."""
+        return None
 
     def get(self, key: Key) -> Latest | None:
         return self.latest.get((key[0], str(key[1])))
