@@ -103,10 +103,14 @@ browser: install
 	@command -v chromium >/dev/null || { echo "make browser needs chromium on the path." >&2; exit 1; }
 	$(BIN)/pytest tests/interop/test_in_a_browser.py
 
+# Needs no network and no data. Without a GPU it is a small rehearsal on the CPU.
+gpu: export HF_HUB_OFFLINE = 1
+gpu: export RETIME_CACHE_DIR = $(CURDIR)/build/cache
 gpu: install
-	@if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
-		$(BIN)/pytest tests/test_encoder.py && $(MAKE) measure BENCHMARKS=scoring; \
-	else echo "Skipped: there is no CUDA device."; fi
+	status=0; $(BIN)/pytest tests/test_gpu.py || status=$$?; \
+	(cd nbs/benchmarks && python -c 'from retime_nb.benchmarks.gpu import main; main()') && exit $$status
+	$(BIN)/nbdev-test --save --n-workers 0 nbs/benchmarks/index.ipynb
+	$(BIN)/nbdev-clean
 
 # Real peers, each in an environment of its own. PYENV_VERSION only helps pyenv's shims.
 .venv-lerobot/.installed: settings.ini | install

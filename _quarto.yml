@@ -53,6 +53,8 @@ website:
               - benchmarks/endurance.ipynb
               - benchmarks/curating.ipynb
               - benchmarks/scoring.ipynb
+              - benchmarks/plain.ipynb
+              - benchmarks/gpu.ipynb
               - benchmarks/sources.ipynb
               - benchmarks/copying.ipynb
               - benchmarks/conversion.ipynb
