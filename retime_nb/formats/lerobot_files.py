@@ -232,7 +232,7 @@ def _require_one_take(
 
 # %% ../../nbs/formats/lerobot_files.ipynb #3a8ade51
 def _located(files: RowFiles, ids: Iterable[Any]) -> Iterator[Located]:
-    named, file, runs = None, None, {}
+    named, file, runs = None, None, dict[int, list[range]]()
     for id in ids:
         entry = files.entries[id]
         name = entry.get("data/chunk_index"), entry.get("data/file_index"), id // files.chunk_size
@@ -241,7 +241,7 @@ def _located(files: RowFiles, ids: Iterable[Any]) -> Iterator[Located]:
             with contextlib.suppress(DataError):
                 if path := files.declared(id):
                     runs = (file := open_rows(path)).episodes
-        own = runs.get(id, ())
+        own = runs.get(id, [])
         is_plain = len(own) == 1 and len(own[0]) == entry.get("length")
         yield Located(id, file, own[0]) if is_plain else Located(id)
 

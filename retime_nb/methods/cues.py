@@ -69,7 +69,7 @@ def gripper_of(actions: Floats) -> Floats | None:
 
 def gripper_steps(gripper: Floats) -> Floats:
     """|g[t] − g[t−1]|, and zero at frame 0."""
-    return np.abs(gripper - np.concatenate([gripper[:1], gripper[:-1]]))
+    return np.asarray(np.abs(gripper - np.concatenate([gripper[:1], gripper[:-1]])))
 
 
 def protected_frames(actions: Floats) -> NDArray[np.int64]:

@@ -67,7 +67,7 @@ def true_ranges(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """The runs of True in a mask, as rows of start and stop."""
     padded = np.zeros(len(mask) + 2, bool)
     padded[1:-1] = mask
-    return (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2)
+    return np.not_equal(padded[1:], padded[:-1]).nonzero()[0].reshape(-1, 2)
 
 # %% ../../nbs/motion/paths.ipynb #318761c7
 BLOCK = 2**16  # frames
