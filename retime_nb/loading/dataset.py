@@ -115,7 +115,7 @@ class _Windows:
     def __call__(self, loaded: _Loaded, anchors: NDArray[np.intp]) -> _Picked:
         episode = loaded.episode
         if whole := self._whole.get(episode.id):
-            return _Picked(*({key: own[anchors] for key, own in part.items()} for part in whole))
+            return _Picked._make({k: own[anchors] for k, own in part.items()} for part in whole)
         picked = self._pick(loaded, anchors)
         if episode.clock is not None:
             size = sum(own[:1].nbytes for part in picked for own in part.values()) * len(episode)

@@ -187,7 +187,7 @@ def stops_of(motion: Motion, strength: float = 1) -> Mask:
     stopped = np.append(stopped, False) & ~(quick | np.roll(quick, 1) | spared)
     for start, stop in true_ranges(stopped).tolist():
         stopped[start:stop] = stays(motion, start, stop)
-    return stopped
+    return np.asarray(stopped)
 
 # %% ../../nbs/motion/pauses.ipynb #478b2368
 COASTING_S = 0.5
