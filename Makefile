@@ -63,7 +63,8 @@ WITH_QUARTO = $(if $(QUARTO),$(CONDA) run --prefix $(CURDIR)/.venv-quarto)
 docs: install $(QUARTO)
 	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers 1
 	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-readme
-	sed -i -E 's#\]\((guides|benchmarks|images)/#](nbs/\1/#g' README.md  # the site's root is nbs/
+	sed -i -E 's#\]\((guides|benchmarks|images|site)/#](nbs/\1/#g' README.md  # the site's root is nbs/
+	$(BIN)/python -c 'from retime_nb.site.finishing import Path, finish; finish(Path("_docs"), Path("nbs"))'
 	.ci/check-links
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.

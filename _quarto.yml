@@ -9,6 +9,8 @@ format:
     toc: true
     code-overflow: wrap
     css: styles.css
+    include-after-body: site/tables.html
+    html-math-method: mathml  # which needs no script from the internet
     grid: {body-width: 900px, margin-width: 200px}  # 100 columns of code
 
 website:
@@ -21,26 +23,30 @@ website:
     contents:
       - index.ipynb
       - guides/tutorial.ipynb
+      - section: Recipes
+        contents:
+          - guides/so101.ipynb
+          - guides/aloha.ipynb
+          - guides/cotraining.ipynb
+          - guides/droid.ipynb
       - section: Guides
         contents:
-          - guides/datasets.ipynb
           - guides/curating.ipynb
-          - guides/converting.ipynb
-          - guides/checking.ipynb
-          - guides/statistics.ipynb
-          - guides/scoring.ipynb
           - guides/choosing.ipynb
+          - guides/converting.ipynb
           - guides/training.ipynb
           - guides/trainers.ipynb
+          - guides/scoring.ipynb
           - guides/clusters.ipynb
-          - guides/droid.ipynb
-          - guides/experiment.ipynb
           - guides/extending.ipynb
       - section: Reference
         contents:
           - guides/commands.ipynb
-          - guides/python.ipynb
           - guides/config.ipynb
+          - guides/python.ipynb
+          - guides/datasets.ipynb
+          - guides/checking.ipynb
+          - guides/statistics.ipynb
           - guides/stored_files.ipynb
           - guides/limits.ipynb
       - section: Benchmarks
@@ -71,7 +77,9 @@ website:
               - benchmarks/trials.ipynb
               - benchmarks/outcomes.ipynb
       - section: Components
+        href: site/overview.ipynb
         contents:
+          - site/contributing.ipynb
           - {section: Data, contents: data/*.ipynb}
           - {section: Formats, contents: formats/*.ipynb}
           - {section: Conversion, contents: conversion/*.ipynb}
@@ -90,3 +98,4 @@ website:
           - {section: Jobs, contents: jobs/*.ipynb}
           - {section: Demo, contents: demo/*.ipynb}
           - {section: Command line, contents: cli/*.ipynb}
+          - {section: This site, contents: [site/pages.ipynb, site/finishing.ipynb]}

@@ -12,8 +12,10 @@ extras = {
     extra: settings[f"{extra}_requirements"].split()
     for extra in ("jpegxl", "lab", "evidence", "test", "dev")
 }
-# The benchmarks run from a checkout, where an editable install finds them.
-packages = find_packages(include=["retime_nb*"], exclude=["retime_nb.benchmarks*"])
+# The benchmarks and the site's build run from a checkout, where an editable install finds them.
+packages = find_packages(
+    include=["retime_nb*"], exclude=["retime_nb.benchmarks*", "retime_nb.site*"]
+)
 
 setup(
     version=settings["version"],
@@ -27,7 +29,11 @@ setup(
     extras_require=extras | {"dev": extras["lab"] + extras["test"] + extras["dev"]},
     # The job notebooks and the files for the browser ship as they are.
     packages=[*packages, "retime_nb.jobs", "retime_nb.web"],
-    package_dir={"retime_nb": "retime_nb", "retime_nb.jobs": "nbs/jobs", "retime_nb.web": "nbs/web"},
+    package_dir={
+        "retime_nb": "retime_nb",
+        "retime_nb.jobs": "nbs/jobs",
+        "retime_nb.web": "nbs/web",
+    },
     package_data={
         "retime_nb": ["py.typed"],
         "retime_nb.jobs": ["*.ipynb"],

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import h5py
 import numpy as np
 
 from retime_nb.conversion.lerobot import Layout
@@ -58,3 +59,19 @@ def written(path, takes, names=(), cameras=None, task="pick and place", fps=FPS)
     ]
     named = {"action": names, "observation.state": names} if names else {}
     return write_lerobot_v3(path, recordings, Layout(fps, names=named))
+
+
+def aloha_files(folder, count=3):
+    """Two arms, as ALOHA's recorder stores them."""
+    folder.mkdir()
+    for number in range(count):
+        arms = [take(number + side, width=6) for side in (0, 100)]
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            file["action"] = np.hstack([own.action for own in arms]).astype("f4")
+            file["observations/qpos"] = state = np.hstack([own.state for own in arms]).astype("f4")
+            file["observations/qvel"] = np.gradient(state, axis=0) * 50
+            frames = np.full((len(state), 64, 64, 3), 180, np.uint8)
+            for frame, place in zip(frames, (10 * state[:, 0]).astype(int) % 50, strict=True):
+                frame[20:40, place : place + 12] = 30
+            file["observations/images/cam_high"] = frames
+    return folder

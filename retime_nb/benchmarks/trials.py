@@ -60,14 +60,15 @@ class Trial:
 
 # %% ../../nbs/benchmarks/trials.ipynb #e6724880
 _PACES = RECORDED, *CURATED
+_PAUSED = RECORDED, "curate", "idle"
 _MAIN = RECORDED, "pace even", "speed 2", "constant"
 CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, and how many seeds
     ("aloha", "human", "state"): (ARMS, 10),
     ("push-t", "human", "state"): (ARMS, 8),
     ("peg-insert-side", "slow", "state"): (_PACES, 5),
     ("belt", "slow", "state"): ((*_PACES, "idle"), 5),
-    **{(task, "fading", "state"): ((*_PACES[:3], "idle"), 3) for task in TASKS},
-    **{(task, "pauses", "state"): ((*_PACES[:3], "idle"), 4) for task in TASKS},
+    **{(task, "fading", "state"): (_PAUSED, 3) for task in TASKS},
+    **{(task, "pauses", "state"): (_PAUSED, 3) for task in TASKS},
     ("aloha", "human", "flow"): (_MAIN, 5),
     ("aloha", "human", "image"): ((*_MAIN, "frameskip"), 5),
 }

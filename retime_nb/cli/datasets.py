@@ -97,7 +97,7 @@ class _Changes:
     resample: Annotated[float | None, flag("FPS", "Lower the frame rate, with fewer rows.")] = None
     resize: Annotated[list[str] | None, flag("[CAMERA=]HxW", "Scale the frames.")] = None
     flip: Annotated[
-        list[str] | None, flag("[CAMERA=]HOW", "vertical, horizontal or both (180°).")
+        list[str] | None, flag("[CAMERA=]HOW", "vertical, horizontal or both, which turns by 180°.")
     ] = None
     by_position: Annotated[
         list[str] | None, flag("A,B", "Merge these whatever their values' names.")

@@ -36,21 +36,27 @@ class DatasetFlags:
     """The options of `open_dataset`, as typed. None is a flag that was not given."""
 
     name: Annotated[list[str] | None, flag("NAME", "Rename; once per dataset, in order.")] = None
-    align: Annotated[str | None, flag("auto|index|time", "How rows find their frames.")] = None
-    action_keys: Annotated[list[str] | None, flag("A,B", "Columns that form an action.")] = None
+    align: Annotated[str | None, flag("auto|index|time", "How rows find their frames (auto).")] = (
+        None
+    )
+    action_keys: Annotated[
+        list[str] | None, flag("A,B", "Columns that form an action (action).")
+    ] = None
     state_keys: Annotated[list[str] | None, flag("A,B", "Columns that form the state.")] = None
-    cameras: Annotated[list[str] | None, flag("A,B", "Cameras to use, in this order.")] = None
+    cameras: Annotated[list[str] | None, flag("A,B", "Cameras to use, in this order (all).")] = None
     fps: Annotated[float | None, flag("RATE", "Replaces the declared frame rate.")] = None
-    split: Annotated[str | None, flag("NAME", "The split to read; train by default.")] = None
+    split: Annotated[str | None, flag("NAME", "The split to read (train).")] = None
     episodes: Annotated[list[str] | None, flag("IDS", f"Only these episodes, {_IDS}")] = None
     exclude_episodes: Annotated[list[str] | None, flag("IDS", "All but these episodes.")] = None
     edits: Annotated[list[str] | None, flag("FILE", "An edit list; once per dataset, or none.")] = (
         None
     )
-    action_type: Annotated[str | None, flag("position|velocity|delta", "Inferred by default.")] = (
-        None
-    )
-    gripper_dims: Annotated[list[str] | None, flag("6,13", "Places or names in the action.")] = None
+    action_type: Annotated[
+        str | None, flag("position|velocity|delta", "What the arm's commands are (inferred).")
+    ] = None
+    gripper_dims: Annotated[
+        list[str] | None, flag("6,13", "Places or names in the action (inferred).")
+    ] = None
 
     def options(self, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
         """Each dataset's options, from its path or its config entry, with the flags applied."""

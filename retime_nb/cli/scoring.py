@@ -99,11 +99,15 @@ class MethodFlags:
     seed: Annotated[int | None, typer.Option(help="For random (0).")] = None
     no_vision: Annotated[bool | None, typer.Option("--no-vision", help="Open no video.")] = None
     visual_frames: Annotated[int | None, typer.Option(help="Frames seen per episode (16).")] = None
-    precision: Annotated[str | None, typer.Option(help="float32, float16 or bfloat16.")] = None
+    precision: Annotated[
+        str | None, typer.Option(help="float32, float16 or bfloat16 (float32).")
+    ] = None
     setting: Annotated[list[str] | None, flag("KEY=VALUE", "Any setting of the method.")] = None
     visual_checkpoint: Annotated[Path | None, typer.Option(help="Local DINOv2 weights.")] = None
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N (CUDA if any).")] = None
-    batch_size: Annotated[int | None, typer.Option(help="Images per forward pass.")] = None
+    batch_size: Annotated[
+        int | None, typer.Option(help="Images per forward pass (4, or 64 on a GPU).")
+    ] = None
 
     def chosen(self, flags: DatasetFlags) -> Method:
         from retime_nb.methods.choosing import choose_method

@@ -134,7 +134,9 @@ def stats(
     embodiment: Annotated[list[str] | None, typer.Option(help="Once, or once per dataset.")] = None,
     no_images: Annotated[bool, typer.Option("--no-images", help="Open no video.")] = False,
     all_frames: Annotated[bool, typer.Option("--all-frames", help="Use every frame.")] = False,
-    num_workers: Annotated[int | None, typer.Option(help="Threads that decode video.")] = None,
+    num_workers: Annotated[
+        int | None, typer.Option(help="Threads that decode video (cores).")
+    ] = None,
     format: Annotated[
         str | None, typer.Option(metavar="|".join(TRAINERS), help="Whose file to make.")
     ] = None,

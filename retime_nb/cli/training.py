@@ -174,7 +174,7 @@ _Droid = Annotated[str, typer.Argument(help="DROID, or a dataset with its episod
 def export_ranges(
     dataset: _Droid,
     output: Annotated[Path, typer.Option("-o", "--output", help="The JSON file to write.")],
-    trim: Annotated[int, typer.Option(min=0, help="Steps to leave out before each cut (0).")] = 0,
+    trim: Annotated[int, typer.Option(min=0, help="Steps to leave out before each cut.")] = 0,
     *,
     flags: DatasetFlags,
 ) -> None:

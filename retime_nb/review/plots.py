@@ -127,7 +127,7 @@ def plot_draws(
     dataset: str | None = None,
     episode: EpisodeId | None = None,
 ) -> Axes:
-    """Where the draws of the first `steps` updates land, before and after the proposal.
+    """Where the draws of the first `steps` updates land, with the run's scores and without.
 
     That is by frame in one `episode`, or else by share of the episode over the whole `dataset`,
     which is by default the config's first.
@@ -151,7 +151,7 @@ def plot_draws(
     ax = plain_axes(ax)
     edges = np.linspace(0, 100, bins + 1) if episode is None else np.arange(bins + 1) - 0.5
     ax.stairs(counts[1], edges, fill=True, color=BLUE, label="trained on")
-    ax.stairs(counts[0], edges, color=ORANGE, lw=1.3, label="base frames")
+    ax.stairs(counts[0], edges, color=ORANGE, lw=1.3, label="without scores")
     ax.set(xlabel="way through the episode (%)" if episode is None else "frame", ylabel="draws")
     place = name if episode is None else f"{name}, episode {episode}"
     ax.set_title(f"{place}: {steps:,} updates", loc="left", parse_math=False)

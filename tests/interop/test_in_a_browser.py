@@ -107,7 +107,7 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
     (proposed := rt.curate(cr5)).save(path)
     cache = rt.score(rt.open_dataset(cr5, episodes=[0]), tmp_path / "seen", visual_frames=4)
     with review(cr5, "--edits", path, "--cache", cache.path) as (server, address):
-        screen = Screen(browser, address)
+        screen = Screen(browser, address, width=1200)
         screen.open(0)
         expect(screen["timeline"]).to_contain_text(f"{len(cache['cr5_v30', 0].keep_indices)} of")
         screen.press("e", "f")
@@ -122,6 +122,13 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
         screen.open(1)
         screen.press("d", "d", "d", "z", "y")
         screen.open(2)
+        if target := os.environ.get("RETIME_SCREENSHOT"):
+            screen.seek(70)
+            expect(screen["cameras"]).to_have_attribute("data-frame", "70")
+            bottom = screen.page.locator(".retime footer").bounding_box()["y"]
+            screen.page.screenshot(
+                path=target, clip={"x": 0, "y": 0, "width": 1200, "height": bottom}
+            )
         screen.seek(100)
         screen.press("i", "Shift+ArrowRight", "o", "x")
         expect(screen["reasons"]).to_contain_text("a new episode begins")
@@ -256,5 +263,3 @@ def test_in_jupyterlab_the_keys_are_the_screens(browser, lab, tmp_path):
     screen["method"].select_option("idle")
     expect(screen["timeline"]).to_contain_text("the ratio has no effect")
     expect(screen["ratio"]).to_be_disabled()
-    if target := os.environ.get("RETIME_SCREENSHOT"):
-        screen.page.screenshot(path=target)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 from builders import make_dataset, record_lines, snapshot
+from printed import follow
 
 import retime_nb as rt
+from retime_nb.demo.other_formats import example_droid
 from retime_nb.shards.slurm import submissions
 
 DAEMONS = ("munged", "slurmctld", "slurmd")
@@ -233,3 +235,10 @@ def test_submitting_from_inside_srun(retime_command, demo, tmp_path):
     command = [*retime_command, "score", demo, "-o", tmp_path, "--method", "idle", *SLURM]
     subprocess.run([*outer, *command], check=True, timeout=240)
     assert len(rt.open_cache(tmp_path)) == 6
+
+
+def test_the_recipe_for_droid_as_printed(tmp_path):
+    own = {"DROID": example_droid(), "SLURM": " ".join(SLURM), "HF_LEROBOT_HOME": "home"}
+    follow("droid", tmp_path, OPENPI="", **own)
+    assert len(rt.open_dataset(tmp_path / "home/lab/droid")) == 4
+    assert len(submissions(tmp_path / "curating")) == 2

@@ -20,6 +20,8 @@ from builders import (
     shown,
     writable_copy,
 )
+from printed import follow
+from robots import aloha_files
 from safetensors.torch import load_file
 
 import retime_nb as rt
@@ -307,3 +309,13 @@ def test_lerobot_trains_on_a_trimmed_and_merged_copy(merged, tmp_path):
     assert done.returncode == 0, done.stderr
     weights = load_file(tmp_path / "out/checkpoints/000002/pretrained_model/model.safetensors")
     assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+@pytest.mark.parametrize("recipe", ["so101", "aloha"])
+def test_a_recipe_as_printed(demo, tmp_path, recipe):
+    small = "--policy.type=act --policy.device=cpu --batch_size=2 --num_workers=0"
+    small += " --policy.pretrained_backbone_weights=null --policy.dim_feedforward=32"
+    data = demo if recipe == "so101" else aloha_files(tmp_path / "files")
+    follow(recipe, tmp_path, train=True, DATA=data, POLICY=small, STEPS=2)
+    saved = sorted(path.name for path in tmp_path.glob("outputs/*/checkpoints/0*"))
+    assert saved == (["000002", "000004"] if recipe == "so101" else ["000002"])

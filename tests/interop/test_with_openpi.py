@@ -8,8 +8,10 @@ from itertools import islice
 import lerobot.datasets.lerobot_dataset
 import numpy as np
 import pytest
+from printed import follow
 
 import retime_nb as rt
+from retime_nb.demo.other_formats import example_droid
 
 # openpi pins a commit of LeRobot that is on no registry, and had this module under `common`.
 lerobot.common = sys.modules["lerobot.common"] = lerobot
@@ -83,3 +85,20 @@ def test_relative_statistics_equal_openpis(root, dataset, retime, tmp_path):
         "state",
         "actions",
     }
+
+
+def test_the_recipe_for_droid_as_printed(tmp_path, monkeypatch):
+    """Its training needs π0.5's weights. So openpi reads that command, and makes a sample."""
+    own = {"DROID": example_droid(), "SLURM": "", "HF_LEROBOT_HOME": tmp_path / "home"}
+    noting = 'uv() { printf "%s\\n" "${@:3}" > arguments; }\n'
+    follow("droid", tmp_path, train=True, before=noting, OPENPI=tmp_path, **own)
+    monkeypatch.setattr(sys, "argv", ["train.py", *(tmp_path / "arguments").read_text().split()])
+    monkeypatch.setattr(lerobot.datasets.lerobot_dataset, "HF_LEROBOT_HOME", tmp_path / "home")
+    monkeypatch.setattr(config.DataConfigFactory, "_load_norm_stats", lambda *_: None)
+    monkeypatch.setattr(config.ModelTransformFactory, "__call__", lambda *_: transforms.Group())
+    run = config.cli()  # without the two above, it would fetch statistics and a tokenizer
+    data = run.data.create(tmp_path, run.model)
+    whole = data_loader.create_torch_dataset(data, run.model.action_horizon, run.model)
+    sample = data_loader.transform_dataset(whole, data, skip_norm_stats=True)[0]
+    assert sample["actions"].shape == (16, 8) and sample["state"].shape == (8,)
+    assert sample["prompt"] == "put the red cube on the plate" and len(sample["image"]) == 3

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ import starVLA
 import starvla_mixtures  # noqa: F401
 from builders import data_file, edit_columns, writable_copy, write_lines
 from omegaconf import OmegaConf
+from printed import follow
 from starVLA.dataloader.lerobot_datasets import get_vla_dataset
 
 import retime_nb as rt
@@ -132,28 +135,35 @@ def test_augmentations_belong_to_the_draw_and_edits_hold(data):
     assert once == again != twin
 
 
-def train(data, *arguments, processes=1):
-    """Run the launcher under DeepSpeed, and return it with the draws that the model got."""
-    for path in data.glob("seen*.jsonl"):
-        path.unlink()
+def small_run(data, processes):
+    """The variables, the launcher and the settings for a tiny ACT under DeepSpeed, on the CPU."""
     deepspeed = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}
     deepspeed |= {"zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7}}
-    (data / "deepspeed.json").write_text(
+    (path := data / "deepspeed.json").write_text(
         json.dumps(deepspeed | {"gradient_accumulation_steps": "auto"})
     )
-    env = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": "deepspeed.json"}
+    env = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(path)}
     env |= {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": str(2 // processes)}
     env |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "WANDB_MODE": "disabled"}
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [Path(__file__).with_name("watched_starvla.py"), "starvla-train", *arguments]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher += [str(Path(__file__).with_name("watched_starvla.py"))]
     settings = {"data_root_dir": data, "data_mix": "test_arm", "action_mode": "abs"}
     settings |= {"per_device_batch_size": 2, "num_workers": 1}
     model = {"chunk_size": 8, "action_dim": 7, "state_dim": 7, "image_keys": "[top]"}
     model |= {"image_size": "[64,64]", "pretrained_backbone_weights": "null"}
-    command += ["--config_yaml", ACT, "--run_root_dir", "runs", "--trainer.eval_interval", "1"]
-    command += [f"--datasets.vla_data.{key}={value}" for key, value in settings.items()]
-    command += [f"--framework.{key}={value}" for key, value in model.items()]
+    changes = ["run_root_dir=runs", "trainer.eval_interval=1", "trainer.save_interval=2"]
+    changes += [f"datasets.vla_data.{key}={value}" for key, value in settings.items()]
+    return env, launcher, changes + [f"framework.{key}={value}" for key, value in model.items()]
+
+
+def train(data, *arguments, processes=1):
+    """Run the launcher, and return it with the draws that the model got."""
+    for path in data.glob("seen*.jsonl"):
+        path.unlink()
+    env, launcher, changes = small_run(data, processes)
+    command = [*launcher, "starvla-train", *arguments, "--config_yaml", ACT]
+    command += [f"--{change}" for change in changes]
     done = subprocess.run(command, cwd=data, env=os.environ | env, capture_output=True, text=True)
     ranks = [path.read_text().splitlines() for path in sorted(data.glob("seen*.jsonl"))]
     return done, [
@@ -165,7 +175,7 @@ def test_train_stop_resume_and_serve(data, retime):
     from deployment.model_server.policy_norm_processor import PolicyNormProcessor
 
     (data / "e.yaml").write_text("episodes: {0: {drop: true}}")
-    flags = ["--edits", "e.yaml", "--trainer.save_interval", "2", "--trainer.max_train_steps"]
+    flags = ["--edits", "e.yaml", "--trainer.max_train_steps"]
     done, seen = train(data, *flags, "2")
     assert done.returncode == 0, done.stderr
     assert seen == list(range(8)) and "through the edits" in done.stdout
@@ -188,3 +198,21 @@ def test_train_stop_resume_and_serve(data, retime):
         np.testing.assert_allclose(served, episode.actions[frame, [3, 4, 5, 0, 1, 2, 6]], atol=5e-4)
         grippers.add(round(float(served[6]), 4))
     assert grippers == {0, 0.08}
+
+
+def test_the_recipe_as_printed(data, monkeypatch):
+    checkout = shutil.copytree(CHECKOUT, data / "checkout", ignore=shutil.ignore_patterns(".git"))
+    env, launcher, changes = small_run(data, 1)
+    config = OmegaConf.merge(OmegaConf.load(ACT), OmegaConf.from_dotlist(changes))
+    OmegaConf.save(config, checkout / "small.yaml")
+    for key, value in env.items():
+        monkeypatch.setenv(key, value)
+    monkeypatch.setenv("PYTHONPATH", str(checkout), prepend=os.pathsep)
+    launch = f'small() {{ {shlex.join(launcher)} "${{@:2}}"; }}\n'
+    own = {"OWN": "monday", "OTHER": "tuesday", "OWN_ROBOT": "test_arm", "OTHER_ROBOT": "test_arm"}
+    own |= {"ROOT": data, "CONFIG": "small.yaml", "LAUNCH": "small", "STEPS": 2}
+    said = follow("cotraining", checkout, train=True, before=launch, **own)
+    seen = [
+        n for line in (checkout / "seen0.jsonl").read_text().splitlines() for n in json.loads(line)
+    ]
+    assert seen == list(range(16)) and "through the edits" in said and "tuesday" in said
