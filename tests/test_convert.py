@@ -103,6 +103,7 @@ def test_real_data_survives(real, tmp_path, name, to):
             "no_action",
             "pickles",
             "gripper_units",
+            "narrow_quantiles",
         }
 
 

@@ -124,7 +124,8 @@ def stage_chunks(footage: Footage, path: Path) -> Facts:
     path.mkdir()
     compressor = blosc()
     for row, frame in enumerate(frames_by_row(footage)):
-        (path / str(row)).write_bytes(compressor.encode(np.ascontiguousarray(frame)))
+        with open(f"{path}/{row}", "wb") as file:  # noqa: PTH123, a Path per frame takes longer
+            file.write(compressor.encode(np.ascontiguousarray(frame)))
     is_flat = is_depth(frame) and len(footage.episode.dataset.features[footage.camera].shape) == 2
     shape = frame.shape[:2] if is_flat else frame.shape
     return {"dtype": frame.dtype.name, "form": "chunks", "shape": shape}

@@ -161,8 +161,8 @@ class Measurements:
             yield from self._kept
             return
         with counting(len(self.counts), "episode") as tick:
-            for id, count in zip(self.plan.ids, self.counts, strict=True):
-                episode = self.plan.dataset.episode(id)
+            episodes = self.plan.dataset.in_turn(self.plan.ids)
+            for episode, count in zip(episodes, self.counts, strict=True):
                 if (values := self.plan.matrix(episode)).shape[1] != count:
                     raise DataError(f"{episode.place} changed while it was read. Run this again.")
                 yield values
@@ -172,9 +172,10 @@ class Measurements:
 # %% ../../nbs/stats/measuring.ipynb #838cc710
 def measure_all(plan: StatsPlan, threads: int = 0) -> Measurements:
     """Measure a plan's episodes in this process. Threads help only where there is video."""
-    result, episodes = Measurements(plan), map(plan.dataset.episode, plan.ids)
+    result, threads = Measurements(plan), threads if plan.cameras else 0
+    episodes = map(plan.dataset.episode, plan.ids) if threads else plan.dataset.in_turn(plan.ids)
     with counting(len(plan.ids), "episode") as tick:
-        for measured in map_ahead(partial(measure, plan), episodes, threads if plan.cameras else 0):
+        for measured in map_ahead(partial(measure, plan), episodes, threads):
             result.add(measured)
             tick()
     return result

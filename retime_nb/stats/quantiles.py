@@ -30,6 +30,13 @@ class Rows:
     are_kept: bool = False  # whether all blocks are in memory
 
 
+def _sorted(chunk: Floats) -> Floats:
+    """A chunk, sorted in its place. Threads share a large one."""
+    threads = decoding_threads() * (chunk.size > 2**18)
+    list(map_ahead(lambda own: own.sort(), np.array_split(chunk, threads or 1), threads))
+    return chunk
+
+
 def _sorted_chunks(parts: Sequence[Rows], width: int, size: int) -> Iterator[tuple[Floats, float]]:
     """Chunks of one part each, with its weight. They share one buffer, so copy what you keep."""
     buffer = np.empty((width, size))
@@ -41,10 +48,8 @@ def _sorted_chunks(parts: Sequence[Rows], width: int, size: int) -> Iterator[tup
                 buffer[:, filled : filled + piece.shape[1]] = piece
                 filled = (filled + piece.shape[1]) % size
                 if not filled:
-                    buffer.sort()
-                    yield buffer, part.weight
-        buffer[:, :filled].sort()
-        yield buffer[:, :filled], part.weight
+                    yield _sorted(buffer), part.weight
+        yield _sorted(buffer[:, :filled]), part.weight
 
 # %% ../../nbs/stats/quantiles.ipynb #5c8f35ef
 def _running(pieces: Sequence[tuple[Floats, float]]) -> tuple[Floats, Floats]:
@@ -91,15 +96,15 @@ def _select(parts: Sequence[Rows], width: int, targets: Floats, chunk_values: in
 # %% ../../nbs/stats/quantiles.ipynb #f5bbbe59
 def _at_ranks(rows: Rows, width: int, targets: Floats, chunk_values: int) -> Floats:
     blocks, ranks = list(rows.blocks()), targets.astype(np.intp) - 1
-    threads = min(decoding_threads(), chunk_values // rows.count)
-    step = max(1, chunk_values // (rows.count * max(threads, 1)))
+    step = max(1, chunk_values // (8 * rows.count))
 
     def ranked(start: int) -> Floats:
         values = np.concatenate([block[start : start + step] for block in blocks], axis=1)
-        values.sort()
+        values.partition(np.unique(ranks))
         return values[:, ranks]
 
-    return np.vstack(list(map_ahead(ranked, range(0, width, step), threads * (step < width)))).T
+    threads = decoding_threads() * (step < width)
+    return np.vstack(list(map_ahead(ranked, range(0, width, step), threads))).T
 
 # %% ../../nbs/stats/quantiles.ipynb #5ad333ce
 def exact_quantiles(rows: Rows, width: int, chunk_values: int = CHUNK_VALUES) -> Floats:
