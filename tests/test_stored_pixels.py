@@ -117,3 +117,10 @@ def test_a_file_of_one_episode_is_copied_whole_only_at_its_own_rate(true, tmp_pa
     assert np.allclose(
         rt.open_dataset(fast).episode(0).footage("top").index.times * 20, range(ROWS)
     )
+
+
+@pytest.mark.parametrize("content", [b"[1]\n", b'{"stats": {"top": 3}}\n', b'{"epi', b"\xff\xfe\0"])
+def test_a_damaged_file_of_statistics_does_not_stop_a_conversion(true, tmp_path, content):
+    (nudged(true, tmp_path / "in") / "meta/episodes_stats.jsonl").write_bytes(content)
+    copy = rt.convert(tmp_path / "in", tmp_path / "out", "lerobot-v3", num_episodes=1).path
+    assert shifts(copy, true) == [0]
