@@ -4220,6 +4220,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'retime_nb/stats/quantiles.py'),
                                            'retime_nb.stats.quantiles._select': ( 'stats/quantiles.html#_select',
                                                                                   'retime_nb/stats/quantiles.py'),
+                                           'retime_nb.stats.quantiles._sorted': ( 'stats/quantiles.html#_sorted',
+                                                                                  'retime_nb/stats/quantiles.py'),
                                            'retime_nb.stats.quantiles._sorted_chunks': ( 'stats/quantiles.html#_sorted_chunks',
                                                                                          'retime_nb/stats/quantiles.py'),
                                            'retime_nb.stats.quantiles.exact_quantiles': ( 'stats/quantiles.html#exact_quantiles',
