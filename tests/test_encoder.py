@@ -110,5 +110,3 @@ def test_running_out_of_memory_names_the_batch_size(checkpoint):
     encoder._model = exhausted
     with pytest.raises(rt.RetimeError, match=r"2 images at once.*--batch-size"):
         encoder(np.zeros((1, 224, 224, 3), np.uint8))
-
-

@@ -44,7 +44,8 @@ def test_the_recipes_install_what_is_tested():
 
 def test_so101_and_starvla_up_to_training(raw, tmp_path):
     follow("so101", tmp_path, DATA=raw, POLICY="", STEPS=1)
-    assert len(rt.open_edits(path := tmp_path / "edits.yaml", raw).flagged) == 2
+    path = tmp_path / "edits.yaml"
+    assert len(rt.open_edits(path, raw).flagged) == 2
     path.unlink()
     unused = dict.fromkeys(["OWN_ROBOT", "OTHER", "OTHER_ROBOT", "CONFIG", "LAUNCH", "STEPS"])
     follow("cotraining", tmp_path, ROOT=raw.parent, OWN=raw.name, **unused)

@@ -4,6 +4,7 @@ The fixtures and the expected values are the release's own; see released/write.p
 """
 
 import json
+import re
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -115,7 +116,7 @@ def test_a_cache_opens_whole_and_prunes(name, retime):
 def test_a_cache_is_reported_on(name, retime):
     assert retime("report", f"caches/{name}", "-o", "page.html", "--max-episodes", 1).status == 0
     page = Path("page.html").read_text()
-    assert "arm" in page and "data:image/" in page
+    assert "arm" in page and re.search(r'd="M0.5,\d+ 1.5,[^"]*"><title>score<', page)
 
 
 # The release's pause detector was wrong on real robots, so these two have other scores now.

@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 import yaml
+from bs4 import BeautifulSoup
 from builders import (
     data_file,
     make_dataset,
@@ -18,7 +19,6 @@ from builders import (
     write_lines,
     write_video,
 )
-from bs4 import BeautifulSoup
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image

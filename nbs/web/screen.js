@@ -41,7 +41,7 @@ class Screen {
     this.list = new EpisodeList(parts, (row) => this.open(row), () => this.showControls());
     this.player = new Player(parts, ask, (frame) => this.showPlace(frame), alert);
     this.timeline = new Timeline(parts.timeline, {
-      onSeek: (frame) => this.player.seek(Math.floor(frame)),
+      onSeek: (frame) => (this.player.play(false), this.player.seek(Math.floor(frame))),
       onSelect: () => this.showControls(),
       onMove: (how, old, [start, stop]) => this.change(how, { old, start, stop }),
     });

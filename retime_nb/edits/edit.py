@@ -277,5 +277,6 @@ def entry_of(edit: Edit) -> dict[str, Any]:
     entry = {key: getattr(edit, key) for key in _READERS}
     entry |= {"cut": list(map(_short, edit.cut)), "speed": list(map(_short, edit.speed))}
     entry["flags"] = [(f if isinstance(f, Flag) else Flag(f)).as_list() for f in edit.flags]
+    entry["drop"] = str(edit.drop) if isinstance(edit.drop, Flag) else edit.drop
     entry["drop_by"] = edit.drop and edit.drop_by == TOOL and TOOL
     return {k: v for k, v in entry.items() if v or (k in ("task", "frames") and v is not None)}

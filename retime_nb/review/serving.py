@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import secrets
 import socket
@@ -97,7 +98,8 @@ def serve(
         prepare(folder := Path(name), options, edits, caches)
         os.environ["JUPYTER_PATH"] = os.pathsep.join([name, *jupyter_path()])
         settings = _SETTINGS | {"Voila.port": port, "Voila.token": token}
-        app = Voila(tornado_settings={"ws_ping_timeout": 30_000})  # a longer one draws a warning
+        logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Voilà's defaults
+        app = Voila()
         app.initialize([str(folder / "review.ipynb"), *(f"--{k}={v}" for k, v in settings.items())])
         address = f"http://{HOST}:{port}/?token={token}"
 
