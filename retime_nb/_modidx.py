@@ -3487,6 +3487,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'retime_nb/sampling/contents.py'),
                                              'retime_nb.sampling.contents._require_paddable': ( 'sampling/contents.html#_require_paddable',
                                                                                                 'retime_nb/sampling/contents.py'),
+                                             'retime_nb.sampling.contents.camera_deltas': ( 'sampling/contents.html#camera_deltas',
+                                                                                            'retime_nb/sampling/contents.py'),
                                              'retime_nb.sampling.contents.sample_contents': ( 'sampling/contents.html#sample_contents',
                                                                                               'retime_nb/sampling/contents.py')},
             'retime_nb.sampling.manifest': { 'retime_nb.sampling.manifest.AnchorManifest': ( 'sampling/manifest.html#anchormanifest',

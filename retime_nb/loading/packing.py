@@ -34,6 +34,7 @@ from retime_nb.loading.pack import (
     write_pack_file,
 )
 from ..sampling.config import ConfigLike, RunConfig, load_config
+from ..sampling.contents import camera_deltas
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import sized_frames
 from ..shards.assignment import Key, Shard
@@ -69,7 +70,8 @@ class DrawnFrames:
             frames = np.concatenate(
                 [np.arange(*r) for r in plan.stream.anchors[at].ranges(position)]
             )
-        if not (deltas := plan.datasets.contents[at].deltas.get(camera)):
+        windows = camera_deltas(self.datasets[name], plan.datasets.entries[at], settings)
+        if not (deltas := windows.get(camera)):
             return frames
         window = deltas, settings.window_align, settings.tolerance_s
         return np.unique(self.datasets[name].episode(id).window_rows(frames, *window).rows)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from retime_nb.sampling.trainer import Trainer
 
 # %% auto #0
-__all__ = ['SampleContents', 'sample_contents']
+__all__ = ['SampleContents', 'camera_deltas', 'sample_contents']
 
 # %% ../../nbs/sampling/contents.ipynb #31b391d0
 def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
@@ -152,6 +153,21 @@ def _offsets(dataset: Dataset, deltas: Sequence[float], is_mixed: bool) -> NDArr
         raise UsageError(
             f"{dataset.name}: {found} Give this dataset's entry its own delta_timestamps."
         ) from None
+
+
+def camera_deltas(
+    dataset: Dataset, entry: DatasetConfig, settings: SampleSettings
+) -> dict[str, list[float]]:
+    """The cameras' part of `SampleContents.deltas`, for a job that must read no rows for it."""
+    names: dict[str, str] = {}
+    for old, new in entry.rename.items():
+        with suppress(UsageError):  # a column's
+            names |= _names(dataset, {old: new}, {})
+    found = {}
+    for camera in dataset.cameras if settings.trainer.camera_windows else ():
+        name, own = names.get(camera, camera), entry.delta_timestamps
+        found[camera] = own.get(name) or own.get(camera) or settings.delta_timestamps.get(name)
+    return {camera: deltas for camera, deltas in found.items() if deltas}
 
 
 def _contents(

@@ -105,7 +105,7 @@ class Screen:
 def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
     cr5, path = real / "cr5_v30", tmp_path / "edits.yaml"
     (proposed := rt.curate(cr5)).save(path)
-    cache = rt.score(rt.open_dataset(cr5, episodes=[0]), tmp_path / "seen", visual_frames=4)
+    cache = rt.score(rt.open_dataset(cr5, episodes=[0]), tmp_path / "scores", visual_frames=4)
     with review(cr5, "--edits", path, "--cache", cache.path) as (server, address):
         screen = Screen(browser, address, width=1200)
         screen.open(0)
@@ -119,16 +119,16 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
         expect(screen.page.locator(f'.span.cut[data-stop="{lead_in + 10}"]')).to_be_visible()
         screen.drag(120, 140)
         screen.press("s", "3", "Enter")
-        screen.open(1)
-        screen.press("d", "d", "d", "z", "y")
-        screen.open(2)
         if target := os.environ.get("RETIME_SCREENSHOT"):
-            screen.seek(70)
-            expect(screen["cameras"]).to_have_attribute("data-frame", "70")
+            screen.seek(55)
+            expect(screen["cameras"]).to_have_attribute("data-frame", "55")
             bottom = screen.page.locator(".retime footer").bounding_box()["y"]
             screen.page.screenshot(
                 path=target, clip={"x": 0, "y": 0, "width": 1200, "height": bottom}
             )
+        screen.open(1)
+        screen.press("d", "d", "d", "z", "y")
+        screen.open(2)
         screen.seek(100)
         screen.press("i", "Shift+ArrowRight", "o", "x")
         expect(screen["reasons"]).to_contain_text("a new episode begins")
