@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -18,21 +18,19 @@ from retime_nb.motion.paths import (
     SPEED_WINDOW_S,
     Motion,
     gripping,
-    in_blocks,
     largest,
     true_ranges,
 )
-from ..motion.pauses import GRASP_S, SLOW, STILL, Mask, active_span, grasp_pauses
+from ..motion.pauses import GRASP_S, SLOW, STILL, Mask, grasp_pauses
 from ..motion.profile import Floats
 from ..motion.resampling import within_limits
 
 # %% auto #0
-__all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'HOMING', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'waiting', 'pushing',
-           'homing', 'reasons_for_pace', 'Pacing', 'Paced', 'fit_pacing', 'excess']
+__all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'waiting', 'pushing',
+           'reasons_for_pace', 'Pacing', 'Paced', 'fit_pacing', 'excess']
 
 # %% ../../nbs/curation/pace.ipynb #5c4264aa
 GRIP_MARGIN_S, WAITING_S = 0.2, 0.3
-HOMING = 0.1  # scales
 
 
 def waiting(motion: Motion, commanded: Floats) -> Mask:
@@ -55,18 +53,6 @@ def pushing(motion: Motion) -> Mask:
     return np.asarray(mask)
 
 
-def _distances(goal: Floats, path: Floats) -> Floats:
-    return largest(np.abs(path - goal))
-
-
-def homing(motion: Motion) -> Mask:
-    mask, path = np.zeros(len(motion), bool), motion.commands
-    for goal in [*true_ranges(gripping(motion, commanded=True))[:, 0], active_span(motion)[1] - 1]:
-        far = in_blocks(partial(_distances, path[goal]), path[: goal + 1]) > HOMING
-        mask[np.flatnonzero(far).max(initial=goal) : goal + 1] = True
-    return mask
-
-
 def reasons_for_pace(motion: Motion) -> dict[str, Mask]:
     """The frames that each reason holds back."""
     commanded = motion.speeds_of(motion.commands, largest)
@@ -74,7 +60,6 @@ def reasons_for_pace(motion: Motion) -> dict[str, Mask]:
     return {
         "gripper": gripper | grasp_pauses(motion),
         "waiting": waiting(motion, commanded),
-        "homing": homing(motion),
         "pushing": pushing(motion),
     }
 
@@ -123,11 +108,11 @@ class Paced:
 
     @cached_property
     def _spared(self) -> tuple[Mask, Floats]:
-        """The frames of homing and pushing, and each frame's least duration under any boost."""
+        """The frames of pushing, and each frame's least duration under any boost."""
         why, action = reasons_for_pace(self.motion), self.motion.profile.action
         always = (why["gripper"] | why["waiting"]).astype(float)
         least = within_limits(always, self.motion.matrix[:, : len(action)], action)
-        return why["homing"] | why["pushing"], least
+        return why["pushing"], least
 
     def durations(self, pacing: Pacing, also_spared: Mask | bool = False) -> Floats:
         precise, least = self._spared

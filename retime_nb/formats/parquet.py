@@ -232,6 +232,13 @@ class RowFile:
         borders = [start - self._starts[group] for start in self._starts[group : end + 1]]
         return [column[start:stop] for start, stop in pairwise(borders)]
 
+    def adjoin(self, rows: range, later: range) -> bool:
+        """Whether no whole row group lies between two ranges of rows."""
+        return (
+            bisect.bisect(self._starts, later.start)
+            <= bisect.bisect(self._starts, rows.stop - 1) + 1
+        )
+
     def at_once(self, key: str, rows: range, most: int) -> NDArray[Any] | None:
         """A plain column in one call; None if the rows' groups have over `most` rows."""
         first, end = bisect.bisect(self._starts, rows[0]) - 1, bisect.bisect(self._starts, rows[-1])

@@ -60,7 +60,8 @@ def neighbours(episodes: Iterable[Located]) -> Iterator[list[Located]]:
         if group and own != group[-1]:  # the pieces of an edited episode ask for it again
             is_near = 0 <= own.rows.start - group[-1].rows.stop <= LONGEST_GAP * len(own.rows)
             fits = own.rows.stop - group[0].rows.start <= MOST_ROWS
-            if not (own.file and own.file is group[0].file and is_near and fits):
+            is_near &= own.file is group[0].file and fits
+            if not (own.file and is_near and own.file.adjoin(group[-1].rows, own.rows)):
                 yield group
                 group = []
         group.append(own)
