@@ -143,7 +143,7 @@ def test_episode_weights(roots, balance, shares):
     assert len(set(triples(draws))) == 120
 
 
-@pytest.mark.filterwarnings("ignore:.*keeps no valid anchor")
+@pytest.mark.filterwarnings("ignore:.*keep no usable frame")
 @pytest.mark.parametrize("remap", ["next", "uniform"])
 def test_a_proposal_moves_only_time_and_only_onto_anchors(roots, cache, remap):
     window = {"delta_timestamps": {"action": [0, 1.3]}, "pad": False}

@@ -99,7 +99,7 @@ def test_each_cause_is_counted(tmp_path):
     with pytest.warns(rt.RetimeWarning, match=r"episodes 0, 1, 2, 3, 4.*is missing"):
         plan = rt.DrawPlan.from_config({"datasets": [root]})
     assert plan.left_out == {"arm": {"no_video": 29, "unreadable": 40, "non_finite": 1}}
-    with pytest.raises(rt.DataError, match=r"no valid anchor.*20 no_video"):
+    with pytest.raises(rt.DataError, match=r"no usable frame.*20 no_video"):
         rt.DrawPlan.from_config({"datasets": [{"path": root, "episodes": [0]}]})
     without = {"datasets": [{"path": root, "episodes": [4]}], "exclude_keys": ["observation.state"]}
     assert rt.DrawPlan.from_config(without).epoch_draws == 20

@@ -151,7 +151,7 @@ def _refreshed(
     if found:
         raise RetimeError(
             f"The manifest {source} is stale. It was made with other settings: {'; '.join(found)}. "
-            "Use the same settings, or name a new file to have all anchors found again."
+            "Use the same settings, or name a new file to have all usable frames found again."
         )
     manifest, changes = make_manifest(run, old)
     news = [str(change) for change in changes]

@@ -61,7 +61,7 @@ def _report_left_out(name: str, found: FoundAnchors, is_drawn: bool) -> None:
     causes = _causes(found)
     first = next((f" Episode {id}: {text}" for id, text in found.details.items()), "")
     if is_drawn and not len(found.anchors):
-        raise DataError(f"{name} has no valid anchor. Frames left out: {causes}.{first}")
+        raise DataError(f"{name} has no usable frame. Frames left out: {causes}.{first}")
     if found.details:
         faulty = listing(found.details, 10)
         message = f"{name}: frames left out: {causes}. Faults are in the episodes {faulty}.{first}"
@@ -244,7 +244,7 @@ class DrawPlan(Tabular):
             rows.append([name, share, len(own.used), held, len(own), _causes(self.found[at])])
         title = f"Draw plan: {self.global_batch:,} draws per update, {self.epoch_draws:,} per epoch"
         return Table(
-            title, rows, ["dataset", "share", "episodes", "held out", "anchors", "left out"]
+            title, rows, ["dataset", "share", "episodes", "held out", "frames", "left out"]
         )
 
 # %% ../../nbs/sampling/plan.ipynb #5edaac41

@@ -247,8 +247,8 @@ def require_covered(
     for name, anchors, proposed in zip(names, stream.anchors, proposal.datasets, strict=True):
         if empty := anchors.ids_at(proposed.counts == 0):
             message = (
-                f"{name}: in {len(empty):,} episodes ({listing(empty, 10)}) the proposal keeps "
-                "no valid anchor, so their draws stay on the base frame and all their frames are "
+                f"{name}: in {len(empty):,} episodes ({listing(empty, 10)}) the scores keep "
+                "no usable frame, so their draws are not moved, and all their frames are "
                 "drawn. To train without an episode, give it `drop` in an edit list, or list it "
                 "under exclude_episodes."
             )
