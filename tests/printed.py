@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import urllib.request
@@ -54,5 +53,5 @@ if __name__ == "__main__":
             address = server.stdout.readline().split()[-1].split("?")[0]
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address)
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
     sys.exit(server.returncode)

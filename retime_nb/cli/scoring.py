@@ -128,7 +128,7 @@ class MethodFlags:
 # %% ../../nbs/cli/scoring.ipynb #6f0cc23c
 _DEFAULTS_COST = (
     "note: FrameSkip at a ratio of 0.2 lowered success on human demonstrations in our trials. "
-    "`retime curate` showed no such loss. See the guide Choosing (nbs/guides/choosing.ipynb)."
+    "`retime curate` showed no such loss. See the comparison (nbs/guides/choosing.ipynb)."
 )
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -45,7 +44,7 @@ def review(retime_command):
             try:
                 yield server, server.stdout.readline().split()[-1]
             finally:
-                server.send_signal(signal.SIGINT)
+                server.terminate()
 
     return run
 
