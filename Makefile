@@ -60,12 +60,13 @@ WITH_QUARTO = $(if $(QUARTO),$(CONDA) run --prefix $(CURDIR)/.venv-quarto)
 	touch $@
 
 # One worker: with more, nbdev names each page to Quarto, which then compiles the theme for each.
+# A page takes 1.5 s, so PAGES='guides|site' builds only those folders.
 docs: install $(QUARTO)
-	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers 1
+	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers 1 $(if $(PAGES),--skip-folder-re '^(?!($(PAGES)|images|results)$$)')
 	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-readme
-	sed -i -E 's#\]\((guides|benchmarks|images|site)/#](nbs/\1/#g' README.md  # the site's root is nbs/
+	sed -i -E 's#(\]\(|src=")(guides|benchmarks|images|site)/#\1nbs/\2/#g' README.md  # the site's root is nbs/
 	$(BIN)/python -c 'from retime_nb.site.finishing import Path, finish; finish(Path("_docs"), Path("nbs"))'
-	.ci/check-links
+	.ci/check-links $(if $(PAGES),--partial)
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
 BENCHMARKS ?= curating scoring statistics draws copying conversion porting loader endurance scale

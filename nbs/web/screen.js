@@ -191,13 +191,14 @@ class Screen {
     this.later(async () => {
       const silence = "Not saved yet: the kernel does not answer. If it has stopped, start it and reload.";
       const timer = setTimeout(() => this.alert(silence), PATIENCE_MS);
-      const { rows, refusal } = await this.ask(question, values()).finally(() => {
-        clearTimeout(timer);
-        this.unsaved--;
-      });
+      const failed = (error) => ({ rows: [], refusal: error.message });
+      const { rows, refusal } = await this.ask(question, values()).catch(failed);
+      clearTimeout(timer);
+      this.unsaved--;
       this.alert(refusal);
-      this.hasFailed = Boolean(refusal);
+      this.hasFailed = Boolean(refusal) && question === "change";
       this.list.update(rows);
+      this.showControls();
       if (goThere && rows.length === 1) this.list.choose(this.list.rows[rows[0].at]);
       await this.show();
     });
