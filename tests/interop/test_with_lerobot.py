@@ -315,7 +315,9 @@ def test_lerobot_trains_on_a_trimmed_and_merged_copy(merged, tmp_path):
 def test_a_recipe_as_printed(demo, tmp_path, recipe):
     small = "--policy.type=act --policy.device=cpu --batch_size=2 --num_workers=0"
     small += " --policy.pretrained_backbone_weights=null --policy.dim_feedforward=32"
-    data = demo if recipe == "so101" else aloha_files(tmp_path / "files")
-    follow(recipe, tmp_path, train=True, DATA=data, POLICY=small, STEPS=2)
+    data = {"DATA": demo}
+    if recipe == "aloha":
+        data = {"DATA": aloha_files(tmp_path / "files"), "CAMERAS": "cam_high"}
+    follow(recipe, tmp_path, train=True, POLICY=small, STEPS=2, **data)
     saved = sorted(path.name for path in tmp_path.glob("outputs/*/checkpoints/0*"))
     assert saved == (["000002", "000004"] if recipe == "so101" else ["000002"])
