@@ -2,22 +2,34 @@
 
 import os
 import pickle
+import sqlite3
+import warnings
+from contextlib import closing
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import retime_nb as rt
 from retime_nb.data.files import write_json
-from retime_nb.formats import parquet
+from retime_nb.data.reader import Reader
+from retime_nb.formats import parquet, stretches
+from retime_nb.formats.lerobot import LeRobotReader
 from retime_nb.loading.blocks import SHARED, borrowed
+from retime_nb.loading.rows import CopiedRows
 from retime_nb.methods.cues import action_variation
-from retime_nb.methods.cutting import quantile
+from retime_nb.methods.cutting import keep_best, quantile
+from retime_nb.sampling.config import RunDatasets, load_config
+from retime_nb.sampling.validity import find_anchors
+from retime_nb.stats.computing import relative_action
+from retime_nb.stats.measuring import StatsPlan, measure_all
 
 NUMBERS = st.floats(-1e6, 1e6)
 
@@ -73,7 +85,13 @@ def test_a_column_is_decoded_once_per_stretch(tmp_path, monkeypatch):
     dataset, calls, real = packed(tmp_path, 200), [], parquet._read_groups
     monkeypatch.setattr(parquet, "_read_groups", lambda *a: calls.append(a[2]) or real(*a))
     assert [own.actions[0, 0] for own in dataset.in_turn(range(200))] == list(range(0, 1000, 5))
-    assert calls.count("action") == 2  # the first row tells whether the column is narrow
+    assert calls.count("action") == 1
+
+
+def test_wide_rows_make_short_stretches(tmp_path, monkeypatch):
+    monkeypatch.setattr(stretches, "MOST_VALUES", 2500)
+    dataset = packed(tmp_path, change=lambda rows: rows.update(cloud=[[0.0] * 94] * 60))
+    assert [len(group.ids) for group in dataset.reader.in_turn(range(12))] == [5, 5, 2]
 
 
 def test_a_file_that_changes_meanwhile_is_read_anew(tmp_path):
@@ -83,6 +101,110 @@ def test_a_file_that_changes_meanwhile_is_read_anew(tmp_path):
     assert pickle.loads(pickle.dumps(first))["count"][0] == 0
     packed(tmp_path, change=lambda rows: rows.update(count=[7] * 60))
     assert [own["count"][0] for own in episodes] == [7] * 11
+
+
+def results(dataset, folder):
+    """All that the jobs with a quick way make of a dataset."""
+    entry = {"path": dataset.path, "episodes": dataset.episode_ids}
+    run = {"datasets": [entry], "delta_timestamps": {"action": [0, 0.2]}, "pad": False}
+    found, _ = find_anchors(RunDatasets.of(load_config(run)).contents[0])
+    cache = rt.score(dataset, folder, vision=False, ratio=0.3, min_keep=1)
+    measured = measure_all(replace(StatsPlan.of(dataset, "none"), finite_only=True, keep_bytes=0))
+    keys, stamp = ["action", "said", "timestamp"], folder.name
+    copy = CopiedRows(dataset, dataset.episode_ids, keys, stamp)
+    with closing(sqlite3.connect(copy.path)) as rows:
+        return [
+            [repr(own) for own in (*vars(found).values(), cache.failures)],
+            (folder / "shard_00_of_01.jsonl").read_text().splitlines(),
+            [measured.tables.tolist(), [block.tolist() for block in measured.blocks()]],
+            rows.execute("SELECT * FROM episodes").fetchall(),
+        ]
+
+
+@pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 12), min_size=2, max_size=30),
+    most_rows=st.sampled_from([30, 1000]),
+    group=st.sampled_from([4, 1000]),
+    oddities=st.sets(st.sampled_from(["NaN", "two tasks", "no clock", "some episodes", "ties"])),
+    width=st.sampled_from([2, 7, 9]),
+    seed=st.integers(0, 99),
+)
+def test_jobs_make_the_same_of_a_stretch_as_of_its_episodes(
+    tmp_path_factory, lengths, most_rows, group, oddities, width, seed
+):
+    root, rng = tmp_path_factory.mktemp("stretch"), np.random.default_rng(seed)
+    ids, count = np.arange(len(lengths)).repeat(lengths), sum(lengths)
+    frames = np.concatenate([np.arange(length) for length in lengths])
+    actions = rng.normal(size=(count, width)).round(0 if "ties" in oddities else 3).astype("f4")
+    tasks = ids % 3
+    actions[rng.integers(count), 1] *= np.nan if "NaN" in oddities else 1
+    tasks[rng.integers(count)] += "two tasks" in oddities
+    rows = {
+        "episode_index": ids,
+        "frame_index": frames,
+        "task_index": tasks,
+        "said": ids.astype(str),
+    }
+    rows |= {"action": list(actions)} | (
+        {} if "no clock" in oddities else {"timestamp": frames / 10}
+    )
+    packed(root)
+    table = {"episode_index": range(len(lengths)), "length": lengths}
+    table |= {"data/file_index": [0] * len(lengths), "tasks": [[f"{n} long"] for n in lengths]}
+    pq.write_table(pa.table(table), root / "meta/episodes/0.parquet")
+    pq.write_table(pa.table({"task": ["push", "pull"]}), root / "meta/tasks.parquet")
+    pq.write_table(pa.table(rows), root / "0.parquet", group)
+    some = [id for id in range(len(lengths)) if id % 3 != 1 or "some episodes" not in oddities]
+    dataset = rt.open_dataset(root, episodes=some)
+
+    with patch.object(stretches, "MOST_ROWS", most_rows):
+        quick = results(dataset, tmp_path_factory.mktemp("quick"))
+    with patch.object(LeRobotReader, "in_turn", lambda self, ids: Reader.in_turn(self, ids)):
+        assert quick == results(dataset, tmp_path_factory.mktemp("plain"))
+
+
+def test_sound_episodes_are_not_read_one_by_one(tmp_path, monkeypatch):
+    dataset, asked, real = packed(tmp_path / "data", 200), set(), LeRobotReader.column
+    monkeypatch.setattr(LeRobotReader, "column", lambda *a: asked.add(a[1]) or real(*a))
+    results(dataset, tmp_path / "scores")
+    assert asked == set(range(9))  # those that say which columns there are
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_no_chunk_runs_into_the_next_episode_of_a_stretch(tmp_path, whole):
+    states = {"observation.state": [[n, 0.0] for n in range(60)]}
+    dataset = packed(tmp_path, change=lambda rows: rows.update(states))
+    chunks = replace(relative_action(StatsPlan.of(dataset, "none"), 3), whole=whole)
+    assert measure_all(chunks).counts.tolist() == [9 if whole else 15] * 12
+
+
+def test_a_finished_job_has_what_a_reader_of_its_folder_finds(tmp_path):
+    def spoiled(rows):
+        rows["action"][17] = [np.nan, 0]
+
+    for change in (lambda rows: None, spoiled, lambda rows: None):
+        dataset = packed(tmp_path / "data", change=change)
+        with warnings.catch_warnings(record=True):
+            cache = rt.score(dataset, tmp_path / "scores", vision=False)
+        assert cache._index == rt.open_cache(cache.path)._index
+        with (cache.path / "shard_00_of_01.jsonl").open("a") as log:
+            log.write('\n{"torn')
+    assert cache[dataset.name, 3].revision == 2
+
+
+@given(
+    arrays(float, st.integers(1, 30), elements=st.integers(0, 5)),
+    st.sets(st.integers(0, 29)),
+    st.floats(0.01, 0.99),
+    st.integers(1, 6),
+)
+def test_keeping_the_best_is_its_definition(scores, protected, ratio, minimum):
+    protected, least = {at for at in protected if at < len(scores)}, np.quantile(scores, 1 - ratio)
+    ranked = sorted((s >= least or at in protected, s, at) for at, s in enumerate(scores))
+    wanted = sorted(at for *_, at in ranked[-max(minimum, int(ratio * len(scores))) :])
+    assert keep_best(scores, np.array(list(protected), int), ratio, minimum).tolist() == wanted
 
 
 @given(arrays(float, st.integers(1, 40), elements=NUMBERS), st.floats(0, 1))

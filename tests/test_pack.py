@@ -295,10 +295,10 @@ def test_evicted_pack_files_are_closed(tmp_path, no_collection):
 
 def test_evicted_copies_of_rows_are_closed(tmp_path, monkeypatch, no_collection):
     monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user"))
-    source = rt.open_dataset(make_dataset(tmp_path / "arm", (9, 7), camera=None)).reader
-    copies = [CopiedRows(source, [0, 1], ["action", f"key {n}"], "stamp") for n in range(80)]
+    dataset = rt.open_dataset(make_dataset(tmp_path / "arm", (9, 7), camera=None))
+    copies = [CopiedRows(dataset, [0, 1], ["action", f"key {n}"], "stamp") for n in range(80)]
     assert [copy.length(0) for copy in copies] == [9] * 80
     assert len(open_files(tmp_path / "user")) == 64
 
     shutil.rmtree(tmp_path / "user")  # a run outlives its cache
-    assert np.array_equal(copies[0].column(1, "action"), source.column(1, "action"))
+    assert np.array_equal(copies[0].column(1, "action"), dataset.episode(1).actions)

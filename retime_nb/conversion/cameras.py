@@ -66,7 +66,7 @@ def video_facts(
     video = VideoFile(path)
     index = video.index(VideoSpan(path))
     decode, codec = partial(video.decode, index, depth=depth), video.stream.codec_context
-    if claim and (pixels := confirmed(claim, len(index.pts), decode)):
+    if claim and (pixels := confirmed(claim, index, decode)):
         facts = {"shape": (codec.height, codec.width, 3), "pixels": pixels.to_json()}
     else:
         facts = _pixel_facts(decode(sampled_frames(len(index.pts)).tolist()))

@@ -16,6 +16,7 @@ from ..data.dataset import Dataset
 from ..data.errors import DataError
 from ..data.images import Frame
 from ..data.reader import EpisodeId
+from ..data.video import FrameIndex
 from ..stats.pixels import NO_PIXELS, Pixels, pixels_of
 from ..stats.stored import stored_episode_stats
 from ..stats.summaries import STATISTICS, Floats
@@ -59,13 +60,20 @@ def claims_of(dataset: Dataset, cameras: Iterable[str]) -> dict[tuple[EpisodeId,
 TOLERANCE = 0.03
 
 
+def _spread(index: FrameIndex, count: int) -> list[int]:
+    """Frames at even steps, or keyframes just before those, which need no other frame decoded."""
+    even = (2 * np.arange(count) + 1) * (length := len(index.pts)) // (2 * count)
+    keyframes = index.pts.searchsorted(index.keyframes[even])
+    return list(np.where(abs(even - keyframes) < length / (8 * count), keyframes, even).tolist())
+
+
 def confirmed(
-    claim: Claim, length: int, decode: Callable[[Sequence[int]], Iterable[Frame]]
+    claim: Claim, index: FrameIndex, decode: Callable[[Sequence[int]], Iterable[Frame]]
 ) -> Pixels | None:
-    """The pixels of a video of `length` frames, with the claim's moments; None if it is doubted."""
+    """The pixels of a video, with the claim's moments; None if it is doubted."""
     sample = NO_PIXELS
-    for count in SAMPLES if sum(SAMPLES) < length >= claim.frames else ():
-        sample += pixels_of(decode(((2 * np.arange(count) + 1) * length // (2 * count)).tolist()))
+    for count in SAMPLES if sum(SAMPLES) < len(index.pts) >= claim.frames else ():
+        sample += pixels_of(decode(_spread(index, count)))
         if sample.distances is not None:
             break
         if np.abs((seen := sample.moments())[2:] - claim.moments[2:]).max() <= TOLERANCE:

@@ -47,6 +47,11 @@ class Rests:
         return list(true_ranges(mask).tolist())
 
 
+def _leading(mask: Mask) -> int:
+    """How many entries at the start are True."""
+    return len(mask) if mask.all() else int(mask.argmin())
+
+
 def rests_of(motion: Motion, strength: float) -> Rests:
     (start, stop), length = active_span(motion, strength), len(motion)
     if not (strength and stop):  # an episode without motion is flagged, and not cut away
@@ -54,7 +59,7 @@ def rests_of(motion: Motion, strength: float) -> Rests:
     frames = motion.profile.frames
     lead_keeps, tail_keeps = (frames(s / max(strength, 1)) for s in (LEAD_IN_KEEPS_S, TAIL_KEEPS_S))
     stopped = stops_of(motion, strength)
-    start += int(np.argmin([*stopped[start:stop], False]))  # the robot has only settled so far
+    start += _leading(stopped[start:stop])  # the robot has only settled so far
     if (moves := np.flatnonzero(gripping(motion))).size:
         start = min(start, moves[0] - frames(GRIP_MARGIN_S) + lead_keeps)
         stop = max(stop, moves[-1] + 1 + frames(GRASP_S) - tail_keeps)
@@ -95,8 +100,8 @@ def cuts_of(
     """The cuts of an episode. Each camera has its pictures at the `rows_in_doubt`."""
     length, frames = len(motion), motion.profile.frames
     still, shortest = _still(rests, motion.profile.fps, cameras), frames(SHORTEST_CUT_S)
-    first = int(np.argmin([*still[: rests.lead_in], False]))
-    last = length - int(np.argmin([*still[rests.tail :][::-1], False]))
+    first = _leading(still[: rests.lead_in])
+    last = length - _leading(still[rests.tail :][::-1])
     if first >= shortest:
         yield Cut(0, first, "lead-in", TOOL)
     keeps = frames(PAUSE_KEEPS_S / 2 / max(strength, 1))

@@ -48,12 +48,13 @@ def jumps(motion: Motion) -> Iterator[Fault]:
     counts = [not profile.values[at].switch for at in motion.arm]
 
     def moves(path: Floats) -> Floats:
-        return np.asarray(np.diff(path, axis=0) * counts)
+        return np.asarray((path[1:] - path[:-1]) * counts)
 
     steps = in_blocks(lambda own: motion.beyond_noise(np.abs(moves(own))), motion.arm_path, 2)
+    if steps.max() <= (least := max(ABOVE_USUAL * profile.speed / profile.fps, SMALLEST_JUMP)):
+        return
     around = sliding_window_view(np.pad(steps, NEIGHBOURS), 2 * NEIGHBOURS + 1)
     calm = np.sort(around, axis=1)[:, -3]  # the step itself and one more may be above this
-    least = max(ABOVE_USUAL * profile.speed / profile.fps, SMALLEST_JUMP)
     if not (found := np.flatnonzero(steps > np.maximum(ABOVE_NEIGHBOURS * calm, least))).size:
         return
     row = int(found[steps[found].argmax()])
@@ -75,7 +76,7 @@ def other_units(motion: Motion) -> Iterator[Fault]:
     factors = unit_factors(
         sizes_of(motion.matrix, len(motion.profile.action)), motion.profile.sizes
     )
-    if motion.matrix.shape[0] > 1 and np.ptp(motion.matrix, axis=0).any():
+    if (factors != 1).any() and np.ptp(motion.matrix, axis=0).any():
         for side, factor in zip(("action", "state"), factors.tolist(), strict=True):
             size = f"{factor:.0f} times" if factor > 1 else f"1/{1 / factor:.0f} of"
             reason = f"other units? The {side}'s values are {size} their usual size"
@@ -91,7 +92,8 @@ def no_motion(motion: Motion) -> Iterator[Fault]:
 
 def missing_numbers(episode: Episode, keys: tuple[str, ...]) -> Iterator[Fault]:
     for key in keys:
-        if (rows := np.flatnonzero(~np.isfinite(episode.joined([key])).all(axis=1))).size:
+        if not (finite := np.isfinite(episode.joined([key]))).all():
+            rows = np.flatnonzero(~finite.all(axis=1))
             reason = f"{key} is NaN or infinite in {len(rows)} frames"
             yield Fault(f"NaN in {key}", reason, int(rows[0]), int(rows[-1]) + 1, UNUSABLE)
 

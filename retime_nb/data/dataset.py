@@ -36,7 +36,7 @@ class Dataset(DatasetInfo, Tabular):
 
     def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Episode]:
         """Some of its episodes, for a job that reads the rows of one after the other."""
-        return (Episode(self, id) for id in self.reader.in_turn(ids))
+        return (Episode(self, id) for group in self.reader.in_turn(ids) for id in group.ids)
 
     def reading_from(self, reader: Reader) -> Dataset:
         """This dataset, with a stand-in for its reader."""

@@ -9,6 +9,8 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +21,8 @@ if TYPE_CHECKING:
     from retime_nb.data.footage import Footage
 
 # %% auto #0
-__all__ = ['hash_of', 'hash_arrays', 'file_stamp', 'tree_stamp', 'fingerprint', 'same_actions', 'old_pack_fingerprint',
-           'old_stats_fingerprint', 'old_anchors_fingerprint', 'old_scorer_fingerprint']
+__all__ = ['hash_of', 'hash_arrays', 'file_stamp', 'tree_stamp', 'fingerprint', 'same_actions', 'fingerprints',
+           'old_pack_fingerprint', 'old_stats_fingerprint', 'old_anchors_fingerprint', 'old_scorer_fingerprint']
 
 # %% ../../nbs/data/fingerprints.ipynb #a8e22921
 _as_json = json.JSONEncoder(sort_keys=True).encode
@@ -80,13 +82,13 @@ def _camera(footage: Footage, length: int, rows: NDArray[np.intp] | None) -> lis
     return [*_content(footage), footage.numbers(np.arange(length) if rows is None else rows)]
 
 
+def _label(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u4")
+
+
 def _column(key: str, values: NDArray[Any]) -> list[ArrayLike]:
     is_text = values.dtype.kind not in "biuf"
-    label = repr([key, values.tolist()]) if is_text else key
-    return [
-        np.frombuffer(hashlib.sha256(label.encode()).digest(), "<u4"),
-        [] if is_text else values,
-    ]
+    return [_label(repr([key, values.tolist()])), []] if is_text else [_label(key), values]
 
 # %% ../../nbs/data/fingerprints.ipynb #0e6aac4f
 def fingerprint(
@@ -109,6 +111,36 @@ def fingerprint(
 def same_actions(one: str, other: str) -> bool:
     """Whether two fingerprints were made from the same actions."""
     return one[:16] == other[:16] != "0" * 16
+
+# %% ../../nbs/data/fingerprints.ipynb #c263ac12
+@lru_cache(maxsize=2**14)
+def _heading(key: str | None, shape: tuple[int, ...]) -> bytes:
+    label = b"" if key is None else b"(8,)" + _label(key).astype("<f8").tobytes()
+    return label + repr(shape).encode()
+
+
+def fingerprints(
+    bounds: Sequence[int],
+    actions: NDArray[Any],
+    columns: Mapping[str, NDArray[Any]] | None = None,
+    about: Sequence[list[object]] = (),
+) -> list[str]:
+    """Those of episodes whose numbers lie end to end. Each one's `about` is its last column, ""."""
+    actions, found = np.ascontiguousarray(actions, "<f8"), []
+    floats = {key: np.ascontiguousarray(own, "<f8") for key, own in (columns or {}).items()}
+    for at, (start, stop) in enumerate(pairwise(bounds)):
+        first, rest = hashlib.sha256(_heading(None, (own := actions[start:stop]).shape)), None
+        first.update(own.data)
+        if about:
+            rest = hashlib.sha256()
+            for key, values in floats.items():
+                rest.update(_heading(key, (own := values[start:stop]).shape))
+                rest.update(own.data)
+            rest.update(_heading(repr(["", about[at]]), (0,)))
+        found.append(
+            first.hexdigest()[:16] + rest.hexdigest()[:16] if rest else first.hexdigest()[:32]
+        )
+    return found
 
 # %% ../../nbs/data/fingerprints.ipynb #177fd816
 def old_pack_fingerprint(footage: Footage, length: int) -> str:

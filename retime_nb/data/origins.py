@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .reader import EpisodeId, Reader
+from .reader import EpisodeId, Neighbours, Reader
 
 if TYPE_CHECKING:
     from retime_nb.data.episode import Episode
@@ -56,9 +56,11 @@ class StandIn(Reader):
     def named(self, wanted: Iterable[object], split: str, name: str) -> set[EpisodeId]:
         return self.source.named(wanted, split, name)
 
-    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
-        behind = self.source.in_turn(list(map(self.behind, ids)))
-        return (id for id, _ in zip(ids, behind, strict=True))
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Neighbours]:
+        own, behind = iter(ids), self.source.in_turn(list(map(self.behind, ids)))
+        return (
+            Neighbours([next(own) for _ in group.ids]) for group in behind
+        )  # its rows may differ
 
     def has_files(self, camera: str) -> bool:
         return self.source.has_files(camera)

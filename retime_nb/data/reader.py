@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # a reader is asked to recognize a path long before anybody n
 
 # %% auto #0
 __all__ = ['EpisodeId', 'MAX_WIDTH', 'Severity', 'Feature', 'is_plain', 'Slice', 'Finding', 'folder_stamp', 'visible_files',
-           'Reader']
+           'JoinedRows', 'Neighbours', 'Reader']
 
 # %% ../../nbs/data/reader.ipynb #f2512e85
 EpisodeId = int | str
@@ -124,6 +124,25 @@ def _pick_images(
         "bytes of JPEG or PNG files. Repair the episode, or convert its images in the reader."
     )
 
+# %% ../../nbs/data/reader.ipynb #9cd4c250
+class JoinedRows(Protocol):
+    """The rows of some episodes, end to end. What cannot be had in this way raises `DataError`."""
+
+    @property
+    def bounds(self) -> list[int]:
+        """Where each episode begins, and then where the last one ends."""
+
+    def column(self, key: str) -> NDArray[Any]:
+        """A column, which must not be written to."""
+
+    def tasks(self) -> list[str]:
+        """The one instruction of each episode."""
+
+
+class Neighbours(NamedTuple):
+    ids: Sequence[EpisodeId]
+    rows: JoinedRows | None = None
+
 # %% ../../nbs/data/reader.ipynb #d253e4cf
 class Reader(ABC):
     """One dataset in one format. Making a reader reads metadata only, and readers pickle."""
@@ -179,9 +198,9 @@ class Reader(ABC):
         """The episodes of a split that some ids and ranges name. `name` is the dataset's."""
         return match_ids(wanted, self.split(split), name)
 
-    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
-        """Each id, for a job that reads it before it asks for the next. A format may read ahead."""
-        return iter(ids)
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Neighbours]:
+        """The ids in groups, for a job that reads each before it asks for the next."""
+        return (Neighbours([id]) for id in ids)
 
     def origin(self, episode: EpisodeId) -> Origin | None:
         """How an edited episode relates to its recording. A format has no edits."""

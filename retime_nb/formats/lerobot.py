@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ..data.errors import DataError, UsageError, unknown
 from ..data.files import inside, read_json, unreadable
 from ..data.fingerprints import file_stamp, hash_of
-from ..data.reader import EpisodeId, Finding, Reader, visible_files
+from ..data.reader import EpisodeId, Finding, Neighbours, Reader, visible_files
 from retime_nb.formats.lerobot_meta import (
     as_count,
     as_number,
@@ -31,7 +31,8 @@ from .lerobot_rows import RowColumns, RowTasks
 if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
     from retime_nb.data.images import StoredImage
     from retime_nb.data.video import VideoSpan
-    from retime_nb.formats.lerobot_files import Entries, RowFiles, VideoFiles
+    from retime_nb.formats.lerobot_files import Entries, RowFiles
+    from retime_nb.formats.lerobot_videos import VideoFiles
 
 # %% auto #0
 __all__ = ['split_in', 'LeRobotReader']
@@ -178,8 +179,9 @@ class LeRobotReader(Reader):
             self.root / "meta/info.json", self.info.get("splits"), list(self.entries), name
         )
 
-    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
-        return self._rows.in_turn(ids) if self._rows.packed else iter(ids)
+    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Neighbours]:
+        rows = self._rows
+        return rows.in_turn(ids, self._tasks.text) if rows.packed else super().in_turn(ids)
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._columns.keys(episode)
@@ -190,7 +192,7 @@ class LeRobotReader(Reader):
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
         parts: list[object] = [self._shared_stamp, repr(self.entries[episode])]
         with contextlib.suppress(DataError, OSError):  # a missing part changes the list too
-            parts.append(file_stamp(self._rows.file_of(episode)))
+            parts.append(self._rows.stamp(episode))
         for camera in cameras:
             with contextlib.suppress(DataError, OSError):
                 span = self._camera(camera).span(episode)
@@ -229,7 +231,8 @@ class LeRobotReader(Reader):
 
     def _camera(self, camera: str) -> VideoFiles:
         if camera not in self._videos:
-            from retime_nb.formats.lerobot_files import V2_VIDEO, V3_VIDEO, PathTemplate, VideoFiles
+            from retime_nb.formats.lerobot_files import V2_VIDEO, V3_VIDEO, PathTemplate
+            from retime_nb.formats.lerobot_videos import VideoFiles
 
             text = self.info.get("video_path") or (V3_VIDEO if self._rows.packed else V2_VIDEO)
             template = PathTemplate(self.root, str(text))

@@ -224,7 +224,7 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
     def __init__(
         self, meta: Path, findings: list[Finding], wanted: re.Pattern[str] = _WANTED
     ) -> None:
-        paths = episode_table_files(meta)
+        paths, self._recent = episode_table_files(meta), dict[int, dict[str, Any]]()
         self._files = [_columns(path, wanted) for path in paths]
         self._starts = [0, *accumulate(len(own["episode_index"]) for own in self._files)]
         given, self._places = self._whole("episode_index"), dict[int, int]()
@@ -269,7 +269,13 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
         return [values[self._places[id]] for id in self._ids]
 
     def __getitem__(self, id: int) -> dict[str, Any]:
-        return self._row(self._places[id])
+        if (row := self._recent.get(place := self._places[id])) is None:
+            if (
+                len(self._recent) > 4096
+            ):  # a job asks for each of its present episodes several times
+                self._recent = {}
+            row = self._recent[place] = self._row(place)
+        return row
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._ids)

@@ -17,8 +17,9 @@ import numpy as np
 from ..data.errors import DataError, listing
 from ..data.reader import EpisodeId, Finding, Severity
 from ..data.video import open_video
-from .lerobot_files import Entries, FileFamily, RowFiles, VideoFiles
+from .lerobot_files import Entries, FileFamily, RowFiles
 from .lerobot_meta import as_count, as_number, episode_table_files
+from .lerobot_videos import VideoFiles
 from .parquet import open_rows, read_table
 
 # %% auto #0

@@ -34,10 +34,14 @@ class RowTasks:
 
     def at(self, episode: EpisodeId, row: int = 0) -> str:
         file, rows = self._rows.locate(episode)
-        if "task_index" in file.keys and row < len(rows):
-            index = as_count(file.column("task_index", rows[row : row + 1]).tolist()[0])
-            if index in self.texts:
-                return self.texts[index]
+        has_index = "task_index" in file.keys and row < len(rows)
+        index = file.column("task_index", rows[row : row + 1]).tolist()[0] if has_index else None
+        return self.text(episode, index)
+
+    def text(self, episode: EpisodeId, index: object) -> str:
+        """What a cell of `task_index` stands for."""
+        if (number := as_count(index)) is not None and number in self.texts:
+            return self.texts[number]
         listed = self._rows.entries[episode].get("tasks") or [""]
         return str(listed[0] if isinstance(listed, list) else listed)
 

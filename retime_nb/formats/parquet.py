@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import json
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -112,6 +113,10 @@ class _Groups:
 
 _groups = _Groups(max_bytes=256 * 2**20)
 _lock = threading.Lock()
+# A process may fork while a thread decodes ahead, and its child would then wait for ever.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 # %% ../../nbs/formats/parquet.ipynb #e787deb4
 def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
@@ -208,6 +213,19 @@ class RowFile:
         except OSError:
             return False
 
+    @property
+    def stamp(self) -> tuple[str, int, int]:
+        """The `file_stamp` that the file had when it was opened."""
+        _, _, size, time, _ = self.key[1]
+        return self.path.name, size, time
+
+    @cached_property
+    def width(self) -> float:
+        """About how many values a row has, going by the first group."""
+        group = self._footer.row_group(0)
+        values = sum(group.column(at).num_values for at in range(group.num_columns))
+        return float(values / max(group.num_rows, 1))
+
     def holds_images(self, key: str) -> bool:
         """Whether a column has encoded images: as bytes, or as a struct of `bytes` and `path`."""
         return self.keys.count(key) == 1 and _is_image(self._schema.field(key).type)
@@ -240,10 +258,14 @@ class RowFile:
         )
 
     def at_once(self, key: str, rows: range, most: int) -> NDArray[Any] | None:
-        """A plain column in one call; None if the rows' groups have over `most` rows."""
+        """A plain column in one call; None or ValueError if it is ragged or has gaps nearby.
+
+        Groups of over `most` rows are kept for the next call.
+        """
         first, end = bisect.bisect(self._starts, rows[0]) - 1, bisect.bisect(self._starts, rows[-1])
-        if key not in self.plain_keys or self._starts[end] - (start := self._starts[first]) > most:
-            return None
+        if self._starts[end] - (start := self._starts[first]) > most:
+            pieces = list(self._pieces(key, np.arange(rows.start, rows.stop)))
+            return np.concatenate(pieces) if {*map(type, pieces)} == {np.ndarray} else None
         with _lock, reading_parquet(self.path):
             column = _whole(_read_groups(self.path, range(first, end), key))
         return to_numpy(column, allow_missing=False)[rows.start - start : rows.stop - start]

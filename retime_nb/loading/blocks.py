@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['HEADER', 'SHARED', 'PRIVATE', 'Blocks', 'values_in', 'borrowed', 'keep_freed_memory']
+__all__ = ['HEADER', 'SHARED', 'PRIVATE', 'Blocks', 'values_in', 'borrowed']
 
 # %% ../../nbs/loading/blocks.ipynb #abd14e7d
 HEADER = 64  # bytes, which keeps the values aligned
@@ -71,7 +71,3 @@ def _private(size: int) -> torch.Tensor:
 
 
 SHARED, PRIVATE = Blocks(_shared, most=32), Blocks(_private, most=8)
-
-# %% ../../nbs/loading/blocks.ipynb #e4439490
-def keep_freed_memory(worker: int) -> None:
-    np.empty(2**25 - 2**16, np.uint8)

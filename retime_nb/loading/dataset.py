@@ -84,8 +84,9 @@ def _within_reach(
         return contents
     slices = dataset.reader.slices
     sources = {dataset.key(key) for column in contents.columns.values() for key in column.sources}
+    sources -= {"frame_index", "episode_index"}  # a sample's are counted, and not read
     keys = sorted({"timestamp", *sources, *(slices[key].key for key in sources if key in slices)})
-    copied = CopiedRows(dataset.reader, ids, keys, found.stamp)
+    copied = CopiedRows(dataset, ids, keys, found.stamp)
     return replace(contents, dataset=dataset.reading_from(copied))
 
 # %% ../../nbs/loading/dataset.ipynb #8842dfd8

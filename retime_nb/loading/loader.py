@@ -18,7 +18,8 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from ..data.errors import RetimeError, UsageError, unknown
-from .blocks import PRIVATE, keep_freed_memory
+from ..data.memory import keep_freed_memory
+from .blocks import PRIVATE
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.normalizing import write_statistics

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import lru_cache
-from itertools import groupby
+from functools import lru_cache, partial
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,31 +18,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.caching import built_once
+from ..data.dataset import Dataset
 from ..data.errors import RetimeError
 from ..data.files import user_cache
 from ..data.fingerprints import hash_of
 from ..data.handles import OpenFiles
 from ..data.origins import StandIn
 from ..data.reader import EpisodeId, Reader
+from ..data.stretches import Stretch, by_stretch
 from ..shards.progress import counting
 
 # %% auto #0
 __all__ = ['CopiedRows']
 
-# %% ../../nbs/loading/rows.ipynb #3a0a5c16
+# %% ../../nbs/loading/rows.ipynb #8ad878fc
 class _Rows(NamedTuple):
     keys: list[str]
     tasks: list[str]
     columns: dict[str, NDArray[Any]]
 
 
-def _encoded(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> tuple[str, bytes]:
-    present = list(reader.keys(id))
-    columns = {key: reader.column(id, key) for key in keys if key in present}
+_Encoded = tuple[str, bytes]
+
+
+def _packed(
+    keys: Sequence[str], tasks: Sequence[tuple[str, int]], columns: Mapping[str, NDArray[Any]]
+) -> _Encoded:
     numbers = {key: values for key, values in columns.items() if values.dtype.kind in "biuf"}
     header = {
-        "keys": present,
-        "tasks": [[text, len(list(rows))] for text, rows in groupby(reader.tasks(id))],
+        "keys": keys,
+        "tasks": tasks,
         "numbers": {key: [values.dtype.str, values.shape] for key, values in numbers.items()},
         "texts": {
             key: values.tolist()
@@ -51,6 +56,21 @@ def _encoded(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> tuple[str, b
         },
     }
     return json.dumps(header), b"".join(values.tobytes() for values in numbers.values())
+
+
+def _encoded(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> _Encoded:
+    present = list(reader.keys(id))
+    tasks = [(text, len(list(rows))) for text, rows in groupby(reader.tasks(id))]
+    return _packed(present, tasks, {key: reader.column(id, key) for key in keys if key in present})
+
+
+def _encoded_together(stretch: Stretch, keys: Sequence[str]) -> list[_Encoded]:
+    present = list((reader := stretch.dataset.reader).keys(stretch.id))
+    columns = {key: reader.column(stretch.id, key) for key in keys if key in present}
+    return [
+        _packed(present, [(task, stop - start)], {k: own[start:stop] for k, own in columns.items()})
+        for task, (start, stop) in zip(stretch.tasks(), pairwise(stretch.bounds), strict=True)
+    ]
 
 
 def _decoded(text: str, content: bytes) -> _Rows:
@@ -63,11 +83,15 @@ def _decoded(text: str, content: bytes) -> _Rows:
     return _Rows(header["keys"], tasks, columns)
 
 # %% ../../nbs/loading/rows.ipynb #72ecf707
-def _write(path: Path, source: Reader, ids: Sequence[EpisodeId], keys: Sequence[str]) -> Path:
+def _write(path: Path, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str]) -> Path:
     def entries() -> Iterator[tuple[EpisodeId, str, bytes]]:
+        together = partial(_encoded_together, keys=keys)
+        each = by_stretch(
+            dataset, ids, together, lambda own: _encoded(dataset.reader, own.id, keys)
+        )
         with counting(len(ids), "episode") as tick:
-            for id in source.in_turn(ids):
-                yield id, *_encoded(source, id, keys)
+            for id, encoded in zip(ids, each, strict=True):
+                yield id, *encoded
                 tick()
 
     for outdated in path.parent.glob(path.name.split("-")[0] + "-*"):
@@ -113,12 +137,12 @@ class CopiedRows(StandIn):
     """A reader that has some keys of some episodes from the user's cache."""
 
     def __init__(
-        self, source: Reader, ids: Sequence[EpisodeId], keys: Sequence[str], stamp: str
+        self, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str], stamp: str
     ) -> None:
-        super().__init__(source)
+        super().__init__(source := dataset.reader)
         self.copied_keys = keys
         path = user_cache() / "rows" / f"{hash_of([1, str(source.root), keys, ids])}-{stamp}.sqlite"
-        self.path = built_once(path, Path, lambda path: _write(path, source, ids, keys))
+        self.path = built_once(path, Path, lambda path: _write(path, dataset, ids, keys))
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return _read(self, episode).keys

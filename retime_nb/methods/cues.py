@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,20 @@ from ..motion.grippers import named_grippers
 from ..motion.paths import in_blocks
 
 # %% auto #0
-__all__ = ['MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_rows', 'coherence_samples', 'gripper_of',
-           'gripper_steps', 'protected_frames', 'scale', 'Cues', 'stored_cues', 'cue_curves', 'gripper_warnings']
+__all__ = ['Bounds', 'MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_rows', 'coherence_samples', 'gripper_of',
+           'gripper_steps', 'is_protected', 'protected_frames', 'scale', 'task_progress', 'Cues', 'stored_cues',
+           'cue_curves', 'gripper_warnings']
 
 # %% ../../nbs/methods/cues.ipynb #8eceed5e
+Bounds = Sequence[int]  # where each episode begins, and where the last ends; empty for just one
+
+
+def _ends(bounds: Bounds, length: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first row of each episode, and the last."""
+    edges = np.array(bounds or (0, length))
+    return edges[:-1], edges[1:] - 1
+
+
 def _step_sizes(rows: Floats) -> Floats:
     return in_blocks(lambda own: np.sqrt(np.square(own[1:] - own[:-1]).sum(axis=1)), rows, 2)
 
@@ -35,14 +46,15 @@ def _spread(*alike: Floats) -> Floats:
     return np.asarray(variance.sum(axis=1) / variance.shape[1])
 
 
-def action_variation(actions: Floats) -> Floats:
+def action_variation(actions: Floats, bounds: Bounds = ()) -> Floats:
     """AVI for each frame, shape (T,)."""
-    if len(actions) < 2:
-        return np.ones(len(actions))
-    ahead = in_blocks(lambda own: _spread(own[:-2], own[1:-1], own[2:]), actions[1:], 3)
-    last_two = _spread(actions[1:][-2:-1], actions[2:][-1:])  # the last alone has no variance
-    variation = _step_sizes(actions) + 0.1 * np.concatenate([ahead, last_two, [0]])
-    return np.concatenate([variation[:1], variation])
+    (firsts, lasts), variation = _ends(bounds, len(actions)), np.zeros(len(actions))
+    variation[:-2] = in_blocks(lambda own: _spread(own[:-2], own[1:-1], own[2:]), actions, 3)
+    variation[lasts - 1] = _spread(actions[lasts - 1], actions[lasts])
+    variation[lasts] = 0  # the last alone has no variance
+    variation[1:] = _step_sizes(actions) + 0.1 * variation[1:]
+    variation[firsts] = np.where(firsts < lasts, variation[np.minimum(firsts + 1, lasts)], 1)
+    return variation
 
 # %% ../../nbs/methods/cues.ipynb #e7735e6f
 def sampled_rows(length: int, count: int) -> NDArray[np.int64]:
@@ -67,27 +79,45 @@ def gripper_of(actions: Floats) -> Floats | None:
     return actions[:, -1].copy() if actions.shape[1] >= MIN_GRIPPER_WIDTH else None
 
 
-def gripper_steps(gripper: Floats) -> Floats:
+def gripper_steps(gripper: Floats, bounds: Bounds = ()) -> Floats:
     """|g[t] − g[t−1]|, and zero at frame 0."""
-    return np.asarray(np.abs(gripper - np.concatenate([gripper[:1], gripper[:-1]])))
+    steps = np.abs(gripper - np.concatenate([gripper[:1], gripper[:-1]]))
+    steps[list(bounds[:-1])] = 0
+    return np.asarray(steps)
+
+
+def is_protected(actions: Floats, bounds: Bounds = ()) -> NDArray[np.bool_]:
+    """Which frames FrameSkip calls protected."""
+    protected, steps = np.ones(len(actions), bool), _step_sizes(actions)
+    for start, stop in pairwise(bounds or (0, len(actions))):
+        if len(own := steps[start : stop - 1]):
+            protected[start + 1 : stop - 1] = own[:-1] >= quantile(own, 0.9)
+    if (gripper := gripper_of(actions)) is not None:
+        protected |= gripper_steps(gripper, bounds) > GRIPPER_STEP
+    return protected
 
 
 def protected_frames(actions: Floats) -> NDArray[np.int64]:
-    """The ascending frames that FrameSkip calls protected."""
-    protected = np.zeros(len(actions), bool)
-    if len(actions) > 1:
-        steps = _step_sizes(actions)
-        protected[1:] = steps >= quantile(steps, 0.9)
-    if (gripper := gripper_of(actions)) is not None:
-        protected |= gripper_steps(gripper) > GRIPPER_STEP
-    protected[0] = protected[-1] = True
-    return np.flatnonzero(protected)
+    return is_protected(actions).nonzero()[0]
 
 # %% ../../nbs/methods/cues.ipynb #6bea6302
-def scale(values: Floats) -> Floats:
+def scale(values: Floats, bounds: Bounds = ()) -> Floats:
     """Min-max scaling to [0, 1]; all ones where the range is under 1e-6."""
-    low, high = values.min(), values.max()
-    return np.ones_like(values) if high - low < 1e-6 else (values - low) / (high - low)
+    if len(bounds) < 3:
+        low, high = values.min(), values.max()
+        return np.ones_like(values) if high - low < 1e-6 else (values - low) / (high - low)
+    low, high = (own.reduceat(values, bounds[:-1]) for own in (np.minimum, np.maximum))
+    low, span = (own.repeat(np.diff(bounds)) for own in (low, high - low))
+    return np.divide(values - low, span, out=np.ones_like(values), where=span >= 1e-6)
+
+
+def task_progress(length: int, bounds: Bounds = ()) -> Floats:
+    """TPI for each frame."""
+    firsts, lasts = _ends(bounds, length)
+    start, span = (
+        own.repeat(lasts - firsts + 1) for own in (firsts, np.maximum(lasts - firsts, 1))
+    )
+    return np.asarray(np.exp(-(((np.arange(length) - start) / span - 0.5) ** 2) / 0.2))
 
 # %% ../../nbs/methods/cues.ipynb #d7d58f57
 @dataclass(frozen=True, eq=False)
@@ -114,18 +144,19 @@ class Cues:
 
     @property
     def progress(self) -> Floats:
-        """TPI for each frame."""
-        length = len(self.variation)
-        return np.exp(-((np.arange(length) / max(length - 1, 1) - 0.5) ** 2) / 0.2)
+        return task_progress(len(self.variation))
 
-    def scores(self, weights: tuple[float, float, float], gripper_boost: float) -> Floats:
-        """The score of each frame, in [0, 1]."""
+    def scores(
+        self, weights: tuple[float, float, float], gripper_boost: float, bounds: Bounds = ()
+    ) -> Floats:
+        """The score of each frame, in [0, 1]. A stretch can have no coherence."""
         action, visual, progress = weights
-        total = action * scale(self.variation) + visual * scale(self.coherence)
-        total += progress * scale(self.progress)
+        seen = 1.0 if self.coherence_samples is None else scale(self.coherence)
+        total = action * scale(self.variation, bounds) + visual * seen
+        total += progress * scale(task_progress(len(total), bounds), bounds)
         if self.gripper is not None:
-            total *= 1 + gripper_boost * gripper_steps(self.gripper)
-        return scale(total)
+            total *= 1 + gripper_boost * gripper_steps(self.gripper, bounds)
+        return scale(total, bounds)
 
 # %% ../../nbs/methods/cues.ipynb #15f26dde
 def stored_cues(stored: Mapping[str, Any], length: int) -> Cues:

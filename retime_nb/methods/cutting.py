@@ -20,8 +20,8 @@ __all__ = ['Frames', 'quantile', 'keep_best', 'fill_gaps', 'evenly', 'bound_gaps
 def quantile(values: NDArray[np.float64], share: float) -> float:
     """`np.quantile` of one axis of finite numbers."""
     below, part = divmod((len(values) - 1) * share, 1)
-    places = [int(below), min(int(below) + 1, len(values) - 1)]
-    low, high = np.partition(values, places)[places].tolist()
+    ordered = np.sort(values)  # quicker than a partition at two places
+    low, high = ordered.item(int(below)), ordered.item(min(int(below) + 1, len(values) - 1))
     return float(low + (high - low) * part if part < 0.5 else high - (high - low) * (1 - part))
 
 # %% ../../nbs/methods/cutting.ipynb #4cc337a0
@@ -31,10 +31,14 @@ def keep_best(
     """The ascending frames to keep. Of two frames with one score, the later wins."""
     if ratio >= 1:
         return np.arange(len(scores))
+    count = max(minimum, int(ratio * len(scores)))
     candidate = scores >= quantile(scores, 1 - ratio)
+    if len(best := candidate.nonzero()[0]) == count:  # no other frame can displace one of these
+        return best
     candidate[protected] = True
-    worst_first = np.lexsort((scores, candidate))  # stable, so later frames come later
-    return np.sort(worst_first[-max(minimum, int(ratio * len(scores))) :])
+    among = np.arange(len(scores)) if len(best) < count else best
+    worst_first = np.lexsort((scores[among], candidate[among]))  # stable: later frames come later
+    return np.sort(among[worst_first[-count:]])
 
 # %% ../../nbs/methods/cutting.ipynb #28f067b1
 def fill_gaps(kept: NDArray[np.int64], max_gap: int) -> NDArray[np.int64]:

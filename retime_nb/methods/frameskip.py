@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise, starmap
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -21,11 +22,15 @@ from ..data.fingerprints import fingerprint
 from ..data.images import Frame, is_black, resized
 from ..data.info import DatasetInfo
 from ..data.options import AnyCase, PathText
+from ..data.stretches import Stretch
 from retime_nb.methods.cues import (
     Cues,
+    action_variation,
     cue_curves,
+    gripper_of,
     gripper_steps,
     gripper_warnings,
+    is_protected,
     protected_frames,
     sampled_rows,
     stored_cues,
@@ -112,11 +117,28 @@ def _read(episode: Episode, frames: int, whole: bool = False) -> _Read:
     return _Read(actions, seen, sum(map(is_black, seen)))
 
 # %% ../../nbs/methods/frameskip.ipynb #a2651322
+def _details(cues: Cues, frames: int = 0, black: int = 0) -> dict[str, Any]:
+    return {"vac_frames": frames, "black_frames": black, "cues": vars(cues)}
+
+
 def _scores(method: _Settings, read: _Read, features: Sequence[Any] = ()) -> Scores:
     cues = Cues.measure(read.actions, features or None)
-    details = {"vac_frames": len(read.images), "black_frames": read.black, "cues": vars(cues)}
     scores = cues.scores(method.weights, method.gripper_boost)
+    details = _details(cues, len(read.images), read.black)
     return Scores(scores, protected_frames(read.actions), details)
+
+
+def _scores_together(method: _Settings, stretch: Stretch) -> list[Scores]:
+    actions, bounds = checked_actions(stretch), stretch.bounds
+    if actions.shape[1] < 8:  # NumPy then adds a row's values in the same order, and faster
+        actions = np.asfortranarray(actions)
+    cues = Cues(action_variation(actions, bounds), None, gripper := gripper_of(actions))
+    scores = cues.scores(method.weights, method.gripper_boost, bounds)
+    protected, found = is_protected(actions, bounds), []
+    for rows in starmap(slice, pairwise(bounds)):
+        own = Cues(cues.variation[rows], None, None if gripper is None else gripper[rows])
+        found.append(Scores(scores[rows], protected[rows].nonzero()[0], _details(own)))
+    return found
 
 
 def cues_of(record: Record) -> Cues | None:
@@ -222,6 +244,10 @@ class FrameSkip(_Settings):
         if not self.vision:
             return super().score_all(episodes, fits, is_done)
         return score_with_vision(self, episodes, is_done, *_feeding(self))
+
+    @property
+    def score_stretch(self) -> Callable[[Stretch], list[Scores]] | None:
+        return partial(_scores_together, self) if self.is_built_in and not self.vision else None
 
     def reading(self, dataset: DatasetInfo) -> dict[str, Any]:
         reading = super().reading(dataset)

@@ -22,6 +22,7 @@ from ..data.fingerprints import fingerprint, old_scorer_fingerprint, same_action
 from ..data.info import DatasetInfo
 from ..data.options import Options
 from ..data.registry import METHODS
+from ..data.stretches import Stretch
 from .code import code_fingerprint
 from .cutting import fill_gaps, keep_best, spread
 from retime_nb.methods.records import (
@@ -43,7 +44,7 @@ def kept_frames(method: Method, scores: Floats, protected: Frames) -> Frames:
     if method.ratio >= 1:
         return np.arange(len(scores))
     chosen = method.cut(scores, protected)
-    kept = checked_frames(chosen, len(scores), f"The frames that {method.name} keeps")
+    kept = checked_frames(chosen, len(scores), lambda: f"The frames that {method.name} keeps")
     if len(kept) < method.min_keep:  # as in an episode that is nearly all pause
         kept = spread(kept, np.ones(len(scores)), method.min_keep)
     return fill_gaps(kept, method.max_gap) if method.max_gap else kept
@@ -135,6 +136,11 @@ class _Hooks(_Protocol):
     def episode_fingerprint(self, episode: Episode) -> str:
         return _whole_episode(episode, episode.dataset.cameras if self.vision else [])
 
+    @property
+    def score_stretch(self) -> Callable[[Stretch], list[Scores]] | None:
+        """A quicker way to the same scores, for a method whose fingerprint is of the actions."""
+        return None
+
     def for_shards(self) -> dict[str, Any]:
         """The JSON values from which a shard builds this method again."""
         return self.model_dump(mode="json")
@@ -199,14 +205,18 @@ class Method(_Hooks):
         return scored if isinstance(scored, Scores) else Scores(scored)
 
 # %% ../../nbs/methods/method.ipynb #47992d3c
-def record_of(method: Method, episode: Episode, scored: ArrayLike | Scores) -> Record:
+def record_of(
+    method: Method, episode: Episode, scored: ArrayLike | Scores, fingerprint: str | None = None
+) -> Record:
     """The record of what a method's `score` returned."""
     scored = scored if isinstance(scored, Scores) else Scores(scored)
     scores = checked_scores(scored.values, episode)
-    protected = checked_frames(scored.protected, len(scores), f"{episode.place}: protected frames")
+    protected = checked_frames(
+        scored.protected, len(scores), lambda: f"{episode.place}: protected frames"
+    )
     kept = kept_frames(method, scores, protected)
     name, id = episode.dataset.name, episode.id
-    return Record(name, id, scores, protected, kept, method.ratio, scored.details)
+    return Record(name, id, scores, protected, kept, method.ratio, scored.details, fingerprint)
 
 
 def pruned(method: Method, record: Record) -> Record:

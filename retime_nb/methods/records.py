@@ -5,7 +5,7 @@
 # %% ../../nbs/methods/records.ipynb #7faae774
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from ..data.errors import DataError, listing
 from ..data.reader import EpisodeId
 
 # %% auto #0
-__all__ = ['Floats', 'Frames', 'checked_actions', 'Scores', 'checked_scores', 'checked_frames', 'stored_floats', 'Record',
-           'Notice', 'black_camera']
+__all__ = ['Floats', 'Frames', 'checked_actions', 'Scores', 'checked_scores', 'ascending_frames', 'checked_frames',
+           'stored_floats', 'Record', 'Notice', 'black_camera']
 
 # %% ../../nbs/methods/records.ipynb #fc443f9f
 Floats = NDArray[np.float64]
@@ -63,19 +63,21 @@ def checked_scores(values: ArrayLike, episode: Episode) -> Floats:
     return scores
 
 
-def checked_frames(values: ArrayLike, length: int, what: str) -> Frames:
-    """Frame numbers of an episode of `length` frames, ascending and each once."""
+def ascending_frames(values: ArrayLike, length: int) -> Frames | None:
+    """Frame numbers of an episode of `length` frames, each once; None if they are no such."""
     frames = np.asarray(values)
     if not frames.size:
         return np.zeros(0, np.int64)
-    if (
-        frames.ndim != 1
-        or frames.dtype.kind not in "iu"
-        or not 0 <= frames.min() <= frames.max() < length
-    ):
-        raise DataError(f"{what} must be a list of whole numbers from 0 to {length - 1}.")
-    is_ascending = (frames[1:] > frames[:-1]).all()
-    return (frames if is_ascending else np.unique(frames)).astype(np.int64)
+    if frames.ndim != 1 or frames.dtype.kind not in "iu":
+        return None
+    frames = np.unique(frames) if np.count_nonzero(frames[1:] <= frames[:-1]) else frames
+    return frames.astype(np.int64) if frames[0] >= 0 and frames[-1] < length else None
+
+
+def checked_frames(values: ArrayLike, length: int, what: Callable[[], str]) -> Frames:
+    if (frames := ascending_frames(values, length)) is None:
+        raise DataError(f"{what()} must be a list of whole numbers from 0 to {length - 1}.")
+    return frames
 
 # %% ../../nbs/methods/records.ipynb #c715d1a2
 def stored_floats(values: object, name: str, length: int | None = None) -> Floats:

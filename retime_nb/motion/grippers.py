@@ -115,16 +115,17 @@ def _turning_points(values: list[float]) -> list[int]:
 
 def gripper_events(signal: Floats, noise: float = 0) -> NDArray[np.int64]:
     """One gripper's openings and closings, as rows of their first, middle and last frame."""
-    if np.ptp(signal) <= EVENT_SIZE:
+    if signal.max() - signal.min() <= EVENT_SIZE:
         return np.zeros((0, 3), np.int64)
     if noise > EVENT_SIZE / 3:  # a median removes the noise, and leaves steps sharp
         signal = np.median(sliding_window_view(np.pad(signal, 2, "edge"), 5), axis=1)
-    points, events = _turning_points(signal.tolist()), []
+    changes = np.concatenate([[0], np.not_equal(signal[1:], signal[:-1]).nonzero()[0] + 1])
+    points, events = changes[_turning_points(signal[changes].tolist())].tolist(), []
     edge = min(0.1 + noise / 2, 0.4)  # noise has pushed the peaks apart
     for start, end in pairwise(points):
         way = (signal[start : end + 1] - signal[start]) / (signal[end] - signal[start])
-        middle = int(np.argmax(way > 0.5))
-        first, last = np.flatnonzero(way[:middle] <= edge)[-1] + 1, np.argmax(way >= 1 - edge)
+        middle = int((way > 0.5).argmax())
+        first, last = (way[:middle] <= edge).nonzero()[0][-1] + 1, (way >= 1 - edge).argmax()
         events.append([start + first, start + middle, start + last])
     return np.array(events, np.int64).reshape(-1, 3)
 
@@ -134,5 +135,5 @@ def working_frames(signal: Floats, events: NDArray[np.int64]) -> NDArray[np.intp
     for first, _, last in events.tolist():
         way = signal[first - 1 : last + 1]
         passed = np.maximum.accumulate((way - way[0]) / (way[-1] - way[0]) * 50 // 1)
-        found.append(first + np.flatnonzero(np.diff(passed)))
+        found.append(first + (passed[1:] != passed[:-1]).nonzero()[0])
     return np.concatenate(found)

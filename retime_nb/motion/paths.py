@@ -145,7 +145,7 @@ class Motion:
             reaches = ranges(path[rows], 2 * half + 1) - self.noise[: path.shape[1]]
             return across(np.maximum(reaches, 0) * self.profile.fps / (2 * half))
 
-        around = np.clip(np.arange(-half, len(self) + half), 0, len(self) - 1)
+        around = np.minimum(np.maximum(np.arange(-half, len(self) + half), 0), len(self) - 1)
         return in_blocks(speeds, around, 2 * half + 1)
 
     @cached_property
@@ -191,9 +191,11 @@ def gripping(motion: Motion, margin: int = 0, commanded: bool = False) -> NDArra
     """Which frames are within `margin` frames of a gripper's move, or only of an event's."""
     count = motion.commanded_grippers if commanded else 0
     frames = np.concatenate([np.zeros(0, np.intp), *motion.working[: count or None]])
-    edges = np.clip([frames - margin - 1, frames + margin + 1], 0, len(motion))
-    begun, ended = (np.bincount(own, minlength=len(motion) + 1).cumsum() for own in edges)
-    return np.asarray(begun > ended)[:-1]
+    working, mask = np.zeros((2, len(motion)), bool)
+    working[frames] = True
+    for start, stop in true_ranges(working).tolist():
+        mask[max(start - margin - 1, 0) : stop + margin] = True
+    return mask
 
 # %% ../../nbs/motion/paths.ipynb #3c4fa493
 def state_steps(motion: Motion) -> Floats:
@@ -212,7 +214,7 @@ def state_steps(motion: Motion) -> Floats:
 def sizes_of(matrix: Floats, action_width: int) -> Floats:
     """The root mean square of the action's values and of the state's, for a median value."""
     rms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix) / len(matrix))
-    sides = (own[own > 0] for own in np.split(rms, [action_width]))
+    sides = (own[own > 0] for own in (rms[:action_width], rms[action_width:]))
     return np.array([np.sort(own)[len(own) * 2 // 3] if own.size else 0.0 for own in sides])
 
 

@@ -73,7 +73,7 @@ def read_values(episode: Episode, keys: Sequence[str], widths: tuple[int, int]) 
             f"have {sum(widths)}."
         )
     usable = (values > -1e100) & (values < 1e100)  # NaN fails too; the rest have finite squares
-    for place in np.flatnonzero(~usable.all(axis=0)):
+    for place in () if usable.all() else np.flatnonzero(~usable.all(axis=0)).tolist():
         if place < widths[0]:
             row = usable[:, place].argmin()
             raise DataError(f"{episode.place}: the action is NaN or infinite in row {row}.")

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from ..data.episode import Episode
 from ..data.errors import DataError, UsageError, listing
-from ..data.fingerprints import fingerprint, hash_of, old_anchors_fingerprint
+from ..data.fingerprints import fingerprint, fingerprints, hash_of, old_anchors_fingerprint
 from ..data.footage import Footage
 from ..data.reader import EpisodeId
+from ..data.stretches import Stretch, by_stretch
 from ..data.windows import WindowRows
 from ..motion.paths import true_ranges
 from .anchors import Anchors, FoundAnchors, Integers
@@ -125,10 +126,8 @@ def judge(seen: Inspection) -> Verdict:
 _NUMBERING = ("frame_index", "episode_index", "index")
 
 
-def episode_fingerprint(seen: Inspection, stored: str = "") -> str:
-    """The episode's fingerprint. That is `stored`, if the episode is as it was then."""
-    if not seen.columns:
-        return "0" * 32
+def _hashed(seen: Inspection) -> tuple[NDArray[Any] | None, dict[str, NDArray[Any]]]:
+    """The actions, and the other numbers that a fingerprint covers."""
     episode, sources = seen.episode, seen.contents.columns
     read = {k: v for k, v in seen.columns.items() if v.dtype != object and k not in _NUMBERING}
     try:
@@ -137,8 +136,16 @@ def episode_fingerprint(seen: Inspection, stored: str = "") -> str:
             del read["action"]  # it need not be hashed twice
     except (DataError, UsageError):
         actions = None
+    return actions, read | {"timestamp": seen.times}
+
+
+def episode_fingerprint(seen: Inspection, stored: str = "") -> str:
+    """The episode's fingerprint. That is `stored`, if the episode is as it was then."""
+    if not seen.columns:
+        return "0" * 32
+    episode, (actions, read) = seen.episode, _hashed(seen)
     about = np.array([len(episode), seen.task, *seen.columns], object)
-    read |= {"timestamp": seen.times, **seen.has_frame, "": about}
+    read |= {**seen.has_frame, "": about}
     read |= {} if episode.clock is None else {"clock": episode.clock}
     present = fingerprint(len(episode), actions, read, seen.cameras)
     if stored in ("", present) or stored[:16] != present[:16]:
@@ -146,6 +153,25 @@ def episode_fingerprint(seen: Inspection, stored: str = "") -> str:
     more = [seen.times, *(own.checksums() for own in seen.cameras), *seen.has_frame.values()]
     old = old_anchors_fingerprint(present, seen.columns, seen.task, *more)
     return stored if stored == old else present
+
+# %% ../../nbs/sampling/validity.ipynb #3370a824
+def _sound(
+    stretch: Stretch, contents: SampleContents, by_length: dict[int, Verdict]
+) -> list[tuple[Verdict, str]] | None:
+    """Each episode's verdict and fingerprint; None unless all are sound."""
+    if contents.dataset.cameras or contents.settings.window_align != "index":
+        return None
+    actions, read = _hashed(seen := Inspection(stretch, contents))
+    floats = (values for values in seen.columns.values() if values.dtype.kind == "f")
+    if seen.problem or actions is None or not all(np.isfinite(own).all() for own in floats):
+        return None
+    verdicts = []
+    for episode, task in zip(stretch.episodes, stretch.tasks(), strict=True):
+        if (known := by_length.get(len(episode))) is None:
+            known = by_length[len(episode)] = judge(Inspection(episode, contents))
+        verdicts.append(known if known.task == task else replace(known, task=task))
+    about = [[own.length, own.task, *seen.columns] for own in verdicts]
+    return list(zip(verdicts, fingerprints(stretch.bounds, actions, read, about), strict=True))
 
 # %% ../../nbs/sampling/validity.ipynb #ec6bb56a
 @dataclass
@@ -184,19 +210,32 @@ def _episodes(
     dataset = contents.dataset
     before = {id: at for at, id in enumerate(old.anchors.ids.tolist())} if old else {}
     common = hash_of([repr(contents.columns), dataset.cameras, dataset.fps])
-    for episode in dataset.in_turn(dataset.episode_ids):
-        at = before.pop(episode.id, -1)
-        stamp = hash_of([common, dataset.reader.stamp(episode.id, dataset.cameras)])
+    by_length: dict[int, Verdict] = {}
+
+    def stamp_of(episode: Episode) -> str:
+        return hash_of([common, dataset.reader.stamp(episode.id, dataset.cameras)])
+
+    def together(stretch: Stretch) -> list[tuple[Verdict, str, str]] | None:
+        is_new = not any(episode.id in before for episode in stretch.episodes)
+        if not (found := is_new and _sound(stretch, contents, by_length)):
+            return None
+        changes.added += [episode.id for episode in stretch.episodes]
+        stamps = map(stamp_of, stretch.episodes)
+        return [(own, stamp, hash) for (own, hash), stamp in zip(found, stamps, strict=True)]
+
+    def alone(episode: Episode) -> tuple[Verdict, str, str]:
+        at, stamp = before.pop(episode.id, -1), stamp_of(episode)
         present = stored = old.fingerprint(at) if old and at >= 0 else ""
         if not (old and stored and old.stamps[16 * at : 16 * at + 16] == stamp):
             seen = Inspection(episode, contents)
             present = episode_fingerprint(seen, stored)
         if old and present == stored:
             changes.unchanged += 1
-            yield _carried(old, at), stamp, present
-        else:
-            (changes.changed if stored else changes.added).append(episode.id)
-            yield judge(seen), stamp, present
+            return _carried(old, at), stamp, present
+        (changes.changed if stored else changes.added).append(episode.id)
+        return judge(seen), stamp, present
+
+    yield from by_stretch(dataset, dataset.episode_ids, together, alone)
     changes.removed = list(before)
 
 # %% ../../nbs/sampling/validity.ipynb #cb3dc6d6

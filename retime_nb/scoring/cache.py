@@ -9,7 +9,7 @@ import json
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ..data.reader import EpisodeId
 from ..data.registry import DEFAULT_METHOD
 from ..data.tables import Table, Tabular
 from ..methods.method import Method
-from ..methods.records import Frames, Record, stored_floats
+from ..methods.records import Frames, Record, ascending_frames, stored_floats
 from .manifest import MANIFEST, Manifest, method_of, read_manifest
 from ..shards.assignment import Key, Shard
 from ..shards.log import Latest, Results, logs_in
@@ -67,10 +67,9 @@ _COMMON = {
 
 
 def _frames(values: Any, name: str, length: int) -> Frames:
-    frames = sorted(set(values))
-    if frames and not (set(map(type, frames)) == {int} and 0 <= frames[0] <= frames[-1] < length):
+    if (frames := ascending_frames(values, length)) is None:
         raise ValueError(f"{name} must be whole numbers from 0 to {length - 1}")
-    return np.array(frames, np.int64)
+    return frames
 
 
 def from_entry(entry: Mapping[str, Any]) -> Record:
@@ -140,7 +139,7 @@ def failure_table(failures: list[Failure], most: int = 20) -> Table:
     return Table(title, rows, ["dataset", "episode", "cause"] if rows else [])
 
 # %% ../../nbs/scoring/cache.ipynb #ce26113d
-def _current(logs: ScoreLogs, manifest: Manifest | None) -> dict[tuple[str, str], Latest]:
+def _current(logs: Results, manifest: Manifest | None) -> dict[tuple[str, str], Latest]:
     """The newest word on each episode, ordered by dataset and id."""
     latest = logs.latest
     present = {
@@ -173,7 +172,10 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
     """Records by `(dataset name, episode id)`, as they were when the cache was opened."""
 
     def __init__(
-        self, path: Path, shard: Shard | None = None, logs: type[ScoreLogs] = ScoreLogs
+        self,
+        path: Path,
+        shard: Shard | None = None,
+        logs: Callable[[Path, Shard | None], Results] = ScoreLogs,
     ) -> None:
         self.path, self.manifest = path, read_manifest(path)
         if self.manifest is None and not any(logs_in(path)):

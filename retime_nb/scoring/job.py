@@ -9,9 +9,8 @@ import contextlib
 import os
 import warnings
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,10 +22,11 @@ from ..data.dataset import Dataset, by_name
 from ..data.episode import Episode
 from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
 from ..data.files import read_json, require_outside
-from ..data.fingerprints import hash_arrays
+from ..data.fingerprints import fingerprints, hash_arrays
 from ..data.options import DatasetOptions, Options, PathsAreDatasets, PathText, match_ids
 from ..data.reader import EpisodeId
 from ..data.registry import DEFAULT_METHOD
+from ..data.stretches import Stretch, by_stretch
 from ..formats.opening import as_dataset, open_with
 from ..methods.choosing import MethodLike, choose_method, folder_for_shards
 from ..methods.method import Method, Outcome, is_same_episode, record_of
@@ -129,15 +129,15 @@ class _ShardRun:
         self.without_frames = Counter[str]()
 
     def is_done(self, episode: Episode) -> bool:
-        key, generation = (
-            (episode.dataset.name, episode.id),
-            self._generations[episode.dataset.name],
-        )
         checked_actions(episode)
-        self._present[key] = ""
-        self._present[key] = present = self._method.episode_fingerprint(episode)
+        self._present[episode.dataset.name, episode.id] = ""
+        return self.has(episode, self._method.episode_fingerprint(episode))
+
+    def has(self, episode: Episode, present: str) -> bool:
+        """Whether there is a record of an episode whose fingerprint is `present`."""
+        self._present[key := (episode.dataset.name, episode.id)] = present
         stored = self._log.results.fingerprint(key)
-        if not (stored and self._trusted and stored[32:] == generation):
+        if not (stored and self._trusted and stored[32:] == self._generations[key[0]]):
             return False
         return is_same_episode(self._method, episode, stored[:32], present)
 
@@ -149,35 +149,59 @@ class _ShardRun:
         try:
             if isinstance(outcome, Exception):
                 raise outcome
-            record = record_of(self._method, episode, outcome)
+            record = record_of(
+                self._method, episode, outcome, f"{present}{self._generations[name]}"
+            )
         except Exception as error:
             self._log.fail(key, str(error) if isinstance(error, RetimeError) else repr(error))
             self.without_frames[name] += (
                 present is not None and self._method.vision and self._method.is_built_in
             )
             return "failed"
-        self._log.add(
-            key, to_entry(replace(record, fingerprint=f"{present}{self._generations[name]}"))
-        )
+        self._log.add(key, to_entry(record))
         return "written"
 
-# %% ../../nbs/scoring/job.ipynb #4b08d085
-def _work(job: ScoreJob, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
+# %% ../../nbs/scoring/job.ipynb #4fc3e3a4
+def _outcomes(
+    job: ScoreJob, run: _ShardRun, groups: Mapping[str, Sequence[EpisodeId]]
+) -> Iterator[tuple[Episode, Outcome]]:
     fits = {name: s.fit.result for name, s in job.manifest.datasets.items() if s.fit}
-    waiting, counts = deque[Episode](), Counter[str]()
 
-    def episodes() -> Iterator[Episode]:
-        for name, own in groupby(keys, itemgetter(0)):
-            for episode in job.datasets[name].in_turn([id for _, id in own]):
+    def one_by_one(episodes: Iterable[Episode]) -> Iterator[tuple[Episode, Outcome]]:
+        waiting = deque[Episode]()
+
+        def taken() -> Iterator[Episode]:
+            for episode in episodes:
                 waiting.append(episode)
                 yield episode
 
-    with ScoreLogs(job.folder, shard).writing() as log:
+        for outcome in job.method.score_all(taken(), fits, run.is_done):
+            yield waiting.popleft(), outcome
+
+    if (score := job.method.score_stretch) is None:
+        return one_by_one(e for n, ids in groups.items() for e in job.datasets[n].in_turn(ids))
+
+    def together(stretch: Stretch) -> list[tuple[Episode, Outcome]]:
+        present = fingerprints(stretch.bounds, checked_actions(stretch))
+        done = list(map(run.has, stretch.episodes, present))
+        scores = [] if all(done) else score(stretch)
+        return [(own, None if done[at] else scores[at]) for at, own in enumerate(stretch.episodes)]
+
+    return chain.from_iterable(
+        by_stretch(job.datasets[name], ids, together, lambda own: next(one_by_one([own])))
+        for name, ids in groups.items()
+    )
+
+
+def _work(job: ScoreJob, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
+    groups = {name: [id for _, id in own] for name, own in groupby(keys, itemgetter(0))}
+    counts, job.logs = Counter[str](), ScoreLogs(job.folder, shard)
+    with job.logs.writing() as log:
         run = _ShardRun(job.method, job.manifest, log)
-        for outcome in job.method.score_all(episodes(), fits, run.is_done):
-            counts[word := run.store(waiting.popleft(), outcome)] += 1
+        for episode, outcome in _outcomes(job, run, groups):
+            counts[word := run.store(episode, outcome)] += 1
             yield word
-    write_status(job.folder, shard, counts, {name: run.without_frames[name] for name, _ in keys})
+    write_status(job.folder, shard, counts, {name: run.without_frames[name] for name in groups})
 
 # %% ../../nbs/scoring/job.ipynb #fa3821fe
 class ScoreParameters(Options):
@@ -209,6 +233,7 @@ class ScoreJob(Job):
     """`sharding` says how it will be run; None is a shard of a job that is already settled."""
 
     notebook = "score_shard"
+    logs: ScoreLogs | None = None  # as the last shard in this process left them
 
     def __init__(
         self,
@@ -261,7 +286,7 @@ def _run(job: ScoreJob, sharding: Sharding) -> ScoreCache:
     finally:
         if sharding.in_process:
             _note_own_changes(job)
-    cache, messages = ScoreCache(job.folder), []
+    cache, messages = ScoreCache(job.folder, logs=lambda *own: job.logs or ScoreLogs(*own)), []
     if failed := job.failures(cache):
         messages.append(
             f"Failed episodes: {len(failed)}; see cache.failures. First: {failed[0].cause}"

@@ -53,7 +53,7 @@ class Shard:
         return count != self.count or index == self.index
 
     def owns(self, name: str, episode: EpisodeId) -> bool:
-        return shard_of(name, episode, self.count) == self.index
+        return self.count == 1 or shard_of(name, episode, self.count) == self.index
 
     def parts(self, count: int) -> list[Shard]:
         """Shards of a `count` times finer split, which together have this one's episodes."""

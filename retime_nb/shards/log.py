@@ -10,6 +10,7 @@ import json
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -71,42 +72,46 @@ def _is_torn(text: bytes) -> bool:
 def read_log(path: Path) -> Iterator[tuple[Line, dict[str, Any]]]:
     """Each whole entry with its place. Blank lines and a torn end are passed over."""
     offset = 0
-    with path.open("rb") as file:
+    with path.open("rb", buffering=2**18) as file:
         for number, text in enumerate(file, 1):
             if _is_torn(text):
                 return  # a running writer may be adding the rest, which is no new line
-            if text.removeprefix(codecs.BOM_UTF8).strip():
+            if not (text.removeprefix(codecs.BOM_UTF8) or b" ").isspace():
                 line = Line(path, number, offset)
                 yield line, line.parse(text)
             offset += len(text)
 
 # %% ../../nbs/shards/log.ipynb #82578360
-def _repair_end(path: Path) -> None:
-    with path.open("a+b") as file:
+def _repair_end(path: Path) -> int:
+    """End the file with a whole line, and count its lines."""
+    with path.open("a+b", buffering=2**18) as file:
         file.seek(0)
-        last = b"\n"
-        for text in file:
-            last = text
+        ((count, last),) = deque(enumerate(file, 1), maxlen=1) or [(0, b"\n")]
         if _is_torn(last):
             file.truncate(file.tell() - len(last))
-        elif not last.endswith(b"\n"):
+            return count - 1
+        if not last.endswith(b"\n"):
             file.write(b"\n")
+        return count
 
 
 @contextmanager
-def appending(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def appending(path: Path) -> Iterator[Callable[[Mapping[str, Any]], Line]]:
     """Give a function that appends an entry, whose values may be arrays. Hold a lock around it."""
-    _repair_end(path)
-    synced = time.monotonic()
+    count, synced = _repair_end(path), time.monotonic()
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     with path.open("ab") as file:
+        offset = file.tell()
 
-        def append(entry: Mapping[str, Any]) -> None:
-            nonlocal synced
-            file.write(orjson.dumps(entry, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n")
+        def append(entry: Mapping[str, Any]) -> Line:
+            nonlocal count, offset, synced
+            line = Line(path, count := count + 1, offset)
+            offset += file.write(orjson.dumps(entry, option=options))
             file.flush()
             if time.monotonic() - synced > 1:
                 os.fsync(file.fileno())
                 synced = time.monotonic()
+            return line
 
         yield append
         os.fsync(file.fileno())
@@ -225,10 +230,15 @@ class ResultLog:
 
     def add(self, key: Key, result: Mapping[str, Any]) -> None:
         """Store a result, which should have a `fingerprint`. Its values may be arrays."""
-        self._append({**result, **self._head(key)})
+        line = self._append({**result, **(head := self._head(key))})
+        self._note(key, Latest(key[1], line, head["revision"], result.get("fingerprint")))
 
     def fail(self, key: Key, cause: str) -> None:
         latest = self.results.get(key)
         if latest is None or latest.cause != cause:
-            attempt = latest.attempt + 1 if latest else 1
-            self._append_failure(self._head(key) | {"attempt": attempt, "cause": cause})
+            head, attempt = self._head(key), latest.attempt + 1 if latest else 1
+            line = self._append_failure(head | {"attempt": attempt, "cause": cause})
+            self._note(key, Latest(key[1], line, head["revision"], cause=cause, attempt=attempt))
+
+    def _note(self, key: Key, latest: Latest) -> None:
+        self.results.latest[key[0], str(key[1])] = latest

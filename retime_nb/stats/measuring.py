@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,12 @@ from ..data.dataset import Dataset
 from ..data.episode import Episode
 from ..data.errors import DataError, UsageError, unknown
 from ..data.reader import EpisodeId
+from ..data.stretches import Stretch, by_stretch
 from ..shards.progress import counting
 from ..shards.threads import map_ahead
 from .pixels import Pixels, count_pixels, sampled_frames
 from .quantiles import Rows
-from .summaries import TABLE_ROWS, Floats, Summary, named, table_of
+from .summaries import TABLE_ROWS, Floats, Summary, named, table_of, tables_of
 
 # %% auto #0
 __all__ = ['IMAGE_MODES', 'finite_rows', 'StatsPlan', 'Measured', 'measure', 'Measurements', 'measure_all']
@@ -63,6 +65,7 @@ class StatsPlan:
     images: str = "none"
     finite_only: bool = False  # pass over rows with a NaN, instead of refusing them
     keep_bytes: int = 192 * 2**20  # rows up to this size are read only once
+    is_by_row: ClassVar[bool] = True  # whether the matrix has the rows, each for itself
 
     @classmethod
     def of(cls, dataset: Dataset, images: str) -> StatsPlan:
@@ -125,6 +128,23 @@ def measure(plan: StatsPlan, episode: Episode) -> Measured:
         raise DataError(f"{error} Or leave it out with --exclude-episodes {episode.id}.") from error
     return Measured(count, table_of(values), pixels, values)
 
+# %% ../../nbs/stats/measuring.ipynb #83e3e790
+def _whole_matrix(plan: StatsPlan, stretch: Stretch) -> Floats | None:
+    values = plan.matrix(stretch) if plan.is_by_row else None
+    return values if values is not None and values.shape[1] == len(stretch) else None
+
+
+def _matrices(plan: StatsPlan, stretch: Stretch) -> list[Floats] | None:
+    values = _whole_matrix(plan, stretch)
+    return None if values is None else [own.T for own in stretch.parts(values.T)]
+
+
+def _measure_together(plan: StatsPlan, stretch: Stretch) -> list[Measured] | None:
+    if plan.cameras or (values := _whole_matrix(plan, stretch)) is None:
+        return None
+    both = zip(stretch.parts(values.T), tables_of(values, stretch.bounds), strict=True)
+    return [Measured(len(rows), table, {}, rows.T) for rows, table in both]
+
 # %% ../../nbs/stats/measuring.ipynb #b897fdce
 @dataclass
 class Measurements:
@@ -136,35 +156,41 @@ class Measurements:
     def __post_init__(self) -> None:
         self.counts = np.zeros(len(self.plan.ids), np.int64)
         self.tables = np.zeros((len(self.plan.ids), TABLE_ROWS, self.plan.width))
-        self._room, lengths = self.plan.keep_bytes, self.plan.dataset.reader.declared_lengths
-        declared = 8 * self.plan.width * sum(lengths[id] or 0 for id in self.plan.ids)
-        self._kept: list[Floats] | None = [] if declared <= self._room else None
+        lengths = list(map(self.plan.dataset.reader.declared_lengths.get, self.plan.ids))
+        room = self.plan.keep_bytes // max(8 * self.plan.width, 1)  # in rows
+        declared, self._filled = sum(filter(None, lengths)), 0
+        shape = self.plan.width, declared if self.plan.is_by_row and None not in lengths else room
+        self._kept = np.empty(shape) if declared <= room else None
 
     def add(self, measured: Measured) -> None:
         """Take in the next episode."""
-        at = len(self.pixels)
+        at, start = len(self.pixels), self._filled
         self.counts[at], self.tables[at] = measured.count, measured.table
         self.pixels.append(measured.pixels)
-        if self._kept is None or measured.values is None or measured.values.nbytes > self._room:
+        self._filled += measured.count
+        if self._kept is None or measured.values is None or self._filled > self._kept.shape[1]:
             self._kept = None
         else:
-            self._kept.append(measured.values)
-            self._room -= measured.values.nbytes
+            self._kept[:, start : self._filled] = measured.values
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.blocks, int(self.counts.sum()), are_kept=self._kept is not None)
+        if (kept := self._kept) is None:
+            return Rows(self.blocks, self._filled)
+        return Rows(lambda: [kept[:, : self._filled]], self._filled, are_kept=True)
 
     def blocks(self) -> Iterator[Floats]:
         """Each episode's matrix, from memory if all were kept."""
         if self._kept is not None:
-            yield from self._kept
+            yield from np.split(self._kept, self.counts.cumsum(), axis=1)[:-1]
             return
         with counting(len(self.counts), "episode") as tick:
-            episodes = self.plan.dataset.in_turn(self.plan.ids)
-            for episode, count in zip(episodes, self.counts, strict=True):
-                if (values := self.plan.matrix(episode)).shape[1] != count:
-                    raise DataError(f"{episode.place} changed while it was read. Run this again.")
+            plan = self.plan
+            matrices = by_stretch(plan.dataset, plan.ids, partial(_matrices, plan), plan.matrix)
+            for id, count in zip(plan.ids, self.counts, strict=True):
+                if (values := next(matrices)).shape[1] != count:
+                    place = plan.dataset.episode(id).place
+                    raise DataError(f"{place} changed while it was read. Run this again.")
                 yield values
                 del values  # before the next is read
                 tick()
@@ -172,10 +198,13 @@ class Measurements:
 # %% ../../nbs/stats/measuring.ipynb #838cc710
 def measure_all(plan: StatsPlan, threads: int = 0) -> Measurements:
     """Measure a plan's episodes in this process. Threads help only where there is video."""
-    result, threads = Measurements(plan), threads if plan.cameras else 0
-    episodes = map(plan.dataset.episode, plan.ids) if threads else plan.dataset.in_turn(plan.ids)
+    result, alone = Measurements(plan), partial(measure, plan)
+    if plan.cameras and threads:
+        each = map_ahead(alone, map(plan.dataset.episode, plan.ids), threads)
+    else:
+        each = by_stretch(plan.dataset, plan.ids, partial(_measure_together, plan), alone)
     with counting(len(plan.ids), "episode") as tick:
-        for measured in map_ahead(partial(measure, plan), episodes, threads):
+        for measured in each:
             result.add(measured)
             tick()
     return result

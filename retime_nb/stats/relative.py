@@ -112,6 +112,7 @@ class ChunkPlan(StatsPlan):
     offsets: Sequence[float]  # in frames; in seconds if there is a tolerance
     tolerance_s: float | None = None
     whole: bool = False
+    is_by_row = False
 
     def related(self, chunks: Floats, is_pad: Any, episode: Episode) -> Floats:
         """Chunks of shape (anchors, steps, width), made relative."""

@@ -5,14 +5,16 @@
 # %% ../../nbs/stats/summaries.ipynb #943d91e7
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['QUANTILES', 'LEVELS', 'STATISTICS', 'TABLE_ROWS', 'Floats', 'Summary', 'between', 'table_of', 'merged', 'is_binary',
-           'named', 'summarize_rows']
+__all__ = ['QUANTILES', 'LEVELS', 'STATISTICS', 'TABLE_ROWS', 'Floats', 'Summary', 'between', 'tables_of', 'table_of', 'merged',
+           'is_binary', 'named', 'summarize_rows']
 
 # %% ../../nbs/stats/summaries.ipynb #5f598c1c
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
@@ -32,22 +34,31 @@ def between(low: Floats, high: Floats, fraction: Floats) -> Floats:
 _AT_ONCE = 2**21  # values; the work takes a few copies of them, so a long episode goes in parts
 
 
-def table_of(values: Floats) -> Floats:
-    """The table (TABLE_ROWS, width) of finite values of shape (width, rows)."""
+def tables_of(values: Floats, bounds: Sequence[int]) -> Floats:
+    """The tables (episodes, TABLE_ROWS, width) of finite values (width, rows), cut at `bounds`."""
     if values.size > _AT_ONCE and len(values) > 1:
-        return np.hstack([table_of(half) for half in np.array_split(values, 2)])
-    ordered, count = np.sort(values), values.shape[1]
-    table = np.empty((TABLE_ROWS, len(values)))
-    table[0], table[1] = ordered[:, 0], ordered[:, -1]
-    above = ordered - ordered[:, :1]  # a constant becomes exactly 0
-    mean = above.sum(axis=1) / count
-    table[-1] = ((above != 0) & (above != above[:, -1:])).any(axis=1)
-    above -= mean[:, None]
-    table[2], table[3] = table[0] + mean, np.sqrt(np.einsum("ij,ij->i", above, above) / count)
-    fraction, rank = np.modf((count - 1) * LEVELS)
-    low = rank.astype(np.intp)
-    table[4:-1] = between(ordered[:, low], ordered[:, np.minimum(low + 1, count - 1)], fraction).T
-    return table
+        return np.dstack([tables_of(half, bounds) for half in np.array_split(values, 2)])
+    ordered, firsts, counts = np.array(values, order="C"), np.array(bounds[:-1]), np.diff(bounds)
+    for start, stop in pairwise(bounds):
+        ordered[:, start:stop].sort()
+    table = np.empty((TABLE_ROWS, len(values), len(counts)))
+    table[0], table[1] = ordered[:, firsts], ordered[:, firsts + counts - 1]
+    fraction, rank = np.modf((counts - 1) * LEVELS[:, None])
+    low, high = (firsts + np.minimum(rank.astype(np.intp) + k, counts - 1) for k in (0, 1))
+    table[4:-1] = between(ordered[:, low], ordered[:, high], fraction).swapaxes(0, 1)
+    above = np.subtract(ordered, table[0].repeat(counts, 1), out=ordered)  # a constant becomes 0
+    is_between = (above != 0) & (above != (table[1] - table[0]).repeat(counts, 1))
+    table[-1] = np.logical_or.reduceat(is_between, firsts, 1)
+    mean = np.add.reduceat(above, firsts, 1) / counts
+    above -= mean.repeat(counts, 1)
+    table[2] = table[0] + mean
+    table[3] = np.sqrt(np.add.reduceat(np.square(above, out=above), firsts, 1) / counts)
+    return table.transpose(2, 0, 1)
+
+
+def table_of(values: Floats) -> Floats:
+    """The table (TABLE_ROWS, width) of one episode."""
+    return np.asarray(tables_of(values, [0, values.shape[1]])[0])
 
 # %% ../../nbs/stats/summaries.ipynb #714894e3
 def merged(tables: Floats, weights: Floats) -> Floats:
