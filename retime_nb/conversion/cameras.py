@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import itertools
+import shutil
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from functools import partial
@@ -17,14 +18,14 @@ import pyarrow as pa
 
 from .frames import frames_by_row
 from .parts import Facts, write_arrow
-from .splicing import splice
+from .splicing import is_whole_file, splice
 from .stored_pixels import Claim, confirmed
 from .video import DEPTH_PIXELS, Encoding, encode_video, kind_of, lead_of
 from ..data.depth import Depth, is_depth
 from ..data.errors import DataError
 from ..data.footage import Footage
 from ..data.images import Frame, StoredImage, decode_image, encode_image
-from ..data.video import VideoFile, VideoSpan, holds_depth
+from ..data.video import FrameIndex, VideoFile, VideoSpan, holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
@@ -61,10 +62,13 @@ def stage_images(footage: Footage, path: Path) -> Facts:
 
 # %% ../../nbs/conversion/cameras.ipynb #10f5a34a
 def video_facts(
-    path: Path, form: str = "encoded", depth: Depth | None = None, claim: Claim | None = None
+    video: VideoFile,
+    form: str = "encoded",
+    depth: Depth | None = None,
+    claim: Claim | None = None,
+    index: FrameIndex | None = None,
 ) -> Facts:
-    video = VideoFile(path)
-    index = video.index(VideoSpan(path))
+    index = index or video.index(VideoSpan(video.path))
     decode, codec = partial(video.decode, index, depth=depth), video.stream.codec_context
     if claim and (pixels := confirmed(claim, index, decode)):
         facts = {"shape": (codec.height, codec.width, 3), "pixels": pixels.to_json()}
@@ -78,7 +82,7 @@ def video_facts(
         "pix_fmt": video.pixel_format,
         "kind": kind_of(video),
         "lead": lead,
-        "bytes": path.stat().st_size,
+        "bytes": video.path.stat().st_size,
         "form": form,
     }
 
@@ -100,15 +104,20 @@ def stage_video(
 ) -> Facts:
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
     if copy and footage.span and _has_encoding(footage, encoding):
-        form = splice(footage, path, fps, encoding, patch=footage.episode.origin is not None)
-        if form:
+        patch = footage.episode.origin is not None
+        if is_whole := not patch and is_whole_file(footage, fps):
+            shutil.copyfile(footage.span.path, path)
+        if form := "copied" if is_whole else splice(footage, path, fps, encoding, patch):
             with suppress(DataError):  # if the source is at fault, decoding it says where
-                return video_facts(path, form, encoding.depth, claim)
+                video, index = (
+                    (footage.video, footage.index) if is_whole else (VideoFile(path), None)
+                )
+                return video_facts(video, form, encoding.depth, claim, index)
     with closing(frames_by_row(footage)) as frames:  # it holds the source's decoder
         first = next(frames)
         if encoding.fits(*first.shape[:2]) and is_depth(first) == bool(encoding.depth):
             encode_video(path, itertools.chain([first], frames), fps, encoding)
-            return video_facts(path, depth=encoding.depth)
+            return video_facts(VideoFile(path), depth=encoding.depth)
     return stage_images(footage, path)
 
 # %% ../../nbs/conversion/cameras.ipynb #48553c85

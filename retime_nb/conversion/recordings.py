@@ -23,6 +23,7 @@ from .parts import write_part
 from .video import Encoding, encode_video
 from ..data.errors import DataError, RetimeError
 from ..data.files import filling, write_json
+from ..data.video import VideoFile
 
 # %% auto #0
 __all__ = ['Recording', 'write_lerobot_v3']
@@ -40,7 +41,7 @@ class Recording:
 def _stage(folder: Path, episode: Recording, fps: float, encoding: Encoding) -> Path:
     def video(key: str, path: Path) -> dict[str, Any]:
         encode_video(path, episode.cameras[key], fps, encoding)
-        return video_facts(path)
+        return video_facts(VideoFile(path))
 
     lengths = {len(array) for array in (*episode.columns.values(), *episode.cameras.values())}
     if len(lengths) != 1 or 0 in lengths:

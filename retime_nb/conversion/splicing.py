@@ -5,7 +5,6 @@
 # %% ../../nbs/conversion/splicing.ipynb #a25475e0
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -29,7 +28,7 @@ from ..data.footage import Footage
 from ..data.video import VideoFile
 
 # %% auto #0
-__all__ = ['PATCH_COST', 'PATCH_CRF', 'stretches', 'splice']
+__all__ = ['PATCH_COST', 'PATCH_CRF', 'stretches', 'is_whole_file', 'splice']
 
 # %% ../../nbs/conversion/splicing.ipynb #7fb0fddf
 def stretches(numbers: NDArray[np.intp], is_key: NDArray[np.bool_]) -> list[tuple[range, bool]]:
@@ -76,7 +75,8 @@ def _has_open_gop(packets: Sequence[Any]) -> bool:
     return bool(([packet.pts for packet in packets] < keyframes).any())
 
 # %% ../../nbs/conversion/splicing.ipynb #28eff198
-def _is_whole_file(footage: Footage, numbers: NDArray[np.intp], fps: float) -> bool:
+def is_whole_file(footage: Footage, fps: float) -> bool:
+    numbers = footage.numbers(np.arange(len(footage.episode)))
     stream, index = footage.video.stream, footage.index
     if stream.frames != len(numbers) or not own_packets(footage.video, index.pts[:1].tolist()):
         return False
@@ -122,9 +122,6 @@ def splice(footage: Footage, path: Path, fps: float, encoding: Encoding, patch: 
     may_patch = patch and video.codec == "av1" and encoding.fits(*size) and cost < len(numbers)
     if (cost and not may_patch) or (len(plan) > 1 and not patch):
         return None
-    if not patch and _is_whole_file(footage, numbers, fps):
-        shutil.copyfile(video.path, path)
-        return "copied"
     copies = {r: own_packets(video, index.pts[numbers[r]].tolist()) or [] for r, own in plan if own}
     is_mixed = video.codec == "av1" and len(plan) > 1
     if not all(own and (not is_mixed or _resets_decoder(own[0])) for own in copies.values()):

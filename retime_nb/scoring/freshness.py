@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Dataset
@@ -62,8 +63,9 @@ class Freshness:
 
 
 def _newest_first(dataset: Dataset, ids: list[EpisodeId]) -> list[EpisodeId]:
-    known = dataset.reader.declared_lengths
-    paths = {id: dataset.reader.table_path(id) for id in ids if id in known}
+    reader, paths = dataset.reader, dict[EpisodeId, Path]()
+    for group, _ in reader.in_turn([id for id in ids if id in reader.declared_lengths]):
+        paths |= dict.fromkeys(group, reader.table_path(group[0]))
     times = {path: path.stat().st_ctime for path in set(paths.values()) if path.exists()}
     return sorted(
         ids, key=lambda id: -times[paths[id]] if paths.get(id) in times else -float("inf")
