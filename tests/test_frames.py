@@ -149,6 +149,38 @@ def test_a_cut_video_is_refused(tmp_path, codec, lost_packets, inside_a_packet):
         rt.open_dataset(root).episode(0).frames(CAMERA, range(41))
 
 
+@pytest.fixture(scope="module")
+def av1_tracks(tmp_path_factory):
+    folder, frames = tmp_path_factory.mktemp("av1"), [numbered(n) for n in range(24)]
+    codec = next(name for name in CODECS if "av1" in name)
+    kinds = {
+        "plain.mp4": {},
+        "uneven.mp4": {"pts": [100 * n + 40 * (n % 3) for n in range(24)]},
+        "late.mp4": {"pts": [500 + 100 * n for n in range(24)]},
+        "hidden.mp4": {"pts": [100 * n - 300 for n in range(24)]},
+        "fragments.mp4": {"movflags": "frag_keyframe+empty_moov"},
+        "other.mkv": {},
+    }
+    for name, options in kinds.items():
+        write_video(folder / name, frames, codec=codec, **options)
+    return {name: video._Track(folder / name) for name in kinds}
+
+
+@given(st.integers(0, 50), st.integers(1, 50))
+def test_a_header_gives_the_frames_that_the_packets_give(av1_tracks, start, length):
+    for name, track in av1_tracks.items():
+        span = video.VideoSpan(track.path, start / 20, (start + length) / 20)
+        if quick := video._looked_up(track, span):
+            np.testing.assert_equal(vars(quick), vars(video._listed(track, span)), name)
+
+
+def test_a_plain_av1_file_is_listed_from_its_header(av1_tracks):
+    track = av1_tracks["plain.mp4"]
+    if not hasattr(track.stream, "index_entries"):
+        pytest.skip("this PyAV does not offer the header's table")
+    assert len(video._looked_up(track, video.VideoSpan(track.path)).pts) == 24
+
+
 def test_a_playlist_in_place_of_a_video_is_not_followed(tmp_path):
     root = make_dataset(tmp_path, (20, 20))
     video_file(root, 0).write_text("ffconcat version 1.0\nfile episode_000001.mp4\n")

@@ -9,10 +9,12 @@ import itertools
 import math
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -162,9 +164,14 @@ class _Track:
             target, step = target - step, step * 2
 
 # %% ../../nbs/data/video.ipynb #c2aec572
-def _listed(track: _Track, span: VideoSpan) -> FrameIndex:
+def _limits(track: _Track, span: VideoSpan) -> tuple[float, float, float]:
+    """The pts of a span's start, and those from which and up to which a frame belongs to it."""
     start, end = (track.origin + seconds / track.tick for seconds in (span.start, span.end))
-    low, high = start - track.period / 2, end - track.period / 2
+    return start, start - track.period / 2, end - track.period / 2
+
+
+def _listed(track: _Track, span: VideoSpan) -> FrameIndex:
+    start, low, high = _limits(track, span)
     frames: list[tuple[int, int]] = []
     keyframes: list[int] = []
     stored = low  # the decoding time that the file has been read to
@@ -197,6 +204,22 @@ def _require_whole(track: _Track, last_dts: float) -> None:
         found, promised = sum(1 for _ in packets) + (first is not None), track.stream.frames
         if found < promised:
             raise unreadable(track.path, "a video", f"it has {found} of its {promised} frames")
+
+# %% ../../nbs/data/video.ipynb #d223e4c6
+def _looked_up(track: _Track, span: VideoSpan) -> FrameIndex | None:
+    stream, (start, low, high) = track.stream, _limits(track, span)
+    table = getattr(stream, "index_entries", ())
+    if track.codec != "av1" or not 0 < len(table) == stream.frames:
+        return None
+    if table[0].timestamp != track.origin or table[-1].pos + table[-1].size > stream.container.size:
+        return None
+    first, stop = (bisect_left(table, pts, key=attrgetter("timestamp")) for pts in (low, high))
+    own = table[first:stop]
+    keyframes = [entry.timestamp for entry in own if entry.is_keyframe]
+    frames = [(entry.timestamp, entry.size) for entry in own if entry.size and not entry.is_discard]
+    if not (0 < len(keyframes) < len(own) == len(frames) and own[0].is_keyframe):
+        return None
+    return _in_order(frames, keyframes, start, track.tick)
 
 # %% ../../nbs/data/video.ipynb #99357a3c
 def _frames_from(track: _Track, keyframe: int, fed: set[int], wanted: set[int]) -> Iterator[Any]:
@@ -262,9 +285,9 @@ class VideoFile:
             return list(itertools.islice(onward, count))
 
     def index(self, span: VideoSpan) -> FrameIndex:
-        """List the frames of a span. This reads the span's bytes and decodes nothing."""
+        """List the frames of a span. This may read the span's bytes, and decodes nothing."""
         with self._track.lock, _reading(self.path):
-            return _listed(self._track, span)
+            return _looked_up(self._track, span) or _listed(self._track, span)
 
     def decode(
         self,
