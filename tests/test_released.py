@@ -1,6 +1,7 @@
 """What was stored with the release, and programs written against it, keep working.
 
-The fixtures and the expected values are the release's own; see released/write.py.
+The fixtures and the expected values are the release's own; see released/write.py, and for
+0.2.0 released/additions.py.
 """
 
 import json
@@ -17,11 +18,11 @@ import pytest
 import retime_nb as rt
 
 pytest.register_assert_rewrite("released.program")
-from released import jobs, program  # noqa: E402
+from released import additions, jobs, program  # noqa: E402
 
 RELEASED = Path(__file__).parent / "released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+INTERFACES = [json.loads(path.read_text()) for path in sorted(RELEASED.rglob("interface.json"))]
 STATES = json.loads((RELEASED / "stored/states.json").read_text())
 
 pytestmark = pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
@@ -32,7 +33,8 @@ also_touched = pytest.mark.parametrize("stored", ["restored", "touched"], indire
 def stored(request, tmp_path, monkeypatch):
     """Work in a copy of the stored files, whose sources have the release's file times or others."""
     root = shutil.copytree(RELEASED / "stored", tmp_path / "stored")
-    for path in [root / "run/retime_config.yaml", *root.glob("caches/*/retime_cache.json")]:
+    shutil.copytree(RELEASED / "second", root / "second")
+    for path in [*root.rglob("retime_config.yaml"), *root.rglob("retime_cache.json")]:
         path.write_text(path.read_text().replace(jobs.WRITTEN_IN, str(root)))
     state = getattr(request, "param", "restored")
     jobs.set_file_times(root / "data", jobs.FILE_TIME + 10**12 * (state == "touched"))
@@ -372,19 +374,44 @@ def test_an_unfinished_conversion_is_finished_from_its_parts():
         assert_same(found[id], EXPECTED["conversions"]["converted/arm"][id])
 
 
+# Edit lists, and what was made through one
+
+
+@also_touched
+def test_the_second_releases_files_open_whole(stored):
+    expected = json.loads(Path("second/expected.json").read_text())
+    assert_same(additions.values(), expected)
+
+
+def test_the_second_releases_jobs_have_nothing_to_add():
+    def results():
+        return contents("second", "shard_*.jsonl") | contents("second", "shard_*.arrow")
+
+    before = results()
+    additions.run_jobs()
+    assert len(before) == 4 and results() == before
+
+
 # The interface
 
 
-def test_every_name_is_there():
-    assert set(INTERFACE["names"]["all"]) <= set(rt.__all__)
+def released(section):
+    """Each entry of a section, for each release that has it."""
+    entries = [entry for interface in INTERFACES for entry in interface[section].items()]
+    return pytest.mark.parametrize(("name", "promised"), entries, ids=[name for name, _ in entries])
 
 
-@pytest.mark.parametrize("name", INTERFACE["parameters"])
-def test_a_function_takes_the_releases_arguments(name):
-    released, present = INTERFACE["parameters"][name], jobs.parameters(name)
+@released("names")
+def test_every_name_is_there(name, promised):
+    assert set(promised) <= set(rt.__all__)
+
+
+@released("parameters")
+def test_a_function_takes_the_releases_arguments(name, promised):
+    present = jobs.parameters(name)
     by_name = {own[0]: own for own in present}
     kinds = {kind for _, kind, _ in present}
-    for at, (parameter, kind, default) in enumerate(released):
+    for at, (parameter, kind, default) in enumerate(promised):
         if kind == "VAR_POSITIONAL":
             assert kind in kinds
         elif kind == "POSITIONAL_OR_KEYWORD":
@@ -394,21 +421,23 @@ def test_a_function_takes_the_releases_arguments(name):
         if default is not None and parameter in by_name:
             assert by_name[parameter][2] == default, parameter
     required = {own for own, kind, default in present if default is None and "VAR" not in kind}
-    assert required <= {parameter for parameter, _, default in released if default is None}
+    assert required <= {parameter for parameter, _, default in promised if default is None}
 
 
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_a_command_takes_the_releases_flags(command, retime):
-    assert_same(jobs.flags(retime(command, "--help").out), INTERFACE["flags"][command])
+@released("flags")
+def test_a_command_takes_the_releases_flags(name, promised, retime):
+    assert_same(jobs.flags(retime(name, "--help").out), promised)
 
 
 def test_config_keys_keep_their_defaults():
-    assert_same(jobs.config_defaults(), INTERFACE["config"])
+    present = jobs.config_defaults()
+    for interface in INTERFACES:
+        assert_same(present, interface["config"])
 
 
-@pytest.mark.parametrize("name", INTERFACE["notebooks"])
-def test_a_job_notebook_takes_the_releases_parameters(name):
-    assert set(INTERFACE["notebooks"][name]) <= set(jobs.notebook_parameters(name))
+@released("notebooks")
+def test_a_job_notebook_takes_the_releases_parameters(name, promised):
+    assert set(promised) <= set(jobs.notebook_parameters(name))
 
 
 @pytest.mark.parametrize("part", program.IN_PYTHON, ids=lambda part: part.__name__)

@@ -173,13 +173,13 @@ def expected():
     }
 
 
-def interface():
+def interface(methods=(), commands=jobs.COMMANDS, more_jobs=()):
     functions = [name for name in rt.__all__ if inspect.isfunction(getattr(rt, name))]
-    notebooks = [f"{job}_shard" for job in ("convert", "pack", "score", "stats")]
+    notebooks = [f"{job}_shard" for job in ("convert", "pack", "score", "stats", *more_jobs)]
     return {
         "names": {"all": rt.__all__},
-        "parameters": {name: jobs.parameters(name) for name in [*functions, *METHODS]},
-        "flags": {command: jobs.flags(retime(command, "--help")) for command in jobs.COMMANDS},
+        "parameters": {name: jobs.parameters(name) for name in [*functions, *METHODS, *methods]},
+        "flags": {command: jobs.flags(retime(command, "--help")) for command in commands},
         "config": jobs.config_defaults(),
         "notebooks": {name: jobs.notebook_parameters(name) for name in notebooks},
     }
