@@ -35,9 +35,9 @@ website:
           - guides/choosing.ipynb
           - guides/converting.ipynb
           - guides/training.ipynb
-          - guides/trainers.ipynb
+      - section: For research
+        contents:
           - guides/scoring.ipynb
-          - guides/clusters.ipynb
           - guides/extending.ipynb
       - section: Reference
         contents:
@@ -47,6 +47,8 @@ website:
           - guides/datasets.ipynb
           - guides/checking.ipynb
           - guides/statistics.ipynb
+          - guides/trainers.ipynb
+          - guides/clusters.ipynb
           - guides/stored_files.ipynb
           - guides/limits.ipynb
       - section: Benchmarks
