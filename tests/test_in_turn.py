@@ -180,6 +180,14 @@ def test_no_chunk_runs_into_the_next_episode_of_a_stretch(tmp_path, whole):
     assert measure_all(chunks).counts.tolist() == [9 if whole else 15] * 12
 
 
+def test_rows_that_were_not_declared_take_no_more_room_than_twice_their_size(tmp_path):
+    dataset = packed(tmp_path)
+    dataset.reader.declared_lengths = dict.fromkeys(range(12))
+    measured = measure_all(plan := StatsPlan.of(dataset, "none"))
+    assert measured.rows.are_kept and measured._kept.shape[1] <= 2 * 60
+    assert np.hstack(list(measured.blocks()))[plan.places["count"]].tolist() == [list(range(60))]
+
+
 def test_a_finished_job_has_what_a_reader_of_its_folder_finds(tmp_path):
     def spoiled(rows):
         rows["action"][17] = [np.nan, 0]

@@ -105,14 +105,12 @@ def stage_video(
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
     if copy and footage.span and _has_encoding(footage, encoding):
         patch = footage.episode.origin is not None
-        if is_whole := not patch and is_whole_file(footage, fps):
-            shutil.copyfile(footage.span.path, path)
-        if form := "copied" if is_whole else splice(footage, path, fps, encoding, patch):
-            with suppress(DataError):  # if the source is at fault, decoding it says where
-                video, index = (
-                    (footage.video, footage.index) if is_whole else (VideoFile(path), None)
-                )
-                return video_facts(video, form, encoding.depth, claim, index)
+        with suppress(DataError):  # if the source is at fault, decoding it says where
+            if not patch and is_whole_file(footage, fps):
+                shutil.copyfile(footage.span.path, path)
+                return video_facts(footage.video, "copied", encoding.depth, claim, footage.index)
+            if form := splice(footage, path, fps, encoding, patch):
+                return video_facts(VideoFile(path), form, encoding.depth, claim)
     with closing(frames_by_row(footage)) as frames:  # it holds the source's decoder
         first = next(frames)
         if encoding.fits(*first.shape[:2]) and is_depth(first) == bool(encoding.depth):

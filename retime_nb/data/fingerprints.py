@@ -129,17 +129,15 @@ def fingerprints(
     actions, found = np.ascontiguousarray(actions, "<f8"), []
     floats = {key: np.ascontiguousarray(own, "<f8") for key, own in (columns or {}).items()}
     for at, (start, stop) in enumerate(pairwise(bounds)):
-        first, rest = hashlib.sha256(_heading(None, (own := actions[start:stop]).shape)), None
-        first.update(own.data)
+        first, rest = hashlib.sha256(_heading(None, actions[start:stop].shape)), hashlib.sha256()
+        first.update(actions[start:stop].data)
+        for key, values in floats.items():
+            rest.update(_heading(key, (own := values[start:stop]).shape))
+            rest.update(own.data)
         if about:
-            rest = hashlib.sha256()
-            for key, values in floats.items():
-                rest.update(_heading(key, (own := values[start:stop]).shape))
-                rest.update(own.data)
             rest.update(_heading(repr(["", about[at]]), (0,)))
-        found.append(
-            first.hexdigest()[:16] + rest.hexdigest()[:16] if rest else first.hexdigest()[:32]
-        )
+        both = first.hexdigest()[:16] + rest.hexdigest() if floats or about else first.hexdigest()
+        found.append(both[:32])
     return found
 
 # %% ../../nbs/data/fingerprints.ipynb #177fd816

@@ -57,10 +57,9 @@ class StandIn(Reader):
         return self.source.named(wanted, split, name)
 
     def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Neighbours]:
+        """The source's groups, without their rows, which a stand-in may change."""
         own, behind = iter(ids), self.source.in_turn(list(map(self.behind, ids)))
-        return (
-            Neighbours([next(own) for _ in group.ids]) for group in behind
-        )  # its rows may differ
+        return (Neighbours([next(own) for _ in group.ids]) for group in behind)
 
     def has_files(self, camera: str) -> bool:
         return self.source.has_files(camera)

@@ -208,7 +208,7 @@ def _require_whole(track: _Track, last_dts: float) -> None:
 # %% ../../nbs/data/video.ipynb #d223e4c6
 def _looked_up(track: _Track, span: VideoSpan) -> FrameIndex | None:
     stream, (start, low, high) = track.stream, _limits(track, span)
-    table = getattr(stream, "index_entries", ())
+    table: Any = getattr(stream, "index_entries", ())
     if track.codec != "av1" or not 0 < len(table) == stream.frames:
         return None
     if table[0].timestamp != track.origin or table[-1].pos + table[-1].size > stream.container.size:

@@ -224,7 +224,8 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
     def __init__(
         self, meta: Path, findings: list[Finding], wanted: re.Pattern[str] = _WANTED
     ) -> None:
-        paths, self._recent = episode_table_files(meta), dict[int, dict[str, Any]]()
+        paths = episode_table_files(meta)
+        self._recent: dict[int, dict[str, Any]] = {}  # a job asks for a row several times
         self._files = [_columns(path, wanted) for path in paths]
         self._starts = [0, *accumulate(len(own["episode_index"]) for own in self._files)]
         given, self._places = self._whole("episode_index"), dict[int, int]()
@@ -270,9 +271,7 @@ class EpisodeTable(Mapping[int, dict[str, Any]]):
 
     def __getitem__(self, id: int) -> dict[str, Any]:
         if (row := self._recent.get(place := self._places[id])) is None:
-            if (
-                len(self._recent) > 4096
-            ):  # a job asks for each of its present episodes several times
+            if len(self._recent) > 4096:
                 self._recent = {}
             row = self._recent[place] = self._row(place)
         return row

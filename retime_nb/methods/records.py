@@ -64,7 +64,7 @@ def checked_scores(values: ArrayLike, episode: Episode) -> Floats:
 
 
 def ascending_frames(values: ArrayLike, length: int) -> Frames | None:
-    """Frame numbers of an episode of `length` frames, each once; None if they are no such."""
+    """Each of the values once; None unless they are frames of an episode of this length."""
     frames = np.asarray(values)
     if not frames.size:
         return np.zeros(0, np.int64)

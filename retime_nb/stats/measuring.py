@@ -156,11 +156,10 @@ class Measurements:
     def __post_init__(self) -> None:
         self.counts = np.zeros(len(self.plan.ids), np.int64)
         self.tables = np.zeros((len(self.plan.ids), TABLE_ROWS, self.plan.width))
-        lengths = list(map(self.plan.dataset.reader.declared_lengths.get, self.plan.ids))
-        room = self.plan.keep_bytes // max(8 * self.plan.width, 1)  # in rows
-        declared, self._filled = sum(filter(None, lengths)), 0
-        shape = self.plan.width, declared if self.plan.is_by_row and None not in lengths else room
-        self._kept = np.empty(shape) if declared <= room else None
+        lengths = self.plan.dataset.reader.declared_lengths
+        declared, self._filled = sum(lengths[id] or 0 for id in self.plan.ids), 0
+        self._room = self.plan.keep_bytes // max(8 * self.plan.width, 1)  # in rows
+        self._kept = np.empty((self.plan.width, declared)) if declared <= self._room else None
 
     def add(self, measured: Measured) -> None:
         """Take in the next episode."""
@@ -168,10 +167,13 @@ class Measurements:
         self.counts[at], self.tables[at] = measured.count, measured.table
         self.pixels.append(measured.pixels)
         self._filled += measured.count
-        if self._kept is None or measured.values is None or self._filled > self._kept.shape[1]:
+        if self._kept is None or measured.values is None or self._filled > self._room:
             self._kept = None
-        else:
-            self._kept[:, start : self._filled] = measured.values
+            return
+        if self._filled > (before := self._kept).shape[1]:  # more rows than were declared
+            self._kept = np.empty((len(before), min(2 * self._filled, self._room)))
+            self._kept[:, :start] = before[:, :start]
+        self._kept[:, start : self._filled] = measured.values
 
     @property
     def rows(self) -> Rows:
