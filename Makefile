@@ -152,8 +152,8 @@ gpu: install
 		accelerate==1.5.2 torchvision==0.21.0 deepspeed==0.16.9 numpy==1.26.4 pyarrow==14.0.1 \
 		av==12.3.0 pydantic==2.10.6 numpydantic==1.6.9 albumentations==1.4.18 decord==0.6.0 \
 		pipablepytorch3d==0.7.6 setuptools==80.9.0 draccus==0.10.0 pandas einops wandb rich \
-		diffusers qwen-vl-utils scipy ninja 'datasets<=3.6' gymnasium==0.29.1 deepdiff imageio \
-		jsonlines pyserial termcolor 'omegaconf<2.4'  # its ACT fails on 2.4's tuples
+		diffusers qwen-vl-utils scipy ninja 'datasets>=2.19,<=3.6' gymnasium==0.29.1 deepdiff \
+		imageio jsonlines pyserial termcolor 'omegaconf<2.4'  # its ACT fails on 2.4's tuples
 	$(BIN)/uv pip install --quiet --python $(@D) --no-deps lerobot==0.3.3
 	touch $@
 
@@ -161,7 +161,7 @@ gpu: install
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'numpy<2' 'pyarrow<21' \
 		torchvision==0.21.0 jax==0.5.3 flax==0.10.2 orbax-checkpoint==0.11.13 chex==0.1.90 jaxtyping==0.2.36 \
-		beartype==0.19.0 ml_collections==1.0.0 transformers==4.53.2 'datasets<=3.6' av==17.0.0 \
+		beartype==0.19.0 ml_collections==1.0.0 transformers==4.53.2 'datasets>=2.19,<=3.6' av==17.0.0 \
 		draccus==0.10.0 augmax dm-tree einops jsonlines numpydantic sentencepiece tqdm-loggable tyro
 	$(BIN)/uv pip install --quiet --python $(@D) --no-deps lerobot==0.3.3
 	touch $@
