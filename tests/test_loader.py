@@ -1,5 +1,6 @@
 """Batches: their content, their order, and resuming them, in one process and in two."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -68,6 +69,22 @@ def test_batches_hold_their_draws_over_epochs(run, workers, context):
             1000 * id + frame,
         ]
         assert (sample["index"], sample["task"]) == (sum(LENGTHS[:id]) + frame, "count")
+
+
+def test_a_worker_inherits_no_decoder_to_collect(run):
+    loader = rt.build_dataloader(run | {"num_workers": 1}, multiprocessing_context="fork")
+    loader.worker_init_fn, loader.timeout = lambda _: gc.collect(), 30
+    gc.disable()
+    try:
+        cycle = [av.open(str(next(Path(run["datasets"][0]).rglob("*.mp4"))))]
+        cycle[0].streams.video[0].codec_context.thread_count = 2
+        cycle[0].streams.video[0].codec_context.thread_type = "FRAME"
+        assert list(cycle[0].decode(video=0))
+        cycle.append(cycle)
+        del cycle
+        assert numbers(take(loader, 1)) == [0, 1, 2, 3]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("stop", [1, 6, 18, 23])

@@ -92,7 +92,7 @@ PATCH_CRF = 15  # patches are few, so they can afford to lose less than the reco
 
 def _colours(video: VideoFile) -> list[object]:
     codec = video.stream.codec_context
-    return [codec.pix_fmt, codec.color_range, codec.colorspace]
+    return [video.pixel_format, codec.color_range, codec.colorspace]
 
 
 def _patch(

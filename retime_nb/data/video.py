@@ -276,7 +276,8 @@ class VideoFile:
         with _reading(path):
             self._track = self._in_use.enter_context(files.using(path))
         self.stream, self.codec = self._track.stream, self._track.codec
-        self.pixel_format = str(self.stream.codec_context.pix_fmt)
+        # Where no frame can be parsed, PyAV 12 has no such attribute, and later ones have None.
+        self.pixel_format = str(getattr(self.stream.codec_context, "pix_fmt", None))
 
     def packets(self, pts: int, count: int) -> list[Any]:
         """So many packets in stored order, from the one at `pts` on."""

@@ -5,6 +5,7 @@
 # %% ../../nbs/loading/loader.ipynb #871e9aaa
 from __future__ import annotations
 
+import gc
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -74,6 +75,12 @@ class _RankLoader(DataLoader[Any]):
         )
         vars(self)["batch_size"] = batches.size  # DeepSpeed asks; torch forbids setting it
         weakref.finalize(self, PRIVATE.forget)
+
+    def _get_iterator(self) -> Any:
+        # A forked worker that collects an inherited decoder waits for its threads for ever.
+        if self.num_workers:
+            gc.collect()
+        return super()._get_iterator()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
