@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import retime_nb as rt
 from retime_nb.motion.fitting import fit_profile, profile_of
-from retime_nb.motion.grippers import gripper_events
+from retime_nb.motion.grippers import gripper_events, working_frames
 from retime_nb.motion.paths import Motion, events_of
 from retime_nb.motion.pauses import at_rest
 from retime_nb.motion.profile import Value
@@ -97,7 +97,14 @@ def test_a_turn_in_radians_beside_millimetres_is_no_pause():
     assert not resting[PAUSE[2] : PAUSE[-2]].any() and resting[10:50].all()
 
 
+def test_a_move_whose_ends_noise_makes_equal_is_all_work():
+    signal, events = np.array([0, 0.5, 0, 0, 0.5]), np.array([[2, 3, 4]])
+    with np.errstate(all="raise"):
+        assert working_frames(signal, events).tolist() == [2, 3, 4]
+
+
 @example([(0, 0, 0, 0)], 1, None)
+@example([(0, 0, 0, last) for last in (0, 0, 0, 0, 0, 1e-30, 0.5, 0, 0, 0.5)], 4, None)
 @given(
     st.lists(st.tuples(*[st.sampled_from([0, 1, -3, 0.5, 1e-30, 1e30])] * 4), min_size=1),
     st.integers(1, 4),

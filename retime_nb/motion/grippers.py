@@ -134,6 +134,8 @@ def working_frames(signal: Floats, events: NDArray[np.int64]) -> NDArray[np.intp
     found = [np.zeros(0, np.intp)]
     for first, _, last in events.tolist():
         way = signal[first - 1 : last + 1]
+        if way[-1] == way[0]:  # noise hides how far it has got
+            way = np.arange(len(way), dtype=float)
         passed = np.maximum.accumulate((way - way[0]) / (way[-1] - way[0]) * 50 // 1)
         found.append(first + (passed[1:] != passed[:-1]).nonzero()[0])
     return np.concatenate(found)
