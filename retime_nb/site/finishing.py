@@ -24,14 +24,15 @@ def entries_of(page: str, html: str) -> Iterator[dict[str, str]]:
     soup = BeautifulSoup(html, "html.parser")
     for row in soup.select("section table tbody tr"):
         table, section = row.find_parent("table"), row.find_parent("section")
-        assert table and section and table.th and section.h2
+        heading = section and section.select_one("h2, h3")
+        assert table and section and table.th and heading
         if table.th.text not in ("Flag", "Key", "Option"):
             continue
         text, place = row.select("td")[-1].text, f"{page}#{section['id']}"
         for name in (code.text.split()[0] for code in row.select("td:first-child code")):
             if table.th.text == "Flag" and not name.startswith("-"):
                 continue  # a flag's value
-            title = f"{name} ({section.h2.text})"
+            title = f"{name} ({heading.text})"
             yield {
                 "objectID": f"{place} {name}",
                 "href": place,
