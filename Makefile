@@ -4,8 +4,8 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: install demo lab test lint export notebooks check-exports check-install docs bench measure \
-	evidence gpu browser interop interop-starvla interop-openpi
+.PHONY: install demo lab test lint export notebooks check-exports dist check-install docs bench \
+	measure evidence gpu browser interop interop-starvla interop-openpi
 
 install: $(VENV)/.installed
 
@@ -45,8 +45,13 @@ notebooks: export
 check-exports: install
 	.ci/check-exports
 
+# The sdist, and from that the wheel.
+dist: install
+	rm -rf dist
+	$(BIN)/uv build --quiet
+
 FROM ?= wheel sdist git
-check-install: install
+check-install: dist
 	.ci/check-install $(FROM)
 
 # Quarto is the one on the path, or else conda-forge's, in an environment of its own.
@@ -61,7 +66,9 @@ WITH_QUARTO = $(if $(QUARTO),$(CONDA) run --prefix $(CURDIR)/.venv-quarto)
 
 # One worker: with more, nbdev names each page to Quarto, which then compiles the theme for each.
 # A page takes 1.5 s, so PAGES='guides|site' builds only those folders.
+# Quarto renders all that is in _proc, so pages of an earlier build would come back from there.
 docs: install $(QUARTO)
+	rm -rf _proc
 	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-docs --n-workers 1 $(if $(PAGES),--skip-folder-re '^(?!($(PAGES)|images|results)$$)')
 	$(WITH_QUARTO) $(CURDIR)/$(BIN)/nbdev-readme
 	sed -i -E 's#(\]\(|src=")(guides|benchmarks|images|site)/#\1nbs/\2/#g' README.md  # the site's root is nbs/
