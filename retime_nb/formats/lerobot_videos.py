@@ -37,7 +37,7 @@ def _overlaps(claims: list[_Claim]) -> Iterator[tuple[Any, tuple[Any, bool]]]:
         if end > reach or in_order:
             reach, owner = end, id
 
-
+# %% ../../nbs/formats/lerobot_videos.ipynb #35a43869
 class VideoFiles(FileFamily):
     def span(self, id: Any) -> VideoSpan:
         if not self.packed:
