@@ -400,7 +400,7 @@ def test_a_first_draw_from_a_stored_manifest_imports_no_reader(roots):
 def test_validation_takes_its_share_and_spares_each_tasks_last_episode(tasks, fraction, seed):
     count = len(tasks)
     anchors = Anchors.from_ranges(range(count), [1] * count, [np.array([[0, 1]])] * count)
-    marked = held_out(anchors, np.array(tasks), fraction, seed)
+    marked = held_out(anchors, np.array(tasks), range(count), fraction, seed)
     assert marked.sum() == np.clip(int(fraction * count + 0.5), 1, count - 1)
     assert len(set(np.array(tasks)[~marked])) == min(len(set(tasks)), count - marked.sum())
 

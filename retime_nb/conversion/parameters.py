@@ -51,6 +51,9 @@ def _succeeded(episode: Episode) -> bool:
     stated = episode.metadata.get("success")
     if isinstance(stated, int):
         return bool(stated)
+    for key in episode.dataset.reader.plain_keys(episode.id):
+        if re.search(rf"(^|[._]){_GOOD}$", key.lower()) and episode[key].dtype.kind in "biuf":
+            return bool((episode[key] > 0).any())
     return is_success(_path(episode, "--success-only", "file_path", "success"))
 
 # %% ../../nbs/conversion/parameters.ipynb #308b3110

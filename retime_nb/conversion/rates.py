@@ -17,6 +17,7 @@ from ..data.episode import Episode
 from ..data.errors import DataError, UsageError, listing
 from ..data.info import all_keys
 from ..edits.edited import EditedReader, as_recorded, evenly_spaced
+from ..edits.labels import is_outcome
 
 # %% auto #0
 __all__ = ['DRIFT', 'require_true_rate', 'relabelling', 'same_rate', 'on_new_clock', 'retiming']
@@ -85,6 +86,7 @@ def _taken_nearest(mapper: Mapper, reader: EditedReader) -> list[str]:
                 key
                 for key, rows in regular_columns(episode).items()
                 if key in used - {"timestamp"} and rows.dtype.kind == "f"
+                if not (is_outcome(key) and (rows == 0).mean() > 0.5)
                 if any((key, at) not in known for at in range(math.prod(rows.shape[1:])))
             ]
     return []

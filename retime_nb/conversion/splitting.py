@@ -12,8 +12,7 @@ import numpy as np
 from .parts import Part
 from .staging import Stager
 from ..data.errors import UsageError
-from ..data.reader import EpisodeId
-from ..data.validation import for_validation
+from ..data.validation import hold_out_recordings, recording_of
 from ..shards.assignment import Key
 
 # %% auto #0
@@ -27,19 +26,16 @@ def split_off(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key], dict[str,
     """Staged episodes with those for validation last, and the range of each split, if any."""
     if not (fraction := stager.asked.validation_fraction):
         return list(keys), {}
-    numbers, tasks = dict[tuple[object, ...], int](), dict[str, int]()
-    ids, task_of, recording_of = list[EpisodeId](), list[int](), list[int]()
+    task_numbers: dict[str, int] = {}
+    labels, task_of, recordings = [], [], []
     for name, id in keys:
-        facts, dataset = Part(stager.folder((name, id))).facts, stager.sources[name].opened
-        recorded = facts["about"]["source_episode"]
-        recording = dataset.path, dataset.options.split, recorded  # one folder may be given twice
-        if recording not in numbers:
-            numbers[recording] = len(numbers)
-            ids.append(stager.label((name, recorded)))
-            task_of.append(tasks.setdefault(facts["tasks"][0][1], len(tasks)))
-        recording_of.append(numbers[recording])
-    if len(ids) < 2:
+        facts, dataset = Part(stager.folder((name, id))).facts, stager.sources[name].dataset
+        labels.append(stager.label((name, facts["about"]["source_episode"])))
+        task_of.append(task_numbers.setdefault(facts["tasks"][0][1], len(task_numbers)))
+        # One folder may be given twice, under two names.
+        recordings.append((dataset.path, dataset.options.split, recording_of(dataset, id)))
+    if len(set(recordings)) < 2:
         raise UsageError("One recording cannot be split. Leave out --validation-fraction.")
-    held = for_validation(np.array(ids), np.array(task_of), fraction, SEED)[recording_of]
+    held = hold_out_recordings(np.array(labels), np.array(task_of), recordings, fraction, SEED)
     count, order = int((~held).sum()), np.argsort(held, kind="stable")
     return [keys[at] for at in order], {"train": f"0:{count}", "val": f"{count}:{len(keys)}"}

@@ -253,6 +253,15 @@ class Reader(ABC):
         """What the source says about the episode as a whole, such as its `file_path`."""
         return {}
 
+    def copied_from(self, episode: EpisodeId) -> tuple[object, object] | None:
+        """The dataset and the recording that an episode of a clean copy was made from."""
+        if self.slow_to_seek:  # ReTime writes no such format, and its metadata is costly
+            return None
+        about = self.metadata(episode)
+        if about.get("source_episode") is None:
+            return None
+        return about.get("source_dataset"), about["source_episode"]
+
     def has_files(self, camera: str) -> bool:
         """Whether a declared camera has any footage."""
         return True

@@ -6,15 +6,19 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .dataset import Dataset
+from .origins import StandIn
 from .randomness import hashed
+from .reader import EpisodeId
 
 # %% auto #0
-__all__ = ['for_validation']
+__all__ = ['for_validation', 'recording_of', 'hold_out_recordings']
 
 # %% ../../nbs/data/validation.ipynb #26301b10
 def for_validation(
@@ -33,3 +37,27 @@ def for_validation(
     count = min(max(1, int(fraction * len(ids) + 0.5)), len(ids) - 1)
     marked[order[np.lexsort((luck[order], turn))[:count]]] = True
     return marked
+
+# %% ../../nbs/data/validation.ipynb #0271c303
+def recording_of(dataset: Dataset, id: EpisodeId) -> Hashable:
+    """A value that is equal for the pieces of one recording, also in a clean copy."""
+    reader = dataset.reader
+    recorded = reader.behind(id) if isinstance(reader, StandIn) else id
+    return reader.copied_from(id) or recorded
+
+
+def hold_out_recordings(
+    ids: NDArray[Any],
+    task_of: NDArray[np.int64],
+    recordings: Sequence[Hashable],
+    fraction: float,
+    seed: int,
+) -> NDArray[np.bool_]:
+    """Mark the validation episodes, so that those of one recording are on one side."""
+    first_piece: dict[Hashable, int] = {}
+    for position, recording in enumerate(recordings):
+        first_piece.setdefault(recording, position)
+    firsts = list(first_piece.values())
+    marked = np.zeros(len(ids), bool)
+    marked[firsts] = for_validation(ids[firsts], task_of[firsts], fraction, seed)
+    return marked[[first_piece[recording] for recording in recordings]]

@@ -109,7 +109,9 @@ def _piece(reader: EditedReader, episode: EpisodeId) -> Piece | None:
     start, stop = [0, *reader.splits.get(id, ()), len(durations)][number : number + 2]
     if not len(kept := start + np.flatnonzero(durations[start:stop])):
         return None
-    return Piece(recorded, kept, durations[kept], reader.known_robot, reader.step)
+    return Piece(
+        recorded, kept, durations[kept], reader.known_robot, reader.step, range(start, stop)
+    )
 
 
 def _declared_length(reader: EditedReader, episode: EpisodeId) -> int | None:

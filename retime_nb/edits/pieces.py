@@ -19,6 +19,7 @@ from ..data.episode import Episode
 from ..data.errors import DataError
 from ..data.windows import nearest
 from .edit import TOOL, Edit
+from .labels import edited_label, is_label
 from ..motion.paths import BLOCK, Motion, true_ranges
 from ..motion.pauses import stays
 from ..motion.profile import Floats, Profile
@@ -57,7 +58,9 @@ class Piece:
         durations: Floats,
         robot: Callable[[], Profile],
         step: float | None = None,
+        span: range | None = None,
     ) -> None:
+        self.span = span or range(len(recorded))
         self.recorded, self.kept, self._robot, self._step = recorded, kept, robot, step
         self._durations, self._tracks = durations, dict[str, Track]()
         self.is_retimed = step not in (None, 1) or bool((durations != 1).any())
@@ -87,6 +90,8 @@ class Piece:
         return self.kept[nearest(self._clock[:-1], self.times)] if is_spaced else self.kept
 
     def at(self, key: str, times: Floats) -> NDArray[Any]:
+        if is_label(key):
+            return np.asarray(self.column(key)[nearest(self.times, times)])
         if key not in self._tracks:
             values = {v.index: v for v in reversed(self._robot().values) if v.column == key}
             own = [values[index] for index in sorted(values)]
@@ -115,17 +120,13 @@ class Piece:
         return np.asarray(np.interp(self.times, self._clock, seconds))
 
 # %% ../../nbs/edits/pieces.ipynb #2cd7d982
-_FIRST, _LAST = ("is_first",), ("is_last", "next.done", "done", "dones")
-
-
 def _column(piece: Piece, key: str) -> NDArray[Any]:
-    if piece.is_retimed and key not in ("timestamp", *POSITIONAL, *_FIRST, *_LAST):
+    if is_label(key):
+        return edited_label(key, piece.recorded[key], piece.frames, piece.span)
+    if piece.is_retimed and key not in ("timestamp", *POSITIONAL):
         return piece.at(key, piece.times)
     recorded = piece.recorded[key]
     if key == "timestamp" and recorded.dtype.kind == "f" and recorded.size == len(recorded):
         seconds = piece.timestamps(recorded.ravel().astype(np.float64))
         return seconds.astype(recorded.dtype).reshape(-1, *recorded.shape[1:])
-    values = recorded[piece.frames]
-    if key in _FIRST + _LAST:
-        values[0 if key in _FIRST else -1] = recorded[0 if key in _FIRST else -1]
-    return values
+    return np.asarray(recorded[piece.frames])

@@ -36,6 +36,13 @@ def _unit_windows(rows: Floats, width: int) -> NDArray[np.bool_]:
     return np.asarray((np.abs(lengths - 1) < 0.01).mean(axis=0) > 0.99)
 
 
+def _has_switch(window: Floats) -> bool:
+    """Whether one value stays at exactly ±1 while the others move, as no quaternion's can."""
+    others = np.sort(np.square(window), axis=1)[:, :-1].sum(axis=1)
+    moving = window[others > 1e-5]  # below this, float32 rounds a true quaternion's w to 1
+    return len(moving) > 0 and bool((np.abs(moving) == 1).any(axis=1).mean() > 0.5)
+
+
 def unit_rotations(rows: Floats) -> Iterator[tuple[Rotation, range]]:
     """The quaternions and 6D rotations among the values of one column, (rows, width)."""
     threes, taken = _unit_windows(rows, 3), np.zeros(rows.shape[1], bool)
@@ -44,7 +51,9 @@ def unit_rotations(rows: Floats) -> Iterator[tuple[Rotation, range]]:
         for at in np.flatnonzero(threes[:-3] & threes[3:])
         if np.abs((rows[:, at : at + 3] * rows[:, at + 3 : at + 6]).sum(axis=1)).mean() < 0.01
     ]
-    found += [("quaternion", range(at, at + 4)) for at in np.flatnonzero(_unit_windows(rows, 4))]
+    for at in np.flatnonzero(_unit_windows(rows, 4)):
+        if not _has_switch(rows[:, at : at + 4]):
+            found.append(("quaternion", range(at, at + 4)))
     turning = np.ptp(rows, axis=0) > 0
     # Zeros or small deltas next to a rotation let a window slide. The last one fits a pose.
     for sort, places in sorted(found, key=lambda own: (-turning[own[1]].sum(), -own[1].start)):

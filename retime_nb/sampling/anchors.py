@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.fingerprints import hash_of
-from ..data.validation import for_validation
+from ..data.validation import hold_out_recordings
 
 # %% auto #0
 __all__ = ['Integers', 'Anchors', 'anchors_fingerprint', 'FoundAnchors', 'held_out']
@@ -119,8 +119,11 @@ class FoundAnchors:
         return Counter({cause: sum(counts) for cause, counts in self.left_out.items()})
 
 # %% ../../nbs/sampling/anchors.ipynb #b9025081
-def held_out(anchors: Anchors, task_of: Integers, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Mark the validation episodes: at least one if `fraction` > 0, and never all."""
+def held_out(
+    anchors: Anchors, task_of: Integers, recordings: Sequence[Hashable], fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """Mark the validation episodes: at least one recording if `fraction` > 0, and never all."""
     marked, used = np.zeros(len(anchors.ids), bool), anchors.used
-    marked[used] = for_validation(anchors.ids[used], task_of[used], fraction, seed)
+    of_used = [recordings[position] for position in used]
+    marked[used] = hold_out_recordings(anchors.ids[used], task_of[used], of_used, fraction, seed)
     return marked

@@ -23,6 +23,7 @@ from ..data.mixtures import epoch_draws, mixture_shares
 from ..data.options import differences
 from ..data.randomness import hashed
 from ..data.tables import Table, Tabular
+from ..data.validation import recording_of
 from retime_nb.sampling.anchors import (
     Anchors,
     FoundAnchors,
@@ -68,12 +69,17 @@ def _report_left_out(name: str, found: FoundAnchors, is_drawn: bool) -> None:
         warnings.warn(message, RetimeWarning, stacklevel=5)
 
 
-def _split(config: RunConfig, every: Sequence[FoundAnchors]) -> tuple[list[Anchors], list[Anchors]]:
+def _split(
+    config: RunConfig, run: RunDatasets, every: Sequence[FoundAnchors]
+) -> tuple[list[Anchors], list[Anchors]]:
     """Each dataset's anchors for training, and those for validation."""
     training, validation = [], []
-    for entry, found in zip(config.datasets, every, strict=True):
+    for at, (entry, found) in enumerate(zip(config.datasets, every, strict=True)):
         _report_left_out(entry.dataset_name, found, entry.weight > 0)
-        held = held_out(found.anchors, found.task_of, config.validation_fraction, config.seed)
+        held = np.zeros(len(found.anchors.ids), bool)
+        if fraction := config.validation_fraction:
+            recordings = [recording_of(run.opened[at], id) for id in found.anchors.ids.tolist()]
+            held = held_out(found.anchors, found.task_of, recordings, fraction, config.seed)
         training.append(found.anchors.only(~held) if held.any() else found.anchors)
         validation.append(found.anchors.only(held))
     return training, validation
@@ -192,7 +198,7 @@ class DrawPlan(Tabular):
         files = config.valid_anchor_manifest_path, config.valid_anchor_manifest_migration_path
         self.manifest = current_manifest(self.datasets, *files)
         self.found = [self.manifest.datasets[name] for name in self.names]
-        training, self.validation = _split(config, self.found)
+        training, self.validation = _split(config, self.datasets, self.found)
         _report_shrunk(config, self.found)
         weights, sizes = [entry.weight for entry in config.datasets], list(map(len, training))
         shares = mixture_shares(weights, sizes, config.balance_dataset_weights)
