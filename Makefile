@@ -116,7 +116,7 @@ browser: install
 gpu: export HF_HUB_OFFLINE = 1
 gpu: export RETIME_CACHE_DIR = $(CURDIR)/build/cache
 gpu: install
-	status=0; $(BIN)/pytest tests/test_gpu.py || status=$$?; \
+	status=0; $(BIN)/pytest tests/vision/test_gpu.py || status=$$?; \
 	(cd nbs/benchmarks && python -c 'from retime_nb.benchmarks.gpu import main; main()') && exit $$status
 	$(BIN)/nbdev-test --save --n-workers 0 nbs/benchmarks/index.ipynb
 	$(BIN)/nbdev-clean

@@ -82,7 +82,9 @@ website:
         href: site/overview.ipynb
         contents:
           - site/contributing.ipynb
-          - {section: Data, contents: data/*.ipynb}
+          - {section: Files, contents: files/*.ipynb}
+          - {section: Datasets, contents: dataset/*.ipynb}
+          - {section: Migrations, contents: migrations/*.ipynb}
           - {section: Formats, contents: formats/*.ipynb}
           - {section: Conversion, contents: conversion/*.ipynb}
           - {section: Checks, contents: checks/*.ipynb}
@@ -90,6 +92,7 @@ website:
           - {section: Motion, contents: motion/*.ipynb}
           - {section: Edits, contents: edits/*.ipynb}
           - {section: Curation, contents: curation/*.ipynb}
+          - {section: Vision, contents: vision/*.ipynb}
           - {section: Methods, contents: methods/*.ipynb}
           - {section: Scoring, contents: scoring/*.ipynb}
           - {section: Sampling, contents: sampling/*.ipynb}

@@ -11,16 +11,16 @@ if TYPE_CHECKING:
     from retime_nb.checks.checking import check as check
     from retime_nb.conversion.converting import convert as convert
     from retime_nb.curation.job import curate as curate
-    from retime_nb.data.dataset import Dataset as Dataset
-    from retime_nb.data.episode import Episode as Episode
-    from retime_nb.data.errors import DataError as DataError
-    from retime_nb.data.errors import RetimeError as RetimeError
-    from retime_nb.data.errors import RetimeWarning as RetimeWarning
-    from retime_nb.data.errors import UsageError as UsageError
-    from retime_nb.data.reader import Feature as Feature
-    from retime_nb.data.reader import Reader as Reader
-    from retime_nb.data.windows import SynchronizationError as SynchronizationError
+    from retime_nb.dataset.dataset import Dataset as Dataset
+    from retime_nb.dataset.episode import Episode as Episode
+    from retime_nb.dataset.features import Feature as Feature
+    from retime_nb.dataset.reader import Reader as Reader
+    from retime_nb.dataset.windows import SynchronizationError as SynchronizationError
     from retime_nb.edits.edit_list import EditList as EditList
+    from retime_nb.files.errors import DataError as DataError
+    from retime_nb.files.errors import RetimeError as RetimeError
+    from retime_nb.files.errors import RetimeWarning as RetimeWarning
+    from retime_nb.files.errors import UsageError as UsageError
     from retime_nb.formats.opening import open_dataset as open_dataset
     from retime_nb.formats.opening import open_edits as open_edits
     from retime_nb.formats.opening import register_reader as register_reader
@@ -52,23 +52,23 @@ if TYPE_CHECKING:
     from retime_nb.trainers.openpi import OpenPiSampler as OpenPiSampler
 
 _MODULES = {
-    "DataError": "data.errors",
-    "Dataset": "data.dataset",
+    "DataError": "files.errors",
+    "Dataset": "dataset.dataset",
     "DrawPlan": "sampling.plan",
     "EditList": "edits.edit_list",
-    "Episode": "data.episode",
-    "Feature": "data.reader",
+    "Episode": "dataset.episode",
+    "Feature": "dataset.reader",
     "Method": "methods.method",
     "Normalizer": "stats.normalizers",
     "OpenPiSampler": "trainers.openpi",
-    "Reader": "data.reader",
-    "RetimeError": "data.errors",
-    "RetimeWarning": "data.errors",
+    "Reader": "dataset.reader",
+    "RetimeError": "files.errors",
+    "RetimeWarning": "files.errors",
     "ScoreCache": "scoring.cache",
     "Scores": "methods.records",
-    "SynchronizationError": "data.windows",
+    "SynchronizationError": "dataset.windows",
     "Transform": "sampling.transforms",
-    "UsageError": "data.errors",
+    "UsageError": "files.errors",
     "build_dataloader": "loading.loader",
     "check": "checks.checking",
     "compute_stats": "stats.computing",

@@ -21,19 +21,19 @@ from .timing import median_seconds, record
 from ..conversion.converting import convert
 from ..conversion.lerobot import Layout
 from ..conversion.recordings import Recording, write_lerobot_v3
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.files import read_json
-from ..data.images import resized
-from ..data.tables import Table
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
 from ..demo.dataset import demo_recording
 from ..demo.examples import scratch
+from ..files.images import resized
+from ..files.json_files import read_json
+from ..files.tables import Table
 from ..formats.opening import open_dataset
 from ..loading.loader import build_dataloader, cycle
 from ..methods.cues import sampled_rows
-from ..methods.encoder import MODEL, cached_weights, choose_device
 from ..methods.frameskip import FrameSkip
 from ..shards.threads import map_ahead, usable_cores
+from ..vision.encoder import MODEL, cached_weights, choose_device
 
 # %% auto #0
 __all__ = ['CAMERAS', 'random_weights', 'filmed', 'scoring_table', 'loader_row', 'main']

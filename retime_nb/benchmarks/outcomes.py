@@ -14,7 +14,7 @@ from scipy.stats import t
 
 from .scripted import TASKS
 from .worlds import Floats
-from ..data.tables import Table
+from ..files.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

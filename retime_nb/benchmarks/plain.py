@@ -16,14 +16,14 @@ import timm
 import torch
 
 from .timing import median_seconds
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.images import Frame
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..files.frame_sources import Frame
 from ..methods.cues import Cues, sampled_rows
-from ..methods.encoder import DEVIATION, MEAN, MODEL, choose_device
 from ..methods.frameskip import FrameSkip, centre_square
 from ..methods.method import record_of
 from ..methods.records import Floats
+from ..vision.encoder import DEVIATION, MEAN, MODEL, choose_device
 
 # %% auto #0
 __all__ = ['plain_frame', 'plain_scores', 'retime_scores', 'seconds_per_episode']

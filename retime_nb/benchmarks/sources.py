@@ -16,8 +16,9 @@ import pyarrow.parquet as pq
 
 from .timing import output_of
 from ..conversion.lerobot import made
-from ..data.files import read_json, read_json_lines, write_json
 from ..demo.examples import scratch
+from ..files.atomic import write_json
+from ..files.json_files import read_json, read_json_lines
 from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 from ..formats.opening import open_dataset
 

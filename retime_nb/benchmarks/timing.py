@@ -21,8 +21,9 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
-from ..data.files import read_json, write_json
-from ..data.tables import Table
+from ..files.atomic import write_json
+from ..files.json_files import read_json
+from ..files.tables import Table
 from ..formats.parquet import to_numpy
 from ..shards.threads import usable_cores
 

@@ -27,9 +27,11 @@ from .worlds import Aloha, FilmedAloha, Floats, PushT, World
 from ..conversion.lerobot import Layout
 from ..conversion.recordings import Recording, write_lerobot_v3
 from ..conversion.video import Encoding
-from ..data.files import read_json, write_json
-from ..data.fingerprints import hash_arrays
+from ..dataset.episode import window_rows
 from ..edits.edit import Edit, Speed
+from ..files.atomic import write_json
+from ..files.hashing import hash_arrays
+from ..files.json_files import read_json
 
 # %% auto #0
 __all__ = ['RECORDED', 'CURATED', 'ARMS', 'ROLLOUTS', 'BATCH', 'CASES', 'Trial', 'all_trials', 'run_config', 'windows',
@@ -121,11 +123,11 @@ def windows(dataset: rt.Dataset, keys: Sequence[str], deltas: Sequence[float]) -
     """Some columns around every frame, shape (frames, deltas, width)."""
     found = []
     for episode in dataset:
-        window = episode.window_rows(np.arange(len(episode)), deltas, "index", 0)
+        window = window_rows(episode, np.arange(len(episode)), deltas, "index", 0)
         if window.times is None:
             found.append(episode.joined(keys)[window.rows])
         else:
-            values = episode.along(window.times.ravel()).joined(keys)
+            values = episode.at_times(window.times.ravel()).joined(keys)
             found.append(values.reshape(*window.rows.shape, -1))
     return np.concatenate(found, dtype=np.float64)
 

@@ -11,17 +11,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from .result import BADLY_FILMED, UNUSABLE
-from ..data.columns import BOOKKEEPING
-from ..data.dataset import Dataset
-from ..data.options import as_flags
-from ..data.reader import EpisodeId, Finding
+from ..dataset.columns import BOOKKEEPING
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
+from ..files.options import as_flags
 
 # %% auto #0
 __all__ = ['concerning', 'Advice', 'advised']
 
 # %% ../../nbs/checks/advice.ipynb #a6359bb3
 def concerning(dataset: Dataset, findings: Iterable[Finding]) -> list[Finding]:
-    left_out = set(dataset.reader.split(dataset.options.split)) - set(dataset.episode_ids)
+    left_out = set(dataset.split_ids) - set(dataset.episode_ids)
     chosen = dataset.features if dataset.options.cameras is None else dataset.cameras
     unused = {key for key, own in dataset.features.items() if own.is_camera and key not in chosen}
     return [

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .rows import LEAVE_OUT
-from ..data.depth import is_depth
-from ..data.footage import Footage
-from ..data.images import Frame, is_black
-from ..data.reader import Finding, Severity
+from ..dataset.findings import Finding, Severity
+from ..dataset.footage import Footage
+from ..files.depth import is_depth
+from ..files.frame_sources import Frame
+from ..files.images import is_black
 from ..motion.paths import true_ranges
 
 # %% auto #0

@@ -29,11 +29,12 @@ from retime_nb.checks.rows import (
     check_values,
 )
 from .statistics import check_constants, check_stored
-from ..data.columns import regular_columns
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeError
-from ..data.reader import EpisodeId, Finding, Severity
+from ..dataset.columns import regular_columns
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding, Severity
+from ..files.errors import DataError, RetimeError
 from ..formats.opening import as_dataset
 from ..motion.fitting import fit_profile
 from ..motion.paths import Motion, true_ranges
@@ -61,7 +62,7 @@ def _guarded(
 
 # %% ../../nbs/checks/checking.ipynb #fdaee8ed
 def _check_table(episode: Episode, columns: Columns) -> Iterator[Finding]:
-    for key in [key for key in episode.dataset.reader.plain_keys(episode.id) if key not in columns]:
+    for key in [key for key in episode.plain_keys if key not in columns]:
         message, remedy = f"The rows of {key!r} differ in shape.", "Pad them to one shape."
         severity: Severity = "error" if key in ("action", "observation.state") else "warning"
         yield about(episode, severity, "ragged", key, message, remedy)
@@ -90,7 +91,7 @@ class _Tables:
                 tick()
 
     def _check(self, episode: Episode) -> Iterator[Finding]:
-        self.rows[episode.id] = len(episode)
+        self.rows[episode.recording.id] = len(episode.recording)
         if not len(episode):
             yield about(episode, "error", "empty", "", "The episode has no rows.", LEAVE_OUT)
             return
@@ -115,7 +116,7 @@ def _robot(dataset: Dataset, plan: StatsPlan, odd: Collection[EpisodeId] = ()) -
         chosen["episodes"] = usual
     with contextlib.suppress(DataError):  # what cannot be read has been reported
         if keys:
-            return fit_profile(Dataset(dataset.reader, dataset.options.model_copy(update=chosen)))
+            return fit_profile(dataset.with_options(**chosen))
     return None
 
 # %% ../../nbs/checks/checking.ipynb #78f1a41a
@@ -199,6 +200,12 @@ def check(dataset: Dataset | str | os.PathLike[str]) -> CheckResult:
         ]
         behaviours = second.found
         if reader.statistics != "none":
+            if opened.options.edits:  # the stored statistics are those of the recordings
+                recordings = dict.fromkeys(map(opened.timelines.recording_id, plan.ids))
+                plan = replace(
+                    plan, dataset=opened.recorded, ids=list(recordings), finite_only=True
+                )
+                stats = dataset_stats(measure_all(plan))
             cameras = {key: pixels.summary() for key, pixels in second.pixels.items()}
             stored = {key: stats[key] for key, column in plan.columns.items() if not column.joined}
             stale = check_stored(opened, replace(stats, features=stored), cameras)

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from .rows import LEAVE_OUT, about
-from ..data.episode import Episode
-from ..data.reader import Finding
+from ..dataset.episode import Episode
+from ..dataset.findings import Finding
 from ..motion.paths import OTHER_UNITS
 from ..stats.measuring import Measurements
 from ..stats.normalizers import FAR, Normalizer, outlier

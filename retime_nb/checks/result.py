@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.errors import listing
-from ..data.reader import EpisodeId, Finding
-from ..data.tables import Table, printable
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
+from ..files.errors import listing
+from ..files.tables import Table, printable
 from ..stats.summaries import Floats
 
 # %% auto #0

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.dataset import Dataset, no_action
-from ..data.episode import Episode
-from ..data.errors import RaggedError, UsageError, listing
-from ..data.reader import Feature, Finding, Severity
-from ..data.windows import rounding
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import Feature
+from ..dataset.findings import Finding, Severity
+from ..dataset.overview import no_action
+from ..dataset.windows import rounding
+from ..files.errors import RaggedError, UsageError, listing
 from ..motion.profile import Profile
 from ..stats.results import Stats
 
@@ -57,10 +59,10 @@ def _misdeclared(
 def check_declarations(episode: Episode, columns: Columns) -> Iterator[Finding]:
     """Does the file have the rows, columns, shapes and types that the metadata declares?"""
     dataset = episode.dataset
-    if (declared := dataset.reader.declared_lengths[episode.id]) not in (None, len(episode)):
+    if (declared := dataset.declared_lengths[episode.id]) not in (None, len(episode)):
         message = f"The episode table gives {declared} rows, and the file has {len(episode)}."
         yield about(episode, "error", "length", "", message, "Correct the episode table.")
-    present = dataset.reader.keys(episode.id)
+    present = episode.stored_keys
     for key in [key for key in present if key not in dataset.features]:
         message = f"The column {key!r} is not declared."
         yield about(episode, "warning", "undeclared", key, message, _REDECLARE)
@@ -95,7 +97,7 @@ def check_values(episode: Episode, columns: Columns) -> Iterator[Finding]:
 def check_timestamps(episode: Episode, times: NDArray[np.float64]) -> Iterator[Finding]:
     """Do the timestamps start at zero and advance by one frame per row?"""
     regrid = "If rows are evenly spaced, store frame_index / fps; else use window_align: time."
-    steps, fps = np.diff(times), episode.dataset.fps if episode.clock is None else None
+    steps, fps = np.diff(times), episode.dataset.fps if episode.timeline.clock is None else None
     for kind, verb, bad in (
         ("backwards", "runs backwards", steps < 0),
         ("repeat", "repeats", steps == 0),
@@ -143,9 +145,9 @@ def is_pickle(value: object) -> bool:
 def check_pickles(episode: Episode) -> Iterator[Finding]:
     reader = episode.dataset.reader
     cameras = [key for key, feature in reader.features.items() if feature.is_camera]
-    plain = {*reader.plain_keys(episode.id), *cameras}
+    plain = {*episode.plain_keys, *cameras}
     keys = []
-    for key in [key for key in reader.keys(episode.id) if key not in plain]:
+    for key in [key for key in episode.stored_keys if key not in plain]:
         with contextlib.suppress(RaggedError):
             keys += [key] * any(map(is_pickle, episode[key].ravel()[:1]))
     if keys:

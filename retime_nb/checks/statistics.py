@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.columns import BOOKKEEPING
-from ..data.dataset import Dataset
-from ..data.errors import listing
-from ..data.reader import Finding
+from ..dataset.columns import BOOKKEEPING
+from ..dataset.dataset import Dataset
+from ..dataset.findings import Finding
+from ..files.errors import listing
 from ..stats.relative import is_relative
 from ..stats.results import Stats
 from ..stats.stored import mismatches, stored_episode_stats, stored_stats

@@ -17,9 +17,9 @@ from typing import Annotated
 
 import typer
 
-from ..data.errors import RetimeError, RetimeWarning, UsageError
-from ..data.files import DISK_FULL
-from ..data.tables import printable
+from ..files.atomic import DISK_FULL
+from ..files.errors import RetimeError, RetimeWarning, UsageError
+from ..files.tables import printable
 
 # %% auto #0
 __all__ = ['JsonFlag', 'print_json', 'warn', 'plain_messages', 'stopping_promptly']

@@ -12,7 +12,7 @@ import typer
 
 from .console import JsonFlag, print_json
 from .flags import DatasetFlags, ShardFlags, flag, with_flags
-from ..data.tables import Table, printable
+from ..files.tables import Table, printable
 
 if TYPE_CHECKING:
     from retime_nb.edits.edit_list import EditList
@@ -73,9 +73,9 @@ def curate(
 ) -> None:
     """Cut the dead time and find the bad takes, in an edit list."""
     from retime_nb.curation.job import CurateSettings, curated, run_in_shards
-    from retime_nb.data.files import require_output_file
-    from retime_nb.edits.advice import copy_command, review_command
     from retime_nb.edits.edit_list import has_content, read_edits
+    from retime_nb.edits.next_steps import copy_command, review_command
+    from retime_nb.files.paths import require_output_file
     from retime_nb.formats.opening import open_with
     from retime_nb.shards.job import Sharding
 

@@ -14,8 +14,8 @@ import typer
 
 from .console import JsonFlag, print_json, warn
 from .flags import DatasetFlags, ShardFlags, flag, with_flags
-from ..data.errors import DataError, UsageError
-from ..data.tables import Table
+from ..files.errors import DataError, UsageError
+from ..files.tables import Table
 
 # %% auto #0
 __all__ = ['info', 'check', 'convert']
@@ -34,7 +34,7 @@ def info(
     flags: DatasetFlags,
 ) -> None:
     """Describe a dataset from its metadata."""
-    from retime_nb.data.dataset import facts
+    from retime_nb.dataset.overview import facts
     from retime_nb.formats.opening import open_with
 
     opened = open_with(flags.options([dataset])[0])
@@ -55,7 +55,7 @@ def check(dataset: _Dataset, as_json: JsonFlag = False, *, flags: DatasetFlags) 
     """Say what is wrong with a dataset."""
     from retime_nb.checks import checking
     from retime_nb.checks.result import CheckResult
-    from retime_nb.data.reader import Finding
+    from retime_nb.dataset.findings import Finding
     from retime_nb.formats.opening import open_with
 
     (options,) = flags.options([dataset])

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from ..data.errors import UsageError, unknown
-from ..data.files import typed_path
+from ..files.errors import UsageError, unknown
+from ..files.paths import typed_path
 
 if TYPE_CHECKING:
-    from retime_nb.data.options import DatasetOptions
+    from retime_nb.dataset.options import DatasetOptions
 
 # %% auto #0
 __all__ = ['flag', 'DatasetFlags', 'ShardFlags', 'with_flags', 'with_typed_paths']
@@ -64,7 +64,7 @@ class DatasetFlags:
 
 # %% ../../nbs/cli/flags.ipynb #b6938747
 def _applied(flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
-    from retime_nb.data.options import DatasetOptions, own_ids
+    from retime_nb.dataset.options import DatasetOptions, own_ids
     from retime_nb.formats.locating import located
 
     each = {key: own for key in ("name", "edits") if (own := getattr(flags, key))}

@@ -14,7 +14,7 @@ import typer
 from .console import warn
 from .flags import DatasetFlags, with_flags
 from .scoring import show_summary
-from ..data.errors import UsageError
+from ..files.errors import UsageError
 
 # %% auto #0
 __all__ = ['review', 'report']

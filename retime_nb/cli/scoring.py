@@ -15,12 +15,12 @@ import typer
 
 from .console import JsonFlag, print_json, warn
 from .flags import DatasetFlags, ShardFlags, flag, with_flags
-from ..data.errors import RetimeError, UsageError, listing
-from ..data.registry import DEFAULT_METHOD, METHODS
-from ..data.tables import printable
+from ..files.errors import RetimeError, UsageError, listing
+from ..files.registry import DEFAULT_METHOD, METHODS
+from ..files.tables import printable
 
 if TYPE_CHECKING:
-    from retime_nb.data.options import DatasetOptions
+    from retime_nb.dataset.options import DatasetOptions
     from retime_nb.methods.method import Method
     from retime_nb.scoring.summary import Summary
 
@@ -53,7 +53,7 @@ def show_summary(summary: Summary) -> None:
 
 # %% ../../nbs/cli/scoring.ipynb #f2b38979
 def _settings(items: list[str] | None) -> dict[str, Any]:
-    from retime_nb.data.typed import read_yaml
+    from retime_nb.files.yaml_files import read_yaml
 
     settings: dict[str, Any] = {}
     for item in items or ():

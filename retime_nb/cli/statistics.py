@@ -15,12 +15,12 @@ import typer
 
 from .console import JsonFlag, print_json
 from .flags import DatasetFlags, ShardFlags, with_flags
-from ..data.errors import UsageError, unknown
-from ..data.files import require_output_file
-from ..data.registry import DEFAULT_TRAINER, TRAINERS
+from ..files.errors import UsageError, unknown
+from ..files.paths import require_output_file
+from ..files.registry import DEFAULT_TRAINER, TRAINERS
 
 if TYPE_CHECKING:
-    from retime_nb.data.dataset import Dataset
+    from retime_nb.dataset.dataset import Dataset
     from retime_nb.sampling.config import RunConfig
     from retime_nb.stats.measuring import StatsPlan
     from retime_nb.stats.relative import ChunkPlan
@@ -37,7 +37,7 @@ def _is_per_episode(output: Path | None) -> bool:
 def _deliver(
     results: dict[str, Stats], format: str | None, output: Path | None, as_json: bool
 ) -> None:
-    from retime_nb.data.files import json_bytes, write_output
+    from retime_nb.files.atomic import json_bytes, write_output
     from retime_nb.stats.results import json_lines, plain
     from retime_nb.trainers.statistics import exported
 

@@ -12,8 +12,8 @@ import typer
 
 from .console import JsonFlag, print_json, warn
 from .flags import DatasetFlags, ShardFlags, with_flags
-from ..data.errors import UsageError, listing
-from ..data.tables import Table
+from ..files.errors import UsageError, listing
+from ..files.tables import Table
 
 if TYPE_CHECKING:
     from retime_nb.sampling.plan import DrawPlan
@@ -36,7 +36,8 @@ def plan(
     world_size: _WorldSize = None,
 ) -> None:
     """List the episodes that a run will touch."""
-    from retime_nb.data.files import json_bytes, require_output_file, write_output
+    from retime_nb.files.atomic import json_bytes, write_output
+    from retime_nb.files.paths import require_output_file
     from retime_nb.sampling.config import load_config
     from retime_nb.sampling.plan import DrawPlan
 
@@ -179,7 +180,8 @@ def export_ranges(
     flags: DatasetFlags,
 ) -> None:
     """Write what --edits keeps as openpi's DROID filter ranges."""
-    from retime_nb.data.files import json_bytes, require_output_file, write_output
+    from retime_nb.files.atomic import json_bytes, write_output
+    from retime_nb.files.paths import require_output_file
     from retime_nb.formats.opening import open_with
     from retime_nb.trainers.droid_ranges import ranges_of
 
@@ -199,7 +201,7 @@ def import_ranges(
     flags: DatasetFlags,
 ) -> None:
     """Make an edit list of openpi's DROID filter ranges."""
-    from retime_nb.data.files import require_output_file
+    from retime_nb.files.paths import require_output_file
     from retime_nb.formats.opening import open_with
     from retime_nb.trainers.droid_ranges import edits_of
 

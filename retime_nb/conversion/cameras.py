@@ -21,11 +21,12 @@ from .parts import Facts, write_arrow
 from .splicing import is_whole_file, splice
 from .stored_pixels import Claim, confirmed
 from .video import DEPTH_PIXELS, Encoding, encode_video, kind_of, lead_of
-from ..data.depth import Depth, is_depth
-from ..data.errors import DataError
-from ..data.footage import Footage
-from ..data.images import Frame, StoredImage, decode_image, encode_image
-from ..data.video import FrameIndex, VideoFile, VideoSpan, holds_depth
+from ..dataset.footage import Footage
+from ..files.depth import Depth, is_depth
+from ..files.errors import DataError
+from ..files.frame_sources import Frame, StoredImage, VideoSpan
+from ..files.images import decode_image, encode_image
+from ..files.video import FrameIndex, VideoFile, holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
@@ -104,7 +105,7 @@ def stage_video(
 ) -> Facts:
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
     if copy and footage.span and _has_encoding(footage, encoding):
-        patch = footage.episode.origin is not None
+        patch = footage.episode.timeline.changes_frames
         with suppress(DataError):  # if the source is at fault, decoding it says where
             if not patch and is_whole_file(footage, fps):
                 shutil.copyfile(footage.span.path, path)

@@ -19,11 +19,10 @@ from .parameters import ConvertParameters, Filters
 from .rates import relabelling, retiming
 from .sources import Source
 from .staging import Stager
-from ..data.dataset import Dataset
-from ..data.errors import RetimeWarning, UsageError, listing
-from ..data.options import DatasetOptions
-from ..data.tables import Table, Tabular
-from ..edits.edited import as_recorded
+from ..dataset.dataset import Dataset
+from ..dataset.options import DatasetOptions
+from ..files.errors import RetimeWarning, UsageError, listing
+from ..files.tables import Table, Tabular
 from ..formats.opening import open_dataset
 from ..shards.job import Sharding
 
@@ -66,7 +65,7 @@ def _left_behind(source: Source, written: Collection[str]) -> Iterable[str]:
     declared = source.mapper.carried([k for k, v in dataset.features.items() if not v.is_camera])
     if absent := [old for old, new in declared.items() if new not in written]:
         yield f"Not converted: the source declares {listing(absent)}, and has no such column."
-    if names := list(as_recorded(dataset.reader, dataset.options).reader.left_out()):
+    if names := list(dataset.reader.left_out()):
         yield f"Not converted: {listing(names, 40)}."
     split = dataset.options.split
     if others := len(dataset.reader.declared_lengths) - len(dataset.reader.split(split)):

@@ -15,10 +15,11 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from ..data.errors import DataError
-from ..data.footage import Footage
-from ..data.images import MAX_PIXELS, Frame
-from ..data.options import AnyCase
+from ..dataset.footage import Footage
+from ..files.errors import DataError
+from ..files.frame_sources import Frame
+from ..files.images import MAX_PIXELS
+from ..files.options import AnyCase
 
 # %% auto #0
 __all__ = ['Size', 'Flip', 'frames_by_row', 'Framing']

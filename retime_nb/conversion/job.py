@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -22,8 +23,10 @@ from .settings import origin_of, require_same, settings_of
 from .splitting import split_off
 from .staging import Stager
 from .writer import record_in
-from ..data.errors import DataError, RetimeError
-from ..data.files import read_json, require_outside, write_json
+from ..files.atomic import write_json
+from ..files.errors import DataError, RetimeError
+from ..files.json_files import read_json
+from ..files.paths import require_outside
 from ..formats.locating import UNFINISHED
 from ..shards.assignment import Key, Shard
 from ..shards.job import Job, Json, claim, records_of
@@ -124,7 +127,7 @@ def _needed(stager: Stager, own: set[Key], so_far: Counter[str]) -> Iterator[Key
             others += stager.outcome(key) == "staged"
 
 # %% ../../nbs/conversion/job.ipynb #653001d7
-class ConvertJob(Job):
+class ConvertJob(Job[Any]):
     """Stages episodes in the target folder. Making one claims that, unless it is finished."""
 
     notebook = "convert_shard"

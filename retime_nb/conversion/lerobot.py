@@ -20,8 +20,8 @@ from .lerobot_texts import SubtaskTable, nested_messages
 from .mapping import without_stream
 from .parts import TEXTS, Columns, Part, Schema, common_schema, to_arrow
 from .task_numbers import points_at_tasks
-from ..data.columns import POSITIONAL
-from ..data.reader import MAX_WIDTH
+from ..dataset.columns import POSITIONAL
+from ..dataset.features import MAX_WIDTH
 from ..stats.pixels import Pixels
 from ..stats.results import RunningStats, plain
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from .parts import Columns, Schema
-from ..data.language import FIELDS
+from ..dataset.language import FIELDS
 
 # %% auto #0
 __all__ = ['write_texts', 'SubtaskTable', 'nested_messages']

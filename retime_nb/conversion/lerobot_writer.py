@@ -23,14 +23,14 @@ from .stored_pixels import Claim, claims_of
 from .task_numbers import joined_subtasks, joined_tasks, lerobot_behind
 from .video import ENCODERS, Encoding
 from .writer import Writer
-from ..data.dataset import Dataset
-from ..data.depth import Depth
-from ..data.errors import DataError, RetimeWarning, listing
-from ..data.files import json_bytes, read_json
-from ..data.footage import Footage
-from ..data.origins import StandIn
-from ..data.reader import EpisodeId
-from ..data.video import VideoFile, holds_depth, open_video
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.footage import Footage
+from ..files.atomic import json_bytes
+from ..files.depth import Depth
+from ..files.errors import DataError, RetimeWarning, listing
+from ..files.json_files import read_json
+from ..files.video import VideoFile, holds_depth, open_video
 
 # %% auto #0
 __all__ = ['LeRobotWriter']
@@ -174,10 +174,10 @@ class LeRobotWriter(Writer):
 
     def _claim(self, footage: Footage) -> Claim | None:
         """What the source has stored about this footage, unless frames have been cut from it."""
-        episode, reader = footage.episode, footage.episode.dataset.reader
+        episode = footage.episode
         if not footage.span or len(episode) != len(footage.recorded.episode):
             return None
-        id = reader.behind(episode.id) if isinstance(reader, StandIn) else episode.id
+        id = episode.recording.id
         return self._claims[episode.dataset.name].get((id, footage.camera))
 
     def stage_camera(self, footage: Footage, path: Path) -> Facts:

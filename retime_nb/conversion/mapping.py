@@ -14,13 +14,12 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from ..data.columns import POSITIONAL
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import UsageError, listing, unknown
-from ..data.info import all_keys
-from ..data.language import with_cameras
-from ..data.options import Names, Options
+from ..dataset.columns import POSITIONAL
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.language import with_cameras
+from ..files.errors import UsageError, listing, unknown
+from ..files.options import Names, Options
 from ..motion.rotations import euler_to_rotation_6d
 
 # %% auto #0
@@ -89,7 +88,7 @@ class Mapper:
         self.renamed = {dataset.key(old): new for old, new in mapping.rename.items()}
         self.dropped = [dataset.key(pattern) for pattern in mapping.drop or ()]
         self.joined = {k: [_Term(t, dataset) for t in v or ()] for k, v in mapping.concat.items()}
-        columns = all_keys(dataset)
+        columns = dataset.column_keys()
         stored = [k for k in columns if k in dataset.features or k not in dataset.reader.slices]
         _require_known(self, columns, stored)
         self.cameras, self.kept = self.carried(dataset.cameras), self.carried(stored)
@@ -104,7 +103,7 @@ class Mapper:
         return {k: self.renamed.get(k, k.replace("/", ".")) for k in keys if self._is_kept(k)}
 
     def columns(self, episode: Episode) -> dict[str, NDArray[Any]]:
-        features, keys = self.dataset.features, self.dataset.reader.keys(episode.id)
+        features, keys = self.dataset.features, episode.stored_keys
         plain = [key for key in keys if key not in features or not features[key].is_camera]
         columns = {new: episode[old] for old, new in self.carried(plain).items()}
         for old, new in self.kept.items():

@@ -16,7 +16,7 @@ import numpy as np
 
 from .parts import Columns
 from .rates import same_rate
-from ..data.errors import UsageError, listing, unknown
+from ..files.errors import UsageError, listing, unknown
 
 # %% auto #0
 __all__ = ['OTHER_UNITS', 'Slot', 'Outline', 'Fit', 'fit_together']

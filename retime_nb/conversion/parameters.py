@@ -13,17 +13,11 @@ import pydantic
 
 from .frames import Flip, Size
 from .mapping import KeyMapping
-from ..data.episode import Episode
-from ..data.errors import UsageError
-from retime_nb.data.options import (
-    AnyCase,
-    DatasetOptions,
-    Names,
-    Options,
-    PathsAreDatasets,
-    PathText,
-)
-from ..data.registry import WRITERS
+from ..dataset.episode import Episode
+from ..dataset.options import DatasetOptions, PathsAreDatasets
+from ..files.errors import UsageError
+from ..files.options import AnyCase, Names, Options, PathText
+from ..files.registry import WRITERS
 
 # %% auto #0
 __all__ = ['ALL', 'is_success', 'Filters', 'ConvertParameters']
@@ -51,7 +45,7 @@ def _succeeded(episode: Episode) -> bool:
     stated = episode.metadata.get("success")
     if isinstance(stated, int):
         return bool(stated)
-    for key in episode.dataset.reader.plain_keys(episode.id):
+    for key in episode.plain_keys:
         if re.search(rf"(^|[._]){_GOOD}$", key.lower()) and episode[key].dtype.kind in "biuf":
             return bool((episode[key] > 0).any())
     return is_success(_path(episode, "--success-only", "file_path", "success"))
@@ -88,9 +82,7 @@ class Filters(Options):
                 return False
         if self.success_only and not _succeeded(episode):
             return False
-        return not self.require_task or any(
-            map(str.strip, episode.dataset.reader.tasks(episode.id))
-        )
+        return not self.require_task or any(map(str.strip, episode.tasks))
 
 # %% ../../nbs/conversion/parameters.ipynb #fc35c625
 ALL = "*"  # in place of a camera's key

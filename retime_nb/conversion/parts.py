@@ -19,10 +19,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..data.errors import DataError
-from ..data.files import read_json
-from ..data.language import FIELDS, to_json
-from ..data.options import differences
+from ..dataset.language import FIELDS, to_json
+from ..files.errors import DataError
+from ..files.json_files import read_json
+from ..files.options import differences
 from ..formats.parquet import to_numpy
 
 # %% auto #0

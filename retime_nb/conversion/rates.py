@@ -11,13 +11,12 @@ import statistics
 from collections.abc import Iterator
 
 from .mapping import Mapper
-from ..data.columns import regular_columns
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, UsageError, listing
-from ..data.info import all_keys
-from ..edits.edited import EditedReader, as_recorded, evenly_spaced
+from ..dataset.columns import regular_columns
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..edits.edited_dataset import EditedTimelines, evenly_spaced
 from ..edits.labels import is_outcome
+from ..files.errors import DataError, UsageError, listing
 
 # %% auto #0
 __all__ = ['DRIFT', 'require_true_rate', 'relabelling', 'same_rate', 'on_new_clock', 'retiming']
@@ -27,7 +26,7 @@ DRIFT = 0.05  # of a rate; a recorder that sleeps between frames loses a few per
 
 
 def _recorded_rate(dataset: Dataset) -> float | None:
-    recorded = as_recorded(dataset.reader, dataset.options)
+    recorded = dataset.recorded
     ids, rates = list(recorded.reader.declared_lengths), []
     for id in ids[:: -(-len(ids) // 1000)]:
         with contextlib.suppress(DataError):
@@ -50,7 +49,7 @@ def require_true_rate(dataset: Dataset) -> None:
 def relabelling(dataset: Dataset) -> Iterator[str]:
     """A warning, if the given rate is neither the declared one nor that of the timestamps."""
     given = dataset.options.fps
-    if not given or given == dataset.reader.fps or "timestamp" not in all_keys(dataset):
+    if not given or given == dataset.reader.fps or "timestamp" not in dataset.column_keys():
         return
     if (rate := _recorded_rate(dataset)) and abs(rate / given - 1) > DRIFT:
         advice = f" To write fewer rows per second, use --resample {given:g} instead."
@@ -76,11 +75,14 @@ def on_new_clock(dataset: Dataset, resample: float | None) -> Dataset:
     return evenly_spaced(dataset, resample)
 
 # %% ../../nbs/conversion/rates.ipynb #ab9888c3
-def _taken_nearest(mapper: Mapper, reader: EditedReader) -> list[str]:
+def _taken_nearest(mapper: Mapper, timelines: EditedTimelines) -> list[str]:
     joined = [term.key for terms in mapper.joined.values() for term in terms]
-    used = {reader.slices[k].key if k in reader.slices else k for k in (*mapper.kept, *joined)}
-    known = {(value.column, value.index) for value in reader.known_robot().values}
-    for episode in reader.recorded:
+    slices = mapper.dataset.reader.slices
+    used = {slices[k].key if k in slices else k for k in (*mapper.kept, *joined)}
+    known = {
+        (value.column, value.index) for value in (timelines.robot.values if timelines.robot else ())
+    }
+    for episode in timelines.recorded:
         with contextlib.suppress(DataError):
             return [
                 key
@@ -94,16 +96,16 @@ def _taken_nearest(mapper: Mapper, reader: EditedReader) -> list[str]:
 
 def retiming(mapper: Mapper) -> Iterator[str]:
     """Warnings about what a re-timed copy's values have come to mean."""
-    reader = mapper.dataset.reader
-    if not (isinstance(reader, EditedReader) and reader.is_retimed):
+    timelines = mapper.dataset.timelines
+    if not (isinstance(timelines, EditedTimelines) and timelines.is_retimed and timelines.robot):
         return
-    limits = [v.limit for v in reader.known_robot().action if v.kind == "delta" and v.limit]
-    if limits and reader.step != 1:
+    limits = [v.limit for v in timelines.robot.action if v.kind == "delta" and v.limit]
+    if limits and timelines.step != 1:
         yield (
             f"The deltas of {mapper.dataset.name} end at ±{max(limits):g}, and their sums at the "
             "lower rate can pass that. They are not clipped, so the controller has to take them."
         )
-    if keys := _taken_nearest(mapper, reader):
+    if keys := _taken_nearest(mapper, timelines):
         yield (
             f"{mapper.dataset.name} is re-timed. What is neither action nor state is not "
             f"interpolated or added up, and takes the nearest recorded row: {listing(keys, 100)}."

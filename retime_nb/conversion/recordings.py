@@ -21,9 +21,9 @@ from .lerobot import Layout
 from .lerobot_v3 import assemble_v3
 from .parts import write_part
 from .video import Encoding, encode_video
-from ..data.errors import DataError, RetimeError
-from ..data.files import filling, write_json
-from ..data.video import VideoFile
+from ..files.atomic import filling, write_json
+from ..files.errors import DataError, RetimeError
+from ..files.video import VideoFile
 
 # %% auto #0
 __all__ = ['Recording', 'write_lerobot_v3']

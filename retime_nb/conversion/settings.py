@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from .sources import Source
 from .staging import Stager
-from ..data.errors import RetimeError, listing
-from ..data.fingerprints import hash_of
-from ..data.options import differences
+from ..files.errors import RetimeError, listing
+from ..files.hashing import hash_of
+from ..files.options import differences
+from ..migrations.fingerprints import temporary_dataset_stamp  # TEMPORARY
 from ..shards.job import Json
 
 # %% auto #0
@@ -43,7 +44,10 @@ def settings_of(stager: Stager) -> tuple[Json, Json]:
 def origin_of(stager: Stager) -> Json:
     """What a record says of where its dataset came from."""
     settings, choice = settings_of(stager)
-    stamps = [own.dataset.stamp(bool(own.mapper.cameras)) for own in stager.sources.values()]
+    stamps = [
+        temporary_dataset_stamp(own.dataset, bool(own.mapper.cameras))
+        for own in stager.sources.values()
+    ]
     stamp = hash_of(stamps) if stager.is_merged else stamps[0]
     return {"settings": settings | choice, "source_files": stamp}
 

@@ -23,22 +23,22 @@ from .parameters import ALL, ConvertParameters
 from .parts import Columns, dtype_of
 from .rates import on_new_clock
 from .task_numbers import Renumbering, joined_tasks, own_tasks, points_at_tasks
-from ..data.dataset import Dataset, by_name
-from ..data.depth import is_depth
-from ..data.episode import Episode
-from ..data.errors import DataError, RaggedError, UsageError
-from ..data.fingerprints import hash_of
-from ..data.info import all_keys
-from ..data.options import DatasetOptions
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset, by_name
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions
+from ..files.depth import is_depth
+from ..files.errors import DataError, RaggedError, UsageError
+from ..files.hashing import hash_of
 from ..formats.opening import open_with
+from ..migrations.fingerprints import temporary_stamp  # TEMPORARY
 
 # %% auto #0
 __all__ = ['Source', 'open_sources']
 
 # %% ../../nbs/conversion/sources.ipynb #3fee9498
 def _has(dataset: Dataset, pattern: str) -> bool:
-    keys, own = (*dataset.features, *all_keys(dataset)), dataset.key(pattern)
+    keys, own = (*dataset.features, *dataset.column_keys()), dataset.key(pattern)
     return any(key == own or fnmatchcase(key, own) for key in keys)
 
 
@@ -136,7 +136,7 @@ class Source:
 
     def stamp(self, id: EpisodeId) -> str:
         """Changes with an episode's files and edits, and with its fit to the other sources."""
-        own = self.dataset.reader.stamp(id, list(self.mapper.cameras))
+        own = temporary_stamp(self.dataset, id, list(self.mapper.cameras))
         return hash_of([own, self.shaped_by] if self.shaped_by else own)
 
 # %% ../../nbs/conversion/sources.ipynb #5831c963

@@ -24,8 +24,8 @@ from retime_nb.conversion.video import (
     own_packets,
     write_packets,
 )
-from ..data.footage import Footage
-from ..data.video import VideoFile
+from ..dataset.footage import Footage
+from ..files.video import VideoFile
 
 # %% auto #0
 __all__ = ['PATCH_COST', 'PATCH_CRF', 'stretches', 'is_whole_file', 'splice']

@@ -11,8 +11,9 @@ import numpy as np
 
 from .parts import Part
 from .staging import Stager
-from ..data.errors import UsageError
-from ..data.validation import hold_out_recordings, recording_of
+from ..dataset.recording import take_behind
+from ..dataset.validation import hold_out_recordings
+from ..files.errors import UsageError
 from ..shards.assignment import Key
 
 # %% auto #0
@@ -33,7 +34,9 @@ def split_off(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key], dict[str,
         labels.append(stager.label((name, facts["about"]["source_episode"])))
         task_of.append(task_numbers.setdefault(facts["tasks"][0][1], len(task_numbers)))
         # One folder may be given twice, under two names.
-        recordings.append((dataset.path, dataset.options.split, recording_of(dataset, id)))
+        recordings.append(
+            (dataset.path, dataset.options.split, take_behind(dataset.episode(id).recording))
+        )
     if len(set(recordings)) < 2:
         raise UsageError("One recording cannot be split. Leave out --validation-fraction.")
     held = hold_out_recordings(np.array(labels), np.array(task_of), recordings, fraction, SEED)

@@ -16,11 +16,10 @@ from .parameters import ConvertParameters
 from .parts import Columns, Facts, Part, building, dtype_of, write_part
 from .sources import Source, open_sources
 from .writer import Writer
-from ..data.episode import Episode
-from ..data.errors import DataError
-from ..data.language import retimed
-from ..data.origins import StandIn
-from ..data.registry import WRITERS
+from ..dataset.episode import Episode
+from ..dataset.language import retimed
+from ..files.errors import DataError
+from ..files.registry import WRITERS
 from ..shards.assignment import Key
 
 # %% auto #0
@@ -43,10 +42,9 @@ def frames_text(frames: Sequence[int]) -> str:
 
 # %% ../../nbs/conversion/staging.ipynb #591e989a
 def _about(episode: Episode, is_merged: bool) -> dict[str, Any]:
-    reader, about = episode.dataset.reader, episode.metadata
-    id = reader.behind(episode.id) if isinstance(reader, StandIn) else episode.id
+    about, id = episode.metadata, episode.recording.id
     about = about | {"source_dataset": episode.dataset.name, "source_episode": id}
-    if is_merged or isinstance(reader, StandIn) or "source_frames" in about:
+    if is_merged or episode.dataset.timelines.stamp or "source_frames" in about:
         frames = episode.origin.frames.tolist() if episode.origin else range(len(episode))
         about["source_frames"] = frames_text(frames)
     return about
@@ -85,7 +83,7 @@ def _write_episode(
         )
         for new in writer.mapper.cameras.values()
     }
-    tasks, about = source.dataset.reader.tasks(episode.id), _about(episode, bool(writer.others))
+    tasks, about = episode.tasks, _about(episode, bool(writer.others))
     write_part(folder, columns, tasks, cameras, **facts, about=about)
 
 # %% ../../nbs/conversion/staging.ipynb #10b77130

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset
-from ..data.errors import DataError
-from ..data.images import Frame
-from ..data.reader import EpisodeId
-from ..data.video import FrameIndex
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError
+from ..files.frame_sources import Frame
+from ..files.video import FrameIndex
 from ..stats.pixels import NO_PIXELS, Pixels, pixels_of
 from ..stats.stored import stored_episode_stats
 from ..stats.summaries import STATISTICS, Floats

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError
-from ..edits.edited import EditedReader
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..edits.edited_dataset import edits_applied
+from ..files.errors import DataError
 from ..formats.lerobot import LeRobotReader
 from ..formats.lerobot_meta import read_tasks
 
@@ -24,7 +24,7 @@ __all__ = ['lerobot_behind', 'own_tasks', 'joined_tasks', 'joined_subtasks', 'po
 # %% ../../nbs/conversion/task_numbers.ipynb #15601cab
 def lerobot_behind(dataset: Dataset) -> LeRobotReader | None:
     """The reader of a LeRobot source, also through edits."""
-    reader = dataset.reader.source if isinstance(dataset.reader, EditedReader) else dataset.reader
+    reader = dataset.reader
     return reader if isinstance(reader, LeRobotReader) else None
 
 
@@ -42,8 +42,7 @@ def joined_tasks(datasets: Sequence[Dataset]) -> dict[int, str]:
     table, later = own_tasks(datasets[0]), list[str]()
     for dataset in datasets:
         later += own_tasks(dataset).values()
-        if isinstance(dataset.reader, EditedReader):
-            later += [e.task for e in dataset.reader.edits.values() if e.task is not None]
+        later += [e.task for e in edits_applied(dataset).values() if e.task is not None]
     return _extended(table, later)
 
 
@@ -67,11 +66,9 @@ class Renumbering:
         self._numbers = {text: number for number, text in reversed(list(joined.items()))}
 
     def __call__(self, episode: Episode, key: str, column: NDArray[Any]) -> NDArray[Any]:
-        reader, edited = episode.dataset.reader, dict[str, str]()
-        if isinstance(reader, EditedReader):
-            edit = reader.edits.get(id := reader.behind(episode.id))
-            if edit and edit.task is not None:
-                edited = dict.fromkeys(reader.source.tasks(id), edit.task)
+        edited: dict[str, str] = {}
+        if episode.timeline.task is not None:
+            edited = dict.fromkeys(episode.recording.tasks(), episode.timeline.task)
         numbers = column.astype(np.int64)
         for old in np.unique(column[column >= 0]).tolist():
             if old not in self._own and old in self._joined:

@@ -19,11 +19,11 @@ from typing import Any
 import av
 import numpy as np
 
-from ..data.depth import Depth
-from ..data.errors import UsageError, unknown
-from ..data.fingerprints import hash_of
-from ..data.images import Frame
-from ..data.video import VideoFile, pixel_converter
+from ..files.depth import Depth
+from ..files.errors import UsageError, unknown
+from ..files.frame_sources import Frame
+from ..files.hashing import hash_of
+from ..files.video import VideoFile, pixel_converter
 
 # %% auto #0
 __all__ = ['ENCODERS', 'DEPTH_PIXELS', 'Encoding', 'frame_rate', 'writing_mp4', 'encode_video', 'own_packets', 'lead_of',

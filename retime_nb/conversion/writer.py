@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 
 from .mapping import Mapper
 from .parts import Facts
-from ..data.files import read_json
-from ..data.footage import Footage
-from ..data.registry import WRITERS
+from ..dataset.footage import Footage
+from ..files.json_files import read_json
+from ..files.registry import WRITERS
 
 # %% auto #0
 __all__ = ['Writer', 'record_in']

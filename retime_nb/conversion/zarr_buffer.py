@@ -20,8 +20,8 @@ from .cameras import blosc, stage_chunks
 from .mapping import kept_info, without_stream
 from .parts import Facts, Part, common_schema
 from .writer import Writer
-from ..data.files import read_json
-from ..data.footage import Footage
+from ..dataset.footage import Footage
+from ..files.json_files import read_json
 
 # %% auto #0
 __all__ = ['ZGROUP', 'ZarrWriter']

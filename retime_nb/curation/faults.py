@@ -13,9 +13,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..checks.cameras import check_stream, checked_rows, frozen_stretch
 from .pictures import Picture
-from ..data.episode import Episode
-from ..data.footage import Footage
-from ..data.images import is_black
+from ..dataset.episode import Episode
+from ..dataset.footage import Footage
+from ..files.images import is_black
 from ..motion.paths import Motion, in_blocks, sizes_of, unit_factors
 from ..motion.pauses import active_span, travelling
 from ..motion.profile import Floats

@@ -17,19 +17,24 @@ from .faults import UNUSABLE, Fault, other_units
 from .pace import Pacing, excess, fit_pacing
 from .ranking import compared
 from .takes import Take, take_of
-from ..data.caching import built_once
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import RetimeError, RetimeWarning, UsageError
-from ..data.files import read_json, require_outside, user_cache, write_json
-from ..data.fingerprints import hash_of
-from ..data.options import AnyCase, DatasetOptions, Options, PathText
-from ..data.reader import EpisodeId
+from ..dataset.changes import note_unchanged
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions
 from ..edits.edit import TOOL, Edit, Flag
 from ..edits.edit_list import EditList, keep_persons_edits, read_edits
-from ..edits.edited import as_recorded, require_known_kind
-from ..edits.matching import files_stamp, mark_checked
+from ..edits.edited_dataset import require_known_kind
+from ..edits.matching import list_inputs
+from ..files.atomic import write_json
+from ..files.build_once import built_once
+from ..files.errors import RetimeError, RetimeWarning, UsageError
+from ..files.hashing import hash_of
+from ..files.json_files import read_json
+from ..files.options import AnyCase, Options, PathText
+from ..files.paths import require_outside, user_cache
 from ..formats.opening import as_dataset, open_with
+from ..migrations.fingerprints import temporary_stamp  # TEMPORARY
 from ..motion.fitting import fit_profile, sample_of
 from ..motion.paths import Motion
 from ..motion.profile import Profile
@@ -88,7 +93,7 @@ def _takes(dataset: Dataset, ids: Sequence[EpisodeId], rule: Rule) -> Iterator[T
     def take(episode: Episode) -> Take:
         return take_of(episode, rule.profile, rule.strength, rule.pacing)
 
-    return map_ahead(take, dataset.in_turn(ids), decoding_threads() if dataset.cameras else 0)
+    return map_ahead(take, dataset.read_ahead(ids), decoding_threads() if dataset.cameras else 0)
 
 # %% ../../nbs/curation/job.ipynb #f277c99c
 class CurateParameters(Options):
@@ -110,7 +115,7 @@ def _stored_rule(dataset: Dataset, asked: CurateParameters, stamp: str) -> Rule:
     return Rule.parse(built_once(Path(asked.work_dir, f"rule_{name}.json"), read_json, build))
 
 # %% ../../nbs/curation/job.ipynb #40aa88e1
-class CurateJob(Job):
+class CurateJob(Job[Any]):
     """Stores a take per episode in a work folder."""
 
     notebook = "curate_shard"
@@ -124,7 +129,7 @@ class CurateJob(Job):
         self.episodes = {self.dataset.name: self.dataset.episode_ids}
         require_outside(self.folder, [self.dataset.path])
         claim(self.folder / "retime_curate.json", {"format_version": 1})
-        self._files = files_stamp(self.dataset)
+        self._files = self.dataset.stamp()
         self.rule = _stored_rule(self.dataset, asked, self._files)
         self._common = hash_of([self.rule.model_dump(), self.dataset.cameras, asked.dataset.align])
 
@@ -137,7 +142,7 @@ class CurateJob(Job):
         return [self._common, self._files]
 
     def _present(self, id: EpisodeId) -> str:
-        return hash_of([self._common, self.dataset.reader.stamp(id, self.dataset.cameras)])
+        return hash_of([self._common, temporary_stamp(self.dataset, id, self.dataset.cameras)])
 
     def _lacking(self, results: Results, keys: Sequence[Key]) -> list[Key]:
         return [key for key in keys if results.fingerprint(key) != self._present(key[1])]
@@ -226,7 +231,7 @@ def _proposed(
         (_edit(id, take, faults[id]) for id, take in takes.items()),
         rule.profile,
         settings.model_dump(exclude_none=True),
-        as_recorded(dataset.reader, dataset.options),
+        dataset.recorded,
     )
     edits.notes = notes
     if rule.pacing:
@@ -270,7 +275,6 @@ def curated(
         opened = open_with(options.model_copy(update={"edits": None}))
     if not len(opened):
         raise UsageError("No episodes are selected, so there is nothing to curate.")
-    stamp = files_stamp(opened)  # first, so that a file that changes meanwhile shows as changed
     if sharding.in_process and work_dir is None:
         takes = _takes(opened, opened.episode_ids, rule := fit_rule(opened, settings))
     else:
@@ -281,7 +285,10 @@ def curated(
         for id, take in zip(opened.episode_ids, takes, strict=True):
             found[id] = take
             tick()
-    mark_checked(edits := _proposed(opened, found, rule, settings), stamp)
+    edits = _proposed(opened, found, rule, settings)
+    note_unchanged(
+        list_inputs(opened, rule.profile.keys), {id: t.content for id, t in found.items()}
+    )
     if old is not None:
         keep_persons_edits(edits, old)
     return edits

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from .cuts import covered, cuts_of, rests_of
-from ..data.options import Options
+from ..files.options import Options
 from retime_nb.motion.paths import (
     BLOCK,
     SPEED_WINDOW_S,

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.depth import as_picture
-from ..data.footage import Footage
+from ..dataset.footage import Footage
+from ..files.depth import as_picture
 
 # %% auto #0
 __all__ = ['Picture', 'SIZE', 'LOOK_EVERY_S', 'CHANGE', 'CHANGED_PIXELS', 'TILE', 'LIGHT', 'rows_to_look_at', 'small_pictures',

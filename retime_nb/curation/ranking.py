@@ -13,7 +13,7 @@ import numpy as np
 from .cuts import covered
 from .faults import DOUBTFUL, UNUSABLE, UNUSUAL, Fault
 from .takes import Take
-from ..data.reader import EpisodeId
+from ..dataset.features import EpisodeId
 
 # %% auto #0
 __all__ = ['Takes', 'Found', 'FEWEST_TAKES', 'COMMON', 'LENGTH_RATIO', 'SPREADS', 'FAR', 'LEAST_DISTANCE', 'MOST_NEIGHBOURS',

@@ -18,11 +18,11 @@ from .cuts import Rests, covered, cuts_of, rests_of, rows_in_doubt
 from .faults import UNUSABLE, Fault
 from .pace import Paced, Pacing
 from .pictures import Picture, small_pictures
-from ..data.episode import Episode
-from ..data.errors import DataError
-from ..data.fingerprints import hash_arrays
+from ..dataset.episode import Episode
 from ..edits.edit import Cut, packed
 from ..edits.matching import content_fingerprint
+from ..files.errors import DataError
+from ..files.hashing import hash_arrays
 from ..motion.paths import Motion, events_of
 from ..motion.profile import Floats, Profile
 

@@ -16,9 +16,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..data.dataset import Dataset
-from ..data.errors import RetimeError, RetimeWarning
+from ..dataset.dataset import Dataset
 from .dataset import write_demo_dataset
+from ..files.errors import RetimeError, RetimeWarning
 from ..formats.opening import open_dataset
 
 # %% auto #0

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.files import write_json
-from ..data.images import encode_image
 from .dataset import pick_and_place, render
 from .examples import scratch
+from ..files.atomic import write_json
+from ..files.images import encode_image
 from ..formats.tfrecord import example_type, masked_crc
 
 # %% auto #0

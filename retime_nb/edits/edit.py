@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import UsageError, unknown
-from ..data.fingerprints import hash_of
-from ..data.reader import EpisodeId
+from ..dataset.features import EpisodeId
+from ..files.errors import UsageError, unknown
+from ..files.hashing import hash_of
 
 # %% auto #0
 __all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS', 'MOST_FRAMES', 'SLOWEST', 'FASTEST', 'Cut', 'Speed', 'Flag', 'packed', 'Edit',

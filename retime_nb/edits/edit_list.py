@@ -13,15 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeWarning, UsageError, listing, unknown
-from ..data.files import require_output_file, typed_path, write_output
-from ..data.reader import EpisodeId
-from ..data.tables import Table, Tabular
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
 from .edit import PERSON, TOOL, Cut, Edit, entry_of, parse_edit
 from .encodings import encoded, encoded_entry, is_json, read_content
-from .matching import bind, changed_episodes, content_fingerprint
+from .matching import bind, changed_since_listed, content_fingerprint
+from ..files.atomic import write_output
+from ..files.errors import DataError, RetimeWarning, UsageError, listing, unknown
+from ..files.paths import require_output_file, typed_path
+from ..files.tables import Table, Tabular
 from ..motion.profile import Profile
 
 # %% auto #0
@@ -61,7 +62,7 @@ def keep_persons_edits(new: EditList, old: EditList) -> None:
     )
     kept.forget(gone)
     bind(kept, dataset)
-    changed = changed_episodes(kept, dataset, kept)
+    changed = changed_since_listed(kept, dataset, kept)
     if lost := [id for id in changed if id in parts]:
         raise DataError(
             f"{old.place} has a person's edits of the episodes {listing(lost, 10)}, which have "

@@ -14,9 +14,9 @@ from typing import Any
 import orjson
 import yaml
 
-from ..data.errors import UsageError
-from ..data.files import reading
-from ..data.typed import Dumper, read_yaml, unique_keys
+from ..files.errors import UsageError
+from ..files.json_files import reading
+from ..files.yaml_files import Dumper, read_yaml, unique_keys
 
 # %% auto #0
 __all__ = ['is_json', 'read_content', 'has_comments', 'encoded_entry', 'encoded']

@@ -5,28 +5,23 @@
 # %% ../../nbs/edits/matching.ipynb #41a9e2dd
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ..data.caching import built_once
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeWarning, UsageError, listing
-from ..data.files import user_cache, write_atomically
-from ..data.fingerprints import fingerprint, hash_of, tree_stamp
-from ..data.reader import EpisodeId
+from ..dataset.changes import Inputs, MadeFrom, changed_episodes
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.fingerprints import Reads, fingerprint
 from .edit import Edit, require_fitting
+from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 if TYPE_CHECKING:
     from retime_nb.edits.edit_list import EditList
 
 # %% auto #0
-__all__ = ['bind', 'content_fingerprint', 'changed_episodes', 'files_stamp', 'mark_checked', 'require_unchanged']
+__all__ = ['bind', 'content_fingerprint', 'list_inputs', 'changed_since_listed', 'require_unchanged']
 
 # %% ../../nbs/edits/matching.ipynb #8fe086e1
 def bind(edits: EditList, dataset: Dataset) -> None:
@@ -51,64 +46,44 @@ def bind(edits: EditList, dataset: Dataset) -> None:
                 raise UsageError(f"{edits.place}: episode {edit.id}: {error}.") from None
 
 # %% ../../nbs/edits/matching.ipynb #7efb1194
+def _reads(keys: Sequence[str]) -> Reads:
+    return Reads(joined=tuple(keys), as_float32=True)
+
+
 def content_fingerprint(episode: Episode, keys: Sequence[str]) -> str:
     """16 digits for some columns of an episode; zeros if they cannot be read."""
-    with contextlib.suppress(DataError, UsageError), np.errstate(over="ignore"):
-        return fingerprint(len(episode), episode.joined(keys).astype("f4"))[:16]
-    return "0" * 16
+    return fingerprint(episode, _reads(keys))
 
 
-def changed_episodes(
+def list_inputs(dataset: Dataset, keys: Sequence[str]) -> Inputs:
+    """What an edit list reads of a dataset's recordings."""
+    return Inputs(dataset, _reads(keys))
+
+
+def changed_since_listed(
     edits: EditList, dataset: Dataset, ids: Iterable[EpisodeId]
 ) -> list[EpisodeId]:
     """Those of the episodes that are not as they were when the list was made."""
-    keys = edits.robot.keys if edits.robot else None
-    changed = []
-    for edit in (edits[id] for id in ids if edits[id].fingerprint):
-        if keys is None:
-            raise UsageError(
-                f"{edits.place}: episode {edit.id} has a fingerprint, which cannot be checked "
-                "without the list's `robot`. Copy that too, or delete the fingerprint."
-            )
-        found = content_fingerprint(episode := Episode(dataset, edit.id), keys)
-        if found != edit.fingerprint or (found.strip("0") and len(episode) != edit.frames):
-            changed.append(edit.id)
-    return changed
+    stored = {id: MadeFrom(digits) for id in ids if (digits := edits[id].fingerprint)}
+    if not stored:
+        return []
+    if edits.robot is None:
+        raise UsageError(
+            f"{edits.place}: episode {next(iter(stored))} has a fingerprint, which cannot be "
+            "checked without the list's `robot`. Copy that too, or delete the fingerprint."
+        )
+    return changed_episodes(list_inputs(dataset, edits.robot.keys), stored)
 
 # %% ../../nbs/edits/matching.ipynb #9a6047ad
-def _mark(edits: EditList, ids: Iterable[EpisodeId], stamp: str) -> Path:
-    prints = [(id, edits[id].fingerprint, edits[id].frames) for id in ids]
-    return user_cache() / "edits" / f"{hash_of([stamp, prints])}.checked"
-
-
-def files_stamp(dataset: Dataset) -> str:
-    return hash_of([str(dataset.path), dataset.options.split, tree_stamp(dataset.path)])
-
-
-def mark_checked(edits: EditList, stamp: str) -> None:
-    """Note that the list fits the files that have this stamp."""
-    with contextlib.suppress(OSError):  # without the mark, the check is only done again
-        (mark := _mark(edits, edits, stamp)).parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
-
-
 def require_unchanged(edits: EditList, dataset: Dataset, ids: Sequence[EpisodeId]) -> None:
     """Refuse the list if one of these recorded episodes has changed since it was made."""
-
-    def check(mark: Path) -> Path:
-        if changed := changed_episodes(edits, dataset, listed):
-            raise DataError(
-                f"{edits.place} was made for other data: the episodes {listing(changed, 10)} of "
-                f"{dataset.name} have changed since. Run `retime curate` on it again."
-            )
-        write_atomically(mark, b"")
-        return mark
-
-    listed = [id for id in ids if id in edits]
     if not any(edit.fingerprint for edit in edits.values()):
         return
-    if not _mark(edits, edits, stamp := files_stamp(dataset)).exists():
-        built_once(_mark(edits, listed, stamp), Path, check)
+    if changed := changed_since_listed(edits, dataset, [id for id in ids if id in edits]):
+        raise DataError(
+            f"{edits.place} was made for other data: the episodes {listing(changed, 10)} of "
+            f"{dataset.name} have changed since. Run `retime curate` on it again."
+        )
     if new := [id for id in ids if id not in edits]:
         message = f"{edits.place} lacks the episodes {listing(new, 10)}. They stay as recorded."
         warnings.warn(message, RetimeWarning, stacklevel=5)

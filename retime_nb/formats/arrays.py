@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.depth import Depth, unit_in
-from ..data.errors import DataError, RetimeWarning
-from ..data.reader import EpisodeId, Feature, Finding, Reader, Severity
+from ..dataset.features import EpisodeId, Feature
+from ..dataset.findings import Finding, Severity
+from ..dataset.reader import Reader
+from ..files.depth import Depth, unit_in
+from ..files.errors import DataError, RetimeWarning
 
 if TYPE_CHECKING:
-    from retime_nb.data.images import StoredImage
+    from retime_nb.files.frame_sources import StoredImage
 
 # %% auto #0
 __all__ = ['SMALLEST_SIDE', 'MAX_ROWS', 'MAX_BYTES', 'feature_of', 'unread', 'require_rows', 'require_size', 'Gap', 'ArrayReader']

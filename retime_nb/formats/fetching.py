@@ -17,10 +17,10 @@ import zlib
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from ..data.caching import built_once
-from ..data.errors import DataError, UsageError, unknown
-from ..data.files import inside, user_cache
-from ..data.fingerprints import hash_of
+from ..files.build_once import built_once
+from ..files.errors import DataError, UsageError, unknown
+from ..files.hashing import hash_of
+from ..files.paths import inside, user_cache
 from ..shards.progress import progress_bar
 
 # %% auto #0

@@ -15,15 +15,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, UsageError, listing, unknown
-from ..data.files import read_json, unreadable
-from ..data.fingerprints import file_stamp
-from ..data.handles import OpenFiles, handle_key
-from ..data.reader import EpisodeId, Feature, Finding, visible_files
+from ..dataset.features import EpisodeId, Feature
+from ..dataset.findings import Finding
+from ..files.errors import DataError, UsageError, listing, unknown
+from ..files.handles import OpenFiles, handle_key
+from ..files.hashing import file_stamp
+from ..files.json_files import read_json, unreadable
+from ..files.paths import visible_files
 from .arrays import ArrayReader, Gap, unread
 
 if TYPE_CHECKING:
-    from retime_nb.data.images import StoredImage
+    from retime_nb.files.frame_sources import StoredImage
     from retime_nb.formats.hdf5_groups import Demo
 
 # %% auto #0
@@ -244,7 +246,7 @@ class Hdf5Reader(ArrayReader):
         return _is_hdf5(path)
 
     @classmethod
-    def settles_for(cls, path: Path) -> bool:
+    def accepts_unrecognized(cls, path: Path) -> bool:
         return any(map(_is_hdf5, path.glob("[!.]*")))
 
     def __init__(self, root: Path) -> None:
@@ -294,7 +296,7 @@ class Hdf5Reader(ArrayReader):
             return demo.rows(key, rows, key in self.features and self.features[key].is_camera)
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
-        from retime_nb.data.images import decode_image
+        from retime_nb.files.images import decode_image
 
         images, depth = super().images(episode, camera, rows), bool(self.features[camera].depth)
         with self._episode(episode) as demo:

@@ -18,10 +18,10 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.depth import Depth, is_depth
-from ..data.errors import DataError
-from ..data.images import SwappedImage, decode_image
-from ..data.reader import Feature
+from ..dataset.features import Feature
+from ..files.depth import Depth, is_depth
+from ..files.errors import DataError
+from ..files.images import SwappedImage, decode_image
 from .arrays import feature_of, require_rows, require_size
 
 # %% auto #0

@@ -15,10 +15,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, UsageError, unknown
-from ..data.files import inside, read_json, unreadable
-from ..data.fingerprints import file_stamp, hash_of
-from ..data.reader import EpisodeId, Finding, Neighbours, Reader, visible_files
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
+from ..dataset.reader import Reader
+from ..files.errors import DataError, UsageError, unknown
+from ..files.hashing import file_stamp, hash_of
+from ..files.json_files import read_json, unreadable
+from ..files.paths import inside, visible_files
 from retime_nb.formats.lerobot_meta import (
     as_count,
     as_number,
@@ -29,8 +32,7 @@ from retime_nb.formats.lerobot_meta import (
 from .lerobot_rows import RowColumns, RowTasks
 
 if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
-    from retime_nb.data.images import StoredImage
-    from retime_nb.data.video import VideoSpan
+    from retime_nb.files.frame_sources import StoredImage, VideoSpan
     from retime_nb.formats.lerobot_files import Entries, RowFiles
     from retime_nb.formats.lerobot_videos import VideoFiles
 
@@ -179,9 +181,8 @@ class LeRobotReader(Reader):
             self.root / "meta/info.json", self.info.get("splits"), list(self.entries), name
         )
 
-    def in_turn(self, ids: Sequence[EpisodeId]) -> Iterator[Neighbours]:
-        rows = self._rows
-        return rows.in_turn(ids, self._tasks.text) if rows.packed else super().in_turn(ids)
+    def read_ahead(self, episodes: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
+        return self._rows.read_ahead(episodes) if self._rows.packed else iter(episodes)
 
     def keys(self, episode: EpisodeId) -> Sequence[str]:
         return self._columns.keys(episode)
@@ -243,7 +244,7 @@ class LeRobotReader(Reader):
         self, rows: Mapping[EpisodeId, int], tasks: set[int]
     ) -> Mapping[str, Iterable[Finding]]:
         from retime_nb.formats.lerobot_checks import folder_checks
-        from retime_nb.formats.lerobot_places import Folder
+        from retime_nb.formats.lerobot_offsets import Folder
 
         videos = [self._camera(key) for key, f in self.features.items() if f.dtype == "video"]
         folder = Folder(self.root, self.info, self.entries, self._rows, videos)

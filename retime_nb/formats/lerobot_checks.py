@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from ..data.columns import BOOKKEEPING
-from ..data.errors import DataError, listing
-from ..data.reader import Finding
-from ..data.video import open_video
-from .lerobot_claims import check_features, check_header, check_modality
+from ..dataset.columns import BOOKKEEPING
+from ..dataset.findings import Finding
+from ..files.errors import DataError, listing
+from ..files.video import open_video
+from .lerobot_declarations import check_features, check_header, check_modality
 from .lerobot_files import RECORD_AGAIN
 from retime_nb.formats.lerobot_meta import (
     as_count,
@@ -28,7 +28,7 @@ from retime_nb.formats.lerobot_meta import (
     table_file,
     task_rows,
 )
-from retime_nb.formats.lerobot_places import (
+from retime_nb.formats.lerobot_offsets import (
     Folder,
     Lengths,
     check_file_numbers,

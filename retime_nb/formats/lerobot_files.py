@@ -10,7 +10,7 @@ import contextlib
 import glob
 import re
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, RaggedError
-from ..data.files import inside
-from ..data.fingerprints import file_stamp
-from ..data.reader import Finding, Neighbours
+from ..dataset.findings import Finding
+from ..files.errors import DataError, RaggedError
+from ..files.hashing import file_stamp
+from ..files.paths import inside
 from .lerobot_meta import as_count
 from .parquet import RowFile, open_rows
-from .stretches import Located, Span, SpanRows, spans
+from .read_ahead import Located, Span, spans
 
 # %% auto #0
 __all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'Entries', 'RECORD_AGAIN', 'PathTemplate', 'FileFamily', 'RowFiles']
@@ -204,16 +204,12 @@ class RowFiles(FileFamily):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None, "_stretch": {}}
 
-    def in_turn(
-        self, ids: Iterable[Any], text: Callable[[Any, object], str]
-    ) -> Iterator[Neighbours]:
-        """Each group of ids, while its stretch is at hand. `text` is that of `SpanRows`."""
+    def read_ahead(self, ids: Iterable[Any]) -> Iterator[Any]:
+        """Each id, while the rows of its neighbours are at hand."""
         try:
             for group, span in spans(_located(self, ids)):
-                own = self._stretch = _single_takes(group, span) if span else {}
-                is_whole = span and all(one.id in own for one in group) and span.is_current()
-                rows = SpanRows(span, group, text) if span and is_whole else None
-                yield Neighbours([one.id for one in group], rows)
+                self._stretch = _single_takes(group, span) if span else {}
+                yield from (one.id for one in group)
         finally:
             self._stretch, self._last = {}, None
 

@@ -15,10 +15,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ..data.depth import Depth, Quantizer, unit_in
-from ..data.errors import DataError, RetimeWarning, listing
-from ..data.files import read_json, read_json_lines
-from ..data.reader import Feature, Finding, Slice
+from ..dataset.features import Feature, Slice
+from ..dataset.findings import Finding
+from ..files.depth import Depth, Quantizer, unit_in
+from ..files.errors import DataError, RetimeWarning, listing
+from ..files.json_files import read_json, read_json_lines
 
 # %% auto #0
 __all__ = ['as_number', 'as_count', 'parse_features', 'table_file', 'task_rows', 'read_tasks', 'read_modality', 'is_unfinished',

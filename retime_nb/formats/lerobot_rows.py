@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.reader import EpisodeId, Feature
+from ..dataset.features import EpisodeId, Feature
 from .lerobot_meta import as_count, read_tasks
 
 if TYPE_CHECKING:  # pyarrow is not needed to recognize a dataset

@@ -13,8 +13,8 @@ from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
-from ..data.errors import DataError
-from ..data.video import VideoSpan
+from ..files.errors import DataError
+from ..files.frame_sources import VideoSpan
 from .lerobot_files import FileFamily
 from .lerobot_meta import as_number
 

@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from ..data.errors import DataError, UsageError, listing
-from ..data.options import DatasetOptions, is_remote
-from ..data.reader import Reader
-from ..data.registry import READERS
+from ..dataset.options import DatasetOptions, is_remote
+from ..dataset.reader import Reader
+from ..files.errors import DataError, UsageError, listing
+from ..files.registry import READERS
 
 # %% auto #0
 __all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember', 'reader_for', 'located']
@@ -94,7 +94,7 @@ def _answers(path: Path, failures: list[str]) -> Iterator[tuple[type[Reader], bo
         else:
             yield reader, recognized
     for reader in READERS.values():
-        yield reader, reader.settles_for(path)
+        yield reader, reader.accepts_unrecognized(path)
 
 
 def _recognized(path: Path) -> type[Reader] | None:
@@ -109,7 +109,8 @@ def _near(root: Path, readers: list[type[Reader]]) -> Iterator[Path]:
     for path in sorted([*root.glob("*"), *root.parents]):
         with contextlib.suppress(Exception):  # a folder that may not be read is no hint
             if any(
-                r.recognizes(path) or (path.parent == root and r.settles_for(path)) for r in readers
+                r.recognizes(path) or (path.parent == root and r.accepts_unrecognized(path))
+                for r in readers
             ):
                 yield path
 

@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from ..data.dataset import Dataset
-from ..data.errors import UsageError, listing
-from ..data.options import DatasetOptions
-from ..data.reader import EpisodeId, Reader
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions
+from ..dataset.reader import Catalogue, Reader
+from ..files.errors import UsageError, listing
 from .locating import located, reader_for, remember, require_reader
 
 if TYPE_CHECKING:
@@ -27,14 +29,21 @@ def open_with(options: DatasetOptions) -> Dataset:
     """Open a dataset from options that are already checked."""
     options = located(options)
     root = Path(options.path)
+    opened_ns = time.time_ns()
     reader = reader_for(root).for_split(root, options.split)
-    if unset := [name for name in Reader.__annotations__ if not hasattr(reader, name)]:
+    if unset := [name for name in Catalogue.__annotations__ if not hasattr(reader, name)]:
         raise UsageError(f"{type(reader).__name__}.__init__ has to set {listing(unset)}.")
     if options.edits:
-        from retime_nb.edits.edited import through_edits  # most commands do without this layer
+        from retime_nb.edits.edited_dataset import through_edits  # most commands do without it
 
-        return through_edits(reader, options)
-    return Dataset(reader, options)
+        whole = {"edits": None, "episodes": None, "exclude_episodes": None}
+        recorded = Dataset(reader, options.model_copy(update=whole), opened_ns=opened_ns)
+        dataset = through_edits(recorded, options)
+    else:
+        dataset = Dataset(reader, options, opened_ns=opened_ns)
+    for camera in options.cameras or ():
+        dataset.camera_key(camera)  # a wrong name is refused at once
+    return dataset
 
 # %% ../../nbs/formats/opening.ipynb #0745370f
 def open_dataset(
@@ -78,7 +87,7 @@ def open_edits(
 ) -> EditList:
     """Open an edit list. With its `dataset`, it is checked, and has an edit for every episode."""
     from retime_nb.edits.edit_list import read_edits
-    from retime_nb.edits.edited import completed
+    from retime_nb.edits.edited_dataset import completed
 
     edits = read_edits(Path(path).expanduser())
     return edits if dataset is None else completed(edits, as_dataset(dataset))

@@ -22,10 +22,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, RaggedError, listing
-from ..data.files import unreadable
-from ..data.handles import OpenFiles, handle_key
-from ..data.language import Messages, message_column
+from ..dataset.language import Messages, message_column
+from ..files.errors import DataError, RaggedError, listing
+from ..files.handles import OpenFiles, handle_key
+from ..files.json_files import unreadable
 
 # %% auto #0
 __all__ = ['to_numpy', 'reading_parquet', 'read_table', 'RowFile', 'open_rows']

@@ -18,14 +18,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, RaggedError, UsageError, listing, unknown
-from ..data.files import inside, read_json
-from ..data.fingerprints import file_stamp
-from ..data.handles import handle_key
-from ..data.reader import EpisodeId, Finding, Reader, visible_files
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
+from ..dataset.reader import Reader
+from ..files.errors import DataError, RaggedError, UsageError, listing, unknown
+from ..files.handles import handle_key
+from ..files.hashing import file_stamp
+from ..files.json_files import read_json
+from ..files.paths import inside, visible_files
 
 if TYPE_CHECKING:  # protobuf and Pillow are not needed to recognize a dataset
-    from retime_nb.data.images import StoredImage
+    from retime_nb.files.frame_sources import StoredImage
     from retime_nb.formats.tfrecord import Leaf, RecordFile
 
 # %% auto #0

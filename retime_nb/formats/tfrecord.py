@@ -21,9 +21,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..data.errors import DataError, RaggedError
-from ..data.files import unreadable
-from ..data.reader import Feature
+from ..dataset.features import Feature
+from ..files.errors import DataError, RaggedError
+from ..files.json_files import unreadable
 from .arrays import feature_of
 
 # %% auto #0

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, unknown
-from ..data.language import from_json
-from ..data.reader import EpisodeId, Finding
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
+from ..dataset.language import from_json
+from ..files.errors import DataError, unknown
 from .arrays import ArrayReader, Gap, require_rows, unread
 from .lerobot import split_in
 from .lerobot_meta import as_number
@@ -105,6 +106,11 @@ class ZarrReader(ArrayReader):
 
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
         return [self._starts[int(episode)], self.length(episode), self._root_stamp]
+
+    @cached_property
+    def _root_stamp(self) -> int:  # TEMPORARY
+        paths = [path for path in self.root.rglob("*") if path.is_file()] or [self.root]
+        return sum(stat.st_size + stat.st_mtime_ns for stat in map(Path.stat, paths))
 
     def length(self, episode: EpisodeId) -> int:
         return self.declared_lengths[episode] or 0

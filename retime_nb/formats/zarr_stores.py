@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import DataError, UsageError
-from ..data.files import MAX_TEXT_BYTES, read_json, unreadable
-from ..data.handles import OpenFiles
-from ..data.reader import Feature
+from ..dataset.features import Feature
+from ..files.errors import DataError, UsageError
+from ..files.handles import OpenFiles
+from ..files.json_files import MAX_TEXT_BYTES, read_json, unreadable
 from .arrays import Gap, feature_of, require_size
 
 # %% auto #0

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 import torch.utils.data
 
-from ..data.depth import is_depth
-from ..data.errors import DataError
-from ..data.images import Frame
+from ..files.depth import is_depth
+from ..files.errors import DataError
+from ..files.frame_sources import Frame
 from .blocks import PRIVATE, SHARED, borrowed, values_in
 from ..sampling.trainer import Sample
 from ..shards.threads import map_ahead, usable_cores

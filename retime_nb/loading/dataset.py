@@ -11,7 +11,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,15 +19,15 @@ import numpy as np
 import torch.utils.data
 from numpy.typing import NDArray
 
-from ..data.columns import BOOKKEEPING
-from ..data.episode import Episode
-from ..data.errors import RetimeWarning
-from ..data.images import Frame
-from ..data.randomness import hashed
-from ..data.reader import EpisodeId
+from ..dataset.columns import BOOKKEEPING
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..files.errors import RetimeWarning
+from ..files.frame_sources import Frame
+from ..files.randomness import hashed
 from .mixing import constants, stackable
 from .pack import Places, open_pack
-from .rows import CopiedRows
+from .rows import CopiedRecording, CopiedRows
 from ..sampling.anchors import FoundAnchors
 from ..sampling.contents import SampleContents
 from ..sampling.modes import in_one_order
@@ -52,6 +52,8 @@ class _Loaded:
 
 
 class _RecentEpisodes:
+    copy: CopiedRows | None = None
+
     def __init__(self, contents: SampleContents, uncast: Collection[str], max_bytes: int) -> None:
         self._contents, self._uncast, self._free = contents, uncast, max_bytes
         self._episodes: OrderedDict[EpisodeId, _Loaded] = OrderedDict()
@@ -61,15 +63,20 @@ class _RecentEpisodes:
 
     def __getitem__(self, id: EpisodeId) -> _Loaded:
         if id not in self._episodes:
-            episode = self._contents.dataset.episode(id)
+            dataset = self._contents.dataset
+            recording_id = dataset.timelines.recording_id(id)
+            recording = CopiedRecording(self.copy, recording_id) if self.copy else None
+            episode = Episode(dataset, id, recording)
             columns = self._contents.read(episode, uncast=self._uncast)
             frame_lists = len(episode) * (8 + 32 * len(episode.dataset.cameras))
             size = 4096 + frame_lists + sum(values.nbytes for values in columns.values())
-            size *= 1 if episode.clock is None else 8  # its columns are held in float64 too
+            size *= (
+                1 if episode.timeline.clock is None else 8
+            )  # its columns are held in float64 too
             self._free -= size
             while self._free < 0 and self._episodes:
                 self._free += self._episodes.popitem(last=False)[1].size
-            tasks = episode.dataset.reader.tasks(id)
+            tasks = episode.tasks
             self._episodes[id] = _Loaded(episode, columns, tasks, size)
         self._episodes.move_to_end(id)
         return self._episodes[id]
@@ -77,17 +84,16 @@ class _RecentEpisodes:
 # %% ../../nbs/loading/dataset.ipynb #fa9839f2
 def _within_reach(
     contents: SampleContents, found: FoundAnchors, ids: list[EpisodeId], room: int
-) -> SampleContents:
+) -> CopiedRows | None:
     """The contents, read from a copy of the rows if they do not fit in `room` bytes."""
     dataset, row_bytes = contents.dataset, 8 * sum(map(math.prod, contents.shapes.values()))
     if not ids or row_bytes * int(found.anchors.lengths.sum()) <= room:
-        return contents
+        return None
     slices = dataset.reader.slices
     sources = {dataset.key(key) for column in contents.columns.values() for key in column.sources}
     sources -= {"frame_index", "episode_index"}  # a sample's are counted, and not read
     keys = sorted({"timestamp", *sources, *(slices[key].key for key in sources if key in slices)})
-    copied = CopiedRows(dataset, ids, keys, found.stamp)
-    return replace(contents, dataset=dataset.reading_from(copied))
+    return CopiedRows(dataset, list(dict.fromkeys(map(dataset.timelines.recording_id, ids))), keys)
 
 # %% ../../nbs/loading/dataset.ipynb #8842dfd8
 class _Picked(NamedTuple):
@@ -109,7 +115,7 @@ class _Windows:
         values = {key: own[rows.get(key, anchors)] for key, own in loaded.columns.items()}
         for key, window in windows.items():
             if window.times is not None and key in values and key not in BOOKKEEPING:
-                between = self._recent.read(loaded.episode.along(window.times.ravel()), key)
+                between = self._recent.read(loaded.episode.at_times(window.times.ravel()), key)
                 values[key] = between.reshape(values[key].shape)
         return _Picked(values, rows, {key: own.is_pad for key, own in windows.items()})
 
@@ -118,7 +124,7 @@ class _Windows:
         if whole := self._whole.get(episode.id):
             return _Picked._make({k: own[anchors] for k, own in part.items()} for part in whole)
         picked = self._pick(loaded, anchors)
-        if episode.clock is not None:
+        if episode.timeline.clock is not None:
             size = sum(own[:1].nbytes for part in picked for own in part.values()) * len(episode)
             if size <= min(self._free, MEMORY_BYTES // 16):  # making it takes many times that
                 self._whole[episode.id] = self._pick(loaded, np.arange(len(episode)))
@@ -180,8 +186,9 @@ def _makers(
     packed = open_pack(Path(pack), plan.datasets, used) if pack else [{}] * len(used)
     room = MEMORY_BYTES // len(used)
     for at, transform in enumerate(transforms):
-        contents = _within_reach(every[at], plan.found[at], used[at], room)
-        yield SampleMaker(contents, transform, room, packed[at])
+        maker = SampleMaker(every[at], transform, room, packed[at])
+        maker._recent.copy = _within_reach(every[at], plan.found[at], used[at], room)
+        yield maker
 
 
 def _warn_if_slow(plan: DrawPlan) -> None:

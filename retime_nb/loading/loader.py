@@ -18,8 +18,8 @@ import torch
 import torch.distributed
 from torch.utils.data import DataLoader
 
-from ..data.errors import RetimeError, UsageError, unknown
-from ..data.memory import keep_freed_memory
+from ..files.errors import RetimeError, UsageError, unknown
+from ..files.memory import keep_freed_memory
 from .blocks import PRIVATE
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import depth_units, require_one_depth_unit
-from ..data.errors import RetimeWarning, UsageError, listing
-from ..data.registry import TRAINERS
+from ..dataset.dataset import require_one_depth_unit
+from ..dataset.overview import depth_units
+from ..files.errors import RetimeWarning, UsageError, listing
+from ..files.registry import TRAINERS
 from .batches import Frames
 from ..sampling.contents import SampleContents
 from ..sampling.plan import DrawPlan

@@ -15,14 +15,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..data.dataset import Dataset
-from ..data.errors import DataError, RetimeError, listing
-from ..data.files import read_versioned, unreadable, write_atomically
-from ..data.fingerprints import fingerprint, hash_of, old_pack_fingerprint
-from ..data.handles import OpenFiles
-from ..data.images import Frame, decode_image
-from ..data.options import differences
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..files.atomic import write_atomically
+from ..files.errors import DataError, RetimeError, listing
+from ..files.frame_sources import Frame
+from ..files.handles import OpenFiles
+from ..files.hashing import hash_of
+from ..files.images import decode_image
+from ..files.json_files import read_versioned, unreadable
+from ..files.options import differences
+from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
+from retime_nb.migrations.fingerprints import (  # TEMPORARY
+    old_pack_fingerprint,
+    temporary_stamp,
+)
 from ..sampling.config import RunDatasets, SampleSettings
 
 # %% auto #0
@@ -96,7 +103,7 @@ class Place(NamedTuple):
 
 # %% ../../nbs/loading/pack.ipynb #42d46115
 def stamp_of(dataset: Dataset, id: EpisodeId, camera: str) -> str:
-    return hash_of([dataset.reader.stamp(id, [camera]), dataset.options.align, dataset.fps])
+    return hash_of([temporary_stamp(dataset, id, [camera]), dataset.options.align, dataset.fps])
 
 
 def fingerprint_of(dataset: Dataset, id: EpisodeId, camera: str) -> str:

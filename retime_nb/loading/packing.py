@@ -16,12 +16,13 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from ..data.errors import UsageError
-from ..data.files import require_outside
-from ..data.images import encode_image
-from ..data.options import Options, PathText, differences
-from ..data.reader import EpisodeId
-from ..data.tables import Table, Tabular
+from ..dataset.episode import window_rows
+from ..dataset.features import EpisodeId
+from ..files.errors import UsageError
+from ..files.images import encode_image
+from ..files.options import Options, PathText, differences
+from ..files.paths import require_outside
+from ..files.tables import Table, Tabular
 from retime_nb.loading.pack import (
     FORMAT_VERSION,
     MANIFEST,
@@ -74,7 +75,7 @@ class DrawnFrames:
         if not (deltas := windows.get(camera)):
             return frames
         window = deltas, settings.window_align, settings.tolerance_s
-        return np.unique(self.datasets[name].episode(id).window_rows(frames, *window).rows)
+        return np.unique(window_rows(self.datasets[name].episode(id), frames, *window).rows)
 
 # %% ../../nbs/loading/packing.ipynb #21ba4211
 _Batch = tuple[Entry, dict[int, bytes]]
@@ -137,7 +138,7 @@ def _claim(folder: Path, drawn: DrawnFrames, settings: Json) -> None:
     claim(folder / MANIFEST, asked, compare, results="[!.]*")
 
 # %% ../../nbs/loading/packing.ipynb #71edf928
-class PackJob(Job):
+class PackJob(Job[Any]):
     """Making one creates the pack, or checks that it suits the run."""
 
     notebook = "pack_shard"

@@ -9,27 +9,27 @@ import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import lru_cache, partial
-from itertools import groupby, pairwise
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.caching import built_once
-from ..data.dataset import Dataset
-from ..data.errors import RetimeError
-from ..data.files import user_cache
-from ..data.fingerprints import hash_of
-from ..data.handles import OpenFiles
-from ..data.origins import StandIn
-from ..data.reader import EpisodeId, Reader
-from ..data.stretches import Stretch, by_stretch
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.reader import Reader
+from ..dataset.recording import Recording
+from ..files.build_once import built_once
+from ..files.errors import RetimeError
+from ..files.handles import OpenFiles
+from ..files.hashing import hash_of
+from ..files.paths import user_cache
 from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['CopiedRows']
+__all__ = ['CopiedRows', 'CopiedRecording']
 
 # %% ../../nbs/loading/rows.ipynb #8ad878fc
 class _Rows(NamedTuple):
@@ -64,15 +64,6 @@ def _encoded(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> _Encoded:
     return _packed(present, tasks, {key: reader.column(id, key) for key in keys if key in present})
 
 
-def _encoded_together(stretch: Stretch, keys: Sequence[str]) -> list[_Encoded]:
-    present = list((reader := stretch.dataset.reader).keys(stretch.id))
-    columns = {key: reader.column(stretch.id, key) for key in keys if key in present}
-    return [
-        _packed(present, [(task, stop - start)], {k: own[start:stop] for k, own in columns.items()})
-        for task, (start, stop) in zip(stretch.tasks(), pairwise(stretch.bounds), strict=True)
-    ]
-
-
 def _decoded(text: str, content: bytes) -> _Rows:
     header, offset = json.loads(text), 0
     columns = {key: np.array(values, object) for key, values in header["texts"].items()}
@@ -85,10 +76,7 @@ def _decoded(text: str, content: bytes) -> _Rows:
 # %% ../../nbs/loading/rows.ipynb #72ecf707
 def _write(path: Path, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str]) -> Path:
     def entries() -> Iterator[tuple[EpisodeId, str, bytes]]:
-        together = partial(_encoded_together, keys=keys)
-        each = by_stretch(
-            dataset, ids, together, lambda own: _encoded(dataset.reader, own.id, keys)
-        )
+        each = (_encoded(dataset.reader, id, keys) for id in dataset.reader.read_ahead(ids))
         with counting(len(ids), "episode") as tick:
             for id, encoded in zip(ids, each, strict=True):
                 yield id, *encoded
@@ -133,26 +121,31 @@ def _read(copy: CopiedRows, id: EpisodeId) -> _Rows:
     return _decoded(text, content)
 
 # %% ../../nbs/loading/rows.ipynb #49e48800
-class CopiedRows(StandIn):
-    """A reader that has some keys of some episodes from the user's cache."""
+class CopiedRows:
+    """Some keys of some recordings, in the user's cache."""
 
-    def __init__(
-        self, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str], stamp: str
-    ) -> None:
-        super().__init__(source := dataset.reader)
-        self.copied_keys = keys
-        path = user_cache() / "rows" / f"{hash_of([1, str(source.root), keys, ids])}-{stamp}.sqlite"
+    def __init__(self, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str]) -> None:
+        self.source, self.copied_keys = dataset.reader, keys
+        name = hash_of([str(dataset.path), keys, ids])
+        path = user_cache() / "rows" / f"{name}-{dataset.recorded.stamp()}.sqlite"
         self.path = built_once(path, Path, lambda path: _write(path, dataset, ids, keys))
 
-    def keys(self, episode: EpisodeId) -> Sequence[str]:
-        return _read(self, episode).keys
 
-    def tasks(self, episode: EpisodeId) -> list[str]:
-        return _read(self, episode).tasks
+class CopiedRecording(Recording):
+    def __init__(self, copy: CopiedRows, id: EpisodeId) -> None:
+        super().__init__(copy.source, id)
+        self._rows = _read(copy, id)
 
-    def length(self, episode: EpisodeId) -> int:
-        return len(self.tasks(episode))
+    def __len__(self) -> int:
+        return len(self._rows.tasks)
 
-    def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        columns = _read(self, episode).columns
-        return columns[key].copy() if key in columns else self.source.column(episode, key)
+    @property
+    def stored_keys(self) -> Sequence[str]:
+        return self._rows.keys
+
+    def tasks(self) -> list[str]:
+        return self._rows.tasks
+
+    def column(self, key: str) -> NDArray[Any]:
+        columns = self._rows.columns
+        return columns[key].copy() if key in columns else super().column(key)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from ..data.episode import Episode
+from ..dataset.episode import Episode
 from .cutting import evenly
 from .method import ActionMethod
 from .records import Floats, Frames

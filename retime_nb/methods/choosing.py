@@ -15,10 +15,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ..data.episode import Episode
-from ..data.errors import UsageError, listing, unknown
-from ..data.fingerprints import hash_of
-from ..data.registry import METHODS
+from ..dataset.episode import Episode
+from ..files.errors import UsageError, listing, unknown
+from ..files.hashing import hash_of
+from ..files.registry import METHODS
 from .code import code_fingerprint, globals_of, is_library, weights_file
 from .method import RUN_TIME, Method
 

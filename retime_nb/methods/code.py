@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.fingerprints import file_stamp, hash_of
+from ..files.hashing import file_stamp, hash_of
 
 # %% auto #0
 __all__ = ['is_library', 'globals_of', 'weights_file', 'code_fingerprint']

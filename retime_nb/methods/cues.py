@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.errors import listing
+from ..files.errors import listing
 from .cutting import quantile
 from .records import Floats, stored_floats
 from ..motion.grippers import named_grippers

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.episode import Episode
-from ..data.errors import listing
+from ..dataset.episode import Episode
+from ..files.errors import listing
 from .cutting import bound_gaps, spread
 from .idle import MotionMethod, motion_of
 from .method import pruned

@@ -8,39 +8,35 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import pairwise, starmap
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
 
-from ..data.depth import as_picture
-from ..data.episode import Episode
-from ..data.errors import DataError, listing
-from ..data.fingerprints import fingerprint
-from ..data.images import Frame, is_black, resized
-from ..data.info import DatasetInfo
-from ..data.options import AnyCase, PathText
-from ..data.stretches import Stretch
+from ..dataset.episode import Episode
+from ..dataset.info import DatasetInfo
+from ..files.depth import as_picture
+from ..files.errors import DataError, listing
+from ..files.frame_sources import Frame
+from ..files.images import is_black, resized
+from ..files.options import AnyCase, PathText
 from retime_nb.methods.cues import (
     Cues,
-    action_variation,
     cue_curves,
-    gripper_of,
     gripper_steps,
     gripper_warnings,
-    is_protected,
     protected_frames,
     sampled_rows,
     stored_cues,
 )
 from .method import Method, Outcome
 from .records import Floats, Notice, Record, Scores, black_camera, checked_actions
+from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
 from ..shards.threads import map_ahead, usable_cores
 
 if TYPE_CHECKING:
-    from retime_nb.methods.encoder import Checkpoint, Encoder
+    from retime_nb.vision.encoder import Checkpoint, Encoder
 
 # %% auto #0
 __all__ = ['Feed', 'centre_square', 'cues_of', 'score_with_vision', 'FrameSkip']
@@ -71,13 +67,13 @@ class _Settings(Method):
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        from retime_nb.methods.encoder import load_checkpoint
+        from retime_nb.vision.encoder import load_checkpoint
 
         return load_checkpoint(self.visual_checkpoint)
 
     @cached_property
     def encoder(self) -> Encoder:
-        from retime_nb.methods.encoder import Encoder
+        from retime_nb.vision.encoder import Encoder
 
         return Encoder(self.checkpoint, self.device, self.batch_size, self.precision)
 
@@ -126,19 +122,6 @@ def _scores(method: _Settings, read: _Read, features: Sequence[Any] = ()) -> Sco
     scores = cues.scores(method.weights, method.gripper_boost)
     details = _details(cues, len(read.images), read.black)
     return Scores(scores, protected_frames(read.actions), details)
-
-
-def _scores_together(method: _Settings, stretch: Stretch) -> list[Scores]:
-    actions, bounds = checked_actions(stretch), stretch.bounds
-    if actions.shape[1] < 8:  # NumPy then adds a row's values in the same order, and faster
-        actions = np.asfortranarray(actions)
-    cues = Cues(action_variation(actions, bounds), None, gripper := gripper_of(actions))
-    scores = cues.scores(method.weights, method.gripper_boost, bounds)
-    protected, found = is_protected(actions, bounds), []
-    for rows in starmap(slice, pairwise(bounds)):
-        own = Cues(cues.variation[rows], None, None if gripper is None else gripper[rows])
-        found.append(Scores(scores[rows], protected[rows].nonzero()[0], _details(own)))
-    return found
 
 
 def cues_of(record: Record) -> Cues | None:
@@ -200,7 +183,7 @@ def score_with_vision(
 
 def _feeding(method: FrameSkip) -> tuple[int, Feed | None]:
     """The threads and the feed that keep the method's device busy. One is enough for a CPU."""
-    from retime_nb.methods.encoder import choose_device, feed_for
+    from retime_nb.vision.encoder import choose_device, feed_for
 
     device = choose_device(method.device)
     threads = 1 if device.type == "cpu" else usable_cores()
@@ -245,10 +228,6 @@ class FrameSkip(_Settings):
             return super().score_all(episodes, fits, is_done)
         return score_with_vision(self, episodes, is_done, *_feeding(self))
 
-    @property
-    def score_stretch(self) -> Callable[[Stretch], list[Scores]] | None:
-        return partial(_scores_together, self) if self.is_built_in and not self.vision else None
-
     def reading(self, dataset: DatasetInfo) -> dict[str, Any]:
         reading = super().reading(dataset)
         if self.vision:
@@ -270,7 +249,7 @@ class FrameSkip(_Settings):
     def gpus(self) -> int:
         if not self.vision:
             return 0
-        from retime_nb.methods.encoder import gpus_to_share
+        from retime_nb.vision.encoder import gpus_to_share
 
         return gpus_to_share(self.device)
 

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import numpy as np
 import orjson
 
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.info import DatasetInfo
-from ..data.options import ActionType, AnyCase, Names
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.info import DatasetInfo
+from ..dataset.options import ActionType
+from ..files.options import AnyCase, Names
 from .method import ActionMethod, Method
 from .records import Floats, Frames, Notice, Record
 from ..motion.fitting import fit_profile

@@ -15,14 +15,13 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import RetimeError
-from ..data.fingerprints import fingerprint, old_scorer_fingerprint, same_actions
-from ..data.info import DatasetInfo
-from ..data.options import Options
-from ..data.registry import METHODS
-from ..data.stretches import Stretch
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.fingerprints import same_actions
+from ..dataset.info import DatasetInfo
+from ..files.errors import RetimeError
+from ..files.options import Options
+from ..files.registry import METHODS
 from .code import code_fingerprint
 from .cutting import fill_gaps, keep_best, spread
 from retime_nb.methods.records import (
@@ -34,6 +33,8 @@ from retime_nb.methods.records import (
     checked_frames,
     checked_scores,
 )
+from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
+from ..migrations.fingerprints import old_scorer_fingerprint
 
 # %% auto #0
 __all__ = ['RUN_TIME', 'Outcome', 'kept_frames', 'is_same_episode', 'Method', 'record_of', 'pruned', 'ActionMethod']
@@ -63,7 +64,7 @@ def _readable(read: Callable[[str], _Item], keys: Iterable[str]) -> dict[str, _I
 
 def _columns(episode: Episode) -> dict[str, NDArray[Any]]:
     # Without `index`, which changes whenever an earlier episode is removed.
-    keys = sorted({*episode.dataset.reader.plain_keys(episode.id)} - {"index"})
+    keys = sorted({*episode.plain_keys} - {"index"})
     return _readable(episode.__getitem__, keys)
 
 
@@ -135,11 +136,6 @@ class _Hooks(_Protocol):
 
     def episode_fingerprint(self, episode: Episode) -> str:
         return _whole_episode(episode, episode.dataset.cameras if self.vision else [])
-
-    @property
-    def score_stretch(self) -> Callable[[Stretch], list[Scores]] | None:
-        """A quicker way to the same scores, for a method whose fingerprint is of the actions."""
-        return None
 
     def for_shards(self) -> dict[str, Any]:
         """The JSON values from which a shard builds this method again."""

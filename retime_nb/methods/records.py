@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.episode import Episode
-from ..data.errors import DataError, listing
-from ..data.reader import EpisodeId
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError, listing
 
 # %% auto #0
 __all__ = ['Floats', 'Frames', 'checked_actions', 'Scores', 'checked_scores', 'ascending_frames', 'checked_frames',

@@ -11,9 +11,9 @@ from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from ..data.columns import origins, stored_columns
-from ..data.dataset import Dataset
-from ..data.errors import DataError
+from ..dataset.columns import origins, stored_columns
+from ..dataset.dataset import Dataset
+from ..files.errors import DataError
 from .grippers import EVENT_SIZE, says
 from retime_nb.motion.paths import (
     Motion,

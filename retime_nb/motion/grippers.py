@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ..data.errors import UsageError, unknown
+from ..files.errors import UsageError, unknown
 from .profile import Floats
 
 # %% auto #0

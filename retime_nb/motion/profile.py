@@ -13,10 +13,10 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from ..data.episode import Episode
-from ..data.errors import DataError, listing
-from ..data.options import Options
-from ..data.tables import printable
+from ..dataset.episode import Episode
+from ..files.errors import DataError, listing
+from ..files.options import Options
+from ..files.tables import printable
 
 # %% auto #0
 __all__ = ['Floats', 'Kind', 'Rotation', 'SWAY_S', 'Value', 'read_values', 'Profile', 'spans', 'described']

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.windows import nearest
+from ..dataset.windows import nearest
 from .paths import groups, in_blocks, largest, unwrapped
 from .profile import Floats, Value
 from retime_nb.motion.rotations import (

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.errors import UsageError
+from ..files.errors import UsageError
 
 # %% auto #0
 __all__ = ['euler_to_rotation_6d', 'orthonormal', 'rotation_6d_to_euler', 'quaternion_product', 'to_quaternions',

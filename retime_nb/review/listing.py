@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..data.dataset import Dataset
-from ..data.errors import DataError
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList
+from ..files.errors import DataError
 
 # %% auto #0
 __all__ = ['Row', 'doubts_of', 'row_of', 'worst_first', 'recorded_tasks']

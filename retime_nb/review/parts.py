@@ -15,18 +15,19 @@ from numpy.typing import NDArray
 
 from ..checks.checking import check
 from ..curation.job import curate
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeError
-from ..data.reader import EpisodeId, Finding
-from ..data.tables import Table
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList
+from ..files.errors import DataError, RetimeError
+from ..files.tables import Table
 from ..methods.cutting import longest_gap
 from ..motion.profile import Profile
-from .doubts import add_findings, add_reason, findings_table, to_examine
 from .listing import Row, recorded_tasks, worst_first
 from .scores import score_lane
+from .suspects import add_findings, add_reason, findings_table, to_examine
 from .thumbnails import Shot, shots_of
 from .timeline import Lane, curve, drawn, lanes_of, robot_of
 from ..scoring.cache import ScoreCache

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from ..data.dataset import Dataset
-from ..data.depth import as_picture
-from ..data.episode import Episode
-from ..data.errors import DataError, UsageError, unknown
-from ..data.images import Frame
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..files.depth import as_picture
+from ..files.errors import DataError, UsageError, unknown
+from ..files.frame_sources import Frame
 from ..methods.records import Record
 
 if TYPE_CHECKING:

@@ -12,17 +12,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.dataset import Dataset
-from ..data.errors import RetimeWarning, UsageError
-from ..data.files import require_output_file, typed_path, write_output
-from ..data.options import Names, Options, match_ids, own_ids
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.options import match_ids, own_ids
 from ..edits.edit_list import EditList
-from ..edits.edited import without_edits
+from ..files.atomic import write_output
+from ..files.errors import RetimeWarning, UsageError
+from ..files.options import Names, Options
+from ..files.paths import require_output_file, typed_path
 from ..formats.opening import as_dataset, open_edits
 from ..methods.records import black_camera
-from .doubts import add_reason
 from .parts import Part, cache_part, edits_part
+from .suspects import add_reason
 from .thumbnails import WIDTH
 from .timeline import TEMPLATES
 from ..scoring.cache import ScoreCache, failure_table, open_cache
@@ -72,7 +73,7 @@ def _of_edits(source: EditList | Dataset | _Path, edits: _Path | None, target: P
             raise UsageError(
                 "A report on a dataset needs its edit list. `retime curate` makes one."
             )
-        listed = open_edits(path, recorded := without_edits(given))
+        listed = open_edits(path, recorded := given.without_edits())
     require_output_file(target, [recorded.path, listed.path])
     if not len(recorded):
         raise UsageError(f"{recorded.name} has no episodes to report on.")

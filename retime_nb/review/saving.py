@@ -11,14 +11,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..data.dataset import Dataset
-from ..data.errors import UsageError, listing
-from ..data.files import require_output_file
-from ..data.fingerprints import hash_of
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
 from ..edits.edit import Edit, entry_of
 from ..edits.edit_list import EditList, has_content, read_edits
 from ..edits.matching import bind, require_unchanged
+from ..files.errors import UsageError, listing
+from ..files.hashing import hash_of
+from ..files.paths import require_output_file
 
 # %% auto #0
 __all__ = ['version', 'EditFile']

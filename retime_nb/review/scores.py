@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeError
-from ..data.origins import StandIn
-from ..data.registry import METHODS
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..files.errors import DataError, RetimeError
+from ..files.registry import METHODS
 from ..methods.choosing import choose_method
 from ..methods.method import Method, pruned, record_of
 from ..methods.records import Record, checked_actions
@@ -64,8 +63,7 @@ class CachedScores:
         return scored_dataset(self._cache, self._name, path=self._recorded.options.path)
 
     def __call__(self, episode: Episode) -> Iterator[Placed]:
-        reader = self._scored.reader
-        behind = reader.behind if isinstance(reader, StandIn) else lambda id: id
+        behind = self._scored.timelines.recording_id
         ids = [id for id in self._scored.episode_ids if behind(id) == episode.id]
         if not ids or any((self._name, id) not in self._cache for id in ids):
             raise DataError("The cache has no record of this episode.")

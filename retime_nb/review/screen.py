@@ -13,11 +13,10 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from ..data.dataset import Dataset
-from ..data.errors import RetimeError, UsageError, unknown
-from ..data.files import typed_path
+from ..dataset.dataset import Dataset
 from ..edits.edit_list import EditList
-from ..edits.edited import without_edits
+from ..files.errors import RetimeError, UsageError, unknown
+from ..files.paths import typed_path
 from ..formats.opening import as_dataset
 from .session import Answer, Session
 from .timeline import web_file
@@ -64,7 +63,7 @@ def open_session(
     given = as_dataset(dataset)
     path = typed_path(own).absolute() if (own := edits or given.options.edits) else None
     opened = [cache if isinstance(cache, ScoreCache) else open_cache(cache) for cache in caches]
-    return Session(without_edits(given), path, opened)
+    return Session(given.without_edits(), path, opened)
 
 
 def explore(

@@ -21,9 +21,10 @@ from ipykernel.kernelspec import get_kernel_dict
 from jupyter_core.paths import jupyter_path
 from tornado.ioloop import IOLoop
 
-from ..data.errors import UsageError
-from ..data.files import read_json, write_json
-from ..data.options import DatasetOptions
+from ..dataset.options import DatasetOptions
+from ..files.atomic import write_json
+from ..files.errors import UsageError
+from ..files.json_files import read_json
 from ..formats.opening import open_with
 from .screen import explore, open_session
 from .timeline import web_file

@@ -14,21 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset
-from ..data.errors import RetimeError, UsageError
-from ..data.reader import EpisodeId
-from ..edits.advice import config_line, copy_command
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
-from ..edits.edited import require_known_kind
+from ..edits.edited_dataset import require_known_kind
 from ..edits.encodings import has_comments
-from ..edits.pieces import doubtful_cuts, splits_of
+from ..edits.next_steps import config_line, copy_command
+from ..edits.splits import cuts_to_test, splits_of
+from ..files.errors import RetimeError, UsageError
 from ..motion.profile import Profile
 from .changes import changed
-from .film import Film
 from .listing import doubts_of, recorded_tasks, row_of, worst_first
 from .saving import EditFile, version
 from .scores import ScoreLanes
 from .timeline import drawn, lanes_of, robot_of
+from .video_frames import Film
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
@@ -128,7 +128,7 @@ class _Editing(_Listed):
 def _reasons(session: Session, edit: Edit) -> list[tuple[str, int | None]]:
     """Each reason, with the frame that it speaks of."""
     reasons = [(text, getattr(text, "frames", (None,))[0]) for text in doubts_of(edit)]
-    if (cuts := doubtful_cuts(edit)) and not isinstance(session.robot, str):
+    if (cuts := cuts_to_test(edit)) and not isinstance(session.robot, str):
         for frame in splits_of(session.dataset.episode(edit.id), cuts, session.robot):
             text = f"The robot moves during the cut before frame {frame}"
             reasons.append((f"{text}, so a new episode begins there.", frame))

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.episode import Episode
+from ..dataset.episode import Episode
 from ..motion.paths import true_ranges
 from ..motion.profile import Floats
-from .film import jpegs
 from .timeline import Span
+from .video_frames import jpegs
 
 # %% auto #0
 __all__ = ['SHOTS', 'WIDTH', 'moments', 'lefts', 'Shot', 'shots_of']

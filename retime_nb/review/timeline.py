@@ -16,12 +16,12 @@ import numpy as np
 from markupsafe import Markup
 
 from ..curation.pace import reasons_for_pace
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import RetimeError
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList
-from ..edits.edited import stored_robot
+from ..edits.splits import stored_robot
+from ..files.errors import RetimeError
 from ..motion.fitting import fit_profile
 from ..motion.paths import Motion, events_of, true_ranges, unwrapped
 from ..motion.profile import Floats, Profile, Value

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.fingerprints import hash_of
-from ..data.validation import hold_out_recordings
+from ..dataset.validation import hold_out_recordings
+from ..files.hashing import hash_of
 
 # %% auto #0
 __all__ = ['Integers', 'Anchors', 'anchors_fingerprint', 'FoundAnchors', 'held_out']

@@ -17,22 +17,18 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..data.errors import UsageError, unknown
-from ..data.files import job_files, reading, typed_path, write_atomically
-from retime_nb.data.options import (
-    AnyCase,
-    DatasetOptions,
-    Names,
-    Options,
-    PathsAreDatasets,
-    PathText,
-)
-from ..data.registry import DEFAULT_TRAINER, TRAINERS
-from ..data.typed import Dumper, read_yaml
+from ..dataset.options import DatasetOptions, PathsAreDatasets
+from ..files.atomic import write_atomically
+from ..files.errors import UsageError, unknown
+from ..files.json_files import reading
+from ..files.options import AnyCase, Names, Options, PathText
+from ..files.paths import job_files, typed_path
+from ..files.registry import DEFAULT_TRAINER, TRAINERS
+from ..files.yaml_files import Dumper, read_yaml
 from ..formats.locating import located
 
 if TYPE_CHECKING:
-    from retime_nb.data.dataset import Dataset
+    from retime_nb.dataset.dataset import Dataset
     from retime_nb.sampling.contents import SampleContents
     from retime_nb.sampling.trainer import Trainer
 
@@ -251,7 +247,7 @@ class RunDatasets:
 
     @cached_property
     def opened(self) -> list[Dataset]:
-        from retime_nb.data.dataset import by_name
+        from retime_nb.dataset.dataset import by_name
         from retime_nb.formats.opening import open_with
 
         return list(by_name([open_with(entry.options()) for entry in self.entries]).values())

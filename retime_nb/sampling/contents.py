@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.columns import BOOKKEEPING, Column, stored_columns
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import UsageError, listing, unknown
-from ..data.windows import WindowRows, by_index, row_offsets
+from ..dataset.columns import BOOKKEEPING, Column, stored_columns
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode, window_rows
+from ..dataset.windows import WindowRows, by_index, row_offsets
+from ..files.errors import UsageError, listing, unknown
 
 if TYPE_CHECKING:
     from retime_nb.sampling.config import DatasetConfig, SampleSettings
@@ -30,18 +30,22 @@ __all__ = ['SampleContents', 'camera_deltas', 'sample_contents']
 def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
     if key == "timestamp":
         return episode.timestamps
-    rows, reader = np.arange(len(episode)), episode.dataset.reader
+    rows = np.arange(len(episode))
     if episode.origin and (
-        key in ("frame_index", "episode_index") or key not in reader.keys(episode.id)
+        key in ("frame_index", "episode_index") or key not in episode.stored_keys
     ):
         return _bookkeeping(episode.origin.recorded, key)[episode.origin.frames]  # as recorded
     if key == "frame_index":
         return rows
     if key == "episode_index":
         return np.full(len(rows), episode.id if isinstance(episode.id, int) else -1)
-    if key in reader.keys(episode.id):
+    if key in episode.stored_keys:
         return episode[key].reshape(len(rows), -1)[:, 0]
-    return rows + reader.first_row(episode.id) if key == "index" else np.zeros_like(rows)
+    return (
+        rows + episode.dataset.first_rows[episode.recording.id]
+        if key == "index"
+        else np.zeros_like(rows)
+    )
 
 # %% ../../nbs/sampling/contents.ipynb #6994f9df
 @dataclass(frozen=True)
@@ -97,12 +101,12 @@ class SampleContents:
         """The rows of each window around some anchors."""
         if self.offsets:
             return {
-                key: by_index(anchors, own, len(episode), episode.clock)
+                key: by_index(anchors, own, len(episode), episode.timeline.clock)
                 for key, own in self.offsets.items()
             }
         align, tolerance_s = self.settings.window_align, self.settings.tolerance_s
         return {
-            k: episode.window_rows(anchors, d, align, tolerance_s) for k, d in self.deltas.items()
+            k: window_rows(episode, anchors, d, align, tolerance_s) for k, d in self.deltas.items()
         }
 
 # %% ../../nbs/sampling/contents.ipynb #28a33c16

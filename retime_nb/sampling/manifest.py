@@ -14,17 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import orjson
 
-from ..data.caching import built_once
-from ..data.errors import DataError, RetimeError, RetimeWarning, listing
-from retime_nb.data.files import (
-    read_versioned,
-    reading,
-    require_outside,
-    user_cache,
-    write_atomically,
-)
-from ..data.fingerprints import hash_of, tree_stamp
-from ..data.options import differences
+from ..files.atomic import write_atomically
+from ..files.build_once import built_once
+from ..files.errors import DataError, RetimeError, RetimeWarning, listing
+from ..files.hashing import hash_of, tree_stamp
+from ..files.json_files import read_versioned, reading
+from ..files.options import differences
+from ..files.paths import require_outside, user_cache
 from .anchors import Anchors, FoundAnchors, anchors_fingerprint
 from .config import DatasetConfig, RunDatasets, SampleSettings
 

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..data.columns import BOOKKEEPING
-from ..data.errors import RetimeWarning, UsageError, listing, unknown
+from ..dataset.columns import BOOKKEEPING
+from ..files.errors import RetimeWarning, UsageError, listing, unknown
 from .contents import SampleContents
 from ..stats.matching import Place, Values, matched
 from ..stats.normalizers import mode_named

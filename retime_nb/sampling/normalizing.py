@@ -15,11 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from ..data.caching import built_once
-from ..data.errors import DataError, RetimeWarning, UsageError
-from ..data.files import read_json, user_cache, write_json
-from ..data.fingerprints import hash_of
-from ..data.registry import TRAINERS
+from ..files.atomic import write_json
+from ..files.build_once import built_once
+from ..files.errors import DataError, RetimeWarning, UsageError
+from ..files.hashing import hash_of
+from ..files.json_files import read_json
+from ..files.paths import user_cache
+from ..files.registry import TRAINERS
 from .contents import SampleContents
 from .modes import modes_of, values_of
 from .plan import DrawPlan

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError, listing
-from ..data.files import require_outside
-from ..data.mixtures import epoch_draws, mixture_shares
-from ..data.options import differences
-from ..data.randomness import hashed
-from ..data.tables import Table, Tabular
-from ..data.validation import recording_of
+from ..dataset.mixtures import epoch_draws, mixture_shares
+from ..dataset.recording import take_behind
+from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, listing
+from ..files.options import differences
+from ..files.paths import require_outside
+from ..files.randomness import hashed
+from ..files.tables import Table, Tabular
 from retime_nb.sampling.anchors import (
     Anchors,
     FoundAnchors,
@@ -36,7 +36,7 @@ from .manifest import FILE_NAME, current_manifest, write_manifest
 from .stream import CHUNK, MOVE, Stream
 
 if TYPE_CHECKING:
-    from retime_nb.data.reader import EpisodeId
+    from retime_nb.dataset.features import EpisodeId
     from retime_nb.sampling.proposals import Proposal
 
 # %% auto #0
@@ -78,7 +78,10 @@ def _split(
         _report_left_out(entry.dataset_name, found, entry.weight > 0)
         held = np.zeros(len(found.anchors.ids), bool)
         if fraction := config.validation_fraction:
-            recordings = [recording_of(run.opened[at], id) for id in found.anchors.ids.tolist()]
+            recordings = [
+                take_behind(run.opened[at].episode(id).recording)
+                for id in found.anchors.ids.tolist()
+            ]
             held = held_out(found.anchors, found.task_of, recordings, fraction, config.seed)
         training.append(found.anchors.only(~held) if held.any() else found.anchors)
         validation.append(found.anchors.only(held))

@@ -16,13 +16,16 @@ import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..data.caching import built_once
-from ..data.dataset import Dataset
-from ..data.errors import DataError, RetimeError, RetimeWarning, listing
-from ..data.files import user_cache, write_atomically
-from ..data.fingerprints import file_stamp, fingerprint, hash_of, same_actions
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.fingerprints import same_actions
+from ..files.atomic import write_atomically
+from ..files.build_once import built_once
+from ..files.errors import DataError, RetimeError, RetimeWarning, listing
+from ..files.hashing import file_stamp, hash_of
+from ..files.paths import user_cache
 from ..formats.parquet import reading_parquet
+from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
 from .anchors import Anchors, FoundAnchors, anchors_fingerprint
 from .config import RunDatasets
 from .remapping import Intervals, ProposedFrames, intervals

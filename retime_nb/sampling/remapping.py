@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.fingerprints import hash_of
-from ..data.randomness import Words
+from ..files.hashing import hash_of
+from ..files.randomness import Words
 from .anchors import Anchors, Integers
 
 # %% auto #0

@@ -13,7 +13,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.randomness import Words, hashed, permuted
+from ..files.randomness import Words, hashed, permuted
 from .anchors import Anchors, Integers
 
 # %% auto #0

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from retime_nb.data.columns import Column
-    from retime_nb.data.dataset import Dataset
-    from retime_nb.data.episode import Episode
-    from retime_nb.data.footage import Footage
-    from retime_nb.data.images import Frame
+    from retime_nb.dataset.columns import Column
+    from retime_nb.dataset.dataset import Dataset
+    from retime_nb.dataset.episode import Episode
+    from retime_nb.dataset.footage import Footage
+    from retime_nb.files.frame_sources import Frame
     from retime_nb.stats.relative import ChunkPlan
     from retime_nb.stats.results import Stats
 

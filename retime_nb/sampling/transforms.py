@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.errors import DataError, UsageError, listing, unknown
-from ..data.files import read_versioned, write_json
+from ..files.atomic import write_json
+from ..files.errors import DataError, UsageError, listing, unknown
+from ..files.json_files import read_versioned
 from ..stats.normalizers import Normalizer
 from ..stats.relative import Relation
 

@@ -6,20 +6,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.episode import Episode
-from ..data.errors import DataError, UsageError, listing
-from ..data.fingerprints import fingerprint, fingerprints, hash_of, old_anchors_fingerprint
-from ..data.footage import Footage
-from ..data.reader import EpisodeId
-from ..data.stretches import Stretch, by_stretch
-from ..data.windows import WindowRows
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.footage import Footage
+from ..dataset.windows import WindowRows
+from ..files.errors import DataError, UsageError, listing
+from ..files.hashing import hash_of
+from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
+from retime_nb.migrations.fingerprints import (  # TEMPORARY
+    old_anchors_fingerprint,
+    temporary_stamp,
+)
 from ..motion.paths import true_ranges
 from .anchors import Anchors, FoundAnchors, Integers
 from .contents import SampleContents
@@ -35,8 +39,8 @@ def _has_frame(footage: Footage, tolerance_s: float) -> Mask:
     rows = np.arange(len(footage.episode))
     if footage.span is None:
         return np.asarray(footage.checksums() != 0)
-    if origin := footage.episode.origin:
-        return _has_frame(footage.recorded, tolerance_s)[origin.frames]
+    if (timeline := footage.episode.timeline).changes_frames:
+        return _has_frame(footage.recorded, tolerance_s)[timeline.frames]
     times = footage.index.times
     if footage.by_index:
         return rows < len(times)
@@ -110,7 +114,7 @@ class Verdict:
 def judge(seen: Inspection) -> Verdict:
     episode = seen.episode
     if not seen.columns:
-        declared = episode.dataset.reader.declared_lengths[episode.id] or 0
+        declared = episode.dataset.declared_lengths[episode.id] or 0
         return Verdict(0, "", np.zeros((0, 2), np.int64), {"unreadable": declared}, seen.problem)
     valid, detail = np.ones(len(episode), bool), seen.problem
     left_out: dict[str, int] = {}
@@ -146,32 +150,13 @@ def episode_fingerprint(seen: Inspection, stored: str = "") -> str:
     episode, (actions, read) = seen.episode, _hashed(seen)
     about = np.array([len(episode), seen.task, *seen.columns], object)
     read |= {**seen.has_frame, "": about}
-    read |= {} if episode.clock is None else {"clock": episode.clock}
+    read |= {} if episode.timeline.clock is None else {"clock": episode.timeline.clock}
     present = fingerprint(len(episode), actions, read, seen.cameras)
     if stored in ("", present) or stored[:16] != present[:16]:
         return present
     more = [seen.times, *(own.checksums() for own in seen.cameras), *seen.has_frame.values()]
     old = old_anchors_fingerprint(present, seen.columns, seen.task, *more)
     return stored if stored == old else present
-
-# %% ../../nbs/sampling/validity.ipynb #3370a824
-def _sound(
-    stretch: Stretch, contents: SampleContents, by_length: dict[int, Verdict]
-) -> list[tuple[Verdict, str]] | None:
-    """Each episode's verdict and fingerprint; None unless all are sound."""
-    if contents.dataset.cameras or contents.settings.window_align != "index":
-        return None
-    actions, read = _hashed(seen := Inspection(stretch, contents))
-    floats = (values for values in seen.columns.values() if values.dtype.kind == "f")
-    if seen.problem or actions is None or not all(np.isfinite(own).all() for own in floats):
-        return None
-    verdicts = []
-    for episode, task in zip(stretch.episodes, stretch.tasks(), strict=True):
-        if (known := by_length.get(len(episode))) is None:
-            known = by_length[len(episode)] = judge(Inspection(episode, contents))
-        verdicts.append(known if known.task == task else replace(known, task=task))
-    about = [[own.length, own.task, *seen.columns] for own in verdicts]
-    return list(zip(verdicts, fingerprints(stretch.bounds, actions, read, about), strict=True))
 
 # %% ../../nbs/sampling/validity.ipynb #ec6bb56a
 @dataclass
@@ -210,18 +195,9 @@ def _episodes(
     dataset = contents.dataset
     before = {id: at for at, id in enumerate(old.anchors.ids.tolist())} if old else {}
     common = hash_of([repr(contents.columns), dataset.cameras, dataset.fps])
-    by_length: dict[int, Verdict] = {}
 
     def stamp_of(episode: Episode) -> str:
-        return hash_of([common, dataset.reader.stamp(episode.id, dataset.cameras)])
-
-    def together(stretch: Stretch) -> list[tuple[Verdict, str, str]] | None:
-        is_new = not any(episode.id in before for episode in stretch.episodes)
-        if not (found := is_new and _sound(stretch, contents, by_length)):
-            return None
-        changes.added += [episode.id for episode in stretch.episodes]
-        stamps = map(stamp_of, stretch.episodes)
-        return [(own, stamp, hash) for (own, hash), stamp in zip(found, stamps, strict=True)]
+        return hash_of([common, temporary_stamp(dataset, episode.id, dataset.cameras)])
 
     def alone(episode: Episode) -> tuple[Verdict, str, str]:
         at, stamp = before.pop(episode.id, -1), stamp_of(episode)
@@ -235,7 +211,7 @@ def _episodes(
         (changes.changed if stored else changes.added).append(episode.id)
         return judge(seen), stamp, present
 
-    yield from by_stretch(dataset, dataset.episode_ids, together, alone)
+    yield from map(alone, dataset.read_ahead(dataset.episode_ids))
     changes.removed = list(before)
 
 # %% ../../nbs/sampling/validity.ipynb #cb3dc6d6

@@ -16,13 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from ..data.errors import DataError
-from ..data.files import job_files, user_cache, write_json
-from ..data.fingerprints import hash_of
-from ..data.options import DatasetOptions, as_flags
-from ..data.reader import EpisodeId
-from ..data.registry import DEFAULT_METHOD
-from ..data.tables import Table, Tabular
+from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions
+from ..files.atomic import write_json
+from ..files.errors import DataError
+from ..files.hashing import hash_of
+from ..files.options import as_flags
+from ..files.paths import job_files, user_cache
+from ..files.registry import DEFAULT_METHOD
+from ..files.tables import Table, Tabular
 from ..methods.method import Method
 from ..methods.records import Frames, Record, ascending_frames, stored_floats
 from .manifest import MANIFEST, Manifest, method_of, read_manifest

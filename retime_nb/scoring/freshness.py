@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ..data.dataset import Dataset
-from ..data.errors import DataError, RetimeError, listing
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError, RetimeError, listing
 from ..formats.opening import open_with
 from ..methods.method import is_same_episode
 from .cache import ScoreCache
@@ -63,9 +62,8 @@ class Freshness:
 
 
 def _newest_first(dataset: Dataset, ids: list[EpisodeId]) -> list[EpisodeId]:
-    reader, paths = dataset.reader, dict[EpisodeId, Path]()
-    for group, _ in reader.in_turn([id for id in ids if id in reader.declared_lengths]):
-        paths |= dict.fromkeys(group, reader.table_path(group[0]))
+    existing = [id for id in ids if id in dataset.declared_lengths]
+    paths = {e.id: dataset.reader.table_path(e.recording.id) for e in dataset.read_ahead(existing)}
     times = {path: path.stat().st_ctime for path in set(paths.values()) if path.exists()}
     return sorted(
         ids, key=lambda id: -times[paths[id]] if paths.get(id) in times else -float("inf")

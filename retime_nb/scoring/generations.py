@@ -12,13 +12,14 @@ import uuid
 import warnings
 from typing import Any
 
-from ..data.dataset import Dataset
-from ..data.errors import DataError, RetimeError, RetimeWarning
-from ..data.fingerprints import hash_of
-from ..data.reader import EpisodeId
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError, RetimeError, RetimeWarning
+from ..files.hashing import hash_of
 from ..formats.opening import open_with
 from ..methods.choosing import folder_for_shards
 from ..methods.method import Method
+from ..migrations.fingerprints import temporary_dataset_stamp  # TEMPORARY
 from .manifest import Fit
 from ..shards.job import Sharding
 
@@ -78,10 +79,8 @@ def settle_code(
 
 # %% ../../nbs/scoring/generations.ipynb #32d2d22e
 def _fitted_ids(dataset: Dataset, stored: Fit | None) -> list[EpisodeId]:
-    ids = dataset.reader.split(dataset.options.split)
-    excluded = dataset.reader.named(
-        dataset.options.exclude_episodes or (), dataset.options.split, dataset.name
-    )
+    ids = dataset.split_ids
+    excluded = dataset.named(dataset.options.exclude_episodes or ())
     wanted = {*dataset.episode_ids, *(stored.episodes if stored else ())} - excluded
     return [id for id in ids if id in wanted]
 
@@ -115,7 +114,9 @@ def settle_fit(
     reading = dataset.options.model_dump(
         include={"align", "fps", "state_keys", "action_type", "gripper_dims"}
     )
-    stamp = hash_of([code[:1], reading, dataset.cameras, dataset.stamp(method.vision)])
+    stamp = hash_of(
+        [code[:1], reading, dataset.cameras, temporary_dataset_stamp(dataset, method.vision)]
+    )
     if stored and stored.stamp == stamp and code != (UNKNOWN,):
         return stored
     fit = Fit(result=fitted(method, dataset), episodes=ids, stamp=stamp)

@@ -10,7 +10,7 @@ import os
 import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,15 +18,16 @@ from typing import Annotated, Any
 import pydantic
 from filelock import FileLock
 
-from ..data.dataset import Dataset, by_name
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
-from ..data.files import read_json, require_outside
-from ..data.fingerprints import fingerprints, hash_arrays
-from ..data.options import DatasetOptions, Options, PathsAreDatasets, PathText, match_ids
-from ..data.reader import EpisodeId
-from ..data.registry import DEFAULT_METHOD
-from ..data.stretches import Stretch, by_stretch
+from ..dataset.dataset import Dataset, by_name
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions, PathsAreDatasets, match_ids
+from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
+from ..files.hashing import hash_arrays
+from ..files.json_files import read_json
+from ..files.options import Options, PathText
+from ..files.paths import require_outside
+from ..files.registry import DEFAULT_METHOD
 from ..formats.opening import as_dataset, open_with
 from ..methods.choosing import MethodLike, choose_method, folder_for_shards
 from ..methods.method import Method, Outcome, is_same_episode, record_of
@@ -57,14 +58,14 @@ def requested_episodes(
     for name, wanted in lists.items():
         if name not in datasets:
             raise UsageError(f"{source}: {unknown('dataset', name, datasets)}")
-        ids = match_ids(wanted, list(datasets[name].reader.declared_lengths), f"{source}: {name}")
+        ids = match_ids(wanted, list(datasets[name].declared_lengths), f"{source}: {name}")
         requested[name] = [id for id in datasets[name].episode_ids if id in ids]
     return {name: requested[name] for name in datasets if name in requested}
 
 # %% ../../nbs/scoring/job.ipynb #66660f61
 def _first_actions(dataset: Dataset) -> set[str]:
     known = set()
-    for id in list(dataset.reader.declared_lengths)[:16]:
+    for id in list(dataset.declared_lengths)[:16]:
         with contextlib.suppress(RetimeError):
             known.add(hash_arrays(Episode(dataset, id).actions))
     return known
@@ -116,7 +117,7 @@ def _claim(job: ScoreJob, asked: Manifest, sharding: Sharding | None) -> Manifes
                 fit = settle_fit(job.method, code, job.datasets[name], fit) if sharding else fit
                 sources[name] = source.model_copy(update={"fit": fit})
             asked = asked.model_copy(update={"code": code, "datasets": sources})
-        present = {name: dataset.reader.declared_lengths for name, dataset in job.datasets.items()}
+        present = {name: dataset.declared_lengths for name, dataset in job.datasets.items()}
         register(job.folder, asked, present)
     return asked
 
@@ -178,19 +179,7 @@ def _outcomes(
         for outcome in job.method.score_all(taken(), fits, run.is_done):
             yield waiting.popleft(), outcome
 
-    if (score := job.method.score_stretch) is None:
-        return one_by_one(e for n, ids in groups.items() for e in job.datasets[n].in_turn(ids))
-
-    def together(stretch: Stretch) -> list[tuple[Episode, Outcome]]:
-        present = fingerprints(stretch.bounds, checked_actions(stretch))
-        done = list(map(run.has, stretch.episodes, present))
-        scores = [] if all(done) else score(stretch)
-        return [(own, None if done[at] else scores[at]) for at, own in enumerate(stretch.episodes)]
-
-    return chain.from_iterable(
-        by_stretch(job.datasets[name], ids, together, lambda own: next(one_by_one([own])))
-        for name, ids in groups.items()
-    )
+    return one_by_one(e for n, ids in groups.items() for e in job.datasets[n].read_ahead(ids))
 
 
 def _work(job: ScoreJob, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
@@ -229,7 +218,7 @@ def _for_shards(job: ScoreJob) -> dict[str, Any]:
     return given | method | more
 
 # %% ../../nbs/scoring/job.ipynb #999dcec5
-class ScoreJob(Job):
+class ScoreJob(Job[Any]):
     """`sharding` says how it will be run; None is a shard of a job that is already settled."""
 
     notebook = "score_shard"
@@ -264,7 +253,7 @@ class ScoreJob(Job):
         return [key for key in keys if key not in done]
 
     def stamp(self) -> object:
-        return [dataset.stamp(self.method.vision) for dataset in self.datasets.values()]
+        return [dataset.stamp() for dataset in self.datasets.values()]
 
     def failures(self, cache: ScoreCache) -> list[Failure]:
         """The cache's failures among the episodes that this job asked for."""

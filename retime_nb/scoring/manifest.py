@@ -12,13 +12,14 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ..data.episode import Episode
-from ..data.errors import DataError, UsageError
-from ..data.files import read_versioned
-from ..data.fingerprints import hash_of
-from ..data.options import DatasetOptions, Options, differences
-from ..data.reader import EpisodeId
-from ..data.registry import DEFAULT_METHOD, METHODS
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions
+from ..files.errors import DataError, UsageError
+from ..files.hashing import hash_of
+from ..files.json_files import read_versioned
+from ..files.options import Options, differences
+from ..files.registry import DEFAULT_METHOD, METHODS
 from ..methods.method import Method
 from ..methods.records import Floats, Frames
 from ..shards.job import Json, claim

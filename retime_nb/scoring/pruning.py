@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.errors import UsageError, listing
-from ..data.files import require_outside, typed_path
-from ..data.fingerprints import hash_arrays
-from ..data.reader import EpisodeId
+from ..dataset.features import EpisodeId
+from ..files.errors import UsageError, listing
+from ..files.hashing import hash_arrays
+from ..files.paths import require_outside, typed_path
 from ..methods.choosing import MethodLike, choose_method
 from ..methods.method import Method, pruned
 from .cache import ScoreCache, ScoreLogs, open_cache, to_entry, write_status

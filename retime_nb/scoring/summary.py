@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..data.reader import EpisodeId
-from ..data.tables import Table
+from ..dataset.features import EpisodeId
+from ..files.tables import Table
 from ..methods.cutting import effective_frames, longest_gap
 from ..methods.records import Notice, Record
 from .cache import ScoreCache

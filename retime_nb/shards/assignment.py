@@ -9,8 +9,8 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from ..data.errors import UsageError
-from ..data.reader import EpisodeId
+from ..dataset.features import EpisodeId
+from ..files.errors import UsageError
 
 # %% auto #0
 __all__ = ['MAX_SHARDS', 'Key', 'shard_of', 'Shard', 'shards_to_run']

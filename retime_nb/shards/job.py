@@ -7,26 +7,32 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from ..data.errors import RetimeError
-from ..data.files import filling, read_versioned, remove_leftovers, user_cache, write_json
-from ..data.fingerprints import hash_of
-from ..data.options import differences
-from ..data.reader import EpisodeId
+from ..dataset.changes import Inputs, MadeFrom, Verdict
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..files.atomic import filling, remove_leftovers, write_json
+from ..files.errors import RetimeError
+from ..files.hashing import hash_of
+from ..files.json_files import read_versioned
+from ..files.options import differences
+from ..files.paths import user_cache
 from .assignment import Key, Shard, shard_of, shards_to_run
 from .local import run_locally
-from .log import exclusive
+from .log import ResultLog, Results, exclusive
 from .progress import counting
 from .runner import job_notebook, shard_runs
 from .slurm import Slurm, run_on_slurm
+from .threads import map_ahead
 
 # %% auto #0
-__all__ = ['Json', 'claim', 'Sharding', 'Job', 'records_of']
+__all__ = ['Json', 'Result', 'claim', 'Sharding', 'Store', 'LogStore', 'Job', 'records_of']
 
 # %% ../../nbs/shards/job.ipynb #584aa769
 Json = dict[str, Any]
@@ -90,7 +96,7 @@ class Sharding:
         return self.shards[0] if len(self.shards) == 1 else Shard(0, 1)
 
 # %% ../../nbs/shards/job.ipynb #4a7cbc82
-def _launch(job: Job, sharding: Sharding) -> None:
+def _launch(job: Job[Any], sharding: Sharding) -> None:
     job.records.mkdir(parents=True, exist_ok=True)
     runs = shard_runs(job_notebook(job.notebook), job.parameters(), sharding.shards, job.records)
     total = len(job.assigned(sharding.scope))
@@ -104,12 +110,42 @@ def _launch(job: Job, sharding: Sharding) -> None:
         run_on_slurm(runs, lacking, hash_of(job.stamp()), total, sharding.slurm, gpus)
 
 # %% ../../nbs/shards/job.ipynb #fb6f29f3
-class Job(ABC):
+Result = TypeVar("Result")
+_Stored = TypeVar("_Stored", contravariant=True)
+
+
+class Store(Protocol[_Stored]):
+    """One shard's results, open for more."""
+
+    def made_from(self, key: Key) -> MadeFrom | None:
+        """What an episode's result was made from; None if it has none."""
+
+    def add(self, key: Key, made_from: MadeFrom, result: _Stored) -> str:
+        """Store a result in place of any older one, and return a word for the outcome."""
+
+
+class LogStore:
+    """A store of JSON objects, a line for each."""
+
+    def __init__(self, log: ResultLog) -> None:
+        self._log = log
+
+    def made_from(self, key: Key) -> MadeFrom | None:
+        return self._log.results.made_from(key)
+
+    def add(self, key: Key, made_from: MadeFrom, result: Mapping[str, Any]) -> str:
+        self._log.add(key, {**result, **made_from._asdict()})
+        return "written"
+
+# %% ../../nbs/shards/job.ipynb #95b52c64
+class Job(ABC, Generic[Result]):
     """Work on episodes that can be split into shards, killed, and run again."""
 
     notebook: ClassVar[str]  # the name of the notebook in `jobs/` that runs one shard
     folder: Path
+    inputs: Mapping[str, Inputs]  # what it reads, by dataset name
     episodes: Mapping[str, Sequence[EpisodeId]]  # by dataset name
+    threads = 0  # that compute side by side; with 0, the caller's does
     gpus = 0  # of this machine, to spread the shards over
     takes_any_gpu = False  # whether a shard works on the first GPU that it sees
 
@@ -117,17 +153,53 @@ class Job(ABC):
     def parameters(self) -> Mapping[str, Any]:
         """The JSON values from which the notebook builds this job again."""
 
-    @abstractmethod
-    def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        """Store the results that these episodes lack, and yield a word for each one's outcome."""
+    def compute(self, episode: Episode) -> Result:
+        """One episode's result."""
+        raise NotImplementedError  # TEMPORARY: becomes abstract
 
-    @abstractmethod
+    def compute_all(
+        self, episodes: Iterator[Episode], is_current: Callable[[Episode], bool]
+    ) -> Iterator[tuple[Episode, Result | None]]:
+        """Each episode in order, with its new result, or with None if it `is_current`."""
+
+        def attempt(episode: Episode) -> tuple[Episode, Result | None]:
+            return episode, None if is_current(episode) else self.compute(episode)
+
+        return map_ahead(attempt, episodes, self.threads)
+
+    @contextmanager
+    def store(self, shard: Shard) -> Iterator[Store[Any]]:
+        """The shard's results. Its lock is held meanwhile."""
+        with Results(self.folder, shard).writing() as log:
+            yield LogStore(log)
+
     def missing(self, keys: Sequence[Key]) -> Iterable[Key]:
-        """Those of the episodes that have no stored result, as far as can be told cheaply."""
+        """Those of the episodes that have no stored result."""
+        return Results(self.folder).missing(keys)
+
+    def to_visit(self, keys: Sequence[Key]) -> Iterator[Episode]:
+        """The episodes of a shard, in order."""
+        for name, of_dataset in groupby(keys, key=lambda key: key[0]):
+            yield from self.inputs[name].dataset.read_ahead([id for _, id in of_dataset])
+
+    def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
+        """Store the results that are missing or stale, and yield each episode's outcome."""
+        under_way: dict[Key, MadeFrom] = {}
+        with self.store(shard) as store:
+
+            def is_current(episode: Episode) -> bool:
+                key = episode.dataset.name, episode.id
+                verdict, under_way[key] = self.inputs[key[0]].compare(episode, store.made_from(key))
+                return verdict is Verdict.HOLDS
+
+            for episode, result in self.compute_all(self.to_visit(keys), is_current):
+                key = episode.dataset.name, episode.id
+                made_from = under_way.pop(key)
+                yield "completed_before" if result is None else store.add(key, made_from, result)
 
     def stamp(self) -> object:
         """JSON values that change if a result that is not `missing` may be stale."""
-        return ""
+        return [[inputs.stamp, inputs.recipe] for inputs in self.inputs.values()]
 
     @property
     def records(self) -> Path:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from queue import SimpleQueue
 
-from ..data.errors import RetimeError
+from ..files.errors import RetimeError
 from .progress import PROGRESS_VARIABLE, progress_bar
 from .runner import Lifeline, NotebookRun, run_notebook
 from .threads import usable_cores

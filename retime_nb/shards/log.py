@@ -20,8 +20,9 @@ from typing import Any
 import orjson
 from filelock import FileLock, Timeout
 
-from ..data.errors import DataError, RetimeError
-from ..data.reader import EpisodeId
+from ..dataset.changes import MadeFrom
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError, RetimeError
 from .assignment import Key, Shard
 
 # %% auto #0
@@ -152,16 +153,26 @@ class Latest:
     episode: EpisodeId
     line: Line
     revision: int
-    fingerprint: str | None = None
+    made_from: MadeFrom | None = None
     cause: str | None = None
     attempt: int = 0  # orders the failures of one revision
     noted: Any = None  # what `Results.check` gave
+
+    @property
+    def fingerprint(self) -> str | None:  # TEMPORARY
+        return self.made_from.fingerprint if self.made_from else None
 
     @property
     def rank(self) -> tuple[int, bool, int]:
         return self.revision, self.cause is None, self.attempt
 
 # %% ../../nbs/shards/log.ipynb #87a7f28f
+def _made_from(entry: Mapping[str, Any]) -> MadeFrom | None:
+    if not entry.get("fingerprint"):
+        return None
+    return MadeFrom(*(entry.get(field) or "" for field in MadeFrom._fields))
+
+
 def _parsed(results: Results, line: Line, entry: Mapping[str, Any]) -> tuple[str, Latest]:
     try:
         name, id = (entry[field] for field in results.key_fields)
@@ -174,7 +185,7 @@ def _parsed(results: Results, line: Line, entry: Mapping[str, Any]) -> tuple[str
         noted = results.check(entry)
     except (KeyError, TypeError, ValueError) as error:
         raise line.damaged(f"it lacks {error}" if isinstance(error, KeyError) else error) from error
-    return name, Latest(id, line, revision, entry.get("fingerprint"), noted=noted)
+    return name, Latest(id, line, revision, _made_from(entry), noted=noted)
 
 # %% ../../nbs/shards/log.ipynb #48737dc1
 class Results:
@@ -202,7 +213,13 @@ class Results:
 
     def fingerprint(self, key: Key) -> str | None:
         """That of the episode as its result was made from it; None if it has no result."""
-        return latest.fingerprint if (latest := self.get(key)) else None
+        made_from = self.made_from(key)  # TEMPORARY
+        return made_from.fingerprint if made_from else None
+
+    def made_from(self, key: Key) -> MadeFrom | None:
+        """What an episode's result was made from; None if it has no result."""
+        latest = self.get(key)
+        return latest.made_from if latest else None
 
     def missing(self, keys: Iterable[Key]) -> list[Key]:
         """Those of the episodes that have no result, or whose last attempt failed."""
@@ -231,7 +248,7 @@ class ResultLog:
     def add(self, key: Key, result: Mapping[str, Any]) -> None:
         """Store a result, which should have a `fingerprint`. Its values may be arrays."""
         line = self._append({**result, **(head := self._head(key))})
-        self._note(key, Latest(key[1], line, head["revision"], result.get("fingerprint")))
+        self._note(key, Latest(key[1], line, head["revision"], _made_from(result)))
 
     def fail(self, key: Key, cause: str) -> None:
         latest = self.results.get(key)

@@ -18,8 +18,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ..data import errors
-from ..data.files import filling, write_atomically, write_json
+from ..files import errors
+from ..files.atomic import filling, write_atomically, write_json
 from .assignment import Shard
 from .log import exclusive
 

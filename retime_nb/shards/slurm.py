@@ -21,11 +21,12 @@ from typing import Annotated, Any
 
 import pydantic
 
-from ..data.errors import RetimeError, UsageError
-from ..data.files import read_json, write_json
-from ..data.fingerprints import hash_of
-from ..data.options import Options
-from ..data.tables import Table
+from ..files.atomic import write_json
+from ..files.errors import RetimeError, UsageError
+from ..files.hashing import hash_of
+from ..files.json_files import read_json
+from ..files.options import Options
+from ..files.tables import Table
 from .assignment import MAX_SHARDS
 from .local import run_in_slots
 from .log import exclusive

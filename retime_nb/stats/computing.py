@@ -19,15 +19,18 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from ..data.columns import Column
-from ..data.dataset import Dataset, by_name
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError
-from ..data.files import require_outside, user_cache
-from ..data.fingerprints import fingerprint, hash_of, old_stats_fingerprint
-from ..data.mixtures import mixture_shares
-from ..data.options import DatasetOptions, Options, PathsAreDatasets, PathText
+from ..dataset.columns import Column
+from ..dataset.dataset import Dataset, by_name
+from ..dataset.episode import Episode
+from ..dataset.mixtures import mixture_shares
+from ..dataset.options import DatasetOptions, PathsAreDatasets
+from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError
+from ..files.hashing import hash_of
+from ..files.options import Options, PathText
+from ..files.paths import require_outside, user_cache
 from ..formats.opening import as_dataset, open_with
+from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
+from ..migrations.fingerprints import old_stats_fingerprint
 from ..shards.assignment import Key, Shard
 from ..shards.job import Job, Sharding, claim
 from ..shards.log import Line, Results
@@ -98,7 +101,7 @@ class StatsParameters(Options):
         return StatsPlan.of(dataset, self.images)
 
 # %% ../../nbs/stats/computing.ipynb #541ba069
-class StatsJob(Job):
+class StatsJob(Job[Any]):
     """Measures episodes into a work folder. Making one claims that folder."""
 
     notebook = "stats_shard"
@@ -116,7 +119,7 @@ class StatsJob(Job):
         return self.asked.model_copy(update={"columns": columns}).model_dump(mode="json")
 
     def stamp(self) -> object:
-        return [plan.dataset.stamp(bool(plan.cameras)) for plan in self.plans.values()]
+        return [plan.dataset.stamp() for plan in self.plans.values()]
 
     def missing(self, keys: Sequence[Key]) -> list[Key]:
         results = Results(self.folder)

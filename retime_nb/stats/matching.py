@@ -16,10 +16,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..data.columns import Column, origins, stored_columns
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeWarning, UsageError, listing
+from ..dataset.columns import Column, origins, stored_columns
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 # %% auto #0
 __all__ = ['Place', 'Naming', 'WIDEST_NAMED', 'Picked', 'picked', 'Values', 'positions', 'matched']

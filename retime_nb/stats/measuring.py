@@ -15,17 +15,16 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.columns import Column, stored_columns, with_action_and_state
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, UsageError, unknown
-from ..data.reader import EpisodeId
-from ..data.stretches import Stretch, by_stretch
+from ..dataset.columns import Column, stored_columns, with_action_and_state
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError, UsageError, unknown
 from ..shards.progress import counting
 from ..shards.threads import map_ahead
 from .pixels import Pixels, count_pixels, sampled_frames
 from .quantiles import Rows
-from .summaries import TABLE_ROWS, Floats, Summary, named, table_of, tables_of
+from .summaries import TABLE_ROWS, Floats, Summary, named, table_of
 
 # %% auto #0
 __all__ = ['IMAGE_MODES', 'finite_rows', 'StatsPlan', 'Measured', 'measure', 'Measurements', 'measure_all']
@@ -128,23 +127,6 @@ def measure(plan: StatsPlan, episode: Episode) -> Measured:
         raise DataError(f"{error} Or leave it out with --exclude-episodes {episode.id}.") from error
     return Measured(count, table_of(values), pixels, values)
 
-# %% ../../nbs/stats/measuring.ipynb #83e3e790
-def _whole_matrix(plan: StatsPlan, stretch: Stretch) -> Floats | None:
-    values = plan.matrix(stretch) if plan.is_by_row else None
-    return values if values is not None and values.shape[1] == len(stretch) else None
-
-
-def _matrices(plan: StatsPlan, stretch: Stretch) -> list[Floats] | None:
-    values = _whole_matrix(plan, stretch)
-    return None if values is None else [own.T for own in stretch.parts(values.T)]
-
-
-def _measure_together(plan: StatsPlan, stretch: Stretch) -> list[Measured] | None:
-    if plan.cameras or (values := _whole_matrix(plan, stretch)) is None:
-        return None
-    both = zip(stretch.parts(values.T), tables_of(values, stretch.bounds), strict=True)
-    return [Measured(len(rows), table, {}, rows.T) for rows, table in both]
-
 # %% ../../nbs/stats/measuring.ipynb #b897fdce
 @dataclass
 class Measurements:
@@ -156,7 +138,7 @@ class Measurements:
     def __post_init__(self) -> None:
         self.counts = np.zeros(len(self.plan.ids), np.int64)
         self.tables = np.zeros((len(self.plan.ids), TABLE_ROWS, self.plan.width))
-        lengths = self.plan.dataset.reader.declared_lengths
+        lengths = self.plan.dataset.declared_lengths
         declared, self._filled = sum(lengths[id] or 0 for id in self.plan.ids), 0
         self._room = self.plan.keep_bytes // max(8 * self.plan.width, 1)  # in rows
         self._kept = np.empty((self.plan.width, declared)) if declared <= self._room else None
@@ -188,7 +170,7 @@ class Measurements:
             return
         with counting(len(self.counts), "episode") as tick:
             plan = self.plan
-            matrices = by_stretch(plan.dataset, plan.ids, partial(_matrices, plan), plan.matrix)
+            matrices = map(plan.matrix, plan.dataset.read_ahead(plan.ids))
             for id, count in zip(plan.ids, self.counts, strict=True):
                 if (values := next(matrices)).shape[1] != count:
                     place = plan.dataset.episode(id).place
@@ -204,7 +186,7 @@ def measure_all(plan: StatsPlan, threads: int = 0) -> Measurements:
     if plan.cameras and threads:
         each = map_ahead(alone, map(plan.dataset.episode, plan.ids), threads)
     else:
-        each = by_stretch(plan.dataset, plan.ids, partial(_measure_together, plan), alone)
+        each = map(alone, plan.dataset.read_ahead(plan.ids))
     with counting(len(plan.ids), "episode") as tick:
         for measured in each:
             result.add(measured)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.errors import UsageError, unknown
+from ..files.errors import UsageError, unknown
 
 # %% auto #0
 __all__ = ['MODES', 'FAR', 'mode_named', 'Normalizer', 'outlier']

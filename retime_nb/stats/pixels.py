@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.depth import is_depth
-from ..data.errors import DataError
-from ..data.footage import Footage
-from ..data.images import Frame
+from ..dataset.footage import Footage
+from ..files.depth import is_depth
+from ..files.errors import DataError
+from ..files.frame_sources import Frame
 from .summaries import LEVELS, Floats, Summary, between, merged, named
 
 # %% auto #0

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.columns import Column, joined_column, stored_columns
-from ..data.episode import Episode
-from ..data.errors import RetimeWarning, UsageError, listing, unknown
-from ..data.windows import by_index
+from ..dataset.columns import Column, joined_column, stored_columns
+from ..dataset.episode import Episode, window_rows
+from ..dataset.windows import by_index
+from ..files.errors import RetimeWarning, UsageError, listing, unknown
 from .matching import Place, Values, positions
 from .measuring import StatsPlan, finite_rows, measure_all
 from .results import Stats, dataset_stats, weighted_stats
@@ -124,13 +124,15 @@ class ChunkPlan(StatsPlan):
         if not len(anchors := np.arange(len(episode))):
             return np.empty((self.width, 0))
         if self.tolerance_s is None:
-            window = by_index(anchors, np.array(self.offsets, int), len(episode), episode.clock)
+            window = by_index(
+                anchors, np.array(self.offsets, int), len(episode), episode.timeline.clock
+            )
         else:
-            window = episode.window_rows(anchors, self.offsets, "time", self.tolerance_s)
+            window = window_rows(episode, anchors, self.offsets, "time", self.tolerance_s)
         if window.times is None:
             chunks = self.action.read(episode)[window.rows]
         else:
-            between = self.action.read(episode.along(window.times.ravel()))
+            between = self.action.read(episode.at_times(window.times.ravel()))
             chunks = between.reshape(*window.rows.shape, -1)
         chunks = self.related(chunks.astype(np.float64), window.is_pad, episode)
         counts = ~(window.out_of_sync | window.is_pad & self.whole).any(axis=1)

@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.columns import BOOKKEEPING
-from ..data.dataset import depth_units, require_one_depth_unit
-from ..data.errors import DataError, RetimeWarning, UsageError, listing
-from ..data.reader import EpisodeId
-from ..data.tables import Table, Tabular
+from ..dataset.columns import BOOKKEEPING
+from ..dataset.dataset import require_one_depth_unit
+from ..dataset.features import EpisodeId
+from ..dataset.overview import depth_units
+from ..files.errors import DataError, RetimeWarning, UsageError, listing
+from ..files.tables import Table, Tabular
 from .measuring import Measurements, StatsPlan, finite_rows
 from .pixels import NO_PIXELS, Pixels
 from .quantiles import CHUNK_VALUES, Rows, exact_quantiles, weighted_quantiles

@@ -18,15 +18,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..data.dataset import Dataset
-from ..data.errors import DataError, RetimeWarning, UsageError
-from retime_nb.data.files import (
-    json_bytes,
-    read_json,
-    read_json_lines,
-    remove_leftovers,
-    write_atomically,
-)
+from ..dataset.dataset import Dataset
+from ..files.atomic import json_bytes, remove_leftovers, write_atomically
+from ..files.errors import DataError, RetimeWarning, UsageError
+from ..files.json_files import read_json, read_json_lines
 from ..formats.lerobot_meta import as_count, episode_table_files
 from ..formats.parquet import reading_parquet
 from .relative import is_relative
@@ -180,6 +175,8 @@ def require_writable(dataset: Dataset) -> None:
         raise UsageError(
             f"Statistics of the edited frames do not describe the recordings. {remedy}"
         )
+    if dataset.options.edits:
+        raise UsageError(f"Statistics of edited data have no place in the recordings. {remedy}")
     if dataset.reader.statistics == "none":
         raise UsageError(f"{dataset.reader.format} has no place for statistics. {remedy}")
     if re.search(r"/datasets--[^/]+/snapshots/", dataset.path.resolve().as_posix()):

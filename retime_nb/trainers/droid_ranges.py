@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.dataset import Dataset
-from ..data.episode import Episode
-from ..data.errors import DataError, RetimeWarning, UsageError, listing
-from ..data.files import read_json
+from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
 from ..edits.edit import Cut, Edit
 from ..edits.edit_list import EditList
-from ..edits.edited import EditedReader, as_recorded
+from ..edits.edited_dataset import edits_applied
+from ..files.errors import DataError, RetimeWarning, UsageError, listing
+from ..files.json_files import read_json
 from ..motion.paths import true_ranges
 from ..shards.progress import counting
 
@@ -42,9 +42,8 @@ def _keyed(dataset: Dataset, ids: list[Any]) -> Iterator[tuple[str, Episode]]:
 # %% ../../nbs/trainers/droid_ranges.ipynb #47942bd5
 def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
     """The ranges of recorded steps that a dataset keeps, through its edits and its choice."""
-    reader, recorded = dataset.reader, as_recorded(dataset.reader, dataset.options)
-    edits = reader.edits if isinstance(reader, EditedReader) else EditList()
-    behind = reader.behind if isinstance(reader, EditedReader) else lambda id: id
+    recorded, edits = dataset.recorded, edits_applied(dataset)
+    behind = dataset.timelines.recording_id
     ids = list(dict.fromkeys(map(behind, dataset.episode_ids)))
     found: dict[str, list[list[int]]] = {}
     for key, episode in _keyed(recorded, ids):

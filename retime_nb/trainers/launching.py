@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.errors import RetimeError, UsageError
-from ..data.files import read_json, read_versioned, user_cache, write_json
-from ..data.fingerprints import hash_of
-from ..data.options import DatasetOptions, Options
+from ..dataset.options import DatasetOptions
+from ..files.atomic import write_json
+from ..files.errors import RetimeError, UsageError
+from ..files.hashing import hash_of
+from ..files.json_files import read_json, read_versioned
+from ..files.options import Options
+from ..files.paths import user_cache
 from ..formats.locating import located
 from ..sampling.config import ConfigLike, DatasetConfig, RunConfig, config_values
 from retime_nb.sampling.plan import (

@@ -11,8 +11,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..data.columns import BOOKKEEPING, Column, joined_column, with_action_and_state
-from ..data.dataset import Dataset
+from ..dataset.columns import BOOKKEEPING, Column, joined_column, with_action_and_state
+from ..dataset.dataset import Dataset
 from ..sampling.trainer import Excerpt, Sample, Trainer
 from ..stats.relative import ChunkPlan
 from ..stats.results import Stats, plain

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.columns import BOOKKEEPING
-from ..data.errors import UsageError, listing
+from ..dataset.columns import BOOKKEEPING
+from ..files.errors import UsageError, listing
 from ..loading.dataset import DrawDataset
 from ..sampling.modes import values_of
 from ..sampling.normalizing import training_stats

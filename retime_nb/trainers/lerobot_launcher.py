@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError
+from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError
 from ..formats.opening import open_with
 from ..loading.loader import batches_per_epoch, rank_and_world_size
 from ..sampling.config import RunConfig

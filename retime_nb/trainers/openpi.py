@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..data.dataset import Dataset
-from ..data.errors import RetimeWarning, UsageError
-from ..edits.edited import EditedReader
+from ..dataset.dataset import Dataset
+from ..edits.edited_dataset import edits_applied
+from ..files.errors import RetimeWarning, UsageError
 from ..sampling.config import ConfigLike
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Trainer
@@ -42,7 +42,7 @@ class OpenPi(LeRobot):
 
 # %% ../../nbs/trainers/openpi.ipynb #bf8af500
 def _require_followable(dataset: Dataset) -> None:
-    edits = dataset.reader.edits if isinstance(dataset.reader, EditedReader) else {}
+    edits = edits_applied(dataset)
     kept = [edit for edit in edits.values() if not edit.drop]
     remedy = "a copy from `retime convert --edits`"
     if any(edit.speed or edit.pace or edit.task is not None for edit in kept):
@@ -58,7 +58,8 @@ def _require_followable(dataset: Dataset) -> None:
 
 def _rows(dataset: Dataset, id: Any, length: int) -> Any:
     """The index in openpi's dataset of each frame of an episode."""
-    first, origin = dataset.reader.first_row(id), dataset.reader.origin(id)
+    episode = dataset.episode(id)
+    first, origin = dataset.first_rows[episode.recording.id], episode.origin
     return first + origin.frames if origin else range(first, first + length)
 
 # %% ../../nbs/trainers/openpi.ipynb #5f4a7402

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..data.columns import Column, joined_column
-from ..data.dataset import Dataset
-from ..data.depth import is_depth, resized_depth
-from ..data.footage import Footage
-from ..data.images import Frame
+from ..dataset.columns import Column, joined_column
+from ..dataset.dataset import Dataset
+from ..dataset.footage import Footage
+from ..files.depth import is_depth, resized_depth
+from ..files.frame_sources import Frame
 from ..sampling.trainer import Excerpt, Trainer
 from ..stats.results import Stats
 from .statistics import flat

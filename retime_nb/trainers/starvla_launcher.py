@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
-from ..data.files import read_json, write_json
-from ..data.randomness import hashed
+from ..files.atomic import write_json
+from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
+from ..files.json_files import read_json
+from ..files.randomness import hashed
 from ..formats.opening import open_with
 from ..loading.dataset import DrawDataset, ValidationDataset
 from ..loading.loader import rank_and_world_size, training_loader

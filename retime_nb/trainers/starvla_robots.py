@@ -14,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..data.columns import Column, joined_column
-from ..data.episode import Episode
-from ..data.errors import DataError, UsageError, unknown
-from ..data.footage import Footage
-from ..data.images import Frame
-from ..data.windows import by_index
-from ..edits.edited import EditedReader
+from ..dataset.columns import Column, joined_column
+from ..dataset.episode import Episode
+from ..dataset.footage import Footage
+from ..dataset.windows import by_index
+from ..files.errors import DataError, UsageError, unknown
+from ..files.frame_sources import Frame
 from ..formats.lerobot_meta import read_tasks
 from ..loading.dataset import seeded
 from ..sampling.contents import SampleContents
@@ -156,7 +155,9 @@ class ModePlan(ChunkPlan):
 
     def related(self, chunks: Floats, is_pad: Any, episode: Episode) -> Floats:
         robot, anchors = self.robot, np.arange(len(episode))
-        first = by_index(anchors, np.array(robot.steps["state"][:1]), len(episode), episode.clock)
+        first = by_index(
+            anchors, np.array(robot.steps["state"][:1]), len(episode), episode.timeline.clock
+        )
         state = robot.padded("state", self.state.read(episode)[first.rows], first.is_pad)
         return robot.in_mode(robot.padded("action", chunks, is_pad), state)
 
@@ -165,15 +166,11 @@ class _Texts:
     """Each sample's instruction, in one dataset."""
 
     def __init__(self, contents: SampleContents) -> None:
-        dataset, reader = contents.dataset, contents.dataset.reader
+        dataset = contents.dataset
         self._table = read_tasks(dataset.path / "meta") if "text" in contents.columns else {}
-        self._rewritten = set()
-        if isinstance(reader, EditedReader):
-            own = {id for id, edit in reader.edits.items() if edit.task is not None}
-            self._rewritten = {id for id in dataset.episode_ids if reader.behind(id) in own}
 
     def __call__(self, excerpt: Excerpt) -> list[str]:
-        if "text" not in excerpt.values or excerpt.episode.id in self._rewritten:
+        if "text" not in excerpt.values or excerpt.episode.timeline.task is not None:
             return excerpt.tasks
         try:
             values = np.ravel(excerpt.values["text"]).tolist()

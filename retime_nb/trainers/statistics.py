@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..data.errors import UsageError, listing, unknown
-from ..data.registry import TRAINERS
+from ..files.errors import UsageError, listing, unknown
+from ..files.registry import TRAINERS
 from ..stats.results import Stats
 
 # %% auto #0

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from test_depth import DEPTH, EVENTS, PLAN, annotated, metres, numbers, stored_as
+from depth_datasets import DEPTH, EVENTS, PLAN, annotated, metres, numbers, stored_as
 
 import retime_nb as rt
 

@@ -1,0 +1,188 @@
+"""The quick ways through many episodes give what the plain ways give."""
+
+import pickle
+import sqlite3
+import warnings
+from contextlib import closing
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import retime_nb as rt
+from retime_nb.dataset.reader import Reader
+from retime_nb.files.atomic import write_json
+from retime_nb.formats import parquet, read_ahead
+from retime_nb.formats.lerobot import LeRobotReader
+from retime_nb.loading.rows import CopiedRows
+from retime_nb.sampling.config import RunDatasets, load_config
+from retime_nb.sampling.validity import find_anchors
+from retime_nb.stats.computing import relative_action
+from retime_nb.stats.measuring import StatsPlan, measure_all
+
+
+def packed(root, count=12, group=5, change=lambda rows: None):
+    """Episodes of five rows in one file."""
+    (root / "meta/episodes").mkdir(parents=True, exist_ok=True)
+    features = {"action": {"dtype": "float32", "shape": [2]}}
+    info = {"codebase_version": "v3.0", "fps": 10, "data_path": "{file_index}.parquet"}
+    write_json(root / "meta/info.json", info | {"features": features})
+    table = {"episode_index": range(count), "length": [5] * count, "data/file_index": [0] * count}
+    pq.write_table(pa.table(table), root / "meta/episodes/0.parquet")
+    index = range(5 * count)
+    rows = {"episode_index": [n // 5 for n in index], "frame_index": [n % 5 for n in index]}
+    rows |= {"timestamp": [n % 5 / 10 for n in index], "action": [[n, -1.0] for n in index]}
+    change(rows := rows | {"count": list(index)})
+    pq.write_table(pa.table(rows), root / "0.parquet", group)
+    return rt.open_dataset(root)
+
+
+def seen(episode):
+    found = []
+    for key in ("action", "count", "timestamp", "absent"):
+        try:
+            found.append(repr(episode[key]))
+        except rt.DataError as error:
+            found.append(str(error))
+    return found
+
+
+FAULTS = {
+    "none": {},
+    "a ragged row": {"action": {17: [1.0]}},
+    "a gap": {"count": {17: None}},
+    "two takes": {"frame_index": {18: 0, 19: 1}, "timestamp": {18: 0.0, 19: 0.1}},
+    "a stray row": {"episode_index": {17: 9}},
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("group", [5, 7, 100])
+@pytest.mark.parametrize("ids", [range(12), [1, 3, 3, 4, 11], [5, 4, 3]])
+def test_episodes_in_turn_are_those_read_alone(tmp_path, fault, group, ids):
+    def change(rows):
+        for key, cells in FAULTS[fault].items():
+            rows[key] = [cells.get(at, value) for at, value in enumerate(rows[key])]
+
+    dataset = packed(tmp_path, group=group, change=change)
+    assert list(map(seen, dataset.read_ahead(ids))) == [seen(dataset.episode(id)) for id in ids]
+
+
+def test_a_column_is_decoded_once_per_stretch(tmp_path, monkeypatch):
+    dataset, calls, real = packed(tmp_path, 200), [], parquet._read_groups
+    monkeypatch.setattr(parquet, "_read_groups", lambda *a: calls.append(a[2]) or real(*a))
+    assert [own.actions[0, 0] for own in dataset.read_ahead(range(200))] == list(range(0, 1000, 5))
+    assert calls.count("action") == 1
+
+
+def test_wide_rows_make_short_stretches(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "MOST_VALUES", 2500)
+    dataset = packed(tmp_path, change=lambda rows: rows.update(cloud=[[0.0] * 94] * 60))
+    file = parquet.open_rows(tmp_path / "0.parquet")
+    located = [read_ahead.Located(id, file, file.episodes[id][0]) for id in dataset.episode_ids]
+    assert list(map(len, read_ahead.neighbours(located))) == [5, 5, 2]
+
+
+def test_a_file_that_changes_meanwhile_is_read_anew(tmp_path):
+    episodes = packed(tmp_path).read_ahead(range(12))
+    first = next(episodes)
+    assert first["count"][0] == 0
+    assert pickle.loads(pickle.dumps(first))["count"][0] == 0
+    packed(tmp_path, change=lambda rows: rows.update(count=[7] * 60))
+    assert [own["count"][0] for own in episodes] == [7] * 11
+
+
+def results(dataset, folder):
+    """All that the jobs with a quick way make of a dataset."""
+    entry = {"path": dataset.path, "episodes": dataset.episode_ids}
+    run = {"datasets": [entry], "delta_timestamps": {"action": [0, 0.2]}, "pad": False}
+    found, _ = find_anchors(RunDatasets.of(load_config(run)).contents[0])
+    cache = rt.score(dataset, folder, vision=False, ratio=0.3, min_keep=1)
+    measured = measure_all(replace(StatsPlan.of(dataset, "none"), finite_only=True, keep_bytes=0))
+    copy = CopiedRows(dataset, dataset.episode_ids, ["action", "said", "timestamp"])
+    with closing(sqlite3.connect(copy.path)) as rows:
+        return [
+            [repr(own) for own in (*vars(found).values(), cache.failures)],
+            (folder / "shard_00_of_01.jsonl").read_text().splitlines(),
+            [measured.tables.tolist(), [block.tolist() for block in measured.blocks()]],
+            rows.execute("SELECT * FROM episodes").fetchall(),
+        ]
+
+
+@pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 12), min_size=2, max_size=30),
+    most_rows=st.sampled_from([30, 1000]),
+    group=st.sampled_from([4, 1000]),
+    oddities=st.sets(st.sampled_from(["NaN", "two tasks", "no clock", "some episodes", "ties"])),
+    width=st.sampled_from([2, 7, 9]),
+    seed=st.integers(0, 99),
+)
+def test_jobs_make_the_same_of_a_stretch_as_of_its_episodes(
+    tmp_path_factory, lengths, most_rows, group, oddities, width, seed
+):
+    root, rng = tmp_path_factory.mktemp("stretch"), np.random.default_rng(seed)
+    ids, count = np.arange(len(lengths)).repeat(lengths), sum(lengths)
+    frames = np.concatenate([np.arange(length) for length in lengths])
+    actions = rng.normal(size=(count, width)).round(0 if "ties" in oddities else 3).astype("f4")
+    tasks = ids % 3
+    actions[rng.integers(count), 1] *= np.nan if "NaN" in oddities else 1
+    tasks[rng.integers(count)] += "two tasks" in oddities
+    rows = {
+        "episode_index": ids,
+        "frame_index": frames,
+        "task_index": tasks,
+        "said": ids.astype(str),
+    }
+    rows |= {"action": list(actions)} | (
+        {} if "no clock" in oddities else {"timestamp": frames / 10}
+    )
+    packed(root)
+    table = {"episode_index": range(len(lengths)), "length": lengths}
+    table |= {"data/file_index": [0] * len(lengths), "tasks": [[f"{n} long"] for n in lengths]}
+    pq.write_table(pa.table(table), root / "meta/episodes/0.parquet")
+    pq.write_table(pa.table({"task": ["push", "pull"]}), root / "meta/tasks.parquet")
+    pq.write_table(pa.table(rows), root / "0.parquet", group)
+    some = [id for id in range(len(lengths)) if id % 3 != 1 or "some episodes" not in oddities]
+    dataset = rt.open_dataset(root, episodes=some)
+
+    with patch.object(read_ahead, "MOST_ROWS", most_rows):
+        quick = results(dataset, tmp_path_factory.mktemp("quick"))
+    with patch.object(LeRobotReader, "read_ahead", Reader.read_ahead):
+        assert quick == results(dataset, tmp_path_factory.mktemp("plain"))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_no_chunk_runs_into_the_next_episode_of_a_stretch(tmp_path, whole):
+    states = {"observation.state": [[n, 0.0] for n in range(60)]}
+    dataset = packed(tmp_path, change=lambda rows: rows.update(states))
+    chunks = replace(relative_action(StatsPlan.of(dataset, "none"), 3), whole=whole)
+    assert measure_all(chunks).counts.tolist() == [9 if whole else 15] * 12
+
+
+def test_rows_that_were_not_declared_take_no_more_room_than_twice_their_size(tmp_path):
+    dataset = packed(tmp_path)
+    dataset.reader.declared_lengths = dict.fromkeys(range(12))
+    measured = measure_all(plan := StatsPlan.of(dataset, "none"))
+    assert measured.rows.are_kept and measured._kept.shape[1] <= 2 * 60
+    assert np.hstack(list(measured.blocks()))[plan.places["count"]].tolist() == [list(range(60))]
+
+
+def test_a_finished_job_has_what_a_reader_of_its_folder_finds(tmp_path):
+    def spoiled(rows):
+        rows["action"][17] = [np.nan, 0]
+
+    for change in (lambda rows: None, spoiled, lambda rows: None):
+        dataset = packed(tmp_path / "data", change=change)
+        with warnings.catch_warnings(record=True):
+            cache = rt.score(dataset, tmp_path / "scores", vision=False)
+        assert cache._index == rt.open_cache(cache.path)._index
+        with (cache.path / "shard_00_of_01.jsonl").open("a") as log:
+            log.write('\n{"torn')
+    assert cache[dataset.name, 3].revision == 2

@@ -1,0 +1,304 @@
+"""Frame packs, batched fetching and the copy of rows: none of them may change a batch."""
+
+import gc
+import io
+import itertools
+import json
+import shutil
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pytest
+import torch
+from builders import (
+    CAMERA,
+    data_file,
+    edit_columns,
+    make_dataset,
+    numbered,
+    set_value,
+    shown,
+    video_file,
+    write_video,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import retime_nb as rt
+from retime_nb.dataset.footage import Footage
+from retime_nb.demo.other_formats import example_droid
+from retime_nb.loading import dataset as loading
+from retime_nb.loading import packing
+from retime_nb.loading.pack import Entry, Place, write_pack_file
+from retime_nb.loading.packing import PackJob
+from retime_nb.loading.rows import CopiedRecording, CopiedRows
+from retime_nb.migrations.fingerprints import old_pack_fingerprint
+from retime_nb.sampling import proposals
+
+
+@pytest.fixture
+def run(tmp_path):
+    root = make_dataset(tmp_path / "numbers", (40, 31, 25))
+    return {
+        "datasets": [str(root)],
+        "delta_timestamps": {CAMERA: [-0.3, 0], "action": [0, 0.1]},
+        "temporal_proposal_path": str(rt.score(root, tmp_path / "scores", vision=False).path),
+        "image_size": [32, 48],
+        "per_device_batch_size": 8,
+        "num_workers": 0,
+    }
+
+
+def batches(config, count=7, **changes):
+    return list(itertools.islice(rt.cycle(rt.build_dataloader(config | changes)), count))
+
+
+def assert_same(first, second):
+    for one, other in zip(first, second, strict=True):
+        for a, b in zip(one, other, strict=True) if isinstance(one, list) else [(one, other)]:
+            assert list(a) == list(b)
+            for key in a:
+                assert type(a[key]) is type(b[key]) and np.array_equal(a[key], b[key]), key
+                assert getattr(a[key], "dtype", None) == getattr(b[key], "dtype", None)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The episode and frame of all that is asked of a video."""
+    asked, decode = [], Footage.decode
+
+    def noting(footage, numbers, *size):
+        asked.extend((footage.episode.id, number) for number in numbers)
+        return decode(footage, numbers, *size)
+
+    monkeypatch.setattr(Footage, "decode", noting)
+    return asked
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"image_size": None, "image_dtype": "uint8", "num_workers": 2},
+        {"sample_format": "starvla", "delta_timestamps": {}, "image_size": None},
+        {"window_align": "time", "pad": False},
+    ],
+)
+def test_a_lossless_pack_changes_no_batch(run, tmp_path, changes):
+    packed = rt.pack(run | changes, tmp_path / "pack", lossless=True)
+    assert 10 < packed.frames < 48
+    assert_same(batches(run, **changes), batches(run, **changes, pack_path=packed.path))
+
+
+def test_pruned_updates_decode_nothing_and_full_ones_only_the_rest(run, tmp_path, decoded):
+    path = rt.pack(run, tmp_path / "pack").path
+    in_pack = set(decoded)
+    assert len(in_pack) == len(decoded)
+    decoded.clear()
+    batches(run, 5, pack_path=path)
+    assert not decoded
+    batches(run, 6, pack_path=path)
+    assert decoded and not in_pack & set(decoded) and len(set(decoded)) == len(decoded)
+
+    assert rt.pack(run, path, all_frames=True).frames == 96
+    decoded.clear()
+    batches(run, 12, pack_path=path)
+    list(
+        rt.build_dataloader(
+            run | {"pack_path": path, "validation_fraction": 0.4}, split="validation"
+        )
+    )
+    assert not decoded
+
+
+def test_plain_arrow_reads_a_pack_of_real_video(real, tmp_path):
+    entry = {"path": real / "cr5_v30", "episodes": [1]}
+    path = rt.pack({"datasets": [entry], "image_size": 224}, tmp_path / "pack").path
+    file = pa.ipc.open_file(next(path.glob("*.arrow")))
+    assert json.loads(file.schema.metadata[b"entries"])[0]["episode"] == 1
+    image = Image.open(io.BytesIO(file.get_batch(0)["image"][100].as_py()))
+    frame = rt.open_dataset(**entry).episode(1).frames("top", [100])[0]
+    plain = Image.fromarray(frame).resize((224, 224), Image.Resampling.BILINEAR)
+    assert image.format == "JPEG" and np.abs(np.asarray(image, int) - plain).mean() < 2.5
+
+
+def test_a_stale_pack_is_refused_and_a_moved_dataset_is_not(run, tmp_path):
+    run |= {"pack_path": tmp_path / "pack", "image_size": None, "image_dtype": "uint8"}
+    rt.pack(run, run["pack_path"])
+    with pytest.raises(rt.RetimeError, match=r"stale: image_size is None there and \[9, 9\] here"):
+        batches(run, image_size=9)
+    with pytest.raises(rt.RetimeError, match="no frame of this run"):
+        batches(
+            run, datasets=[{"path": run["datasets"][0], "name": "x"}], temporal_proposal_path=None
+        )
+    moved = shutil.copytree(run["datasets"][0], tmp_path / "a/numbers", copy_function=shutil.copy)
+    assert_same(batches(run), batches(run, datasets=[moved]))
+
+    write_video(video_file(moved, 1), [numbered(7000 + row) for row in range(31)])
+    with pytest.raises(rt.RetimeError, match="stale: of numbers, the episodes 1 have changed"):
+        batches(run, datasets=[moved])
+    rt.pack(run | {"datasets": [moved]}, run["pack_path"])
+    for batch in batches(run, datasets=[moved]):
+        first = torch.tensor([0, 7000, 2000])[batch["episode_index"]]
+        frames = batch[CAMERA][:, 1].permute(0, 2, 3, 1)
+        assert shown(frames) == (first + batch["frame_index"]).tolist()
+
+
+def test_a_pack_with_old_fingerprints_survives_a_copy(run, tmp_path, monkeypatch, decoded):
+    def old_form(dataset, id, camera):
+        return old_pack_fingerprint(dataset.episode(id).footage(camera), len(dataset.episode(id)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(packing, "fingerprint_of", old_form)
+        path = rt.pack(run, tmp_path / "pack", lossless=True).path
+    copy = shutil.copytree(run["datasets"][0], tmp_path / "a/numbers", copy_function=shutil.copy)
+    decoded.clear()
+    assert rt.pack(run | {"datasets": [copy]}, path, lossless=True).episodes == 3 and not decoded
+    assert_same(batches(run), batches(run, datasets=[copy], pack_path=path))
+
+    # Of an episode's two batches, with a fingerprint of each form, the fuller one counts.
+    assert rt.pack(run, path, lossless=True, all_frames=True).frames == 96
+    decoded.clear()
+    for root in (run["datasets"][0], copy):
+        batches(run, 12, datasets=[root], pack_path=path)
+    assert not decoded
+
+
+def test_shards_resume_and_an_unfinished_pack_is_refused(
+    run, retime, tmp_path, monkeypatch, decoded
+):
+    (config := tmp_path / "run {1}.yaml").write_text(json.dumps(run))
+    path, original = tmp_path / "pack é", PackJob._batches
+
+    def interrupted(job, index, key):
+        if key[1] == 1:
+            raise KeyboardInterrupt
+        return original(job, index, key)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PackJob, "_batches", interrupted)
+        rt.pack(config, path, lossless=True)
+    with pytest.raises(rt.RetimeError, match="unfinished: of numbers, the episodes 1, 2"):
+        batches(run, pack_path=path)
+    assert retime("pack", config, "-o", path, "--lossless", "--shard-count", 2).status == 0
+    assert len(list(path.glob("shard_*_of_02.ipynb"))) == 2
+    assert sum(pa.ipc.open_file(file).num_record_batches for file in path.glob("*.arrow")) == 3
+    decoded.clear()
+    assert rt.pack(config, path, lossless=True).episodes == 3 and not decoded
+    assert_same(batches(run), batches(run, pack_path=path))
+
+    assert "quality is None there and 95 here" in retime("pack", config, "-o", path).err
+    assert "left alone" in retime("pack", config, "-o", tmp_path / "scores").err
+    (file := next(path.glob("*.arrow"))).write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(rt.DataError, match=f"{file.name}.*pack again"):
+        batches(run, pack_path=path)
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    root = make_dataset(tmp_path_factory.mktemp("long"), (40, 31), "v3.0", codec="h264-long-gop")
+    config = {"datasets": [root], "delta_timestamps": {CAMERA: [-0.3, 0]}, "image_size": 40}
+    return rt.build_dataloader(config).dataset
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 200), min_size=1, max_size=12))
+def test_a_batch_equals_its_samples_one_by_one(samples, numbers):
+    together = samples.collate(samples.__getitems__(numbers))
+    assert_same([together], [torch.utils.data.default_collate([samples[n] for n in numbers])])
+    assert together[CAMERA].is_contiguous()
+
+
+def test_the_dataset_works_in_a_plain_dataloader(samples):
+    batch = next(iter(torch.utils.data.DataLoader(samples, batch_size=3, num_workers=1)))
+    assert_same([batch], [samples.collate(samples.__getitems__([0, 1, 2]))])
+
+
+def test_a_stored_proposal_follows_the_score_cache(run, tmp_path, monkeypatch):
+    def frames():
+        return rt.DrawPlan.from_config(run).draws(np.arange(200)).frame.tolist()
+
+    direct = frames()
+    monkeypatch.setattr(proposals, "MANY_EPISODES", 0)
+    assert frames() == direct
+    with monkeypatch.context() as patch:
+        patch.setattr(proposals, "ScoreCache", None)
+        assert frames() == direct
+    set_value(data_file(tmp_path / "numbers", 0), "action", 17, 50.0)
+    with pytest.raises(rt.RetimeError, match="have changed since"):
+        frames()
+    rt.score(tmp_path / "numbers", tmp_path / "scores", vision=False)
+    kept = frames()
+    monkeypatch.undo()
+    assert kept == frames() != direct
+
+
+@pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+@pytest.mark.parametrize("kind", ["numbers", "gr1", "rlds"])
+def test_copied_rows_change_no_batch(run, real, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user"))
+    root = tmp_path / "numbers"
+    run |= {"normalize": {"action": "quantile"}, "window_align": "time", "num_workers": 1}
+    if kind == "numbers":
+        for id in range(3):
+            edit_columns(data_file(root, id), note=lambda _, id=id: [f"é{id}"] * (40, 31, 25)[id])
+    else:
+        gr1 = {
+            "path": real / "gr1_v20",
+            "action_keys": "action.left_arm,action.waist",
+            "cameras": [],
+        }
+        entry = gr1 if kind == "gr1" else {"path": example_droid(), "fps": 10}
+        run |= {
+            "datasets": [entry],
+            "delta_timestamps": {"action": [0, 0.1]},
+            "temporal_proposal_path": None,
+        }
+    direct = batches(run)
+    assert not (tmp_path / "user/rows").exists()
+    monkeypatch.setattr(loading, "MEMORY_BYTES", 1000)
+    assert_same(batches(run), direct)
+    if kind == "numbers":
+        set_value(data_file(root, 0), "observation.state", 0, 99.0)
+        assert (
+            max(b["observation.state"].max() for b in batches(run, 12, temporal_proposal_path=None))
+            == 99
+        )
+    assert len(list((tmp_path / "user/rows").glob("*.sqlite"))) == 1
+
+
+def open_files(folder):
+    return [
+        file.path for file in psutil.Process().open_files() if file.path.startswith(f"{folder}/")
+    ]
+
+
+@pytest.fixture
+def no_collection():
+    """Only what is closed, or that nothing refers to, is then let go."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_evicted_pack_files_are_closed(tmp_path, no_collection):
+    for id in range(300):
+        write_pack_file(tmp_path, f"{id:03d}", [(Entry("d", id, "c", "", "", 1), {id: b"image"})])
+    held = [Place(path, 0).read() for path in sorted(tmp_path.glob("*.arrow"))]
+    assert len(open_files(tmp_path)) == 256
+    assert [batch.to_pylist() for batch in held] == [
+        [{"row": id, "image": b"image"}] for id in range(300)
+    ]
+
+
+def test_evicted_copies_of_rows_are_closed(tmp_path, monkeypatch, no_collection):
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user"))
+    dataset = rt.open_dataset(make_dataset(tmp_path / "arm", (9, 7), camera=None))
+    copies = [CopiedRows(dataset, [0, 1], ["action", f"key {n}"]) for n in range(80)]
+    assert [len(CopiedRecording(copy, 0)) for copy in copies] == [9] * 80
+    assert len(open_files(tmp_path / "user")) == 64
+
+    shutil.rmtree(tmp_path / "user")  # a run outlives its cache
+    assert np.array_equal(copies[0].column(1, "action"), dataset.episode(1).actions)

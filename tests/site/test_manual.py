@@ -1,0 +1,67 @@
+"""The README and the recipes, run as printed. `make interop` also runs their training."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from printed import blocks, follow, run
+from robots import aloha_files
+
+import retime_nb as rt
+from retime_nb.demo.dataset import write_raw_dataset
+from retime_nb.demo.other_formats import example_droid
+
+MAKEFILE = (Path(__file__).parents[2] / "Makefile").read_text()
+
+
+@pytest.fixture(scope="module")
+def raw(tmp_path_factory):
+    return write_raw_dataset(tmp_path_factory.mktemp("raw") / "cubes")
+
+
+def shortened(copy, source):
+    return 0 < sum(map(len, rt.open_dataset(copy))) < sum(map(len, rt.open_dataset(source)))
+
+
+def test_the_readme(raw, tmp_path, monkeypatch):
+    shutil.copytree(raw, tmp_path / "data/cubes")
+    lines = "".join(blocks("index").values()).splitlines()
+    run("\n".join(line for line in lines if line.startswith("retime ")), tmp_path)
+    assert shortened(tmp_path / "clean", raw) and (tmp_path / "report.html").exists()
+    targets = [line.split()[1] for line in lines if line.startswith("make ")]
+    assert targets and all(f"\n{target}:" in MAKEFILE for target in targets)
+
+    monkeypatch.chdir(tmp_path)
+    exec("".join(blocks("index", "python").values()), names := {})
+    assert names["batch"]["action"].shape == (16, 3, 7)
+
+
+def test_the_recipes_install_what_is_tested():
+    (wanted,) = re.findall(r"lerobot\[.*\](==[\d.]+)", blocks("guides/so101")["Install"])
+    assert f"training]{wanted}'" in MAKEFILE
+
+
+def test_so101_and_starvla_up_to_training(raw, tmp_path):
+    follow("so101", tmp_path, DATA=raw, POLICY="", STEPS=1)
+    path = tmp_path / "edits.yaml"
+    assert len(rt.open_edits(path, raw).flagged) == 2
+    path.unlink()
+    unused = dict.fromkeys(["OWN_ROBOT", "OTHER", "OTHER_ROBOT", "CONFIG", "LAUNCH", "STEPS"])
+    follow("cotraining", tmp_path, ROOT=raw.parent, OWN=raw.name, **unused)
+    assert len(rt.open_edits(path, raw).flagged) == 2
+
+
+def test_aloha_up_to_training(tmp_path):
+    files = aloha_files(tmp_path / "files")
+    follow("aloha", tmp_path, DATA=files, CAMERAS="cam_high", POLICY="", STEPS=1)
+    assert rt.open_dataset(tmp_path / "cube").cameras == ["observation.images.cam_high"]
+    assert shortened(tmp_path / "cube", files)
+    assert rt.open_dataset(tmp_path / "cube").episode(0)["observation.state"].shape[1] == 14
+
+
+def test_droid_up_to_training(tmp_path):
+    follow("droid", tmp_path, DROID=example_droid(), OPENPI="", SLURM="", HF_LEROBOT_HOME="home")
+    copy = rt.open_dataset(tmp_path / "home/lab/droid")
+    assert len(copy) == 4 and copy.episode(0).actions.shape[1] == 8
+    assert (tmp_path / "keep_ranges.json").exists() and (tmp_path / "report.html").exists()
