@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from ..files.errors import DataError, UsageError
 
 # %% auto #0
-__all__ = ['SynchronizationError', 'WindowRows', 'row_offsets', 'by_index', 'rounding', 'nearest', 'by_time', 'on_clock']
+__all__ = ['SynchronizationError', 'WindowRows', 'BetweenFramesError', 'row_offsets', 'by_index', 'rounding', 'nearest',
+           'by_time', 'on_clock']
 
 # %% ../../nbs/dataset/windows.ipynb #bba259e4
 class SynchronizationError(DataError):
@@ -32,6 +33,17 @@ class WindowRows:
     times: NDArray[np.float64] | None = None  # in a re-timed episode, where `rows` are the nearest
 
 # %% ../../nbs/dataset/windows.ipynb #7a02f541
+class BetweenFramesError(UsageError):
+    """An offset falls between two frames. `problem` says so without the remedy."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem} Or set window_align: time."
+
+
 def row_offsets(deltas: Sequence[float], fps: float) -> NDArray[np.intp]:
     """Offsets in seconds as numbers of rows. Each must be within 0.1 ms of a row."""
     for delta in deltas:
@@ -39,10 +51,9 @@ def row_offsets(deltas: Sequence[float], fps: float) -> NDArray[np.intp]:
             raise UsageError(f"delta_timestamps has {delta}; expected seconds, up to a million.")
         if abs(delta - round(delta * fps) / fps) > 1e-4:
             below, above = math.floor(delta * fps) / fps, math.ceil(delta * fps) / fps
-            raise UsageError(
+            raise BetweenFramesError(
                 f"The delta {delta:g} s is not a whole number of frames at {fps:g} fps. "
-                f"The nearest valid ones are {round(below, 6)} and {round(above, 6)}. "
-                "Or set window_align: time."
+                f"The nearest valid ones are {round(below, 6)} and {round(above, 6)}."
             )
     return np.array([round(delta * fps) for delta in deltas], np.intp)
 
