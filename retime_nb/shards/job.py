@@ -20,7 +20,7 @@ from ..dataset.features import EpisodeId
 from ..files.atomic import filling, remove_leftovers, write_json
 from ..files.errors import RetimeError
 from ..files.hashing import hash_of
-from ..files.json_files import read_versioned
+from ..files.json_files import read_json, read_versioned
 from ..files.options import differences
 from ..files.paths import user_cache
 from .assignment import Key, Shard, shard_of, shards_to_run
@@ -32,10 +32,18 @@ from .slurm import Slurm, run_on_slurm
 from .threads import map_ahead
 
 # %% auto #0
-__all__ = ['Json', 'Result', 'claim', 'Sharding', 'Store', 'LogStore', 'Job', 'records_of']
+__all__ = ['Json', 'CLAIM_WAIT_S', 'Result', 'claim', 'Sharding', 'Store', 'LogStore', 'Job', 'records_of']
 
 # %% ../../nbs/shards/job.ipynb #584aa769
 Json = dict[str, Any]
+CLAIM_WAIT_S = 600  # thousands of shards may start at once, and claim the folder in turn
+
+
+def _read_manifest(manifest: Path, version: int, upgrade: Callable[[Json], Json] | None) -> Json:
+    stored = read_json(manifest)
+    if upgrade is not None and stored.get("format_version") in range(1, version):
+        return upgrade(stored)
+    return read_versioned(manifest, version)
 
 
 def claim(
@@ -45,11 +53,13 @@ def claim(
     merge: Callable[[Json, Json], Json] = lambda stored, asked: asked,
     results: str = "shard_*",
     advice: str = "",
+    upgrade: Callable[[Json], Json] | None = None,
 ) -> Json:
     """Write the manifest of a new folder, or check and update that of an old one. Returns it.
 
     `compare` says how the stored settings differ from the asked ones, and `merge` what a later
     run changes. `results` is a pattern of the files that must not be there without a manifest.
+    `upgrade` is a migration, which turns a manifest of an earlier version into today's.
     """
     folder = manifest.parent
     # Shards start only once the manifest exists, so this order is safe against a parallel run.
@@ -59,17 +69,21 @@ def claim(
             "read-only, and is left alone. Choose a new folder."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(manifest, wait_s=600):
-        stored = read_versioned(manifest, asked["format_version"]) if manifest.exists() else None
-        if stored and (found := compare(stored, asked)):
-            raise RetimeError(
-                f"{folder} was made with other settings: {'; '.join(found)}. Use the same "
-                f"settings or a new folder. {advice}".strip()
-            )
-        if (merged := merge(stored, asked) if stored else asked) != stored:
-            write_json(manifest, merged)
+    with exclusive(manifest, wait_s=CLAIM_WAIT_S):
+        claimed = asked
+        if manifest.exists():
+            stored = _read_manifest(manifest, asked["format_version"], upgrade)
+            other_settings = compare(stored, asked)
+            if other_settings:
+                raise RetimeError(
+                    f"{folder} was made with other settings: {'; '.join(other_settings)}. Use the "
+                    f"same settings or a new folder. {advice}".strip()
+                )
+            claimed = merge(stored, asked)
+        if not manifest.exists() or read_json(manifest) != claimed:
+            write_json(manifest, claimed)
         remove_leftovers(manifest)
-    return merged
+    return claimed
 
 # %% ../../nbs/shards/job.ipynb #6da4bf71
 @dataclass(frozen=True)
