@@ -38,30 +38,36 @@ class Eye(nn.Module):
 class Network(nn.Module):
     def __init__(self, kind: str, features: int, outputs: int) -> None:
         super().__init__()
-        self.kind, self.outputs, self.eye = kind, outputs, Eye() if kind == "image" else None
+        self.kind = kind
+        self.outputs = outputs
+        self.eye = Eye() if kind == "image" else None
         inputs = features + {"state": 0, "flow": outputs + 1, "image": 2 * KEYPOINTS}[kind]
         hidden = [(nn.Linear(size, WIDTH), nn.ReLU()) for size in (inputs, WIDTH, WIDTH)]
         self.layers = nn.Sequential(*sum(hidden, ()), nn.Linear(WIDTH, outputs))
 
-    def _denoised(self, x: torch.Tensor, noisy: torch.Tensor, way: torch.Tensor) -> torch.Tensor:
+    def _denoised(
+        self, x: torch.Tensor, noisy: torch.Tensor, progress: torch.Tensor
+    ) -> torch.Tensor:
         # Hundreds of noisy numbers would drown the few of the state, so they are turned down.
-        return torch.as_tensor(self.layers(torch.cat([x, way * noisy / 4, 2 * way - 1], dim=1)))
+        return torch.as_tensor(
+            self.layers(torch.cat([x, progress * noisy / 4, 2 * progress - 1], dim=1))
+        )
 
     def loss(self, x: torch.Tensor, pictures: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         if self.kind != "flow":
             return nn.functional.l1_loss(self(x, pictures), y)
-        way = torch.rand(len(y), 1) ** 2
-        noisy = way * y + (1 - way) * torch.randn_like(y)
-        return nn.functional.mse_loss(self._denoised(x, noisy, way), y)
+        progress = torch.rand(len(y), 1) ** 2
+        noisy = progress * y + (1 - progress) * torch.randn_like(y)
+        return nn.functional.mse_loss(self._denoised(x, noisy, progress), y)
 
     def forward(self, x: torch.Tensor, pictures: torch.Tensor) -> torch.Tensor:
         if self.kind != "flow":
-            seen = torch.cat([x, self.eye(pictures)], dim=1) if self.eye else x
-            return torch.as_tensor(self.layers(seen))
+            inputs = torch.cat([x, self.eye(pictures)], dim=1) if self.eye else x
+            return torch.as_tensor(self.layers(inputs))
         chunk = torch.randn(len(x), self.outputs)
         for step in range(FLOW_STEPS):
-            way = torch.full((len(x), 1), step / FLOW_STEPS)
-            chunk = chunk + (self._denoised(x, chunk, way) - chunk) / (FLOW_STEPS - step)
+            progress = torch.full((len(x), 1), step / FLOW_STEPS)
+            chunk = chunk + (self._denoised(x, chunk, progress) - chunk) / (FLOW_STEPS - step)
         return chunk
 
 # %% ../../nbs/benchmarks/policy.ipynb #9523f381
@@ -82,8 +88,10 @@ def train(
     pictures: Pictures | None = None,
 ) -> Policy:
     """Train for one update per row of `batches`, which holds the rows to use."""
-    (x, x_mean, x_spread), (y, y_mean, y_spread) = _standardized(features), _standardized(targets)
-    seen, y = x[:, :0] if pictures is None else torch.from_numpy(pictures), y.flatten(1)
+    x, x_mean, x_spread = _standardized(features)
+    y, y_mean, y_spread = _standardized(targets)
+    y = y.flatten(1)
+    images = x[:, :0] if pictures is None else torch.from_numpy(pictures)
     torch.manual_seed(seed)
     net = Network(kind, x.shape[1], y_mean.size)
     optimizer = torch.optim.AdamW(net.parameters(), weight_decay=0.1, fused=True)
@@ -94,15 +102,16 @@ def train(
     for rows in torch.from_numpy(batches):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16):  # twice as fast
-            loss = net.loss(x[rows], seen[rows], y[rows])
+            loss = net.loss(x[rows], images[rows], y[rows])
         loss.backward()
         optimizer.step()
         schedule.step()
 
     @torch.inference_mode()
     def policy(features: Floats, pictures: Pictures | None = None) -> Floats:
-        own = torch.from_numpy((features - x_mean) / x_spread).float()
-        output = net(own, own if pictures is None else torch.from_numpy(pictures)).numpy()
+        inputs = torch.from_numpy((features - x_mean) / x_spread).float()
+        images = inputs[:, :0] if pictures is None else torch.from_numpy(pictures)
+        output = net(inputs, images).numpy()
         return np.asarray(output.reshape(-1, *y_mean.shape) * y_spread + y_mean)
 
     return policy
@@ -110,12 +119,13 @@ def train(
 # %% ../../nbs/benchmarks/policy.ipynb #77199c12
 def roll_out(world: World, policy: Policy, placement: int) -> int:
     """After how many steps the policy has succeeded from one placement; 0 if it has not."""
-    states, planned = [world.reset(placement)] * 2, list[Floats]()
+    states = [world.reset(placement)] * 2
+    planned: list[Floats] = []
     for step in range(1, world.horizon + 1):
         if not planned:
-            seen = np.array([states[-2:]])
+            last_two = np.array([states[-2:]])
             picture = world.picture(states[-1])[None] if isinstance(world, FilmedAloha) else None
-            chunk = world.to_actions(seen, policy(world.features(seen), picture))[0]
+            chunk = world.to_actions(last_two, policy(world.features(last_two), picture))[0]
             planned = list(chunk[: (len(chunk) + 1) // 2])
         state, success = world.step(planned.pop(0))
         if success:

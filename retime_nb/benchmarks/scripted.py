@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -62,8 +63,10 @@ class Operator:
     """Turns an expert's actions (velocities, then a gripper) into a person's, for one episode."""
 
     def __init__(self, random: np.random.Generator) -> None:
-        self._random, self._waiting = random, int(random.integers(*PAUSE_STEPS))
-        self._wander, self._gripper = np.zeros(3), 0.0
+        self._random = random
+        self._waiting = int(random.integers(*PAUSE_STEPS))
+        self._wander = np.zeros(3)
+        self._gripper = 0.0
         self._rested = False  # a pause has just ended
         self.lingering = int(random.integers(*PAUSE_STEPS))  # steps after the task is done
 
@@ -92,13 +95,17 @@ class Pace:
     """A person's speed from step to step, as a share of the expert's."""
 
     def __init__(self, random: np.random.Generator, pauses: bool = True) -> None:
-        self._random, self._pauses, self._gain, self._drift = random, pauses, 0.0, random.normal()
-        self._waiting = int(random.integers(*FADING_STEPS)) * pauses
+        self._random = random
+        self._pauses = pauses
+        self._gain = 0.0
+        self._drift = random.normal()
+        first_pause = int(random.integers(*FADING_STEPS))
+        self._waiting = first_pause if pauses else 0
 
     def __call__(self) -> float:
         if self._pauses and not self._waiting and self._random.random() < FADING_CHANCE:
             self._waiting = int(self._random.integers(*FADING_STEPS))
-        self._waiting -= self._waiting > 0
+        self._waiting = max(self._waiting - 1, 0)
         self._drift = 0.97 * self._drift + 0.24 * self._random.normal()
         wanted = 0 if self._waiting else np.clip(0.55 + 0.15 * self._drift, 1 / 3, 0.8)
         self._gain += FADE * (wanted - self._gain)
@@ -108,11 +115,13 @@ class Pace:
 class SlowOperator(Operator):
     def __init__(self, random: np.random.Generator, pauses: bool) -> None:
         super().__init__(random)
-        self._pace, self._gripping = Pace(random, pauses), 0
+        self._pace = Pace(random, pauses)
+        self._gripping = 0
 
     def __call__(self, wanted: Floats) -> Floats:
         self._wander = 0.8 * self._wander + 0.6 * self._random.normal(0, WANDER, 3)
-        gain, self._gripping = self._pace(), self._gripping - 1
+        gain = self._pace()
+        self._gripping -= 1
         if gain > 0.1 and abs(wanted[3] - self._gripper) > 0.1:
             self._gripper, self._gripping = float(wanted[3]), GRIP_STEPS
         gain = 1 if self._gripping > 0 else gain  # the expert times its grasp for its own speed
@@ -121,7 +130,7 @@ class SlowOperator(Operator):
 
 # %% ../../nbs/benchmarks/scripted.ipynb #da26eb0b
 def _recording(task: str, rows: list[tuple[Floats, Floats]]) -> Recording:
-    states, actions = (np.array(own, np.float32) for own in zip(*rows, strict=True))
+    states, actions = (np.array(column, np.float32) for column in zip(*rows, strict=True))
     return Recording(task, {"observation.state": states, "action": actions})
 
 
@@ -132,11 +141,18 @@ def _attempts(task: str, seed: int, data: str) -> Iterator[Recording]:
     for placement in range(50):
         random = np.random.default_rng([seed, TASKS.index(task), placement])
         operator = Operator(random) if data == "pauses" else SlowOperator(random, data == "fading")
-        state, done, rows = world.reset(placement), False, list[tuple[Floats, Floats]]()
-        after = operator.lingering
-        while len(rows) < 500 and (not done or (after := after - 1) >= 0):
+        state = world.reset(placement)
+        rows: list[tuple[Floats, Floats]] = []
+        done = False
+        lingering = operator.lingering
+        while len(rows) < 500 and lingering > 0:
             wanted = np.clip(expert.get_action(state.copy()), -1, 1)
-            rows.append((state, action := operator.hold() if done else operator(wanted)))
+            if done:
+                action = operator.hold()
+                lingering -= 1
+            else:
+                action = operator(wanted)
+            rows.append((state, action))
             state, success = world.step(action)
             done |= success
         if done:
@@ -164,10 +180,8 @@ class Belt(World):
         state, was_open = self._state, self._state[2] > 0.5
         state[:3] += np.clip(0.4 * (action - state[:3]), [-0.03, -0.03, -0.15], [0.03, 0.03, 0.15])
         is_near = bool(np.linalg.norm(state[:2] - state[3:]) < CATCH)
-        was_held, self._is_held = (
-            self._is_held,
-            state[2] <= 0.5 and (self._is_held or (was_open and is_near)),
-        )
+        was_held = self._is_held
+        self._is_held = state[2] <= 0.5 and (was_held or (was_open and is_near))
         if self._is_held:
             state[3:] = state[:2]
         elif abs(state[4]) < 0.05:
@@ -185,23 +199,29 @@ class Belt(World):
 def _belt_attempts(seed: int) -> Iterator[Recording]:
     world = Belt(seed)
     for placement in range(50):
-        pace, state = Pace(np.random.default_rng([seed, placement]), False), world.reset(placement)
-        command, stage, rows, after = state[:3].copy(), "fetch", list[tuple[Floats, Floats]](), 15
-        while len(rows) < 500 and after:
-            way = (BIN if stage != "fetch" else np.array([0, state[4]])) - command[:2]
-            command[:2] += (
-                way
-                * min(0.25, 0.012 * pace() / (np.linalg.norm(way) + 1e-9))
-                * (state[2] < 0.1 or stage == "fetch")
-            )
+        pace = Pace(np.random.default_rng([seed, placement]), pauses=False)
+        state = world.reset(placement)
+        command = state[:3].copy()
+        stage = "fetch"
+        rows: list[tuple[Floats, Floats]] = []
+        lingering = 15
+        while len(rows) < 500 and lingering:
+            goal = np.array([0, state[4]]) if stage == "fetch" else BIN
+            to_goal = goal - command[:2]
+            share = min(0.25, 0.012 * pace() / (np.linalg.norm(to_goal) + 1e-9))
+            if stage == "fetch" or state[2] < 0.1:  # it carries only once the gripper has closed
+                command[:2] += to_goal * share
             if stage == "fetch" and state[3] > -0.012:
                 stage, command[2] = "carry", 0
             elif stage == "carry" and np.linalg.norm(state[:2] - BIN) < 0.005:
                 stage, command[2] = "release", 1
             rows.append((state, command.copy()))
             state, success = world.step(command)
-            stage, after = "done" if success else stage, after - (stage == "done")
-        if not after:
+            if stage == "done":
+                lingering -= 1
+            if success:
+                stage = "done"
+        if not lingering:
             yield _recording("belt", rows)
 
 # %% ../../nbs/benchmarks/scripted.ipynb #e37b36b4
@@ -210,7 +230,7 @@ def write_demonstrations(target: Path, task: str, seed: int, data: str) -> Path:
     attempts = _belt_attempts(seed) if task == "belt" else _attempts(task, seed, data)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Constant")  # the expert's gains exceed the action range
-        recordings = [own for _, own in zip(range(DEMONSTRATIONS), attempts, strict=False)]
+        recordings = list(islice(attempts, DEMONSTRATIONS))
     if len(recordings) < DEMONSTRATIONS:
         raise rt.RetimeError(f"The expert did {task} only {len(recordings)} times in 50.")
     names = ["x", "y", "gripper"] if task == "belt" else ["x", "y", "z", "gripper"]

@@ -18,6 +18,7 @@ from .timing import output_of
 from ..conversion.lerobot import made
 from ..demo.examples import scratch
 from ..files.atomic import write_json
+from ..files.frame_sources import Frame
 from ..files.json_files import read_json, read_json_lines
 from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 from ..formats.opening import open_dataset
@@ -28,12 +29,13 @@ __all__ = ['IMPORTS', 'repeated_v21', 'tfds', 'droid']
 # %% ../../nbs/benchmarks/sources.ipynb #f614ce91
 def repeated_v21(source: Path, count: int) -> Path:
     """A new dataset of `count` episodes, up to a thousand."""
-    root, info, first = scratch() / "repeated", read_json(source / "meta/info.json"), 0
-    cameras = [key for key, own in info["features"].items() if own["dtype"] == "video"]
+    root = scratch() / "repeated"
+    info = read_json(source / "meta/info.json")
+    first = 0
+    cameras = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
     for id in range(count):
-        old, new = (
-            {"episode_chunk": 0, "episode_index": n} for n in (id % info["total_episodes"], id)
-        )
+        old = {"episode_chunk": 0, "episode_index": id % info["total_episodes"]}
+        new = {"episode_chunk": 0, "episode_index": id}
         rows = pq.read_table(source / V2_DATA.format(**old))
         numbers = {"episode_index": np.full(len(rows), id), "index": first + np.arange(len(rows))}
         for key, values in numbers.items():
@@ -62,9 +64,13 @@ def tfds(*arguments: object) -> str:
 def droid(episodes: int, rows: int) -> Path:
     """A new RLDS dataset, with three JPEG cameras of 180 × 320."""
     cr5 = open_dataset(Path(os.environ["RETIME_REFERENCE_DIR"], "data/cr5_v21"))
-    frames = [f for own in cr5 for f in own.footage("top").decode(range(len(own)), (180, 320))]
-    np.save(pictures := scratch() / "frames.npy", frames)
-    tfds("write_droid", folder := scratch() / "droid/1.0.0", pictures, episodes, rows)
+    frames: list[Frame] = []
+    for episode in cr5:
+        frames += episode.footage("top").decode(range(len(episode)), (180, 320))
+    pictures = scratch() / "frames.npy"
+    np.save(pictures, frames)
+    folder = scratch() / "droid/1.0.0"
+    tfds("write_droid", folder, pictures, episodes, rows)
     return folder
 
 # %% ../../nbs/benchmarks/sources.ipynb #27f42a99

@@ -107,7 +107,10 @@ class Recorded:
 
     def __init__(self, name: str) -> None:
         stored = read_json(Path("results", f"{name}.json"))
-        self.machine, self.tables = stored["machine"], [Table(**own) for own in stored["tables"]]
+        self.machine, self.tables = (
+            stored["machine"],
+            [Table(**table) for table in stored["tables"]],
+        )
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, [*self.tables, self.machine]))

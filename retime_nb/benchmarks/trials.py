@@ -88,9 +88,13 @@ def all_trials() -> list[Trial]:
 def _edits(dataset: rt.Dataset, arm: str) -> rt.EditList:
     if arm in CURATED:
         return rt.curate(dataset, **CURATED[arm])
-    totals = (paced := _edits(dataset, "speed 2")).totals()
+    paced = _edits(dataset, "speed 2")
+    totals = paced.totals()
     speed = totals["frames"] / totals["frames_after"]
-    edits = [Edit(e.id, speed=[Speed(0, len(e), speed)], frames=len(e)) for e in dataset]
+    edits = [
+        Edit(episode.id, speed=[Speed(0, len(episode), speed)], frames=len(episode))
+        for episode in dataset
+    ]
     return rt.EditList(edits, paced.robot)
 
 
@@ -107,8 +111,10 @@ def run_config(
                 dataset, folder / "cache", method=arm, vision=bool(dataset.cameras)
             ).path
         elif arm != RECORDED:
-            (edits := _edits(dataset, arm)).save(path := folder / "edits.json")
-            entry["edits"], chunk = path, edits.chunk_length(chunk)
+            edits = _edits(dataset, arm)
+            entry["edits"] = folder / "edits.json"
+            edits.save(entry["edits"])
+            chunk = edits.chunk_length(chunk)
     return {
         "datasets": [entry],
         "seed": seed,
@@ -141,10 +147,10 @@ def drawn_rows(dataset: rt.Dataset, config: dict[str, Any], updates: int) -> NDA
 # %% ../../nbs/benchmarks/trials.ipynb #252648d8
 @lru_cache(maxsize=1)
 def _world(task: str, policy: str, seed: int) -> World:
-    if task in ("aloha", "push-t"):
-        return (
-            PushT(seed) if task == "push-t" else (FilmedAloha if policy == "image" else Aloha)(seed)
-        )
+    if task == "push-t":
+        return PushT(seed)
+    if task == "aloha":
+        return FilmedAloha(seed) if policy == "image" else Aloha(seed)
     return Belt(1000 + seed) if task == "belt" else MetaWorld(task, 1000 + seed)
 
 
@@ -165,7 +171,8 @@ def _demonstrations(trial: Trial, folder: Path, recorded: Path) -> rt.Dataset:
     if trial.task == "aloha" and trial.policy != "image":
         return aloha()
     name = "aloha-filmed" if trial.task == "aloha" else f"{trial.task}-{trial.data}-{trial.seed}"
-    (path := folder / "datasets" / name).parent.mkdir(parents=True, exist_ok=True)
+    path = folder / "datasets" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         if not path.exists() and trial.task == "aloha":
             _filmed(aloha(), path)
@@ -189,19 +196,19 @@ def _pictures(entry: dict[str, Any]) -> Pictures:
 def run_trial(trial: Trial, folder: Path, recorded: Path) -> list[int]:
     """The steps of each rollout until its success, or 0. `folder` keeps the work."""
     torch.set_num_threads(1)
-    world, path = (
-        _world(trial.task, trial.policy, trial.seed),
-        _demonstrations(trial, folder, recorded).path,
-    )
+    world = _world(trial.task, trial.policy, trial.seed)
+    path = _demonstrations(trial, folder, recorded).path
     config = dict(_prepared(path, world.fps, trial.arm, world.chunk)[0])
     config["seed"] = trial.seed
-    dataset = rt.open_dataset(**(entry := config["datasets"][0]))
+    entry = config["datasets"][0]
+    dataset = rt.open_dataset(**entry)
     states = windows(dataset, world.state_keys, [-1 / world.fps, 0])
     chunks = windows(dataset, dataset.action_keys, config["delta_timestamps"]["action"])
     features, targets = world.features(states), world.to_targets(states, chunks)
     batches = drawn_rows(dataset, config, world.updates * (2 if trial.policy == "flow" else 1))
     name = f"{trial.task}-{trial.policy}-{hash_arrays(features, targets, batches, [trial.seed])}"
-    if not (stored := folder / "outcomes" / f"{name}.json").exists():
+    stored = folder / "outcomes" / f"{name}.json"
+    if not stored.exists():
         pictures = _pictures(entry) if trial.policy == "image" else None
         policy = train(features, targets, batches, trial.seed, trial.policy, pictures)
         stored.parent.mkdir(parents=True, exist_ok=True)

@@ -57,8 +57,8 @@ _FINGERS = np.array([0] * 6 + [1, -1] + [0] * 6 + [1, -1])
 
 def joints_of(values: Floats) -> Floats:
     """The simulator's 16 joints for an action, or for the robot's part of a state."""
-    own = values[_JOINTS]
-    return np.where(_FINGERS, _FINGERS * (CLOSED + own * (OPEN - CLOSED)), own)
+    joints = values[_JOINTS]
+    return np.where(_FINGERS, _FINGERS * (CLOSED + joints * (OPEN - CLOSED)), joints)
 
 # %% ../../nbs/benchmarks/worlds.ipynb #5c0e1c36
 class Aloha(World):

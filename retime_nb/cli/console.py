@@ -71,10 +71,11 @@ def stopping_promptly() -> Iterator[None]:
         deadline.start()
         raise KeyboardInterrupt
 
-    if heeded := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    is_heeded = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_heeded:
         signal.signal(signal.SIGINT, stop)
     try:
         yield
     finally:
-        if heeded:
+        if is_heeded:
             signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -18,26 +18,28 @@ if TYPE_CHECKING:
     from retime_nb.edits.edit_list import EditList
 
 # %% auto #0
-__all__ = ['SHOWN', 'show_edits', 'curate']
+__all__ = ['MOST_SHOWN', 'show_edits', 'curate']
 
 # %% ../../nbs/cli/curating.ipynb #762fddc0
-SHOWN = 20
+MOST_SHOWN = 20  # episodes
 
 
 def show_edits(edits: EditList) -> None:
     print(edits.robot, edits, sep="\n\n")
     for note in edits.notes:
         print(printable(note))
-    if flagged := edits.flagged:
-        rows = [
-            [edit.id, "dropped" * bool(edit.drop), "{}:{}".format(*own.frames), own]
-            for edit in flagged[:SHOWN]
-            for own in edit.flags
-        ]
-        title = "To look at, worst first" + f" ({SHOWN} of {len(flagged):,})" * (
-            len(flagged) > SHOWN
-        )
-        print("", Table(title, rows, ["episode", "", "frames", "why"]), sep="\n")
+    flagged = edits.flagged
+    if not flagged:
+        return
+    rows = []
+    for edit in flagged[:MOST_SHOWN]:
+        for reason in edit.flags:
+            start, stop = reason.frames
+            rows.append([edit.id, "dropped" if edit.drop else "", f"{start}:{stop}", reason])
+    title = "To look at, worst first"
+    if len(flagged) > MOST_SHOWN:
+        title += f" ({MOST_SHOWN} of {len(flagged):,})"
+    print("", Table(title, rows, ["episode", "", "frames", "why"]), sep="\n")
 
 
 def _as_json(edits: EditList) -> dict[str, Any]:
@@ -45,13 +47,18 @@ def _as_json(edits: EditList) -> dict[str, Any]:
         {
             "episode": edit.id,
             "drop": edit.drop,
-            "flags": [{"reason": own, "frames": own.frames} for own in edit.flags],
+            "flags": [{"reason": reason, "frames": reason.frames} for reason in edit.flags],
         }
         for edit in edits.flagged
     ]
-    robot = edits.robot.model_dump(mode="json") if edits.robot else None
-    about = {"path": str(edits.path), "settings": edits.settings, "robot": robot}
-    return about | edits.totals() | {"notes": edits.notes, "flagged_episodes": flagged}
+    return {
+        "path": str(edits.path),
+        "settings": edits.settings,
+        "robot": edits.robot.model_dump(mode="json") if edits.robot else None,
+        **edits.totals(),
+        "notes": edits.notes,
+        "flagged_episodes": flagged,
+    }
 
 # %% ../../nbs/cli/curating.ipynb #bce34367
 @with_flags
@@ -80,7 +87,8 @@ def curate(
     from retime_nb.shards.job import Sharding
 
     settings = CurateSettings.of(pace, speed, strength)
-    (options,), sharding = flags.options([dataset]), Sharding.of(**shards.arguments())
+    (options,) = flags.options([dataset])
+    sharding = Sharding.of(**shards.arguments())
     require_output_file(output, [options.path])
     if has_content(output):
         read_edits(output)
@@ -94,8 +102,9 @@ def curate(
     edits = curated(options, settings, work_dir, sharding)
     edits.save(output)
     if as_json:
-        return print_json(_as_json(edits))
+        print_json(_as_json(edits))
+        return
     show_edits(edits)
-    typed = options.model_copy(update={"path": dataset})
-    print(printable(f"\nTo see and correct it: {review_command(typed, output)}"))
-    print(printable(f"For a clean copy: {copy_command(typed, output)}"))
+    as_typed = options.model_copy(update={"path": dataset})
+    print(printable(f"\nTo see and correct it: {review_command(as_typed, output)}"))
+    print(printable(f"For a clean copy: {copy_command(as_typed, output)}"))

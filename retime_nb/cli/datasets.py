@@ -38,15 +38,22 @@ def info(
     from retime_nb.formats.opening import open_with
 
     opened = open_with(flags.options([dataset])[0])
-    known = facts(opened)
+    described = facts(opened)
     if as_json:
-        print_json(known)
+        print_json(described)
         return
-    rows = [[k, f.dtype, " × ".join(map(str, f.shape))] for k, f in opened.features.items()]
-    print(opened, Table("Features", rows, ["key", "type", "shape"]), sep="\n\n")
-    if slices := [[k, f"{s.key}[{s.start}:{s.end}]"] for k, s in opened.reader.slices.items()]:
+    features = [
+        [key, feature.dtype, " × ".join(map(str, feature.shape))]
+        for key, feature in opened.features.items()
+    ]
+    print(opened, Table("Features", features, ["key", "type", "shape"]), sep="\n\n")
+    slices = [
+        [name, f"{part.key}[{part.start}:{part.end}]"]
+        for name, part in opened.reader.slices.items()
+    ]
+    if slices:
         print("", Table("Named slices", slices), sep="\n")
-    for finding in known["findings"]:
+    for finding in described["findings"]:
         warn(finding["message"])
 
 # %% ../../nbs/cli/datasets.ipynb #ef612a33
@@ -73,14 +80,14 @@ def check(dataset: _Dataset, as_json: JsonFlag = False, *, flags: DatasetFlags) 
     raise typer.Exit(0 if result.ok else 1)
 
 # %% ../../nbs/cli/datasets.ipynb #3a8e888d
-def _apart(items: list[str] | None) -> list[str]:
+def _split_pairs(items: list[str] | None) -> list[str]:
     """Split at the commas before a key. Others belong to a value, as in `NEW=A,B`."""
     return [part for item in items or () for part in re.split(r",(?=[^,=]*=)", item.strip(", "))]
 
 
-def _pairs(items: list[str] | None, name: str, form: str) -> dict[str, str]:
+def _parse_pairs(items: list[str] | None, name: str, form: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
-    for item in _apart(items):
+    for item in _split_pairs(items):
         key, _, value = (part.strip() for part in item.partition("="))
         if not (key and value) or key in pairs or "=" in value:
             raise UsageError(f"{name} takes {form}, once per key; got {item!r}.")
@@ -109,8 +116,8 @@ class _Changes:
     def arguments(self) -> dict[str, Any]:
         given = vars(self) | {"by_position": self.by_position or None}
         for key, form in (("resize", "[CAMERA=]HxW"), ("flip", "[CAMERA=]HOW")):
-            items = [item if "=" in item else f"*={item}" for item in _apart(given[key])]
-            given[key] = _pairs(items, f"--{key}", form)
+            items = [item if "=" in item else f"*={item}" for item in _split_pairs(given[key])]
+            given[key] = _parse_pairs(items, f"--{key}", form)
         return given
 
 # %% ../../nbs/cli/datasets.ipynb #9c989bd0
@@ -132,7 +139,7 @@ def convert(
     num_episodes: Annotated[int | None, flag("N", "The first N that pass the filters.")] = None,
     filter_key: Annotated[str | None, flag("TEXT", "An episode's path must contain it.")] = None,
     except_key: Annotated[str | None, flag("TEXT", "An episode's path must not.")] = None,
-    success_only: Annotated[bool, _switch("--success-only", "Drop DROID's failures.")] = False,
+    success_only: Annotated[bool, _switch("--success-only", "Only those that succeed.")] = False,
     require_task: Annotated[bool, _switch("--require-task", "Drop episodes with no task.")] = False,
     codec: Annotated[
         str | None, flag("NAME", "av1, h264, hevc, mpeg4, or images for none.")
@@ -156,8 +163,8 @@ def convert(
         target,
         to,
         preset=preset,
-        rename=_pairs(rename, "--rename", "OLD=NEW"),
-        concat=_pairs(concat, "--concat", "NEW=A,B"),
+        rename=_parse_pairs(rename, "--rename", "OLD=NEW"),
+        concat=_parse_pairs(concat, "--concat", "NEW=A,B"),
         drop=drop or None,
         num_episodes=num_episodes,
         filter_key=filter_key,

@@ -34,15 +34,19 @@ def demo(
     from retime_nb.scoring.job import score
     from retime_nb.scoring.summary import summarize
 
-    raw, listed, clean = (output_dir / name for name in ("raw", "edits.yaml", "clean"))
+    raw = output_dir / "raw"
+    edits_path = output_dir / "edits.yaml"
     if not (raw / "meta/info.json").exists():
         print(f"Recording ten takes, two of them bad, into {raw}", file=sys.stderr)
         write_raw_dataset(raw)
-    (edits := curate(raw)).save(listed)
+    edits = curate(raw)
+    edits.save(edits_path)
     show_edits(edits)
-    print("", convert(raw, clean, "lerobot-v3", edits=listed), "", sep="\n", flush=True)
+    clean_copy = convert(raw, output_dir / "clean", "lerobot-v3", edits=edits_path)
+    print("", clean_copy, "", sep="\n", flush=True)
 
-    dataset, cache = output_dir / "pick_place", output_dir / "cache"
+    dataset = output_dir / "pick_place"
+    cache = output_dir / "cache"
     if not (dataset / "meta/info.json").exists():
         write_demo_dataset(dataset)
     print(f"Scoring {dataset} in two shards into {cache}", file=sys.stderr)
@@ -55,5 +59,5 @@ def demo(
     print(f"\nReports: {output_dir / 'edits.html'} on the edits, and report.html on the scores")
     print(
         "To see and correct the edits:",
-        shlex.join(["retime", "review", str(raw), "--edits", str(listed)]),
+        shlex.join(["retime", "review", str(raw), "--edits", str(edits_path)]),
     )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from retime_nb.dataset.options import DatasetOptions
 
 # %% auto #0
-__all__ = ['flag', 'DatasetFlags', 'ShardFlags', 'with_flags', 'with_typed_paths']
+__all__ = ['flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags', 'with_typed_paths']
 
 # %% ../../nbs/cli/flags.ipynb #edbe139e
 def flag(metavar: str, text: str) -> Any:
@@ -60,37 +60,53 @@ class DatasetFlags:
 
     def options(self, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
         """Each dataset's options, from its path or its config entry, with the flags applied."""
-        return _applied(self, datasets)
+        return apply_flags(self, datasets)
 
-# %% ../../nbs/cli/flags.ipynb #b6938747
-def _applied(flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
+# %% ../../nbs/cli/flags.ipynb #55a903f6
+def _flags_of_dataset(flags: DatasetFlags, position: int, count: int) -> dict[str, Any]:
+    given = {key: value for key, value in vars(flags).items() if value not in (None, [])}
+    for key in ("name", "edits"):
+        if key not in given:
+            continue
+        if len(given[key]) != count:
+            message = f"Give --{key} once for each of the {count} datasets, in order."
+            if key == "edits":
+                message += " Say `--edits none` for one that has no list."
+            raise UsageError(message)
+        given[key] = given[key][position]
+    return given
+
+
+def apply_flags(
+    flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]
+) -> list[DatasetOptions]:
     from retime_nb.dataset.options import DatasetOptions, own_ids
     from retime_nb.formats.locating import located
 
-    each = {key: own for key in ("name", "edits") if (own := getattr(flags, key))}
-    for key in [key for key, own in each.items() if len(own) != len(datasets)]:
-        hint = " Say `--edits none` for one that has no list." * (key == "edits")
-        raise UsageError(
-            f"Give --{key} once for each of the {len(datasets)} datasets, in order.{hint}"
-        )
-    given = {key: value for key, value in vars(flags).items() if value not in (None, [])}
-    merged = []
-    for position, dataset in enumerate(datasets):
-        base = {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
-        own = {key: typed[position] for key, typed in each.items()}
-        merged.append(base | given | own)
-    parsed = [located(DatasetOptions.parse(values)) for values in merged]
+    entries: list[dict[str, Any]] = [
+        {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
+        for dataset in datasets
+    ]
+    overruled = [
+        entry | _flags_of_dataset(flags, position, len(entries))
+        for position, entry in enumerate(entries)
+    ]
+    parsed = [located(DatasetOptions.parse(values)) for values in overruled]
     names = [options.dataset_name for options in parsed]
-    for dataset, values, options in zip(datasets, merged, parsed, strict=True):
+
+    applied = []
+    for entry, values, options in zip(entries, overruled, parsed, strict=True):
         values |= {"path": options.path, "name": options.name}
-        for key in given.keys() & {"episodes", "exclude_episodes"}:
-            if key == "episodes" and not options.episodes:
+        if flags.episodes:
+            if not options.episodes:
                 raise UsageError("--episodes names no episode. Is a variable unset?")
-            ids = own_ids(getattr(options, key), options.dataset_name, names)
-            before = None if isinstance(dataset, str) else getattr(dataset, key)
-            # Exclusions add to those of a config; a choice replaces its choice.
-            values[key] = [*(before or ()), *ids] if key != "episodes" else ids or before
-    return [DatasetOptions.parse(values) for values in merged]
+            chosen = own_ids(options.episodes, options.dataset_name, names)
+            values["episodes"] = chosen or entry.get("episodes")
+        if flags.exclude_episodes:
+            excluded = own_ids(options.exclude_episodes or (), options.dataset_name, names)
+            values["exclude_episodes"] = [*(entry.get("exclude_episodes") or ()), *excluded]
+        applied.append(DatasetOptions.parse(values))
+    return applied
 
 # %% ../../nbs/cli/flags.ipynb #acef0704
 @dataclass(frozen=True)
@@ -114,27 +130,33 @@ class ShardFlags:
         """`shard_count`, `shard_index` and `slurm`, as the Python functions take them."""
         given = {key: value for key, value in vars(self).items() if value is not None}
         split = {key: given.pop(key, None) for key in ("shard_count", "shard_index")}
-        if (launcher := given.pop("launcher", "local").lower()) not in ("local", "slurm"):
+        launcher = given.pop("launcher", "local").lower()
+        if launcher not in ("local", "slurm"):
             raise UsageError(unknown("launcher", launcher, ["local", "slurm"]))
         if given and launcher == "local":
             raise UsageError(f"--{next(iter(given)).replace('_', '-')} needs --launcher slurm.")
         return split | {"slurm": given if launcher == "slurm" else None}
 
 # %% ../../nbs/cli/flags.ipynb #ffd66541
-def _signed(
+def _with_signature(
     command: Callable[..., None], run: Callable[..., None], parameters: list[inspect.Parameter]
 ) -> Callable[..., None]:
     """`run`, with the command's name and help, and these parameters."""
     functools.update_wrapper(run, command)
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each keyword of a command that is a group of flags by the flags of that group."""
-    own = dict(inspect.signature(command, eval_str=True).parameters)
-    groups = {n: own.pop(n).annotation for n in list(own) if is_dataclass(own[n].annotation)}
+    kept = []
+    groups: dict[str, Any] = {}
+    for parameter in inspect.signature(command, eval_str=True).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+        else:
+            kept.append(parameter)
     hints = {name: inspect.get_annotations(group, eval_str=True) for name, group in groups.items()}
     added = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
@@ -147,7 +169,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             values[name] = group(**{key: values.pop(key) for key in hints[name]})
         command(**values)
 
-    return _signed(command, run, [*own.values(), *added])
+    return _with_signature(command, run, [*kept, *added])
 
 # %% ../../nbs/cli/flags.ipynb #cfee67f8
 def with_typed_paths(command: Callable[..., None]) -> Callable[..., None]:
@@ -162,4 +184,6 @@ def with_typed_paths(command: Callable[..., None]) -> Callable[..., None]:
         parts = get_args(parameter.annotation)
         if parts and parts[0] in (Path, Path | None, list[Path] | None):
             parts[1].parser = path
-    return _signed(command, lambda **values: command(**values), [*signature.parameters.values()])
+    return _with_signature(
+        command, lambda **values: command(**values), [*signature.parameters.values()]
+    )

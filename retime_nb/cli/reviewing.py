@@ -37,7 +37,8 @@ def review(
     from retime_nb.review.serving import serve
 
     (options,) = flags.options([dataset])
-    if not (edits := Path(options.edits or "edits.yaml")).exists():
+    edits = Path(options.edits or "edits.yaml")
+    if not edits.exists():
         warn(f"{edits} does not exist, so the list starts empty. `retime curate` proposes edits.")
     serve(options.model_copy(update={"edits": None}), edits, cache or [], port, not no_browser)
 
@@ -55,7 +56,8 @@ def report(
     from retime_nb.review.report import write_report
     from retime_nb.scoring.summary import Summary
 
-    plotted, flags = flags.episodes, replace(flags, episodes=None)
+    plotted = flags.episodes
+    flags = replace(flags, episodes=None)
     if flags.edits:
         (options,) = flags.options([source])
         recorded = open_with(options.model_copy(update={"edits": None}))

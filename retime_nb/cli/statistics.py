@@ -44,15 +44,16 @@ def _deliver(
     first = next(iter(results.values()))
     if output:
         if _is_per_episode(output):
-            write_output(output, json_lines({id: plain(own) for id, own in first.episodes.items()}))
+            by_episode = {id: plain(summaries) for id, summaries in first.episodes.items()}
+            write_output(output, json_lines(by_episode))
         else:
             write_output(output, json_bytes(exported(results, format or DEFAULT_TRAINER)))
     if format and (as_json or not output):
         print_json(exported(results, format))
+    elif as_json and first.episodes:
+        print_json(plain(first))
     elif as_json:
-        print_json(
-            plain(first) if first.episodes else {k: plain(own) for k, own in results.items()}
-        )
+        print_json({embodiment: plain(mixture) for embodiment, mixture in results.items()})
     else:
         print(*results.values(), sep="\n\n")
 
@@ -74,10 +75,9 @@ def _require_deliverable(
 def _with_all_splits(dataset: Dataset) -> Dataset:
     from retime_nb.formats.opening import open_with
 
-    reader, options = dataset.reader, dataset.options
-    if options.split != "train" or len(reader.split("train")) == len(reader.declared_lengths):
+    if dataset.options.split != "train" or len(dataset.split_ids) == len(dataset.declared_lengths):
         return dataset
-    return open_with(options.model_copy(update={"split": "all"}))
+    return open_with(dataset.options.model_copy(update={"split": "all"}))
 
 # %% ../../nbs/cli/statistics.ipynb #0b6658f6
 def _images(no_images: bool, all_frames: bool, format: str | None, write: bool) -> str:
@@ -115,16 +115,21 @@ def _chunks(
     from retime_nb.stats.computing import relative_action
 
     trainer = TRAINERS[format or DEFAULT_TRAINER]()
-    every = [] if steps else sample_contents(opened, run.datasets, RunDatasets.of(run).settings)
+    all_contents = []
+    if not steps:
+        all_contents = sample_contents(opened, run.datasets, RunDatasets.of(run).settings)
 
-    def plans(plan: StatsPlan) -> list[ChunkPlan]:
+    def whole_chunks(plan: StatsPlan) -> list[ChunkPlan]:
         if steps:
             return [relative_action(plan, steps)]
-        own = next(own for own in every if own.dataset is plan.dataset)
-        matched = {key: plan.columns.get(key, column) for key, column in own.columns.items()}
-        return chunk_plans(replace(own, columns=matched))
+        (contents,) = [contents for contents in all_contents if contents.dataset is plan.dataset]
+        matched = {key: plan.columns.get(key, column) for key, column in contents.columns.items()}
+        return chunk_plans(replace(contents, columns=matched))
 
-    return lambda plan: [part for own in plans(plan) for part in trainer.chunks(own)]
+    def as_the_trainer_measures(plan: StatsPlan) -> list[ChunkPlan]:
+        return [part for chunks in whole_chunks(plan) for part in trainer.chunks(chunks)]
+
+    return as_the_trainer_measures
 
 # %% ../../nbs/cli/statistics.ipynb #f6514c2c
 @with_flags
@@ -159,26 +164,33 @@ def stats(
 
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets, or give --config, but not both.")
-    images = _images(no_images, all_frames, format := format and format.lower(), write)
+    if format:
+        format = format.lower()
+    images = _images(no_images, all_frames, format, write)
     shard_count, shard_index, slurm = shards.arguments().values()
     if shard_index is not None and (write or output):
         raise UsageError("One shard has no result to write.")
     run = load_config(config or {"datasets": datasets})
-    opened = [open_with(options) for options in flags.options([e.options() for e in run.datasets])]
+    entries = [entry.options() for entry in run.datasets]
+    opened = [open_with(options) for options in flags.options(entries)]
     _require_deliverable(opened, format, output, write)
-    if (chunks := _chunks(run, opened, relative, format)) and _is_per_episode(output):
+    chunks = _chunks(run, opened, relative, format)
+    if chunks and _is_per_episode(output):
         raise UsageError("Relative statistics are of the whole dataset, and have no .jsonl file.")
     if output:
-        require_output_file(output, [config, *run.inputs, *(d.options.edits for d in opened)])
+        edit_lists = [dataset.options.edits for dataset in opened]
+        require_output_file(output, [config, *run.inputs, *edit_lists])
     if write and flags.split is None:
         opened = [_with_all_splits(opened[0])]
     if shard_index is not None:
-        return _run_shard(opened, images, work_dir, shards)
-    tags = embodiment * len(opened) if embodiment and len(embodiment) == 1 else embodiment
+        _run_shard(opened, images, work_dir, shards)
+        return
+    if embodiment and len(embodiment) == 1:
+        embodiment = embodiment * len(opened)
     results = mixture_stats(
         opened,
         [entry.weight for entry in run.datasets],
-        tags or [entry.embodiment for entry in run.datasets],
+        embodiment or [entry.embodiment for entry in run.datasets],
         balance=run.balance_dataset_weights,
         images=images,
         num_workers=num_workers,
@@ -187,6 +199,7 @@ def stats(
         slurm=slurm,
         relative=chunks,
     )
-    for path in write_stats(*results.values()) if write else ():
-        print(f"Wrote {path}", file=sys.stderr)
+    if write:
+        for path in write_stats(*results.values()):
+            print(f"Wrote {path}", file=sys.stderr)
     _deliver(results, format, output, as_json)

@@ -130,7 +130,8 @@ FUMBLED, STALE = 3, 6
 
 def raw_recording(number: int) -> Recording:
     """Take `number`, as it comes from the recorder."""
-    motion, rng = pick_and_place(np.random.default_rng([1, number])), np.random.default_rng(number)
+    motion = pick_and_place(np.random.default_rng([1, number]))
+    rng = np.random.default_rng(number)
     rows = np.arange(-rng.integers(10, 30), len(motion.poses) + rng.integers(10, 25))
     rows = np.clip(rows, 0, len(motion.poses) - 1)
     if number == FUMBLED:  # the gripper closes, opens and closes again
@@ -140,7 +141,8 @@ def raw_recording(number: int) -> Recording:
     commands = np.vstack([motion.poses[rows[1:]], motion.poses[rows[-1:]]])
     take = Motion(commands, motion.poses[rows], motion.cube[rows], motion.plate)
     frames = np.stack([render(take, row, "front", "red") for row in range(len(rows))])
-    take.poses[0, 0] += 0.15 * (number == STALE)
+    if number == STALE:
+        take.poses[0, 0] += 0.15
     columns = {"observation.state": take.poses, "action": take.commands}
     return Recording("put the red cube on the plate", columns, {"observation.images.front": frames})
 

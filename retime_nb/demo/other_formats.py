@@ -32,14 +32,15 @@ def _features(episode: FlatEpisode) -> dict[str, Any]:
     for key, values in episode.items():
         node = tree
         for name in key.split("/"):
-            node = node.setdefault("featuresDict", {"features": {}})["features"].setdefault(
-                name, {}
-            )
+            children = node.setdefault("featuresDict", {"features": {}})["features"]
+            node = children.setdefault(name, {})
             if name == "steps":
                 node = node.setdefault("sequence", {"feature": {}})["feature"]
-        kind = "text" if values.dtype.kind == "U" else "image" if values.ndim == 4 else "tensor"
-        details = {"shape": {"dimensions": values.shape[1:]}, "dtype": values.dtype.name}
-        node[kind] = {} if kind == "text" else details
+        if values.dtype.kind == "U":
+            node["text"] = {}
+        else:
+            kind = "image" if values.ndim == 4 else "tensor"
+            node[kind] = {"shape": {"dimensions": values.shape[1:]}, "dtype": values.dtype.name}
     return tree
 
 # %% ../../nbs/demo/other_formats.ipynb #14cefa74
@@ -62,7 +63,8 @@ def _record(episode: FlatEpisode) -> bytes:
 # %% ../../nbs/demo/other_formats.ipynb #a251e389
 def write_rlds(root: Path, name: str, files: Sequence[Sequence[FlatEpisode]]) -> Path:
     """Write a train split with these episodes in each of its files, and return its folder."""
-    (folder := root / name / "1.0.0").mkdir(parents=True)
+    folder = root / name / "1.0.0"
+    folder.mkdir(parents=True)
     for number, episodes in enumerate(files):
         path = folder / f"{name}-train.tfrecord-{number:05d}-of-{len(files):05d}"
         path.write_bytes(b"".join(map(_record, episodes)))
@@ -86,7 +88,7 @@ def droid_episode(number: int) -> FlatEpisode:
         ("action_dict/{}_velocity", (commands - poses) * 15),
     ]:
         parts = {"cartesian": values[:, :6], "gripper": values[:, 6:], "joint": values[:, ::-1]}
-        steps |= {template.format(part): own for part, own in parts.items()}
+        steps |= {template.format(part): columns for part, columns in parts.items()}
     for camera, view in {"exterior_image_1": "front", "exterior_image_2": "top"}.items():
         frames = [render(motion, row, view, "red") for row in rows.tolist()]
         steps[f"observation/{camera}_left"] = np.stack(frames)

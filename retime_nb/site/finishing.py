@@ -44,8 +44,10 @@ def entries_of(page: str, html: str) -> Iterator[dict[str, str]]:
 # %% ../../nbs/site/finishing.ipynb #95f8cfe0
 def finish(site: Path, notebooks: Path) -> None:
     index = site / "search.json"
-    own = [e for page in REFERENCES for e in entries_of(page, (site / page).read_text("utf-8"))]
-    index.write_text(json.dumps(own + json.loads(index.read_text("utf-8"))), "utf-8")
+    entries = [
+        entry for page in REFERENCES for entry in entries_of(page, (site / page).read_text("utf-8"))
+    ]
+    index.write_text(json.dumps(entries + json.loads(index.read_text("utf-8"))), "utf-8")
     for path in notebooks.glob("[!.]*/*.ipynb"):
         target = site / "notebooks" / f"{path.relative_to(notebooks)}.download"
         target.parent.mkdir(parents=True, exist_ok=True)
