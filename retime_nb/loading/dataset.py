@@ -26,7 +26,7 @@ from ..files.errors import RetimeWarning
 from ..files.frame_sources import Frame
 from ..files.randomness import hashed
 from .mixing import constants, stackable
-from .pack import Places, open_pack
+from .pack import PackedBatches, open_pack
 from .rows import CopiedRecording, CopiedRows
 from ..sampling.anchors import FoundAnchors
 from ..sampling.contents import SampleContents
@@ -136,7 +136,7 @@ class SampleMaker:
     """Makes the samples of one dataset."""
 
     def __init__(
-        self, contents: SampleContents, transform: Transform, room: int, packed: Places
+        self, contents: SampleContents, transform: Transform, room: int, packed: PackedBatches
     ) -> None:
         self._contents, self._transform, self._changed = contents, transform, transform.changed
         self._recent, self._packed = _RecentEpisodes(contents, self._changed, room), packed

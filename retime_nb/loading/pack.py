@@ -5,196 +5,144 @@
 # %% ../../nbs/loading/pack.ipynb #d5a90e8a
 from __future__ import annotations
 
-import json
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
-
+from ..dataset.changes import Inputs, changed_episodes
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from ..files.atomic import write_atomically
+from ..dataset.fingerprints import Reads
 from ..files.errors import DataError, RetimeError, listing
-from ..files.frame_sources import Frame
-from ..files.handles import OpenFiles
-from ..files.hashing import hash_of
-from ..files.images import decode_image
-from ..files.json_files import read_versioned, unreadable
+from ..files.json_files import read_json, read_versioned
 from ..files.options import differences
-from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
-from retime_nb.migrations.fingerprints import (  # TEMPORARY
-    old_pack_fingerprint,
-    temporary_stamp,
-)
+from .pack_files import Entry, StoredBatch, list_batches
+from ..migrations.packs import matches_v1, upgrade_manifest
 from ..sampling.config import RunDatasets, SampleSettings
 
 # %% auto #0
-__all__ = ['MANIFEST', 'FORMAT_VERSION', 'Places', 'Entry', 'write_pack_file', 'Place', 'stamp_of', 'fingerprint_of', 'PackIndex',
-           'sizing_of', 'read_pack_manifest', 'open_pack']
+__all__ = ['MANIFEST', 'FORMAT_VERSION', 'PackedBatches', 'camera_inputs', 'PackIndex', 'pixel_settings', 'read_pack_manifest',
+           'open_pack']
 
 # %% ../../nbs/loading/pack.ipynb #e9e79734
-MANIFEST, FORMAT_VERSION = "retime_pack.json", 1
+def camera_inputs(dataset: Dataset, camera: str) -> Inputs:
+    """What the packed frames of one camera would be made from now."""
+    camera_alone = dataset.with_options(cameras=(camera,), action_keys=None, state_keys=None)
+    matches_earlier = partial(matches_v1, camera=camera)
+    return Inputs(camera_alone, Reads(cameras=(camera,)), matches_earlier=matches_earlier)
 
-
-class Entry(NamedTuple):
-    """What a file says about one of its batches."""
-
-    dataset: str
-    episode: EpisodeId
-    camera: str
-    stamp: str  # of the source's files
-    fingerprint: str  # of their content
-    frames: int
-
-
-def write_pack_file(
-    folder: Path, stem: str, batches: Sequence[tuple[Entry, Mapping[int, bytes]]]
-) -> None:
-    listed = {"entries": json.dumps([entry._asdict() for entry, _ in batches])}
-    schema = pa.schema({"row": pa.int64(), "image": pa.large_binary()}, metadata=listed)
-    with pa.ipc.new_file(sink := pa.BufferOutputStream(), schema) as writer:
-        for _, images in batches:
-            rows = sorted(images)
-            writer.write_batch(pa.record_batch([rows, [images[row] for row in rows]], schema))
-    write_atomically(folder / f"{stem}.{uuid.uuid4().hex[:12]}.arrow", sink.getvalue())
-
-# %% ../../nbs/loading/pack.ipynb #8d88a0d1
-def _open(path: Path) -> tuple[Any, Any]:
-    mapped = pa.memory_map(str(path))
-    return mapped, pa.ipc.open_file(mapped)
-
-
-# A batch that was read keeps its memory mapped, also after its file is closed.
-_files = OpenFiles(_open, lambda opened: opened[0].close(), most=256)
-
-
-def _damaged(path: Path, cause: object) -> DataError:
-    return DataError(f"{unreadable(path, 'a pack file', cause)} Or delete it, and pack again.")
-
-
-class Place(NamedTuple):
-    path: Path
-    batch: int
-
-    def read(self) -> Any:
-        try:
-            with _files.using(self.path) as (_, file):
-                return file.get_batch(self.batch)
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise _damaged(self.path, error) from error
-
-    def rows(self) -> NDArray[np.int64]:
-        return np.asarray(self.read()["row"])
-
-    def frames(self, rows: NDArray[np.intp]) -> dict[int, Frame]:
-        """The frames of those of the rows that are here."""
-        held, images = self.read().columns
-        held = held.to_numpy()
-        pairs = zip(rows.tolist(), held.searchsorted(rows).tolist(), strict=True)
-        return {
-            row: decode_image(images[at].as_py(), self.path)
-            for row, at in pairs
-            if at < len(held) and held[at] == row
-        }
-
-# %% ../../nbs/loading/pack.ipynb #42d46115
-def stamp_of(dataset: Dataset, id: EpisodeId, camera: str) -> str:
-    return hash_of([temporary_stamp(dataset, id, [camera]), dataset.options.align, dataset.fps])
-
-
-def fingerprint_of(dataset: Dataset, id: EpisodeId, camera: str) -> str:
-    episode = dataset.episode(id)
-    return fingerprint(len(episode), cameras=[episode.footage(camera)])
-
-
-def _present(entries: Sequence[Entry], dataset: Dataset, id: EpisodeId, camera: str) -> set[str]:
-    """The fingerprints that stand for a camera's frames as they are now."""
-    stamp = stamp_of(dataset, id, camera)
-    if untouched := {entry.fingerprint for entry in entries if entry.stamp == stamp}:
-        return untouched
-    footage = (episode := dataset.episode(id)).footage(camera)
-    present = {fingerprint(len(episode), cameras=[footage])}
-    if any(entry.fingerprint not in present for entry in entries):
-        present.add(old_pack_fingerprint(footage, len(episode)))
-    return present
-
-# %% ../../nbs/loading/pack.ipynb #6ef89b59
+# %% ../../nbs/loading/pack.ipynb #82556585
 class PackIndex:
     """The batches in a pack's files, as they were when this was made."""
 
     def __init__(self, folder: Path) -> None:
-        self._batches: dict[tuple[str, EpisodeId, str], list[tuple[Entry, Place]]] = {}
+        batches = []
         for path in sorted(folder.glob("shard_*.arrow")):
-            try:
-                with pa.OSFile(str(path)) as file:
-                    listed = json.loads(pa.ipc.open_file(file).schema.metadata[b"entries"])
-                for number, entry in enumerate(Entry(**own) for own in listed):
-                    self._batches.setdefault(entry[:3], []).append((entry, Place(path, number)))
-            except (OSError, KeyError, TypeError, ValueError, pa.ArrowException) as error:
-                raise _damaged(path, error) from error
+            batches += list_batches(path)
+        batches.sort(key=lambda pair: (pair[0].revision, pair[0].frames), reverse=True)
+        self._newest_first: dict[tuple[str, EpisodeId, str], list[tuple[Entry, StoredBatch]]] = {}
+        for entry, batch in batches:
+            key = entry.dataset, entry.episode, entry.camera
+            self._newest_first.setdefault(key, []).append((entry, batch))
 
     def __contains__(self, key: tuple[str, EpisodeId, str]) -> bool:
-        return key in self._batches
+        """Whether a dataset's episode has any batch of a camera, be it stale."""
+        return key in self._newest_first
 
-    def current(self, dataset: Dataset, id: EpisodeId, camera: str) -> Place | None:
-        """The fullest batch of an episode's present frames, if there is any."""
-        if not (batches := self._batches.get((dataset.name, id, camera))):
-            return None
-        present = _present([entry for entry, _ in batches], dataset, id, camera)
-        same = [(entry.frames, place) for entry, place in batches if entry.fingerprint in present]
-        return max(same)[1] if same else None
+    def next_revision(self, name: str, id: EpisodeId, camera: str) -> int:
+        if (name, id, camera) not in self:
+            return 1
+        newest, _ = self._newest_first[name, id, camera][0]
+        return newest.revision + 1
 
-# %% ../../nbs/loading/pack.ipynb #790d2699
-def sizing_of(settings: SampleSettings) -> dict[str, Any]:
+    def current_batches(
+        self, inputs: Inputs, ids: Iterable[EpisodeId]
+    ) -> dict[EpisodeId, StoredBatch]:
+        """The batch that holds, for each of the episodes that has one for some `camera_inputs`."""
+        name = inputs.dataset.name
+        (camera,) = inputs.reads.cameras
+        untried = {id: self._newest_first.get((name, id, camera), []) for id in ids}
+        current = {}
+        while any(untried.values()):
+            newest = {id: batches[0] for id, batches in untried.items() if batches}
+            stored = {id: entry.made_from for id, (entry, _) in newest.items()}
+            changed = set(changed_episodes(inputs, stored))
+            current |= {id: batch for id, (_, batch) in newest.items() if id not in changed}
+            untried = {id: untried[id][1:] for id in newest if id in changed}
+        return current
+
+# %% ../../nbs/loading/pack.ipynb #42d46115
+MANIFEST = "retime_pack.json"
+FORMAT_VERSION = 2
+
+
+def pixel_settings(settings: SampleSettings) -> dict[str, Any]:
     """The settings of a run that decide a frame's pixels."""
     return settings.as_json("image_size", "sample_format")
 
 
 def read_pack_manifest(folder: Path) -> dict[str, Any]:
-    if not (path := folder / MANIFEST).exists():
+    path = folder / MANIFEST
+    if not path.exists():
         raise DataError(
             f"{folder} is not a frame pack: it has no {MANIFEST}. `retime pack` makes one."
         )
-    stored = read_versioned(path, FORMAT_VERSION)
-    if not all(isinstance(stored.get(key), dict) for key in ("settings", "episodes")):
+    manifest = upgrade_manifest(read_json(path))
+    if manifest.get("format_version") != FORMAT_VERSION:
+        read_versioned(path, FORMAT_VERSION)  # refuses it, and names both versions
+    if not all(isinstance(manifest.get(key), dict) for key in ("settings", "episodes")):
         raise DataError(f"{path} lacks its settings or episodes. Pack into a new folder.")
-    return stored
+    return manifest
 
-# %% ../../nbs/loading/pack.ipynb #66eb44bc
-Places = dict[tuple[EpisodeId, str], Place]  # by episode and camera
+# %% ../../nbs/loading/pack.ipynb #1dafaa83
+PackedBatches = dict[tuple[EpisodeId, str], StoredBatch]  # by episode and camera
 
 
-def open_pack(folder: Path, run: RunDatasets, used: Sequence[Sequence[EpisodeId]]) -> list[Places]:
-    """Where the frames of the `used` episodes of each dataset lie in a pack."""
-    manifest, index, found = read_pack_manifest(folder), PackIndex(folder), list[Places]()
-    sizing = sizing_of(run.settings)
-    if other := differences({key: manifest["settings"].get(key) for key in sizing}, sizing):
+def _require_batches(
+    folder: Path, index: PackIndex, dataset: Dataset, camera: str, ids: Sequence[EpisodeId]
+) -> PackedBatches:
+    """The batches of some episodes, which must all have one that holds."""
+    batches = index.current_batches(camera_inputs(dataset, camera), ids)
+    lacking = [id for id in ids if id not in batches]
+    changed = [id for id in lacking if (dataset.name, id, camera) in index]
+    if changed:
         raise RetimeError(
-            f"The pack {folder} is stale: {'; '.join(other)}. Pack into a new folder."
+            f"The pack {folder} is stale: of {dataset.name}, the episodes "
+            f"{listing(changed, 10)} have changed. Run `retime pack` again."
         )
+    if lacking:
+        raise RetimeError(
+            f"The pack {folder} is unfinished: of {dataset.name}, the episodes "
+            f"{listing(lacking, 10)} are missing. Run `retime pack` again."
+        )
+    return {(id, camera): batch for id, batch in batches.items()}
+
+
+def open_pack(
+    folder: Path, run: RunDatasets, used: Sequence[Sequence[EpisodeId]]
+) -> list[PackedBatches]:
+    """For each dataset, where the frames of its `used` episodes lie in a pack."""
+    manifest = read_pack_manifest(folder)
+    wanted = pixel_settings(run.settings)
+    unequal = differences({key: manifest["settings"].get(key) for key in wanted}, wanted)
+    if unequal:
+        raise RetimeError(
+            f"The pack {folder} is stale: {'; '.join(unequal)}. Pack into a new folder."
+        )
+    index = PackIndex(folder)
+    by_dataset = []
     for dataset, ids in zip(run.opened, used, strict=True):
-        found.append({})
+        batches: PackedBatches = {}
         for camera in dataset.cameras:
             asked = set(manifest["episodes"].get(dataset.name, {}).get(camera, ()))
-            packed = [id for id in ids if id in asked or (dataset.name, id, camera) in index]
-            places = {id: index.current(dataset, id, camera) for id in packed}
-            if lacking := [id for id, place in places.items() if place is None]:
-                changed = [id for id in lacking if (dataset.name, id, camera) in index]
-                state, verb = (
-                    ("stale", "have changed") if changed else ("unfinished", "are missing")
-                )
-                raise RetimeError(
-                    f"The pack {folder} is {state}: of {dataset.name}, the episodes "
-                    f"{listing(changed or lacking, 10)} {verb}. Run `retime pack` again."
-                )
-            found[-1] |= {(id, camera): place for id, place in places.items() if place}
-    if not any(found):
+            expected = [id for id in ids if id in asked or (dataset.name, id, camera) in index]
+            if expected:
+                batches |= _require_batches(folder, index, dataset, camera, expected)
+        by_dataset.append(batches)
+    if not any(by_dataset):
         raise RetimeError(
             f"The pack {folder} has no frame of this run's datasets and cameras. It has "
             f"{listing(manifest['episodes'])}."
         )
-    return found
+    return by_dataset

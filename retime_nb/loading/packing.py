@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from ..dataset.episode import window_rows
+from ..dataset.episode import Episode, window_rows
 from ..dataset.features import EpisodeId
 from ..files.errors import UsageError
 from ..files.images import encode_image
@@ -26,14 +27,13 @@ from ..files.tables import Table, Tabular
 from retime_nb.loading.pack import (
     FORMAT_VERSION,
     MANIFEST,
-    Entry,
     PackIndex,
-    fingerprint_of,
+    camera_inputs,
+    pixel_settings,
     read_pack_manifest,
-    sizing_of,
-    stamp_of,
-    write_pack_file,
 )
+from .pack_files import Entry, NewBatch, StoredBatch, write_pack_file
+from ..migrations.packs import upgrade_manifest
 from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.contents import camera_deltas
 from ..sampling.plan import DrawPlan
@@ -43,133 +43,191 @@ from ..shards.job import Job, Json, Sharding, claim
 from ..shards.threads import decoding_threads, map_ahead
 
 # %% auto #0
-__all__ = ['DrawnFrames', 'PackParameters', 'PackJob', 'Packed', 'pack']
+__all__ = ['FILE_BYTES', 'FILE_SECONDS', 'CurrentBatches', 'DrawnFrames', 'PackWriter', 'PackParameters', 'PackJob', 'Packed',
+           'pack']
 
 # %% ../../nbs/loading/packing.ipynb #fa67c219
 class DrawnFrames:
     """The rows of each camera that a run draws most."""
 
     def __init__(self, plan: DrawPlan) -> None:
-        self._plan, self._settings = plan, plan.datasets.settings
+        self._plan = plan
         self.datasets = dict(zip(plan.names, plan.datasets.opened, strict=True))
-        self.positions: dict[str, dict[EpisodeId, int]] = {}  # by dataset name and episode
-        for at, (name, anchors) in enumerate(zip(plan.names, plan.stream.anchors, strict=True)):
+        # By dataset name, each drawn episode's position among the dataset's anchors.
+        self.positions: dict[str, dict[EpisodeId, int]] = {}
+        for dataset_index, name in enumerate(plan.names):
+            anchors = plan.stream.anchors[dataset_index]
             used = anchors.used
             if plan.proposal:
-                used = used[plan.proposal.datasets[at].counts[used] > 0]
-            if plan.stream.shares[at] and self.datasets[name].cameras and len(used):
+                used = used[plan.proposal.datasets[dataset_index].counts[used] > 0]
+            if plan.stream.shares[dataset_index] and self.datasets[name].cameras and len(used):
                 self.positions[name] = dict(zip(anchors.ids_at(used), used.tolist(), strict=True))
         if not self.positions:
             raise UsageError("This run draws no frame of any camera, so there is nothing to pack.")
 
     def rows(self, name: str, id: EpisodeId, camera: str) -> NDArray[np.intp]:
-        plan, settings, position = self._plan, self._settings, self.positions[name][id]
-        at = plan.names.index(name)
+        """An episode's drawn frames, or the rows that the camera's window reaches from them."""
+        plan = self._plan
+        dataset_index = plan.names.index(name)
+        position = self.positions[name][id]
         if plan.proposal:
-            frames = plan.proposal.datasets[at].frames_of(position)
+            frames = plan.proposal.datasets[dataset_index].frames_of(position)
         else:
-            frames = np.concatenate(
-                [np.arange(*r) for r in plan.stream.anchors[at].ranges(position)]
-            )
-        windows = camera_deltas(self.datasets[name], plan.datasets.entries[at], settings)
-        if not (deltas := windows.get(camera)):
+            ranges = plan.stream.anchors[dataset_index].ranges(position)
+            frames = np.concatenate([np.arange(start, stop) for start, stop in ranges])
+
+        dataset = self.datasets[name]
+        settings = plan.datasets.settings
+        deltas = camera_deltas(dataset, plan.datasets.entries[dataset_index], settings).get(camera)
+        if not deltas:
             return frames
-        window = deltas, settings.window_align, settings.tolerance_s
-        return np.unique(window_rows(self.datasets[name].episode(id), frames, *window).rows)
+        episode = dataset.episode(id)
+        window = window_rows(episode, frames, deltas, settings.window_align, settings.tolerance_s)
+        return np.unique(window.rows)
 
 # %% ../../nbs/loading/packing.ipynb #21ba4211
-_Batch = tuple[Entry, dict[int, bytes]]
+FILE_BYTES = 2**27  # 128 MB: few files for a loader to keep open, and little memory for a shard
+FILE_SECONDS = 30  # the most work that a kill can lose
 
 
-def _lacking(drawn: DrawnFrames, index: PackIndex, key: Key) -> dict[str, NDArray[np.intp]]:
-    """The rows to pack, for each camera of an episode that needs a new batch."""
-    dataset, lacking = drawn.datasets[key[0]], {}
-    for camera in dataset.cameras:
-        rows, place = drawn.rows(*key, camera), index.current(dataset, key[1], camera)
-        if place is None or not np.isin(rows, place.rows()).all():
-            lacking[camera] = np.union1d(rows, place.rows()) if place else rows
-    return lacking
+class PackWriter:
+    """Adds one shard's batches to a pack. Close it to write the last of them."""
 
-# %% ../../nbs/loading/packing.ipynb #f362508f
-def _store(folder: Path, shard: Shard, episodes: Iterable[list[_Batch]]) -> Iterator[str]:
-    for leftover in folder.glob(f".{shard.name}.*.arrow.*.partial"):
-        leftover.unlink()
-    waiting, size, written = list[_Batch](), 0, time.monotonic()
-    try:
-        for batches in episodes:
-            waiting += batches
-            size += sum(len(image) for _, images in batches for image in images.values())
-            if waiting and (size > 2**27 or time.monotonic() - written > 30):
-                full, waiting, size, written = waiting, [], 0, time.monotonic()
-                write_pack_file(folder, shard.name, full)
-            yield "written" if batches else "completed_before"
-    finally:
-        if waiting:
-            write_pack_file(folder, shard.name, waiting)
+    def __init__(self, folder: Path, shard: Shard) -> None:
+        self._folder = folder
+        self._shard = shard
+        self._waiting: list[NewBatch] = []
+        self._waiting_bytes = 0
+        self._last_write = time.monotonic()
 
-# %% ../../nbs/loading/packing.ipynb #a505d661
-def _loaded(config: ConfigLike) -> RunConfig:
+    def add(self, batches: Sequence[NewBatch]) -> None:
+        self._waiting += batches
+        for batch in batches:
+            self._waiting_bytes += sum(map(len, batch.images.values()))
+        if self._waiting_bytes > FILE_BYTES or time.monotonic() - self._last_write > FILE_SECONDS:
+            self._write()
+
+    def close(self) -> None:
+        self._write()
+
+    def _write(self) -> None:
+        batches = self._waiting
+        self._waiting = []
+        self._waiting_bytes = 0
+        self._last_write = time.monotonic()
+        if batches:
+            write_pack_file(self._folder, self._shard.name, batches)
+
+# %% ../../nbs/loading/packing.ipynb #f93e67e4
+def _as_run_config(config: ConfigLike) -> RunConfig:
     return config if isinstance(config, RunConfig) else load_config(config)
 
 
 class PackParameters(Options):
     """The parameters of a shard's notebook."""
 
-    config: Annotated[RunConfig, pydantic.BeforeValidator(_loaded)]
+    config: Annotated[RunConfig, pydantic.BeforeValidator(_as_run_config)]
     output_dir: PathText
     all_frames: bool = False
     quality: Annotated[int, pydantic.Field(ge=1, le=100)] | None = 95  # None is lossless
 
     def plan(self) -> DrawPlan:
+        """The plan whose drawn frames are packed."""
+        if not self.all_frames:
+            return DrawPlan(self.config)
         unpruned = {"temporal_proposal_path": None, "validation_fraction": 0}
-        return DrawPlan(self.config.model_copy(update=unpruned if self.all_frames else {}))
+        return DrawPlan(self.config.model_copy(update=unpruned))
 
 
-def _claim(folder: Path, drawn: DrawnFrames, settings: Json) -> None:
+def _claim_pack(folder: Path, drawn: DrawnFrames, settings: Json) -> None:
     def compare(stored: Json, asked: Json) -> list[str]:
         return differences(read_pack_manifest(folder)["settings"], settings)
 
     require_outside(folder, [dataset.path for dataset in drawn.datasets.values()])
-    episodes = {
-        name: {camera: list(ids) for camera in drawn.datasets[name].cameras}
-        for name, ids in drawn.positions.items()
-    }
+    episodes = {}
+    for name, ids in drawn.positions.items():
+        episodes[name] = {camera: list(ids) for camera in drawn.datasets[name].cameras}
     asked = {"format_version": FORMAT_VERSION, "settings": settings, "episodes": episodes}
-    claim(folder / MANIFEST, asked, compare, results="[!.]*")
+    claim(folder / MANIFEST, asked, compare, results="[!.]*", upgrade=upgrade_manifest)
 
 # %% ../../nbs/loading/packing.ipynb #71edf928
-class PackJob(Job[Any]):
+CurrentBatches = dict[Key, dict[str, StoredBatch]]  # by episode and camera
+
+
+class PackJob(Job[list[NewBatch]]):
     """Making one creates the pack, or checks that it suits the run."""
 
     notebook = "pack_shard"
 
-    def __init__(self, given: PackParameters) -> None:
-        self._given, self.folder, self.plan = given, Path(given.output_dir), given.plan()
-        self.drawn, self._settings = DrawnFrames(self.plan), self.plan.datasets.settings
+    def __init__(self, parameters: PackParameters) -> None:
+        self._parameters = parameters
+        self.folder = Path(parameters.output_dir)
+        self.plan = parameters.plan()
+        self.drawn = DrawnFrames(self.plan)
         self.episodes = {name: list(ids) for name, ids in self.drawn.positions.items()}
-        _claim(self.folder, self.drawn, sizing_of(self._settings) | {"quality": given.quality})
+        self.threads = decoding_threads()
+        self._camera_inputs = {}
+        for name in self.episodes:
+            dataset = self.drawn.datasets[name]
+            for camera in dataset.cameras:
+                self._camera_inputs[name, camera] = camera_inputs(dataset, camera)
+        settings = pixel_settings(self.plan.datasets.settings) | {"quality": parameters.quality}
+        _claim_pack(self.folder, self.drawn, settings)
 
     def parameters(self) -> Json:
-        return self._given.model_dump(mode="json")
+        return self._parameters.model_dump(mode="json")
+
+    def stamp(self) -> object:
+        return None  # `missing` also names the stale episodes
+
+    def look_up(self, keys: Sequence[Key]) -> CurrentBatches:
+        """Read the pack's files anew, and find the batches that hold for some episodes."""
+        self._index = PackIndex(self.folder)
+        self._current: CurrentBatches = {key: {} for key in keys}
+        for (name, camera), inputs in self._camera_inputs.items():
+            ids = [id for dataset_name, id in keys if dataset_name == name]
+            for id, batch in self._index.current_batches(inputs, ids).items():
+                self._current[name, id][camera] = batch
+        return self._current
+
+    def _rows_to_pack(self, name: str, id: EpisodeId) -> dict[str, NDArray[np.intp]]:
+        """The rows of each camera that needs a new batch, as of the last `look_up`."""
+        by_camera = {}
+        for camera in self.drawn.datasets[name].cameras:
+            wanted = self.drawn.rows(name, id, camera)
+            batch = self._current[name, id].get(camera)
+            if batch is None:
+                by_camera[camera] = wanted
+            elif not np.isin(wanted, batch.rows()).all():
+                by_camera[camera] = np.union1d(wanted, batch.rows())
+        return by_camera
 
     def missing(self, keys: Sequence[Key]) -> list[Key]:
-        index = PackIndex(self.folder)
-        return [key for key in keys if _lacking(self.drawn, index, key)]
+        self.look_up(keys)
+        return [key for key in keys if self._rows_to_pack(*key)]
 
-    def _batches(self, index: PackIndex, key: Key) -> list[_Batch]:
-        dataset, id, batches = self.drawn.datasets[key[0]], key[1], []
-        trainer, size = self._settings.trainer, self._settings.image_size
-        for camera, rows in _lacking(self.drawn, index, key).items():
-            source = stamp_of(dataset, id, camera), fingerprint_of(dataset, id, camera)
-            frames = sized_frames(trainer, dataset.episode(id).footage(camera).alone(), rows, size)
-            images = {row: encode_image(frame, self._given.quality) for row, frame in frames}
-            batches.append((Entry(*key, camera, *source, len(images)), images))
+    def compute(self, episode: Episode) -> list[NewBatch]:
+        """The batches that an episode lacks."""
+        name = episode.dataset.name
+        settings = self.plan.datasets.settings
+        batches = []
+        for camera, rows in self._rows_to_pack(name, episode.id).items():
+            footage = episode.footage(camera).alone()
+            fingerprint, _, stamp = self._camera_inputs[name, camera].made_from(episode)
+            frames = sized_frames(settings.trainer, footage, rows, settings.image_size)
+            images = {row: encode_image(frame, self._parameters.quality) for row, frame in frames}
+            revision = self._index.next_revision(name, episode.id, camera)
+            entry = Entry(name, episode.id, camera, len(images), fingerprint, stamp, revision)
+            batches.append(NewBatch(entry, images))
         return batches
 
     def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        index = PackIndex(self.folder)
-        episodes = map_ahead(lambda key: self._batches(index, key), keys, decoding_threads())
-        yield from _store(self.folder, shard, episodes)
+        self.look_up(keys)
+        episodes = (self.drawn.datasets[name].episode(id) for name, id in keys)
+        with closing(PackWriter(self.folder, shard)) as writer:
+            for batches in map_ahead(self.compute, episodes, self.threads):
+                writer.add(batches)
+                yield "written" if batches else "completed_before"
 
 # %% ../../nbs/loading/packing.ipynb #e2ac84cc
 @dataclass(frozen=True, repr=False)
@@ -183,24 +241,28 @@ class Packed(Tabular):
     bytes: int
 
     def _table(self) -> Table:
-        rows = [["episodes", f"{self.episodes:,}"], ["frames", f"{self.frames:,}"]]
-        rows += [["size", f"{self.bytes / 1e6:,.1f} MB"]]
-        return Table(
-            "Pack", rows + [["episodes missing", f"{self.missing:,}"]] * bool(self.missing)
-        )
+        rows = [
+            ["episodes", f"{self.episodes:,}"],
+            ["frames", f"{self.frames:,}"],
+            ["size", f"{self.bytes / 1e6:,.1f} MB"],
+        ]
+        if self.missing:
+            rows.append(["episodes missing", f"{self.missing:,}"])
+        return Table("Pack", rows)
 
 
-def _packed(job: PackJob) -> Packed:
-    index, keys, missing, frames = PackIndex(job.folder), job.assigned(Shard(0, 1)), 0, 0
-    for name, id in keys:
-        dataset = job.drawn.datasets[name]
-        places = [index.current(dataset, id, camera) for camera in dataset.cameras]
-        missing += not all(places)
-        frames += sum(len(place.rows()) for place in places if place)
+def _count_packed(job: PackJob) -> Packed:
+    keys = job.assigned(Shard(0, 1))
+    missing = 0
+    frames = 0
+    for (name, _), batches in job.look_up(keys).items():
+        if not all(camera in batches for camera in job.drawn.datasets[name].cameras):
+            missing += 1
+        frames += sum(len(batch.rows()) for batch in batches.values())
     size = sum(path.stat().st_size for path in job.folder.glob("*.arrow"))
     return Packed(job.folder, len(keys) - missing, missing, frames, size)
 
-# %% ../../nbs/loading/packing.ipynb #75da2670
+
 def pack(
     config: ConfigLike,
     output_dir: str | os.PathLike[str],
@@ -218,7 +280,12 @@ def pack(
     same call resumes.
     """
     sharding = Sharding.of(shard_count, shard_index, slurm)
-    given = {"config": load_config(config), "output_dir": output_dir, "all_frames": all_frames}
-    job = PackJob(PackParameters.parse(given | {"quality": None if lossless else quality}))
+    parameters = {
+        "config": load_config(config),
+        "output_dir": output_dir,
+        "all_frames": all_frames,
+        "quality": None if lossless else quality,
+    }
+    job = PackJob(PackParameters.parse(parameters))
     job.run(sharding)
-    return _packed(job)
+    return _count_packed(job)

@@ -27,14 +27,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import retime_nb as rt
+from retime_nb.dataset import changes
+from retime_nb.dataset.fingerprints import Reads
 from retime_nb.dataset.footage import Footage
 from retime_nb.demo.other_formats import example_droid
 from retime_nb.loading import dataset as loading
-from retime_nb.loading import packing
-from retime_nb.loading.pack import Entry, Place, write_pack_file
+from retime_nb.loading.pack_files import Entry, StoredBatch, write_pack_file
 from retime_nb.loading.packing import PackJob
 from retime_nb.loading.rows import CopiedRecording, CopiedRows
-from retime_nb.migrations.fingerprints import old_pack_fingerprint
 from retime_nb.sampling import proposals
 
 
@@ -146,39 +146,67 @@ def test_a_stale_pack_is_refused_and_a_moved_dataset_is_not(run, tmp_path):
         assert shown(frames) == (first + batch["frame_index"]).tolist()
 
 
-def test_a_pack_with_old_fingerprints_survives_a_copy(run, tmp_path, monkeypatch, decoded):
-    def old_form(dataset, id, camera):
-        return old_pack_fingerprint(dataset.episode(id).footage(camera), len(dataset.episode(id)))
+@pytest.fixture
+def fingerprinted(monkeypatch):
+    """The episodes that are read to see whether they have changed."""
+    ids, original = [], changes.fingerprint
 
-    with monkeypatch.context() as patch:
-        patch.setattr(packing, "fingerprint_of", old_form)
-        path = rt.pack(run, tmp_path / "pack", lossless=True).path
-    copy = shutil.copytree(run["datasets"][0], tmp_path / "a/numbers", copy_function=shutil.copy)
-    decoded.clear()
-    assert rt.pack(run | {"datasets": [copy]}, path, lossless=True).episodes == 3 and not decoded
-    assert_same(batches(run), batches(run, datasets=[copy], pack_path=path))
+    def noting(episode, reads):
+        if reads == Reads(cameras=reads.cameras):
+            ids.append(episode.id)
+        return original(episode, reads)
 
-    # Of an episode's two batches, with a fingerprint of each form, the fuller one counts.
-    assert rt.pack(run, path, lossless=True, all_frames=True).frames == 96
+    monkeypatch.setattr(changes, "fingerprint", noting)
+    return ids
+
+
+def test_a_pack_of_two_cameras_serves_a_run_of_one(demo, tmp_path, decoded, fingerprinted):
+    entry = {"path": demo, "episodes": [0]}
+    run = {"datasets": [entry], "image_size": 16, "num_workers": 0}
+    path = rt.pack(run, tmp_path / "pack", lossless=True).path
+    run["datasets"] = [entry | {"cameras": ["top"], "state_keys": ["observation.state"]}]
+    from_video = batches(run, 2)
     decoded.clear()
-    for root in (run["datasets"][0], copy):
-        batches(run, 12, datasets=[root], pack_path=path)
-    assert not decoded
+    fingerprinted.clear()
+    assert_same(batches(run, 2, pack_path=path), from_video)
+    assert rt.pack(run, path, lossless=True).missing == 0
+    assert not decoded and not fingerprinted
+
+
+def test_opening_reads_episodes_only_once_after_a_change(run, tmp_path, fingerprinted):
+    def read_on_opening():
+        fingerprinted.clear()
+        rt.build_dataloader(run | {"pack_path": path})
+        return sorted(fingerprinted)
+
+    path, video = rt.pack(run, tmp_path / "pack").path, video_file(tmp_path / "numbers", 1)
+    assert read_on_opening() == []
+    video.touch()
+    assert read_on_opening() == [0, 1, 2]
+    assert read_on_opening() == []
+
+    original = video.read_bytes()
+    write_video(video, [numbered(7000 + row) for row in range(31)])
+    rt.pack(run, path)
+    assert read_on_opening() == []
+    video.write_bytes(original)  # the episode's older batch holds again
+    files = sorted(path.glob("*.arrow"))
+    assert rt.pack(run, path).missing == 0 and sorted(path.glob("*.arrow")) == files
 
 
 def test_shards_resume_and_an_unfinished_pack_is_refused(
     run, retime, tmp_path, monkeypatch, decoded
 ):
     (config := tmp_path / "run {1}.yaml").write_text(json.dumps(run))
-    path, original = tmp_path / "pack é", PackJob._batches
+    path, original = tmp_path / "pack é", PackJob.compute
 
-    def interrupted(job, index, key):
-        if key[1] == 1:
+    def interrupted(job, episode):
+        if episode.id == 1:
             raise KeyboardInterrupt
-        return original(job, index, key)
+        return original(job, episode)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PackJob, "_batches", interrupted)
+        patch.setattr(PackJob, "compute", interrupted)
         rt.pack(config, path, lossless=True)
     with pytest.raises(rt.RetimeError, match="unfinished: of numbers, the episodes 1, 2"):
         batches(run, pack_path=path)
@@ -285,8 +313,8 @@ def no_collection():
 
 def test_evicted_pack_files_are_closed(tmp_path, no_collection):
     for id in range(300):
-        write_pack_file(tmp_path, f"{id:03d}", [(Entry("d", id, "c", "", "", 1), {id: b"image"})])
-    held = [Place(path, 0).read() for path in sorted(tmp_path.glob("*.arrow"))]
+        write_pack_file(tmp_path, f"{id:03d}", [(Entry("d", id, "c", 1), {id: b"image"})])
+    held = [StoredBatch(path, 0).read() for path in sorted(tmp_path.glob("*.arrow"))]
     assert len(open_files(tmp_path)) == 256
     assert [batch.to_pylist() for batch in held] == [
         [{"row": id, "image": b"image"}] for id in range(300)
