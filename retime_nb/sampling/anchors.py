@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.validation import hold_out_recordings
+from ..dataset.changes import MadeFrom
+from ..dataset.fingerprints import Reads
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['Integers', 'Anchors', 'anchors_fingerprint', 'FoundAnchors', 'held_out']
+__all__ = ['Integers', 'FoundAnchors', 'Anchors', 'anchors_checksum', 'ManifestEntry']
 
 # %% ../../nbs/sampling/anchors.ipynb #fdae67ce
 Integers = NDArray[np.int64]
@@ -38,29 +39,30 @@ class Anchors:
     def from_ranges(
         cls, ids: Sequence[Any], lengths: Sequence[int], ranges: Sequence[Integers]
     ) -> Anchors:
+        """`ranges` has an array for each episode, with a row of start and stop per range."""
         starts, stops = np.concatenate([np.zeros((0, 2), np.int64), *ranges]).T
-        counts = np.array([len(own) for own in ranges], np.int64)
-        return cls(np.array(ids), np.array(lengths, np.int64), counts, starts, stops)
+        range_counts = np.array([len(of_episode) for of_episode in ranges], np.int64)
+        return cls(np.array(ids), np.array(lengths, np.int64), range_counts, starts, stops)
 
     @cached_property
-    def _first_range(self) -> Integers:
+    def _first_range_of_episode(self) -> Integers:
         return np.concatenate([[0], np.cumsum(self.range_counts)])
 
     @cached_property
-    def _first_number(self) -> Integers:
+    def _first_number_of_range(self) -> Integers:
         return np.concatenate([[0], np.cumsum(self.stops - self.starts)])
 
     @cached_property
-    def _owner(self) -> Integers:
+    def _episode_of_range(self) -> Integers:
         return np.repeat(np.arange(len(self.ids)), self.range_counts)
 
     def __len__(self) -> int:
-        return int(self._first_number[-1])
+        return int(self._first_number_of_range[-1])
 
     @cached_property
     def bounds(self) -> Integers:
         """The anchors of the episode at position p have the numbers bounds[p] to bounds[p + 1]."""
-        return self._first_number[self._first_range]
+        return self._first_number_of_range[self._first_range_of_episode]
 
     @cached_property
     def used(self) -> Integers:
@@ -69,61 +71,65 @@ class Anchors:
 
     def locate(self, numbers: Integers) -> tuple[Integers, Integers]:
         """The episode position and the frame of each anchor number."""
-        at = np.searchsorted(self._first_number, numbers, side="right") - 1
-        return self._owner[at], self.starts[at] + numbers - self._first_number[at]
+        in_range = np.searchsorted(self._first_number_of_range, numbers, side="right") - 1
+        frames = self.starts[in_range] + numbers - self._first_number_of_range[in_range]
+        return self._episode_of_range[in_range], frames
 
     def ranges(self, position: int) -> Integers:
-        own = slice(*self._first_range[position : position + 2])
-        return np.array([self.starts[own], self.stops[own]]).T
+        """An episode's ranges, as rows of start and stop."""
+        first, end = self._first_range_of_episode[position : position + 2]
+        return np.array([self.starts[first:end], self.stops[first:end]]).T
 
     def contains(self, position: int, frames: Integers) -> NDArray[np.bool_]:
         """Which of an episode's frames are anchors."""
-        return np.asarray(np.searchsorted(self.ranges(position).ravel(), frames, "right") % 2 == 1)
+        edges_before = np.searchsorted(self.ranges(position).ravel(), frames, "right")
+        return np.asarray(edges_before % 2 == 1)
 
     def ids_at(self, episodes: NDArray[Any]) -> list[Any]:
         """The ids of some episodes, given by their positions or by a mask."""
         return list(self.ids[episodes].tolist())
 
-    def only(self, episodes: NDArray[np.bool_]) -> Anchors:
-        """The anchors of the marked episodes. Positions stay as they are."""
-        kept = episodes[self._owner]
-        counts = self.range_counts * episodes
-        return Anchors(self.ids, self.lengths, counts, self.starts[kept], self.stops[kept])
+    def only(self, is_chosen: NDArray[np.bool_]) -> Anchors:
+        """The anchors of the chosen episodes. Positions stay as they are."""
+        chosen_ranges = is_chosen[self._episode_of_range]
+        range_counts = np.where(is_chosen, self.range_counts, 0)
+        starts = self.starts[chosen_ranges]
+        return Anchors(self.ids, self.lengths, range_counts, starts, self.stops[chosen_ranges])
 
 # %% ../../nbs/sampling/anchors.ipynb #12262e8a
-def anchors_fingerprint(anchors: Anchors) -> str:
-    columns = (anchors.range_counts, anchors.starts, anchors.stops, anchors.lengths)
+def anchors_checksum(anchors: Anchors) -> str:
+    """16 digits that change with any episode's id, length or ranges."""
     ids = anchors.ids.astype("<i8") if anchors.ids.dtype.kind == "i" else anchors.ids
-    return hash_of(ids.tobytes() + b"".join(c.astype("<i8").tobytes() for c in columns))
+    columns = (anchors.range_counts, anchors.starts, anchors.stops, anchors.lengths)
+    return hash_of(ids.tobytes() + b"".join(column.astype("<i8").tobytes() for column in columns))
 
 # %% ../../nbs/sampling/anchors.ipynb #590c569d
 @dataclass(frozen=True, eq=False)
-class FoundAnchors:
-    """One dataset in a manifest. The hashes of its episodes stand end to end in one text."""
+class ManifestEntry:
+    """One dataset's anchors, and all else that the search learned about it."""
 
-    reading: dict[str, Any]  # the options that it was opened with
-    stamp: str  # of all its files
-    action_keys: list[str]
     anchors: Anchors
     tasks: list[str]
-    task_of: Integers  # per episode, its place in `tasks`
-    fingerprints: str  # 32 digits per episode, of its content
-    stamps: str  # 16 digits per episode, of its files
+    task_of: Integers  # per episode, the place of its first instruction in `tasks`
     left_out: dict[str, list[int]]  # by cause, the frames left out of each episode
-    details: dict[str, str]  # by episode id, its first fault
+    details: dict[str, str]  # by episode id, its first fault in words
+    reading: dict[str, Any]  # the options that the dataset was opened with
+    reads: Reads
+    recipe: str
+    stamp: str
+    fingerprints: list[str]
+    row_fingerprints: list[str]
+    is_upgraded: bool = False  # read from an earlier format, and not yet compared with the data
 
-    def fingerprint(self, position: int) -> str:
-        return self.fingerprints[32 * position : 32 * (position + 1)]
+    def made_from(self, position: int) -> MadeFrom:
+        return MadeFrom(self.fingerprints[position], self.recipe, self.stamp)
+
+    def rows_hash(self, positions: Integers) -> str:
+        """16 digits for the rows, tasks and times of some episodes."""
+        return hash_of([self.row_fingerprints[position] for position in positions.tolist()])
 
     def left_out_totals(self) -> Counter[str]:
         return Counter({cause: sum(counts) for cause, counts in self.left_out.items()})
 
-# %% ../../nbs/sampling/anchors.ipynb #b9025081
-def held_out(
-    anchors: Anchors, task_of: Integers, recordings: Sequence[Hashable], fraction: float, seed: int
-) -> NDArray[np.bool_]:
-    """Mark the validation episodes: at least one recording if `fraction` > 0, and never all."""
-    marked, used = np.zeros(len(anchors.ids), bool), anchors.used
-    of_used = [recordings[position] for position in used]
-    marked[used] = hold_out_recordings(anchors.ids[used], task_of[used], of_used, fraction, seed)
-    return marked
+
+FoundAnchors = ManifestEntry  # TEMPORARY

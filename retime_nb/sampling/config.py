@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -28,13 +28,11 @@ from ..files.yaml_files import Dumper, read_yaml
 from ..formats.locating import located
 
 if TYPE_CHECKING:
-    from retime_nb.dataset.dataset import Dataset
-    from retime_nb.sampling.contents import SampleContents
     from retime_nb.sampling.trainer import Trainer
 
 # %% auto #0
-__all__ = ['ConfigLike', 'DatasetConfig', 'RunConfig', 'config_values', 'load_config', 'write_config', 'SampleSettings',
-           'RunDatasets']
+__all__ = ['ConfigLike', 'CONFIG_NAME', 'DatasetConfig', 'RunConfig', 'config_values', 'load_config', 'write_config',
+           'SampleSettings']
 
 # %% ../../nbs/sampling/config.ipynb #aefeed9d
 def _known_trainer(name: str) -> str:
@@ -89,6 +87,7 @@ class RunConfig(Options):
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**64)] = 42
     output_dir: PathText | None = None
     validation_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    validation_unit: Annotated[Literal["recording", "episode"] | None, AnyCase] = None
 
     delta_timestamps: _ByKey[_Deltas]
     window_align: Annotated[Literal["index", "time"], AnyCase] = "index"
@@ -177,6 +176,9 @@ def load_config(config: ConfigLike) -> RunConfig:
     return run.model_copy(update={"datasets": [located(entry) for entry in run.datasets]})
 
 # %% ../../nbs/sampling/config.ipynb #fae6d959
+CONFIG_NAME = "retime_config.yaml"  # trainers keep their own config.yaml in the same folder
+
+
 class _Dumper(Dumper):
     pass
 
@@ -224,36 +226,8 @@ class SampleSettings:
             k: list(value) if isinstance(value, tuple) else value for k, value in values.items()
         }
 
-# %% ../../nbs/sampling/config.ipynb #68f9bc5c
-@dataclass(frozen=True, eq=False)
-class RunDatasets:
-    """A run's datasets, in the config's order. They are opened once, on first use."""
-
-    entries: Sequence[DatasetConfig]
-    settings: SampleSettings
-
-    @classmethod
-    def of(cls, config: RunConfig) -> RunDatasets:
-        values = {key.name: getattr(config, key.name) for key in fields(SampleSettings)}
-        return cls(config.datasets, SampleSettings(**values))
-
-    @property
-    def names(self) -> list[str]:
-        return [entry.dataset_name for entry in self.entries]
-
-    @property
-    def paths(self) -> list[Path]:
-        return [Path(entry.path) for entry in self.entries]
-
-    @cached_property
-    def opened(self) -> list[Dataset]:
-        from retime_nb.dataset.dataset import by_name
-        from retime_nb.formats.opening import open_with
-
-        return list(by_name([open_with(entry.options()) for entry in self.entries]).values())
-
-    @cached_property
-    def contents(self) -> list[SampleContents]:
-        from retime_nb.sampling.contents import sample_contents
-
-        return sample_contents(self.opened, self.entries, self.settings)
+# %% ../../nbs/sampling/config.ipynb #ea631373
+def __getattr__(name: str) -> Any:  # TEMPORARY: this cell; the name is in sampling.run_datasets
+    if name != "RunDatasets":
+        raise AttributeError(name)
+    return getattr(__import__("retime_nb.sampling.run_datasets", fromlist=[name]), name)

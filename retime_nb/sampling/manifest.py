@@ -7,29 +7,34 @@ from __future__ import annotations
 
 import os
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import orjson
 
+from ..dataset.changes import Inputs
+from ..dataset.fingerprints import Reads
 from ..files.atomic import write_atomically
 from ..files.build_once import built_once
 from ..files.errors import DataError, RetimeError, RetimeWarning, listing
-from ..files.hashing import hash_of, tree_stamp
-from ..files.json_files import read_versioned, reading
+from ..files.hashing import hash_of
+from ..files.json_files import read_json
 from ..files.options import differences
 from ..files.paths import require_outside, user_cache
-from .anchors import Anchors, FoundAnchors, anchors_fingerprint
-from .config import DatasetConfig, RunDatasets, SampleSettings
-
-if TYPE_CHECKING:
-    from retime_nb.sampling.validity import Changes
+from ..migrations.manifests import MANIFEST_VERSION, upgrade_manifest
+from .anchors import Anchors, ManifestEntry, anchors_checksum
+from .config import SampleSettings
+from .run_datasets import RunDatasets
+from .searching import Changes, find_anchors, reading_settings
+from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['FILE_NAME', 'FORMAT_VERSION', 'window_settings', 'reading_settings', 'dataset_stamp', 'AnchorManifest',
-           'make_manifest', 'write_manifest', 'read_manifest', 'current_manifest']
+__all__ = ['FILE_NAME', 'window_settings', 'AnchorManifest', 'make_manifest', 'write_manifest', 'parse_reads', 'read_manifest',
+           'named_file', 'current_manifest']
 
 # %% ../../nbs/sampling/manifest.ipynb #e3549540
 def window_settings(settings: SampleSettings) -> dict[str, Any]:
@@ -37,167 +42,198 @@ def window_settings(settings: SampleSettings) -> dict[str, Any]:
     windows = "delta_timestamps", "window_align", "tolerance_s", "pad", "drop_n_last_frames"
     return settings.as_json(*windows, "exclude_keys", "sample_format")
 
-
-def reading_settings(entry: DatasetConfig) -> dict[str, Any]:
-    """The same for one dataset, apart from its choice of episodes."""
-    own = [key for key in ("rename", "delta_timestamps") if getattr(entry, key)]
-    return entry.model_dump(
-        mode="json", include={"align", "action_keys", "state_keys", "cameras", "fps", *own}
-    )
-
-
-def dataset_stamp(entry: DatasetConfig) -> str:
-    """A hash of the choice of episodes and edits, and of every file's name, size and time."""
-    choice = [tree_stamp(Path(entry.path)), entry.split, entry.episodes, entry.exclude_episodes]
-    if entry.edits:
-        with reading(edits := Path(entry.edits)):
-            choice += [hash_of(edits.read_bytes()), entry.action_type, entry.gripper_dims]
-    return hash_of(choice)
-
 # %% ../../nbs/sampling/manifest.ipynb #8403414a
 @dataclass(frozen=True, eq=False)
 class AnchorManifest:
     window: dict[str, Any]
-    datasets: dict[str, FoundAnchors]
+    datasets: dict[str, ManifestEntry]
 
     def is_untouched(self, run: RunDatasets) -> bool:
-        """Whether this was made for these datasets, and no file has been touched since."""
-        return (
-            self.window == window_settings(run.settings)
-            and sorted(run.names) == sorted(self.datasets)
-            and all(
-                (self.datasets[name].reading, self.datasets[name].stamp)
-                == (reading_settings(entry), dataset_stamp(entry))
-                for name, entry in zip(run.names, run.entries, strict=True)
-            )
-        )
+        """Whether this was made for these datasets, as they are now. No episode is read."""
+        if self.window != window_settings(run.settings):
+            return False
+        if sorted(run.names) != sorted(self.datasets):
+            return False
+        for config, dataset in zip(run.entries, run.opened, strict=True):
+            entry = self.datasets[dataset.name]
+            if entry.reading != reading_settings(config):
+                return False
+            if entry.anchors.ids.tolist() != dataset.episode_ids:
+                return False
+            if entry.stamp != Inputs(dataset, entry.reads).stamp:
+                return False
+        return True
 
-    def predecessors(self, names: list[str]) -> list[FoundAnchors | None]:
-        """What this has on each of a later run's datasets."""
-        gone = (found for name, found in self.datasets.items() if name not in names)
-        return [self.datasets.get(name) or next(gone, None) for name in names]
+    def predecessors(self, names: list[str]) -> list[ManifestEntry | None]:
+        """The entry to compare each of a later run's datasets with."""
+        unclaimed = (entry for name, entry in self.datasets.items() if name not in names)
+        return [
+            self.datasets[name] if name in self.datasets else next(unclaimed, None)
+            for name in names
+        ]
 
-# %% ../../nbs/sampling/manifest.ipynb #ab5373f7
+
 def make_manifest(
     run: RunDatasets, old: AnchorManifest | None = None
 ) -> tuple[AnchorManifest, list[Changes]]:
     """Find a run's anchors, and say how each dataset differs from an `old` manifest."""
-    from retime_nb.sampling.validity import find_anchors  # a stored manifest does without these
-    from retime_nb.shards.progress import counting
-
-    # Stamped first: a file that changes while it is read then shows as touched next time.
-    stamps = [dataset_stamp(entry) for entry in run.entries]
-    before = old.predecessors(run.names) if old else [None] * len(stamps)
-    each, datasets, changes = zip(run.entries, run.contents, stamps, before, strict=True), {}, []
+    predecessors = old.predecessors(run.names) if old else [None] * len(run.names)
+    entries = {}
+    all_changes = []
     with counting(sum(map(len, run.opened)), "episode") as tick:
-        for entry, contents, stamp, was in each:
-            found, change = find_anchors(contents, was, tick)
-            datasets[change.name] = replace(found, reading=reading_settings(entry), stamp=stamp)
-            changes.append(change)
-    return AnchorManifest(window_settings(run.settings), datasets), changes
+        for name, contents, predecessor in zip(run.names, run.contents, predecessors, strict=True):
+            entries[name], changes = find_anchors(contents, predecessor, tick)
+            all_changes.append(changes)
+    return AnchorManifest(window_settings(run.settings), entries), all_changes
 
 # %% ../../nbs/sampling/manifest.ipynb #ad711b94
-FILE_NAME, FORMAT_VERSION = "valid_anchor_manifest.json", 1
-_ANCHOR_COLUMNS = ("ids", "lengths", "range_counts", "starts", "stops")
+FILE_NAME = "valid_anchor_manifest.json"
 
 
 def write_manifest(path: Path, manifest: AnchorManifest) -> None:
     datasets = {}
-    for name, found in manifest.datasets.items():
-        anchors = {key: getattr(found.anchors, key).tolist() for key in _ANCHOR_COLUMNS}
-        checksum = anchors_fingerprint(found.anchors)
-        datasets[name] = vars(found) | {"anchors": anchors, "checksum": checksum}
-    stored = {"format_version": FORMAT_VERSION, "window": manifest.window, "datasets": datasets}
+    for name, entry in manifest.datasets.items():
+        values = dict(vars(entry))
+        del values["is_upgraded"]
+        values["anchors"] = {key: column.tolist() for key, column in asdict(entry.anchors).items()}
+        values["checksum"] = anchors_checksum(entry.anchors)
+        datasets[name] = values
+    stored = {"format_version": MANIFEST_VERSION, "window": manifest.window, "datasets": datasets}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, orjson.dumps(stored, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n")
 
 
-def _parsed(stored: dict[str, Any]) -> FoundAnchors:
-    columns = stored["anchors"]
-    ids = np.array(columns.pop("ids"))
-    anchors = Anchors(ids, *(np.array(columns.pop(key), np.int64) for key in _ANCHOR_COLUMNS[1:]))
-    if stored.pop("checksum") != anchors_fingerprint(anchors):
+def parse_reads(stored: dict[str, Any]) -> Reads:
+    """`Reads` from JSON, which has lists where it has tuples."""
+    keys: dict[str, Any] = {key: tuple(stored[key]) for key in ("joined", "columns", "cameras")}
+    return Reads(**(stored | keys))
+
+
+def _parse_entry(stored: dict[str, Any]) -> ManifestEntry:
+    ids = np.array(stored["anchors"].pop("ids"))
+    columns = {key: np.array(values, np.int64) for key, values in stored["anchors"].items()}
+    anchors = Anchors(ids, **columns)
+    if stored.pop("checksum") != anchors_checksum(anchors):
         raise ValueError("its ranges do not match their checksum")
-    stored.update(anchors=anchors, task_of=np.array(stored["task_of"]))
-    found = FoundAnchors(**stored)
-    if {len(found.task_of), len(found.fingerprints) / 32, len(found.stamps) / 16} != {len(ids)}:
-        raise ValueError("its columns differ in length")
-    return found
+    for key in ("task_of", "fingerprints", "row_fingerprints"):
+        if len(stored[key]) != len(ids):
+            raise ValueError("its columns differ in length")
+    stored["anchors"] = anchors
+    stored["task_of"] = np.array(stored["task_of"])
+    stored["reads"] = parse_reads(stored["reads"])
+    return ManifestEntry(**stored)
 
 
 def read_manifest(path: Path) -> AnchorManifest:
-    stored = read_versioned(path, FORMAT_VERSION)
     try:
-        datasets = {name: _parsed(entry) for name, entry in stored["datasets"].items()}
-        return AnchorManifest(dict(stored["window"]), datasets)
+        stored = upgrade_manifest(read_json(path), path)
+        entries = {name: _parse_entry(entry) for name, entry in stored["datasets"].items()}
+        return AnchorManifest(dict(stored["window"]), entries)
+    except RetimeError:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{path} is damaged ({error}). Delete it, and it is made anew.") from error
 
 # %% ../../nbs/sampling/manifest.ipynb #fb921f17
-def _refreshed(
-    run: RunDatasets, old: AnchorManifest | None, source: Path, is_named: bool, migrating: bool
-) -> AnchorManifest:
-    """The run's present manifest, from the `old` one that was read at `source`."""
-    if old is None:
-        return make_manifest(run)[0]
-    found = differences(old.window, window_settings(run.settings))
-    for entry, was in zip(run.entries, old.predecessors(run.names), strict=True):
-        readings = differences(was.reading, reading_settings(entry)) if was else []
-        found += [f"{entry.dataset_name}'s {difference}" for difference in readings]
-    if found:
+def _require_same_settings(run: RunDatasets, old: AnchorManifest, path: Path) -> None:
+    differing = differences(old.window, window_settings(run.settings))
+    for config, entry in zip(run.entries, old.predecessors(run.names), strict=True):
+        if entry is not None:
+            for difference in differences(entry.reading, reading_settings(config)):
+                differing.append(f"{config.dataset_name}'s {difference}")
+    if differing:
         raise RetimeError(
-            f"The manifest {source} is stale. It was made with other settings: {'; '.join(found)}. "
-            "Use the same settings, or name a new file to have all usable frames found again."
+            f"The manifest {path} is stale. It was made with other settings: "
+            f"{'; '.join(differing)}. Use the same settings, or name a new file to have all "
+            "usable frames found again."
         )
+
+
+def _compare_with_data(
+    run: RunDatasets, old: AnchorManifest, path: Path, is_migration: bool
+) -> AnchorManifest:
+    """The run's present manifest, from the `old` one that was read at `path`."""
+    _require_same_settings(run, old, path)
     manifest, changes = make_manifest(run, old)
-    news = [str(change) for change in changes]
-    if gone := [name for name in old.datasets if name not in manifest.datasets]:
-        news.append(f"no longer in the run: {listing(gone)}")
-    if migrating:
-        warnings.warn(f"Migrated {source}. {'; '.join(news)}.", RetimeWarning, stacklevel=7)
-    elif is_named and (any(changes) or old.datasets.keys() != manifest.datasets.keys()):
+    summary = "; ".join(map(str, changes))
+    gone = [name for name in old.datasets if name not in manifest.datasets]
+    if gone:
+        summary += f"; no longer in the run: {listing(gone)}"
+    if is_migration:
+        warnings.warn(f"Migrated {path}. {summary}.", RetimeWarning, stacklevel=2)
+    elif any(changes) or old.datasets.keys() != manifest.datasets.keys():
         raise RetimeError(
-            f"The manifest {source} is stale. {'; '.join(news)}. To carry it over, give it as "
+            f"The manifest {path} is stale. {summary}. To carry it over, give it as "
             "valid_anchor_manifest_migration_path, and a new file as valid_anchor_manifest_path."
         )
     return manifest
 
-# %% ../../nbs/sampling/manifest.ipynb #5c3dd94e
-def _place(run: RunDatasets, named: str | None) -> Path:
-    if named:
-        return Path(named) / FILE_NAME if Path(named).is_dir() else Path(named)
-    unrelated = {"weight", "embodiment", "normalize", "relative"}
-    entries = [entry.model_dump(exclude=unrelated) for entry in run.entries]
-    return user_cache() / "anchors" / hash_of([window_settings(run.settings), entries]) / FILE_NAME
+# %% ../../nbs/sampling/manifest.ipynb #0afd0043
+def named_file(path: str) -> Path:
+    """The file of a manifest that a config names, which may give its folder instead."""
+    return Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
 
-# %% ../../nbs/sampling/manifest.ipynb #2563e249
+
+def _file_in_cache(run: RunDatasets, copy_of: object = None) -> Path:
+    unrelated = {"weight", "embodiment", "normalize", "relative"}
+    configs = [config.model_dump(exclude=unrelated) for config in run.entries]
+    name = hash_of([MANIFEST_VERSION, window_settings(run.settings), configs, copy_of])
+    return user_cache() / "anchors" / name / FILE_NAME
+
+
+def _read_if_sound(path: Path) -> AnchorManifest | None:
+    try:
+        return read_manifest(path)
+    except DataError:  # it is missing or damaged, and is just made again
+        return None
+
+
+def _load_or_make(
+    run: RunDatasets, path: Path, make: Callable[[], AnchorManifest]
+) -> AnchorManifest:
+    def load(path: Path) -> AnchorManifest | None:
+        stored = _read_if_sound(path)
+        return stored if stored and stored.is_untouched(run) else None
+
+    def build(path: Path) -> AnchorManifest:
+        manifest = make()
+        write_manifest(path, manifest)
+        return manifest
+
+    require_outside(path, run.paths)
+    return built_once(path, load, build)
+
+# %% ../../nbs/sampling/manifest.ipynb #977e9e02
+def _can_create(path: Path) -> bool:
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    return os.access(nearest, os.W_OK)
+
+
+def _open_named(run: RunDatasets, path: Path, is_migration: bool) -> AnchorManifest:
+    stored = read_manifest(path)
+    if stored.is_untouched(run):
+        return stored
+    compare = partial(_compare_with_data, run, stored, path, is_migration)
+    is_upgraded = any(entry.is_upgraded for entry in stored.datasets.values())
+    if _can_create(path) and (is_migration or not is_upgraded):
+        return _load_or_make(run, path, compare)
+    copy = _file_in_cache(run, copy_of=[hash_of(path.read_bytes()), is_migration])
+    return _load_or_make(run, copy, compare) if _can_create(copy) else compare()
+
+
 def current_manifest(
     run: RunDatasets, named: str | None = None, migration: str | None = None
 ) -> AnchorManifest:
     """The run's anchors: read if they are stored and current, and otherwise found and stored."""
-    path, stored = _place(run, named), None
+    path = named_file(named) if named else _file_in_cache(run)
+    source = named_file(migration) if migration else None
+    if named and path.exists():
+        return _open_named(run, path, is_migration=source == path)
 
-    def load(path: Path) -> AnchorManifest | None:
-        nonlocal stored
-        try:
-            stored = read_manifest(path)
-        except DataError:
-            if named:
-                raise
-            stored = None  # a damaged one in the user's cache is just made again
-        return stored if stored and stored.is_untouched(run) else None
-
-    def build(path: Path, writing: bool = True) -> AnchorManifest:
-        source = _place(run, migration)
-        if migration and (not named or not stored or source == path):
-            manifest = _refreshed(run, read_manifest(source), source, bool(named), migrating=True)
-        else:
-            manifest = _refreshed(run, stored, path, bool(named), migrating=False)
-        if writing:
-            write_manifest(path, manifest)
+    def make() -> AnchorManifest:
+        if source:
+            return _compare_with_data(run, read_manifest(source), source, is_migration=True)
+        manifest, _ = make_manifest(run, _read_if_sound(path))
         return manifest
 
-    if path.exists() and not os.access(path.parent, os.W_OK):  # a shared one, of copied data
-        return load(path) or build(path, writing=False)
-    require_outside(path, run.paths)
-    return built_once(path, load, build)
+    return _load_or_make(run, path, make)

@@ -89,7 +89,7 @@ def training_stats(
         plans.append(replace(own, ids=ids, finite_only=True))
         chunked[name] = [replace(chunk, ids=ids) for chunk in chunks.get(at, ())]
         embodiments.append(plan.datasets.entries[at].embodiment)
-        episodes = hash_of([plan.found[at].fingerprint(position) for position in anchors.used])
+        episodes = plan.manifest_entries[at].rows_hash(anchors.used)
         how = [repr(replace(chunk, dataset=None, ids=())) for chunk in chunked[name]]  # type: ignore[arg-type]
         made_of.append([embodiments[-1], str(share), repr(own.columns), episodes, *how])
     groups = by_embodiment(plans, embodiments, needed=[key for p in plans for key in p.columns])

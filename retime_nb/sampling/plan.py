@@ -5,112 +5,55 @@
 # %% ../../nbs/sampling/plan.ipynb #ba172dc5
 from __future__ import annotations
 
-import base64
 import os
-import warnings
-import zlib
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..dataset.features import EpisodeId
 from ..dataset.mixtures import epoch_draws, mixture_shares
-from ..dataset.recording import take_behind
-from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, listing
-from ..files.options import differences
+from ..files.errors import UsageError
 from ..files.paths import require_outside
 from ..files.randomness import hashed
 from ..files.tables import Table, Tabular
-from retime_nb.sampling.anchors import (
-    Anchors,
-    FoundAnchors,
-    Integers,
-    anchors_fingerprint,
-    held_out,
-)
-from .config import ConfigLike, RunConfig, RunDatasets, load_config, write_config
+from .anchors import Anchors, Integers
+from .config import CONFIG_NAME as CONFIG_NAME  # TEMPORARY: only the `as`
+from .config import ConfigLike, RunConfig, load_config, write_config
+from .left_out import left_out_causes, report_faults, report_lost_shares
 from .manifest import FILE_NAME, current_manifest, write_manifest
-from .stream import CHUNK, MOVE, Stream
-
-if TYPE_CHECKING:
-    from retime_nb.dataset.features import EpisodeId
-    from retime_nb.sampling.proposals import Proposal
+from .proposals import Proposal, require_covered
+from .run_datasets import RunDatasets
+from .splitting import split_anchors, validation_unit
+from .stream import CHUNK, DRAW_LIMIT, MOVE, Stream
 
 # %% auto #0
-__all__ = ['SHRUNK', 'LARGEST_BATCH', 'STATE_VERSION', 'CONFIG_NAME', 'is_pruned', 'Draws', 'DrawPlan', 'save_state',
-           'restore_state', 'write_run_files']
+__all__ = ['LARGEST_BATCH', 'is_pruned', 'Draws', 'Sampler', 'DrawPlan', 'write_run_files']
 
 # %% ../../nbs/sampling/plan.ipynb #9fd2d3e2
 def is_pruned(
     updates: Integers, warmup_steps: int, pruned_per_full: int | None
 ) -> NDArray[np.bool_]:
     """Which updates use the proposal."""
-    since = updates - warmup_steps
+    since_warmup = updates - warmup_steps
     if pruned_per_full is None:
-        return since >= 0
-    return np.asarray((since >= 0) & (since % (pruned_per_full + 1) < pruned_per_full))
+        return since_warmup >= 0
+    place_in_cycle = since_warmup % (pruned_per_full + 1)
+    return np.asarray((since_warmup >= 0) & (place_in_cycle < pruned_per_full))
 
 # %% ../../nbs/sampling/plan.ipynb #10bd7890
-def _causes(found: FoundAnchors) -> str:
-    return listing(f"{count:,} {cause}" for cause, count in found.left_out_totals().items())
+LARGEST_BATCH = 2**24  # draws in one update, which are computed in memory all at once
 
 
-def _report_left_out(name: str, found: FoundAnchors, is_drawn: bool) -> None:
-    causes = _causes(found)
-    first = next((f" Episode {id}: {text}" for id, text in found.details.items()), "")
-    if is_drawn and not len(found.anchors):
-        raise DataError(f"{name} has no usable frame. Frames left out: {causes}.{first}")
-    if found.details:
-        faulty = listing(found.details, 10)
-        message = f"{name}: frames left out: {causes}. Faults are in the episodes {faulty}.{first}"
-        warnings.warn(message, RetimeWarning, stacklevel=5)
-
-
-def _split(
-    config: RunConfig, run: RunDatasets, every: Sequence[FoundAnchors]
-) -> tuple[list[Anchors], list[Anchors]]:
-    """Each dataset's anchors for training, and those for validation."""
-    training, validation = [], []
-    for at, (entry, found) in enumerate(zip(config.datasets, every, strict=True)):
-        _report_left_out(entry.dataset_name, found, entry.weight > 0)
-        held = np.zeros(len(found.anchors.ids), bool)
-        if fraction := config.validation_fraction:
-            recordings = [
-                take_behind(run.opened[at].episode(id).recording)
-                for id in found.anchors.ids.tolist()
-            ]
-            held = held_out(found.anchors, found.task_of, recordings, fraction, config.seed)
-        training.append(found.anchors.only(~held) if held.any() else found.anchors)
-        validation.append(found.anchors.only(held))
-    return training, validation
-
-# %% ../../nbs/sampling/plan.ipynb #87544368
-SHRUNK = 0.75  # a dataset with less than this part of its share, or of its frames, is reported
-
-
-def _report_shrunk(config: RunConfig, every: Sequence[FoundAnchors]) -> None:
-    weights, balance = [entry.weight for entry in config.datasets], config.balance_dataset_weights
-    frames = [int(found.anchors.lengths.sum()) for found in every]
-    due = mixture_shares(weights, frames, balance)
-    got = mixture_shares(weights, [len(found.anchors) for found in every], balance)
-    for at, (entry, found) in enumerate(zip(config.datasets, every, strict=True)):
-        out_of_sync = found.left_out_totals().get("out_of_sync", 0)
-        is_starved = 0 < got[at] < 1 and out_of_sync > (1 - SHRUNK) * frames[at]
-        if got[at] < SHRUNK * due[at] or is_starved:
-            message = (
-                f"{entry.dataset_name} gets {float(got[at]):.1%} of the draws, from "
-                f"{len(found.anchors):,} of its {frames[at]:,} frames; with all it would get "
-                f"{float(due[at]):.1%}. Left out: {_causes(found)}. Give its entry its own "
-                "delta_timestamps, on its own frames and shorter than its episodes."
-            )
-            warnings.warn(message, RetimeWarning, stacklevel=4)
-
-# %% ../../nbs/sampling/plan.ipynb #659e68fb
 def _world_size(given: int | None, expected: int | None) -> int:
-    size = (expected or int(os.environ.get("WORLD_SIZE", "1"))) if given is None else given
+    if given is not None:
+        size = given
+    elif expected is not None:
+        size = expected
+    else:
+        size = int(os.environ.get("WORLD_SIZE", "1"))
     if size < 1 or expected not in (None, size):
         raise UsageError(
             f"The world size is {size}, but expected_world_size is {expected or '1 or more'}."
@@ -118,27 +61,19 @@ def _world_size(given: int | None, expected: int | None) -> int:
     return size
 
 
-LARGEST_BATCH = 2**24  # draws in one update, over all ranks
-
-
 def _global_batch(batch_size: int, world_size: int, accumulation: int) -> int:
-    if (draws := batch_size * world_size * accumulation) > LARGEST_BATCH:
+    draws = batch_size * world_size * accumulation
+    if draws > LARGEST_BATCH:
         raise UsageError(
             f"per_device_batch_size {batch_size:,} × world size {world_size:,} × accumulation "
             f"{accumulation:,} is more than the limit of {LARGEST_BATCH:,} draws in one update."
         )
     return draws
 
+# %% ../../nbs/sampling/plan.ipynb #f6bf960f
+_ROWS_SHOWN = 16
 
-def _open_proposal(plan: DrawPlan, path: str, rule: str | None) -> Proposal:
-    from retime_nb.sampling.proposals import Proposal, require_covered
 
-    proposal = Proposal(Path(path), rule, plan.datasets, plan.found, plan.stream.anchors)
-    draws = plan.max_steps and plan.max_steps * plan.global_batch
-    require_covered(proposal, plan.names, plan.stream, draws)
-    return proposal
-
-# %% ../../nbs/sampling/plan.ipynb #bc05507b
 @dataclass(frozen=True, eq=False, repr=False)
 class Draws(Tabular):
     """Some draws. Each array has the shape of the draw numbers."""
@@ -151,64 +86,112 @@ class Draws(Tabular):
     pruned: NDArray[np.bool_]  # its update uses the proposal
     stayed: NDArray[np.bool_]  # pruned, but its episode has no proposed frame, so it was not moved
 
-    def _table(self, most: int = 16) -> Table:
-        columns = [column.ravel()[:most].tolist() for column in vars(self).values()]
-        title = f"{self.number.size:,} draws" + f" (the first {most})" * (self.number.size > most)
+    def _table(self) -> Table:
+        columns = [column.ravel()[:_ROWS_SHOWN].tolist() for column in vars(self).values()]
+        title = f"{self.number.size:,} draws"
+        if self.number.size > _ROWS_SHOWN:
+            title += f" (the first {_ROWS_SHOWN})"
         return Table(title, list(zip(*columns, strict=True)), list(vars(self)))
 
-# %% ../../nbs/sampling/plan.ipynb #2b0efbdb
-def _fill(plan: DrawPlan, out: Draws) -> None:
-    if plan.proposal:
-        updates = out.number // plan.global_batch
-        out.pruned[:] = is_pruned(updates, plan.warmup_steps, plan.pruned_per_full)
-    for dataset, places, positions, frames in plan.stream.base(out.number):
-        anchors = plan.stream.anchors[dataset]
-        out.dataset[places], out.episode[places] = dataset, anchors.ids[positions]
-        out.base_frame[places] = out.frame[places] = frames
-        if plan.proposal:
-            proposed, pruned = plan.proposal.datasets[dataset], out.pruned[places]
+# %% ../../nbs/sampling/plan.ipynb #5f029a1f
+@dataclass(eq=False, repr=False)
+class Sampler:
+    """All that turns a draw's number into its frame."""
+
+    stream: Stream
+    global_batch: int
+    proposal: Proposal | None = None
+    warmup_steps: int = 0
+    pruned_per_full: int | None = None
+
+    def draws(self, numbers: ArrayLike) -> Draws:
+        """The draws with these numbers, which may come in any order and shape."""
+        given = np.asarray(numbers)
+        is_whole = given.dtype.kind in "iu"
+        if given.size and (not is_whole or given.min() < 0 or given.max() >= DRAW_LIMIT):
+            raise UsageError("Draw numbers are whole numbers from 0 up to 2**62.")
+        ids_are_numbers = all(anchors.ids.dtype.kind == "i" for anchors in self.stream.anchors)
+        id_type = np.int64 if ids_are_numbers else object
+        columns: list[NDArray[Any]] = [given.astype(np.int64).ravel()]
+        for dtype in (np.int64, id_type, np.int64, np.int64, bool, bool):
+            columns.append(np.zeros(given.size, dtype))
+        for start in range(0, given.size, CHUNK):
+            self._fill(Draws(*(column[start : start + CHUNK] for column in columns)))
+        return Draws(*(column.reshape(given.shape) for column in columns))
+
+    def _fill(self, draws: Draws) -> None:
+        if self.proposal:
+            updates = draws.number // self.global_batch
+            draws.pruned[:] = is_pruned(updates, self.warmup_steps, self.pruned_per_full)
+        for dataset, places, positions, frames in self.stream.base(draws.number):
+            anchors = self.stream.anchors[dataset]
+            draws.dataset[places] = dataset
+            draws.episode[places] = anchors.ids[positions]
+            draws.base_frame[places] = frames
+            draws.frame[places] = frames
+            if not self.proposal:
+                continue
+            proposed = self.proposal.datasets[dataset]
+            pruned = draws.pruned[places]
             counts = proposed.counts[positions]
-            if (absent := pruned & (counts < 0)).any():  # only past max_steps
-                raise plan.proposal.lacking({dataset: anchors.ids_at(np.unique(positions[absent]))})
-            out.stayed[places], moves = pruned & (counts == 0), pruned & (counts > 0)
-            luck = hashed(plan.stream.seed, MOVE, out.number[places[moves]])
-            out.frame[places[moves]] = proposed.move(positions[moves], frames[moves], luck)
+            is_lacking = pruned & (counts < 0)  # this happens only past max_steps
+            if is_lacking.any():
+                ids = anchors.ids_at(np.unique(positions[is_lacking]))
+                raise self.proposal.lacking({dataset: ids})
+            draws.stayed[places] = pruned & (counts == 0)
+            moves = pruned & (counts > 0)
+            random_words = hashed(self.stream.seed, MOVE, draws.number[places[moves]])
+            moved_frames = proposed.move(positions[moves], frames[moves], random_words)
+            draws.frame[places[moves]] = moved_frames
 
-
-def _draws(plan: DrawPlan, given: NDArray[Any]) -> Draws:
-    if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= 2**62):
-        raise UsageError("Draw numbers are whole numbers from 0 up to 2**62.")
-    flat = given.astype(np.int64).ravel()
-    all_numbers = all(anchors.ids.dtype.kind == "i" for anchors in plan.stream.anchors)
-    kinds = [np.int64, np.int64 if all_numbers else object, np.int64, np.int64, bool, bool]
-    columns = [flat, *(np.zeros(len(flat), kind) for kind in kinds)]
-    for start in range(0, len(flat), CHUNK):
-        _fill(plan, Draws(*(column[start : start + CHUNK] for column in columns)))
-    return Draws(*(column.reshape(given.shape) for column in columns))
-
-# %% ../../nbs/sampling/plan.ipynb #d00e7bd2
-class DrawPlan(Tabular):
+# %% ../../nbs/sampling/plan.ipynb #2b0efbdb
+class DrawPlan(Sampler, Tabular):
     """Every draw of a run. Make one with `DrawPlan.from_config`."""
 
     def __init__(self, config: RunConfig, world_size: int | None = None) -> None:
         self.world_size = _world_size(world_size, config.expected_world_size)
-        self.batch_size, self.max_steps = config.per_device_batch_size, config.max_steps
+        self.batch_size = config.per_device_batch_size
         self.accumulation = config.gradient_accumulation_steps
-        self.global_batch = _global_batch(self.batch_size, self.world_size, self.accumulation)
-        self.warmup_steps, self.pruned_per_full = config.warmup_steps, config.pruned_per_full
+        self.max_steps = config.max_steps
+        global_batch = _global_batch(self.batch_size, self.world_size, self.accumulation)
+
         self.datasets = RunDatasets.of(config)
         self.names = self.datasets.names
-        files = config.valid_anchor_manifest_path, config.valid_anchor_manifest_migration_path
-        self.manifest = current_manifest(self.datasets, *files)
-        self.found = [self.manifest.datasets[name] for name in self.names]
-        training, self.validation = _split(config, self.datasets, self.found)
-        _report_shrunk(config, self.found)
-        weights, sizes = [entry.weight for entry in config.datasets], list(map(len, training))
+        migration = config.valid_anchor_manifest_migration_path
+        self.manifest = current_manifest(
+            self.datasets, config.valid_anchor_manifest_path, migration
+        )
+        self.manifest_entries = [self.manifest.datasets[name] for name in self.names]
+        self.found = self.manifest_entries  # TEMPORARY
+        weights = [dataset.weight for dataset in config.datasets]
+        for name, entry, weight in zip(self.names, self.manifest_entries, weights, strict=True):
+            report_faults(name, entry, is_drawn=weight > 0)
+        report_lost_shares(config, self.manifest_entries)
+
+        self.validation_unit = validation_unit(config)
+        splits = [
+            split_anchors(
+                dataset, entry, config.validation_fraction, config.seed, self.validation_unit
+            )
+            for dataset, entry in zip(self.datasets.opened, self.manifest_entries, strict=True)
+        ]
+        training = [anchors for anchors, _ in splits]
+        self.validation = [anchors for _, anchors in splits]
+        sizes = [len(anchors) for anchors in training]
         shares = mixture_shares(weights, sizes, config.balance_dataset_weights)
         self.epoch_draws = epoch_draws(weights, sizes, shares)
-        by_length, path = config.balance_trajectory_weights, config.temporal_proposal_path
-        self.stream = Stream(config.seed, training, shares, config.replacement, by_length)
-        self.proposal = _open_proposal(self, path, config.remap) if path else None
+        by_length = config.balance_trajectory_weights
+        stream = Stream(config.seed, training, shares, config.replacement, by_length)
+
+        proposal = None
+        if config.temporal_proposal_path:
+            path = Path(config.temporal_proposal_path)
+            proposal = Proposal(path, config.remap, self.datasets, self.manifest_entries, training)
+            draw_count = self.max_steps * global_batch if self.max_steps else None
+            require_covered(proposal, self.names, stream, draw_count)
+        super().__init__(
+            stream, global_batch, proposal, config.warmup_steps, config.pruned_per_full
+        )
 
     @classmethod
     def from_config(cls, config: ConfigLike, world_size: int | None = None) -> DrawPlan:
@@ -218,13 +201,9 @@ class DrawPlan(Tabular):
         """
         return cls(load_config(config), world_size)
 
-    def draws(self, numbers: ArrayLike) -> Draws:
-        """The draws with these numbers, which may come in any order and shape."""
-        return _draws(self, np.asarray(numbers))
-
     def update(self, step: int) -> Draws:
         """The draws of one optimizer update, shaped (accumulation, world size, batch)."""
-        if not 0 <= step < 2**62 // self.global_batch:
+        if not 0 <= step < DRAW_LIMIT // self.global_batch:
             raise UsageError(f"There is no update {step}; they are counted from 0.")
         numbers = step * self.global_batch + np.arange(self.global_batch)
         return self.draws(numbers.reshape(-1, self.world_size, self.batch_size))
@@ -232,103 +211,50 @@ class DrawPlan(Tabular):
     def required_episodes(self, steps: int) -> dict[str, list[EpisodeId]]:
         """The episodes that the first `steps` updates touch, by dataset name."""
         touched = self.stream.touched(steps * self.global_batch)
-        return {n: self.stream.anchors[d].ids_at(touched[d]) for d, n in enumerate(self.names)}
+        datasets = zip(self.names, self.stream.anchors, touched, strict=True)
+        return {name: anchors.ids_at(is_touched) for name, anchors, is_touched in datasets}
 
     @property
     def validation_episodes(self) -> dict[str, list[EpisodeId]]:
         """The episodes that no training draw touches, by dataset name."""
-        return {
-            n: held.ids_at(held.used) for n, held in zip(self.names, self.validation, strict=True)
-        }
+        datasets = zip(self.names, self.validation, strict=True)
+        return {name: anchors.ids_at(anchors.used) for name, anchors in datasets}
 
     @property
     def left_out(self) -> dict[str, dict[str, int]]:
         """The frames that are no anchors, by dataset name and cause."""
-        return {name: dict(self.found[d].left_out_totals()) for d, name in enumerate(self.names)}
+        datasets = zip(self.names, self.manifest_entries, strict=True)
+        return {name: dict(entry.left_out_totals()) for name, entry in datasets}
 
     def _table(self) -> Table:
         rows = []
-        for at, (name, own) in enumerate(zip(self.names, self.stream.anchors, strict=True)):
-            share, held = f"{float(self.stream.shares[at]):.1%}", len(self.validation[at].used)
-            rows.append([name, share, len(own.used), held, len(own), _causes(self.found[at])])
+        for index, name in enumerate(self.names):
+            training = self.stream.anchors[index]
+            share = f"{float(self.stream.shares[index]):.1%}"
+            held_out = len(self.validation[index].used)
+            causes = left_out_causes(self.manifest_entries[index])
+            rows.append([name, share, len(training.used), held_out, len(training), causes])
         title = f"Draw plan: {self.global_batch:,} draws per update, {self.epoch_draws:,} per epoch"
         return Table(
             title, rows, ["dataset", "share", "episodes", "held out", "frames", "left out"]
         )
 
-# %% ../../nbs/sampling/plan.ipynb #5edaac41
-STATE_VERSION = 1
-
-
-def _pack(mask: NDArray[np.bool_]) -> str:
-    return base64.b64encode(zlib.compress(np.packbits(mask).tobytes())).decode()
-
-
-def _unpack(text: str, size: int) -> NDArray[np.bool_]:
-    packed = zlib.decompressobj().decompress(base64.b64decode(text), size // 8 + 1)
-    return np.unpackbits(np.frombuffer(packed, np.uint8), count=size).astype(bool)
-
-
-def _fingerprint(plan: DrawPlan, covered: list[str]) -> dict[str, Any]:
-    stream, proposal = plan.stream, plan.proposal
-    moves = [
-        proposed.fingerprint(_unpack(text, len(proposed.counts)))
-        for proposed, text in zip(proposal.datasets if proposal else [], covered, strict=False)
-    ]
-    return {
-        "seed": stream.seed,
-        "anchors": [anchors_fingerprint(anchors) for anchors in stream.anchors],
-        "weights": [str(share) for share in stream.shares],
-        "balance_trajectory_weights": stream.by_length,
-        "replacement": stream.replacement,
-        "proposal": [proposal.rule, *moves] if proposal else None,
-        "warmup_steps": plan.warmup_steps if proposal else None,
-        "pruned_per_full": plan.pruned_per_full if proposal else None,
-        "global_batch": plan.global_batch,
-    }
-
-# %% ../../nbs/sampling/plan.ipynb #b2f5ffd4
-def save_state(plan: DrawPlan, next_draw: int) -> dict[str, Any]:
-    """A state of plain values, which JSON and `torch.load(weights_only=True)` can carry."""
-    covered = [_pack(own.counts >= 0) for own in plan.proposal.datasets] if plan.proposal else []
-    return {
-        "format_version": STATE_VERSION,
-        "next_draw": next_draw,
-        "fingerprint": _fingerprint(plan, covered),
-        "proposal_episodes": covered,
-    }
-
-
-def restore_state(plan: DrawPlan, state: Mapping[str, Any]) -> int:
-    """The next draw of a saved state. Refuses a state whose draws are not this plan's."""
-    try:
-        if state["format_version"] != STATE_VERSION:
-            raise ValueError(f"its format version is {state['format_version']!r}; upgrade ReTime")
-        found = differences(state["fingerprint"], _fingerprint(plan, state["proposal_episodes"]))
-        if type(next_draw := state["next_draw"]) is not int or next_draw < 0:
-            raise ValueError(f"its next_draw is {next_draw!r}")
-    except (AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DataError(f"This is not a usable state of a ReTime loader: {cause}.") from error
-    if found:
-        raise RetimeError(
-            f"The saved state belongs to other draws: {'; '.join(found)}. Use the run's own "
-            "config, or go on with the new one from a `start_step`."
-        )
-    return next_draw
-
-# %% ../../nbs/sampling/plan.ipynb #26562abb
-CONFIG_NAME = "retime_config.yaml"  # trainers keep their own config.yaml in the same folder
-
-
+# %% ../../nbs/sampling/plan.ipynb #f2f7e1ad
 def write_run_files(config: RunConfig, plan: DrawPlan, folder: Path) -> None:
     """Write the manifest and the resolved config of a run."""
     require_outside(folder, plan.datasets.paths)
     write_manifest(folder / FILE_NAME, plan.manifest)
     resolved = {
         "expected_world_size": plan.world_size,
+        "validation_unit": plan.validation_unit,
         "valid_anchor_manifest_path": str(folder / FILE_NAME),
         "valid_anchor_manifest_migration_path": None,
         "remap": plan.proposal.rule if plan.proposal else None,
     }
     write_config(folder / CONFIG_NAME, config.model_copy(update=resolved))
+
+# %% ../../nbs/sampling/plan.ipynb #45bd71af
+def __getattr__(name: str) -> Any:  # TEMPORARY: this cell; the names are in sampling.states
+    if name not in ("save_state", "restore_state", "OtherDrawsError"):
+        raise AttributeError(name)
+    return getattr(__import__("retime_nb.sampling.states", fromlist=[name]), name)

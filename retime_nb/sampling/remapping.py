@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +21,14 @@ from .anchors import Anchors, Integers
 __all__ = ['Intervals', 'intervals', 'ProposedFrames']
 
 # %% ../../nbs/sampling/remapping.ipynb #6e7032a0
-_AXIS = 2**32
-Intervals = tuple[NDArray[np.int32], Integers]  # an episode's frames, and where each interval ends
+_AXIS_LENGTH = 2**32
+
+
+class Intervals(NamedTuple):
+    """An episode's proposed frames, and where the interval of each ends."""
+
+    frames: NDArray[np.int32]
+    ends: Integers
 
 
 def intervals(
@@ -32,10 +39,10 @@ def intervals(
     frames = frames[anchors.contains(position, frames)]
     ends = frames + 1
     if frames.size and rule == "uniform":
-        running = np.cumsum(weights[frames] / weights[frames].max())
-        ends = np.round(running / running[-1] * _AXIS).astype(np.int64)
-    ends[-1:] = _AXIS
-    return frames.astype(np.int32), ends + position * _AXIS
+        running_sum = np.cumsum(weights[frames] / weights[frames].max())  # so it cannot overflow
+        ends = np.round(running_sum / running_sum[-1] * _AXIS_LENGTH).astype(np.int64)
+    ends[-1:] = _AXIS_LENGTH
+    return Intervals(frames.astype(np.int32), ends + position * _AXIS_LENGTH)
 
 # %% ../../nbs/sampling/remapping.ipynb #8980c4d3
 @dataclass(frozen=True, eq=False)
@@ -48,29 +55,38 @@ class ProposedFrames:
     ends: Integers
 
     @classmethod
-    def join(cls, rule: str, episodes: int, found: Mapping[int, Intervals]) -> ProposedFrames:
-        positions, counts = sorted(found), np.full(episodes, -1)
-        counts[positions] = [len(found[position][0]) for position in positions]
-        frames = np.concatenate([np.zeros(0, np.int32), *(found[p][0] for p in positions)])
-        ends = np.concatenate([np.zeros(0, np.int64), *(found[p][1] for p in positions)])
-        return cls(rule, counts, frames, ends)
+    def join(
+        cls, rule: str, episode_count: int, by_position: Mapping[int, Intervals]
+    ) -> ProposedFrames:
+        counts = np.full(episode_count, -1)
+        frames = [np.zeros(0, np.int32)]
+        ends = [np.zeros(0, np.int64)]
+        for position in sorted(by_position):
+            episode = by_position[position]
+            counts[position] = len(episode.frames)
+            frames.append(episode.frames)
+            ends.append(episode.ends)
+        return cls(rule, counts, np.concatenate(frames), np.concatenate(ends))
 
-    def move(self, positions: Integers, base_frames: Integers, luck: Words) -> Integers:
+    def move(self, positions: Integers, base_frames: Integers, random_words: Words) -> Integers:
         """The frames that draws move to. Their episodes must have proposed frames."""
-        points = base_frames if self.rule == "next" else (luck >> np.uint64(32)).astype(np.int64)
-        at = np.searchsorted(self.ends, positions * _AXIS + points, side="right")
-        return self.frames[at].astype(np.int64)
+        if self.rule == "next":
+            points = base_frames
+        else:
+            points = (random_words >> np.uint64(32)).astype(np.int64)
+        hit = np.searchsorted(self.ends, positions * _AXIS_LENGTH + points, side="right")
+        return self.frames[hit].astype(np.int64)
+
+    @cached_property
+    def _bounds(self) -> Integers:
+        return np.concatenate([[0], np.maximum(self.counts, 0).cumsum()])
 
     def frames_of(self, position: int) -> Integers:
         """An episode's proposed frames."""
-        return self.frames[self._firsts[position] : self._firsts[position + 1]].astype(np.int64)
+        return self.frames[self._bounds[position] : self._bounds[position + 1]].astype(np.int64)
 
-    @cached_property
-    def _firsts(self) -> Integers:
-        return np.concatenate([[0], np.maximum(self.counts, 0).cumsum()])
-
-    def fingerprint(self, episodes: NDArray[np.bool_]) -> str:
-        """A hash of how the marked episodes' draws are moved."""
-        own = np.repeat(episodes, np.maximum(self.counts, 0))
-        columns = (self.counts[episodes], self.frames[own], self.ends[own])
+    def checksum(self, is_chosen: NDArray[np.bool_]) -> str:
+        """A hash of how the chosen episodes' draws are moved. Sampler states store it."""
+        chosen_frames = np.repeat(is_chosen, np.maximum(self.counts, 0))
+        columns = (self.counts[is_chosen], self.frames[chosen_frames], self.ends[chosen_frames])
         return hash_of(b"".join(column.astype("<i8").tobytes() for column in columns))

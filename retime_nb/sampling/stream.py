@@ -17,7 +17,7 @@ from ..files.randomness import Words, hashed, permuted
 from .anchors import Anchors, Integers
 
 # %% auto #0
-__all__ = ['MOVE', 'CHUNK', 'interleave', 'Stream']
+__all__ = ['MOVE', 'DRAW_LIMIT', 'CHUNK', 'interleave', 'Stream']
 
 # %% ../../nbs/sampling/stream.ipynb #b52d92c9
 def _taken(numbers: Integers, share: Fraction) -> Integers:
@@ -47,6 +47,7 @@ def interleave(
 
 # %% ../../nbs/sampling/stream.ipynb #78637cdb
 _PASS, _DATASET, _EPISODE, _ANCHOR, MOVE = range(1, 6)  # 0 chooses the validation episodes
+DRAW_LIMIT = 2**62  # draw numbers stay below it, so that their sums fit in 64 bits
 CHUNK = 2**14  # draws computed at once: few enough to stay in the processor's cache
 
 

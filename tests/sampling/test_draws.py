@@ -1,6 +1,7 @@
 """A draw is a pure function, and selection moves only time."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -27,14 +28,14 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import retime_nb as rt
-from retime_nb.files.hashing import hash_arrays
+from retime_nb.dataset.recording import Recording
 from retime_nb.files.randomness import hashed, permuted
-from retime_nb.migrations.fingerprints import old_anchors_fingerprint
-from retime_nb.sampling import proposals, validity
-from retime_nb.sampling.anchors import Anchors, held_out
+from retime_nb.sampling import proposals
+from retime_nb.sampling.anchors import Anchors
 from retime_nb.sampling.config import load_config
-from retime_nb.sampling.plan import restore_state, save_state
 from retime_nb.sampling.remapping import ProposedFrames
+from retime_nb.sampling.splitting import held_out
+from retime_nb.sampling.states import OtherDrawsError, restore_state, save_state
 from retime_nb.sampling.stream import interleave
 
 LENGTHS = {"a": (20, 60, 40), "b": (30,) * 12}
@@ -98,7 +99,7 @@ def test_every_anchor_is_equally_likely_at_every_place(size):
 def test_each_period_gives_each_dataset_its_share_in_order(weights, period):
     total = sum(weights)
     shares, numbers = [Fraction(w, total) for w in weights], period * total + np.arange(total)
-    counts = {dataset: own.tolist() for dataset, _, own in interleave(numbers, shares)}
+    counts = {dataset: turns.tolist() for dataset, _, turns in interleave(numbers, shares)}
     assert counts == {
         d: list(range(period * w, (period + 1) * w)) for d, w in enumerate(weights) if w
     }
@@ -114,8 +115,9 @@ def test_no_frame_repeats_within_a_pass_and_passes_differ(roots):
     plan = plan_of(roots, (3, 1))
     drawn = triples(plan.draws(np.arange(40_000)))
     for dataset, lengths in enumerate(LENGTHS.values()):
-        own, size = [t for t in drawn if t[0] == dataset], sum(lengths)
-        passes = [tuple(own[i : i + size]) for i in range(0, len(own) - size, size)]
+        of_dataset = [triple for triple in drawn if triple[0] == dataset]
+        size = sum(lengths)
+        passes = [tuple(of_dataset[i : i + size]) for i in range(0, len(of_dataset) - size, size)]
         assert all(len(set(p)) == size for p in passes) and len(set(passes)) == len(passes)
     later_seed = triples(plan_of(roots, (3, 1), seed=43).draws(np.arange(120)))
     assert str(later_seed)[1:-1] not in str(drawn)
@@ -200,7 +202,7 @@ def test_a_table_of_weights(roots, tmp_path):
      ([[1.0] * 20] * 2, "two rows"), ([[1.0] * 20], "1, 2 have no row")],
 )  # fmt: skip
 def test_bad_tables(roots, tmp_path, weights, words):
-    path = write_weights(tmp_path / "w.parquet", [("a", 0, own) for own in weights])
+    path = write_weights(tmp_path / "w.parquet", [("a", 0, row) for row in weights])
     with pytest.raises(rt.RetimeError, match=words):
         plan_of(roots[:1], temporal_proposal_path=path)
 
@@ -304,10 +306,10 @@ def test_a_proposal_that_was_kept_without_the_check_is_not_used(tmp_path, monkey
     rt.score(rt.open_dataset(root, action_keys="observation.state"), folder, vision=False)
     set_value(data_file(root, 1), "observation.state", 9, 70.0)
     plan = rt.DrawPlan.from_config({"datasets": [root]})
-    (found,), unchecked = plan.found, [ProposedFrames.join("next", 3, {})]
+    (entry,) = plan.manifest_entries
+    unchecked = [ProposedFrames.join("next", 3, {})]
     unchecked[0].counts[:] = 0
-    as_released = [[found.fingerprints, found.action_keys]]
-    proposals.read_once(folder, "next", {"arm": found.anchors}, as_released, lambda: unchecked)
+    proposals.read_once(folder, "next", {"arm": entry.anchors}, ["earlier"], lambda: unchecked)
     with pytest.raises(rt.RetimeError, match="arm: 1 are not scored"):
         rt.DrawPlan.from_config({"datasets": [root], "temporal_proposal_path": folder})
 
@@ -352,25 +354,6 @@ def test_records_without_fingerprints(tmp_path, retime):
     assert drawn_frames(run | {"temporal_proposal_path": foreign}, 2) == kept
 
 
-@pytest.mark.parametrize("sample_format", ["lerobot", "starvla"])
-def test_a_manifest_with_old_fingerprints_survives_a_copy(tmp_path, monkeypatch, sample_format):
-    def old_form(seen, stored=""):
-        more = [seen.times, *(own.checksums() for own in seen.cameras), *seen.has_frame.values()]
-        present = hash_arrays(seen.episode.actions)
-        return old_anchors_fingerprint(present, seen.columns, seen.task, *more)
-
-    root, path = make_dataset(tmp_path / "arm"), tmp_path / "manifest.json"
-    run = {"valid_anchor_manifest_path": path, "sample_format": sample_format}
-    with monkeypatch.context() as patch:
-        patch.setattr(validity, "episode_fingerprint", old_form)
-        rt.DrawPlan.from_config(run | {"datasets": [root]})
-    copy = shutil.copytree(root, tmp_path / "b/arm", copy_function=shutil.copyfile)
-    assert rt.DrawPlan.from_config(run | {"datasets": [copy]}).epoch_draws == 76
-    write_video(video_file(copy, 2), map(numbered, range(100, 125)))
-    with pytest.raises(rt.RetimeError, match=r"2 episodes unchanged, 1 changed \(2\)"):
-        rt.DrawPlan.from_config(run | {"datasets": [copy]})
-
-
 @settings(max_examples=15)
 @given(st.sampled_from(["action", "observation.state", "timestamp"]), st.integers(0, 8))
 def test_a_named_manifest_notices_any_changed_value(tmp_path_factory, key, row):
@@ -386,13 +369,37 @@ def test_a_named_manifest_notices_any_changed_value(tmp_path_factory, key, row):
         rt.DrawPlan.from_config(run)
 
 
-def test_a_first_draw_from_a_stored_manifest_imports_no_reader(roots):
-    plan_of(roots[:1])
+def test_a_first_draw_imports_no_torch(roots):
     code = (
         "import sys, retime_nb as rt; rt.DrawPlan.from_config({'datasets': sys.argv[1]}).draws(0);"
-        "print(*sorted({'av', 'pyarrow', 'torch', 'PIL'} & sys.modules.keys()), end='')"
+        "print('torch' in sys.modules, end='')"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, roots[0]]) == b""
+    assert subprocess.check_output([sys.executable, "-c", code, roots[0]]) == b"False"
+
+
+@pytest.mark.parametrize("place", ["default", "named", "read-only"])
+def test_a_second_start_reads_no_episode(tmp_path, monkeypatch, place):
+    root = make_dataset(tmp_path / "arm")
+    run = {"datasets": [root], "validation_fraction": 0.3}
+    if place != "default":
+        run["valid_anchor_manifest_path"] = tmp_path / "shared/manifest.json"
+    expected = triples(rt.DrawPlan.from_config(run).draws(range(50)))
+    if place == "read-only":  # by its permissions, a folder is never read-only for root
+        stored = run["valid_anchor_manifest_path"].read_bytes()
+        access = os.access
+        monkeypatch.setattr(
+            os, "access", lambda path, mode: path != tmp_path / "shared" and access(path, mode)
+        )
+    os.utime(data_file(root, 0))
+    rt.DrawPlan.from_config(run)
+
+    for name in ("__len__", "column", "task", "tasks"):
+        monkeypatch.setattr(Recording, name, None)
+    plan = rt.DrawPlan.from_config(run)
+    assert triples(plan.draws(range(50))) == expected
+    assert restore_state(plan, save_state(plan, 7)) == 7
+    if place == "read-only":
+        assert run["valid_anchor_manifest_path"].read_bytes() == stored
 
 
 @given(
@@ -429,6 +436,8 @@ def test_validation_takes_its_share_and_spares_each_tasks_last_episode(tasks, fr
         ),
         ({"num_workers": 7, "image_size": 8, "max_steps": 5, "weights": (2, 2)}, None),
         ({"delta_timestamps": {"action": [0, 0.1]}}, None),
+        ({"exclude_keys": ["observation.state"]}, None),
+        ({"sample_format": "starvla"}, None),
     ],
 )
 def test_what_a_state_fingerprints(roots, cache, change, key):
@@ -439,6 +448,42 @@ def test_what_a_state_fingerprints(roots, cache, change, key):
     else:
         with pytest.raises(rt.RetimeError, match=f"{key} is"):
             restore_state(plan_of(roots, **run | change), state)
+
+
+@pytest.mark.parametrize("other_columns", [{}, {"exclude_keys": ["observation.state"]}])
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {0: {"cut": [[50, 60]]}},
+        {0: {"cut": [[0, 10]], "task": "other"}},
+        {0: {"cut": [[0, 10]]}, 1: {"speed": [[0, 60, 3]]}},
+    ],
+)
+def test_a_state_is_refused_under_other_edits_of_equal_lengths(tmp_path, edits, other_columns):
+    root = make_dataset(tmp_path / "arm", (60, 60), camera=None)
+
+    def plan_with(episodes, **keys):
+        (tmp_path / "edits.json").write_text(json.dumps({"episodes": episodes}))
+        entry = {"path": root, "edits": tmp_path / "edits.json", "action_type": "position"}
+        return rt.DrawPlan.from_config({"datasets": [entry], **keys})
+
+    first = {0: {"cut": [[0, 10]]}}
+    state = json.loads(json.dumps(save_state(plan_with(first), 32)))
+    assert restore_state(plan_with(first, **other_columns), state) == 32
+    with pytest.raises(OtherDrawsError, match="belongs to other draws") as refusal:
+        restore_state(plan_with(edits, **other_columns), state)
+    assert refusal.value.differences == ["arm has other rows, tasks or edits"]
+
+
+def test_a_state_follows_the_rows_and_not_the_files(tmp_path):
+    root = make_dataset(tmp_path / "arm")
+    state = save_state(plan_of([root]), 32)
+    copy = shutil.copytree(root, tmp_path / "copy")
+    write_video(video_file(copy, 2), map(numbered, range(100, 125)))
+    assert restore_state(plan_of([copy]), state) == 32
+    set_value(data_file(copy, 1), "observation.state", 3, 0.5)
+    with pytest.raises(OtherDrawsError, match="other rows"):
+        restore_state(plan_of([copy]), state)
 
 
 def test_a_config_in_each_form(roots, tmp_path):
