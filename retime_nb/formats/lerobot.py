@@ -9,72 +9,30 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
-from ..dataset.reader import Reader
-from ..files.errors import DataError, UsageError, unknown
+from ..dataset.reader import CameraSource, Reader
+from ..files.errors import DataError
+from ..files.frame_sources import StoredImage, VideoSpan
 from ..files.hashing import file_stamp, hash_of
-from ..files.json_files import read_json, unreadable
+from ..files.json_files import unreadable
 from ..files.paths import inside, visible_files
-from retime_nb.formats.lerobot_meta import (
-    as_count,
-    as_number,
-    parse_features,
-    read_modality,
-    report_unfinished,
-)
-from .lerobot_rows import RowColumns, RowTasks
-
-if TYPE_CHECKING:  # pyarrow and PyAV are not needed to recognize a dataset
-    from retime_nb.files.frame_sources import StoredImage, VideoSpan
-    from retime_nb.formats.lerobot_files import Entries, RowFiles
-    from retime_nb.formats.lerobot_videos import VideoFiles
+from .lerobot_catalogue import split_in as split_in  # TEMPORARY
+from .lerobot_columns import LeRobotTexts
+from .lerobot_files import V2_VIDEO, V3_VIDEO, PathTemplate
+from .lerobot_videos import VideoFiles
 
 # %% auto #0
-__all__ = ['split_in', 'LeRobotReader']
+__all__ = ['LeRobotCameras', 'unused_files', 'LeRobotReader']
 
 # %% ../../nbs/formats/lerobot.ipynb #ea5838e5
-def _discover_episodes(rows: RowFiles, findings: list[Finding]) -> Entries:
-    root = rows.template.root
-    entries: Entries
-    message = "There is no episode table; the episodes are those in the data files."
-    remedy = "Restore it. LeRobot cannot open the dataset, and packed videos cannot be used."
-    findings.append(Finding("error", "no_episode_table", str(root / "meta"), message, remedy))
-    if rows.packed:
-        _, lengths, unreadable_files = rows.by_content
-        entries = {id: {"length": lengths[id]} for id in sorted(lengths)}
-        findings += unreadable_files
-    else:
-        entries = {id: {} for id in sorted(rows.by_name)}
-    if not entries:
-        causes = "".join(f" {f.message}" for f in findings if f.kind == "unreadable")
-        raise DataError(f"{root} has no episode table and no readable rows.{causes}")
-    return entries
-
-# %% ../../nbs/formats/lerobot.ipynb #aca32c56
-def split_in(file: Path, splits: object, ids: list[int], name: str) -> list[int]:
-    splits = splits if isinstance(splits, dict) else {}
-    # A lone split is everything. Its range is rarely updated when episodes are added.
-    if (len(splits) < 2 and name in ("train", *splits)) or (name == "all" and name not in splits):
-        return ids
-    if name not in splits:
-        raise UsageError(f"{file}: {unknown('split', name, splits or ['train'])}")
-    if not (bounds := re.fullmatch(r"\s*(\d{1,18})\s*:\s*(\d{1,18})\s*", str(splits[name]))):
-        raise DataError(
-            f"{file}: the split {name!r} is {splits[name]!r}; "
-            "expected a range of episodes like '0:50'."
-        )
-    return [id for id in ids if int(bounds[1]) <= id < int(bounds[2])]
-
-# %% ../../nbs/formats/lerobot.ipynb #1b9a4801
-def _image(root: Path, cell: Any) -> bytes:
-    """An image cell holds the encoded image, or else the path of a file that does."""
+def _read_image(root: Path, cell: Any) -> bytes:
     if not isinstance(cell, dict):
         return bytes(cell or b"")
     if cell.get("bytes") or not cell.get("path"):
@@ -85,193 +43,114 @@ def _image(root: Path, cell: Any) -> bytes:
     except OSError as error:
         raise unreadable(path, "an image", error.strerror) from error
 
-# %% ../../nbs/formats/lerobot.ipynb #3e564dab
-def _version(root: Path, info: dict[str, Any]) -> str:
-    version = str(info.get("codebase_version") or "").strip().lower().removeprefix("v")
-    if version[:1] not in ("", "2", "3"):
-        raise DataError(
-            f"{root / 'meta/info.json'} has codebase_version {version!r}; expected v2.0, v2.1 "
-            "or v3.0. Convert the dataset with LeRobot first."
-        )
-    return version
+# %% ../../nbs/formats/lerobot.ipynb #f51445be
+_EPISODES_TO_TRY = 100  # to find a readable one, without opening every file of a broken dataset
 
 
-def _fps(root: Path, info: dict[str, Any], findings: list[Finding]) -> float | None:
-    if fps := as_number(info.get("fps")):
-        return fps
-    message = f"fps is {info.get('fps')!r}; expected a positive number."
-    remedy = "Correct it there, or give --fps."
-    findings.append(Finding("error", "fps", str(root / "meta/info.json"), message, remedy))
-    return None
-
-
-def _check_count(root: Path, info: dict[str, Any], count: int, findings: list[Finding]) -> None:
-    if (claimed := info.get("total_episodes")) and as_count(claimed) != count:
-        message = f"meta/info.json claims {claimed} episodes; there are {count}."
-        place, remedy = str(root / "meta/info.json"), "Fetch the rest, or correct total_episodes."
-        findings.append(Finding("warning", "count", place, message, remedy, "total_episodes"))
-
-# %% ../../nbs/formats/lerobot.ipynb #918c606a
-_READ = re.compile(
-    r"meta/((info|stats|modality|retime_conversion)\.json|episodes/chunk-\d+/[^/]+\.parquet"
-    r"|(tasks|episodes|episodes_stats)\.(jsonl|parquet))(\.bak\d*)?"
-)
-_KNOWN_KEYS = re.compile(
-    r"codebase_version|robot_type|fps|splits|features|tools|total_\w+|\w+_(path|size|size_in_mb)"
-)
-
-
-def _other_files(reader: LeRobotReader) -> Iterator[str]:
-    used: set[Path] = set()
-    for id in reader.entries:
-        with contextlib.suppress(DataError):
-            used.add(reader._rows.file_of(id))
-        for key in [key for key, own in reader.features.items() if own.dtype == "video"]:
-            with contextlib.suppress(DataError):
-                used.add(reader._camera(key).span(id).path)
-    beside = tuple(f"images/{k}/" for k, own in reader.features.items() if own.dtype == "image")
-    beside += ("meta/subtasks.",) * bool(reader.subtasks)
-    for path in visible_files(reader.root):
-        name = path.relative_to(reader.root).as_posix()
-        if path not in used and not _READ.fullmatch(name) and not name.startswith(beside):
-            yield name
-    yield from (
-        f"{key!r} in meta/info.json" for key in reader.info if not _KNOWN_KEYS.fullmatch(key)
-    )
-
-# %% ../../nbs/formats/lerobot.ipynb #7bc26daf
-class LeRobotReader(Reader):
-    """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
-
-    format, expects = "LeRobot", "meta/info.json"
-
-    @classmethod
-    def recognizes(cls, path: Path) -> bool:
-        return (path / "meta/info.json").exists()
+class LeRobotCameras(LeRobotTexts, CameraSource):
+    """Each episode's rows and frames."""
 
     def __init__(self, root: Path) -> None:
-        from retime_nb.formats.lerobot_files import V2_DATA, V3_DATA, PathTemplate, RowFiles
-        from retime_nb.formats.lerobot_meta import EpisodeTable
-
-        self.root = root
-        self.findings: list[Finding] = []
-        self.info = info = read_json(root / "meta/info.json")
-        version = _version(root, info)
-        self.format = f"LeRobot v{version}" if version else "LeRobot"
-        self.statistics = "per episode" if version.startswith("2.1") else "whole"
-        self.fps = _fps(root, info, self.findings)
-        self.features = features = parse_features(info)
-        self.slices, self.camera_aliases = read_modality(root / "meta", self.findings)
-        report_unfinished(root / "meta", self.findings)
-        table = EpisodeTable(root / "meta", self.findings)
-        self._chunk_size = as_count(info.get("chunks_size")) or 1000
-        data = str(info.get("data_path") or (V3_DATA if version[:1] == "3" else V2_DATA))
-        self._rows = RowFiles(PathTemplate(root, data), table, self._chunk_size)
+        super().__init__(root)
         self._videos: dict[str, VideoFiles] = {}
-        self.entries: Entries = table or _discover_episodes(self._rows, self.findings)
-        self._rows.entries = self.entries
-        self._tasks, self._columns = RowTasks(self._rows), RowColumns(self._rows, features)
-        self.subtasks = self._columns.subtasks
-        lengths = table.column("length") or [entry.get("length") for entry in self.entries.values()]
-        self.declared_lengths = dict(zip(self.entries, map(as_count, lengths), strict=True))
-        _check_count(root, info, len(self.entries), self.findings)
 
-    def split(self, name: str) -> Sequence[EpisodeId]:
-        return split_in(
-            self.root / "meta/info.json", self.info.get("splits"), list(self.entries), name
-        )
-
-    def read_ahead(self, episodes: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
-        return self._rows.read_ahead(episodes) if self._rows.packed else iter(episodes)
-
-    def keys(self, episode: EpisodeId) -> Sequence[str]:
-        return self._columns.keys(episode)
-
-    def plain_keys(self, episode: EpisodeId) -> Sequence[str]:
-        return self._columns.plain_keys(episode)
-
-    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        parts: list[object] = [self._shared_stamp, repr(self.entries[episode])]
-        with contextlib.suppress(DataError, OSError):  # a missing part changes the list too
-            parts.append(self._rows.stamp(episode))
-        for camera in cameras:
-            with contextlib.suppress(DataError, OSError):
-                span = self._camera(camera).span(episode)
-                parts.append([camera, span.start, span.end, file_stamp(span.path)])
-        return parts
-
-    @cached_property
-    def _shared_stamp(self) -> str:
-        depths = {key: own.depth for key, own in self.features.items() if own.depth}
-        others = filter(None, [self.subtasks, depths])
-        return hash_of(repr([self._tasks.texts, self.slices, *others]))
-
-    def length(self, episode: EpisodeId) -> int:
-        return len(self._rows.locate(episode)[1])
-
-    def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        return self._columns.read(episode, key)
-
-    def table_path(self, episode: EpisodeId) -> Path:
-        return self._rows.locate(episode)[0].path
-
-    def task(self, episode: EpisodeId, row: int = 0) -> str:
-        return self._tasks.at(episode, row)
-
-    def tasks(self, episode: EpisodeId) -> list[str]:
-        return self._tasks.per_row(episode)
-
-    @cached_property
-    def _extras(self) -> Entries:
-        from retime_nb.formats.lerobot_meta import read_extras
-
-        return read_extras(self.root / "meta")
-
-    def metadata(self, episode: EpisodeId) -> dict[str, Any]:
-        return {k: v for k, v in self._extras.get(episode, {}).items() if k != "episode_index"}
-
-    def _camera(self, camera: str) -> VideoFiles:
+    def videos(self, camera: str) -> VideoFiles:
         if camera not in self._videos:
-            from retime_nb.formats.lerobot_files import V2_VIDEO, V3_VIDEO, PathTemplate
-            from retime_nb.formats.lerobot_videos import VideoFiles
-
-            text = self.info.get("video_path") or (V3_VIDEO if self._rows.packed else V2_VIDEO)
-            template = PathTemplate(self.root, str(text))
-            self._videos[camera] = VideoFiles(template, self.entries, self._chunk_size, camera)
+            default = V3_VIDEO if self.row_files.is_packed else V2_VIDEO
+            template = PathTemplate(self.root, str(self.info.get("video_path") or default))
+            chunk_size = self.row_files.chunk_size
+            self._videos[camera] = VideoFiles(template, self.entries, chunk_size, camera)
         return self._videos[camera]
 
-    def checks(
-        self, rows: Mapping[EpisodeId, int], tasks: set[int]
-    ) -> Mapping[str, Iterable[Finding]]:
-        from retime_nb.formats.lerobot_checks import folder_checks
-        from retime_nb.formats.lerobot_offsets import Folder
-
-        videos = [self._camera(key) for key, f in self.features.items() if f.dtype == "video"]
-        folder = Folder(self.root, self.info, self.entries, self._rows, videos)
-        return folder_checks(folder, rows, tasks)
-
-    def left_out(self) -> Iterable[str]:
-        return _other_files(self)
+    def keys_of_type(self, dtype: str) -> list[str]:
+        """The features that are declared as `video`, say, or as `image`."""
+        return [key for key, feature in self.features.items() if feature.dtype == dtype]
 
     def has_files(self, camera: str) -> bool:
-        if self._camera(camera).exist:
+        if self.videos(camera).has_files:
             return True
-        for id in list(self.entries)[:100]:
+        for id in islice(self.entries, _EPISODES_TO_TRY):
             with contextlib.suppress(DataError):
-                return self._has_images(id, camera)
+                return self.row_files.file(id).holds_images(camera)
         return self.features[camera].dtype == "image"
 
-    def _has_images(self, episode: EpisodeId, camera: str) -> bool:
-        return self._rows.locate(episode)[0].holds_images(camera)
-
     def video_span(self, episode: EpisodeId, camera: str) -> VideoSpan | None:
-        videos = self._camera(camera)
-        declared_video = self.features[camera].dtype == "video"
-        if not (declared_video and videos.exist) and self._has_images(episode, camera):
+        videos = self.videos(camera)
+        is_video = self.features[camera].dtype == "video" and videos.has_files
+        if not is_video and self.row_files.file(episode).holds_images(camera):
             return None
         return videos.span(episode)
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
-        file, own = self._rows.locate(episode)
-        cells = file.cells(camera, own[np.asarray(rows, np.intp)])
-        return [_image(self.root, cell) for cell in cells]
+        file, rows_in_file = self.row_files.locate(episode)
+        cells = file.cells(camera, rows_in_file[np.asarray(rows, np.intp)])
+        return [_read_image(self.root, cell) for cell in cells]
+
+# %% ../../nbs/formats/lerobot.ipynb #c2e48bc3
+_KNOWN_METADATA_FILES = re.compile(
+    r"meta/((info|stats|modality|retime_conversion)\.json|episodes/chunk-\d+/[^/]+\.parquet"
+    r"|(tasks|episodes|episodes_stats)\.(jsonl|parquet))(\.bak\d*)?"
+)
+_KNOWN_INFO_KEYS = re.compile(
+    r"codebase_version|robot_type|fps|splits|features|tools|total_\w+|\w+_(path|size|size_in_mb)"
+)
+
+
+def _files_of_episodes(reader: LeRobotCameras) -> set[Path]:
+    paths = set()
+    video_keys = reader.keys_of_type("video")
+    for id in reader.entries:
+        with contextlib.suppress(DataError):
+            paths.add(reader.row_files.path_of(id))
+        for camera in video_keys:
+            with contextlib.suppress(DataError):
+                paths.add(reader.videos(camera).span(id).path)
+    return paths
+
+
+def unused_files(reader: LeRobotCameras) -> Iterator[str]:
+    """The names of the files in a dataset's folder that are not read."""
+    used_paths = _files_of_episodes(reader)
+    used_prefixes = [f"images/{camera}/" for camera in reader.keys_of_type("image")]
+    if reader.subtasks:
+        used_prefixes.append("meta/subtasks.")
+    for path in visible_files(reader.root):
+        name = path.relative_to(reader.root).as_posix()
+        is_used = path in used_paths or name.startswith(tuple(used_prefixes))
+        if not is_used and not _KNOWN_METADATA_FILES.fullmatch(name):
+            yield name
+
+# %% ../../nbs/formats/lerobot.ipynb #667beedf
+class LeRobotReader(LeRobotCameras, Reader):
+    """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
+
+    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:  # TEMPORARY
+        parts: list[object] = [self._shared_stamp, repr(dict(self.entries[episode]))]
+        with contextlib.suppress(DataError, OSError):
+            parts.append(file_stamp(self.row_files.path_of(episode)))
+        for camera in cameras:
+            with contextlib.suppress(DataError, OSError):
+                span = self.videos(camera).span(episode)
+                parts.append([camera, span.start, span.end, file_stamp(span.path)])
+        return parts
+
+    @cached_property
+    def _shared_stamp(self) -> str:  # TEMPORARY
+        depths = {key: feature.depth for key, feature in self.features.items() if feature.depth}
+        others = filter(None, [self.subtasks, depths])
+        return hash_of(repr([self._task_table, self.slices, *others]))
+
+    def checks(
+        self, rows: Mapping[EpisodeId, int], tasks: set[int]
+    ) -> Mapping[str, Iterable[Finding]]:
+        from retime_nb.formats.lerobot_checks import folder_checks  # imports pyarrow and PyAV
+        from retime_nb.formats.lerobot_folder import Folder
+
+        videos = [self.videos(camera) for camera in self.keys_of_type("video")]
+        return folder_checks(Folder(self.root, self.info, self.row_files, videos), rows, tasks)
+
+    def left_out(self) -> Iterable[str]:
+        yield from unused_files(self)
+        for key in self.info:
+            if not _KNOWN_INFO_KEYS.fullmatch(key):
+                yield f"{key!r} in meta/info.json"

@@ -5,7 +5,6 @@
 # %% ../../nbs/formats/lerobot_checks.ipynb #dbf922b5
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -18,25 +17,24 @@ from ..dataset.findings import Finding
 from ..files.errors import DataError, listing
 from ..files.video import open_video
 from .lerobot_declarations import check_features, check_header, check_modality
-from .lerobot_files import RECORD_AGAIN
+from .lerobot_features import parse_features
+from .lerobot_folder import Folder, Lengths
 from retime_nb.formats.lerobot_meta import (
     as_count,
     episode_table_files,
     is_unfinished,
-    parse_features,
     read_tasks,
     table_file,
     task_rows,
 )
 from retime_nb.formats.lerobot_offsets import (
-    Folder,
-    Lengths,
     check_file_numbers,
     check_offsets,
     check_spans,
     check_table,
     check_unlisted_rows,
 )
+from .lerobot_rows import unreadable_file
 from .parquet import open_rows
 
 # %% auto #0
@@ -44,134 +42,188 @@ __all__ = ['check_totals', 'check_tasks', 'check_listed_tasks', 'check_stray_fil
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #6077cbf7
 def _check_splits(folder: Folder) -> Iterator[Finding]:
-    splits, last, ranges = folder.info.get("splits"), max(folder.entries), []
-    for name, text in splits.items() if isinstance(splits, dict) else ():
-        start, end = map(as_count, str(text).partition(":")[::2])
-        if start is None or end is None or not start <= end <= last + 1:
-            message = f"The split {name!r} is {text!r}, and the episodes end at {last}."
-            yield folder.warning("split", name, message)
+    splits = folder.info.get("splits")
+    if not isinstance(splits, dict) or not splits:
+        return
+    last_id = max(folder.entries)
+    ranges = []
+    for name, text in splits.items():
+        start_text, _, end_text = str(text).partition(":")
+        start = as_count(start_text)
+        end = as_count(end_text)
+        if start is None or end is None or not start <= end <= last_id + 1:
+            message = f"The split {name!r} is {text!r}, and the episodes end at {last_id}."
+            yield folder.info_warning("split", name, message)
             return
         ranges.append((start, end))
-    borders = [(0, 0), *sorted(ranges), (last + 1, last + 1)] if ranges else []
-    for (_, end), (start, _) in pairwise(borders):
-        if end != start:
-            message = f"The splits are {splits}, and episode {min(start, end)} is in "
-            yield folder.warning("split", "", message + ("two." if start < end else "none."))
+
+    with_empty_ends = [(0, 0), *sorted(ranges), (last_id + 1, last_id + 1)]
+    for (_, end), (start, _) in pairwise(with_empty_ends):
+        if start != end:
+            how_many = "two" if start < end else "none"
+            message = f"The splits are {splits}, and episode {min(start, end)} is in {how_many}."
+            yield folder.info_warning("split", "", message)
+
+# %% ../../nbs/formats/lerobot_checks.ipynb #ecdc0841
+def _count_totals(folder: Folder, lengths: Lengths) -> dict[str, int]:
+    """The true value of each total that `info.json` has."""
+    totals = {}
+    if "total_frames" in folder.info and len(lengths) == len(folder.entries):
+        totals["total_frames"] = sum(lengths.values())
+    if "total_videos" in folder.info:
+        totals["total_videos"] = sum(path.suffix != ".parquet" for path in folder.existing_files())
+    if "total_chunks" in folder.info:
+        totals["total_chunks"] = len({path.parent for path in folder.row_files.existing_files()})
+    return totals
 
 
-def check_totals(folder: Folder, rows: Lengths) -> Iterator[Finding]:
-    info, ids, true = folder.info, list(folder.entries), {}
-    if len(rows) == len(ids):
-        true["total_frames"] = sum(rows.values())
-    if "total_videos" in info:
-        true["total_videos"] = sum(path.suffix != ".parquet" for path in folder.files())
-    if "total_chunks" in info:
-        true["total_chunks"] = len({path.parent for _, path in folder.rows.template.find()})
-    for key, count in true.items():
-        if key in info and as_count(info[key]) != count:
-            yield folder.warning("count", key, f"{key} is {info[key]}, and there are {count}.")
+def check_totals(folder: Folder, lengths: Lengths) -> Iterator[Finding]:
+    for key, count in _count_totals(folder, lengths).items():
+        claimed = folder.info[key]
+        if as_count(claimed) != count:
+            yield folder.info_warning("count", key, f"{key} is {claimed}, and there are {count}.")
     yield from _check_splits(folder)
+
+    ids = list(folder.entries)
     if ids[-1] != len(ids) - 1:
-        message = f"The {len(ids)} episodes are numbered up to {ids[-1]}; "
-        message += "LeRobot finds them by position."
-        yield folder.warning("numbering", "", message, "Number them from 0 without holes.")
-    for key in [key for key in BOOKKEEPING if key not in parse_features(info)]:
-        message = f"There is no {key} feature, which LeRobot expects."
-        yield folder.warning("standard_column", key, message, "Add it. ReTime does without.")
+        message = (
+            f"The {len(ids)} episodes are numbered up to {ids[-1]}; LeRobot finds them by position."
+        )
+        yield folder.info_warning("numbering", "", message, "Number them from 0 without holes.")
+
+    features = parse_features(folder.info)
+    for key in BOOKKEEPING:
+        if key not in features:
+            message = f"There is no {key} feature, which LeRobot expects."
+            remedy = "Add it. ReTime does without."
+            yield folder.info_warning("standard_column", key, message, remedy)
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #1b238dfc
-def _check_task_table(path: Path) -> Iterator[Finding]:
-    place, seen, is_parquet = str(path), set(), path.suffix == ".parquet"
+def _check_task_order(path: Path) -> Iterator[Finding]:
+    earlier_indices = set()
     for position, (index, text) in enumerate(task_rows(path)):
-        if index in seen or (is_parquet and index != position):
+        is_misplaced = path.suffix == ".parquet" and index != position
+        if is_misplaced or index in earlier_indices:
             message = (
                 f"Row {position} of the task table, {text!r:.60}, has the task_index {index}, "
+                "so LeRobot gives some frames the wrong instruction."
             )
-            message += "so LeRobot gives some frames the wrong instruction."
-            yield Finding("error", "task_order", place, message, "Number the tasks in their order.")
-        seen.add(index)
-    if not is_parquet:
-        return
+            remedy = "Number the tasks in their order."
+            yield Finding("error", "task_order", str(path), message, remedy)
+        earlier_indices.add(index)
+
+
+def _check_pandas_index(path: Path) -> Iterator[Finding]:
     schema = pq.read_schema(path)
-    if not any(isinstance(c, str) for c in (schema.pandas_metadata or {}).get("index_columns", ())):
+    index_columns = (schema.pandas_metadata or {}).get("index_columns", [])
+    if not any(isinstance(column, str) for column in index_columns):
         message = "The task text is not the pandas index, so LeRobot gives a number as the task."
-        yield Finding("warning", "layout", place, message, "Save it with set_index('task').")
+        yield Finding("warning", "layout", str(path), message, "Save it with set_index('task').")
     elif "task" not in schema.names:
         message = "The task text is in the unnamed pandas index, __index_level_0__."
-        yield Finding(
-            "note", "task_column", place, message, "None is needed for ReTime or LeRobot."
-        )
+        remedy = "None is needed for ReTime or LeRobot."
+        yield Finding("note", "task_column", str(path), message, remedy)
 
 
-def check_tasks(folder: Folder, used: set[int]) -> Iterator[Finding]:
+def check_tasks(folder: Folder, used_indices: set[int]) -> Iterator[Finding]:
     """Is there a text for each of the task indices that the rows use?"""
-    meta, tasks = folder.root / "meta", read_tasks(folder.root / "meta")
-    if lacking := sorted(used - tasks.keys()):
+    texts = read_tasks(folder.meta)
+    lacking = sorted(used_indices - texts.keys())
+    claimed = folder.info.get("total_tasks", len(texts))
+    if lacking:
         message = f"The rows use the tasks {listing(lacking)}, which the task table lacks."
-        yield Finding("error", "tasks", str(meta), message, "Add their texts to the task table.")
-    elif as_count(claimed := folder.info.get("total_tasks", len(tasks))) != len(tasks):
-        message = f"total_tasks is {claimed}, and there are {len(tasks)}."
-        yield folder.warning("count", "total_tasks", message)
-    if path := table_file(meta, "tasks"):
-        yield from _check_task_table(path)
+        remedy = "Add their texts to the task table."
+        yield Finding("error", "tasks", str(folder.meta), message, remedy)
+    elif as_count(claimed) != len(texts):
+        message = f"total_tasks is {claimed}, and there are {len(texts)}."
+        yield folder.info_warning("count", "total_tasks", message)
+
+    path = table_file(folder.meta, "tasks")
+    if path is not None:
+        yield from _check_task_order(path)
+        if path.suffix == ".parquet":
+            yield from _check_pandas_index(path)
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #cc615104
-def check_listed_tasks(folder: Folder, rows: Lengths) -> Iterator[Finding]:
-    texts: dict[int, str] = {}
-    with contextlib.suppress(DataError):  # the check of the tasks reports that
-        texts = read_tasks(folder.root / "meta")
-    for id in rows if texts else ():
-        (file, own), listed = folder.rows.locate(id), folder.entries[id].get("tasks")
-        if listed and "task_index" in file.plain_keys:
-            numbers = map(as_count, np.unique(file.column("task_index", own)).tolist())
-            listed = listed if isinstance(listed, list) else [listed]
-            if other := [texts[n] for n in numbers if n in texts and texts[n] not in listed]:
-                message = f"Episode {id} is listed with the tasks {listed!r:.200}, and its rows "
-                message += f"have {other[0]!r:.200}, which is what a policy is told."
-                yield folder.in_table("warning", "listed_tasks", "", message, id)
+def check_listed_tasks(folder: Folder, lengths: Lengths) -> Iterator[Finding]:
+    try:
+        texts = read_tasks(folder.meta)
+    except DataError:  # the check of the tasks reports that
+        return
+    if not texts:
+        return
+    for id in lengths:
+        listed = folder.entries[id].get("tasks")
+        if not listed or "task_index" not in folder.row_files.file(id).plain_keys:
+            continue
+        if not isinstance(listed, list):
+            listed = [listed]
+        indices = map(as_count, np.unique(folder.row_files.column(id, "task_index")).tolist())
+        in_rows = [texts[index] for index in indices if index in texts]
+        unlisted = [text for text in in_rows if text not in listed]
+        if unlisted:
+            message = (
+                f"Episode {id} is listed with the tasks {listed!r:.200}, and its rows "
+                f"have {unlisted[0]!r:.200}, which is what a policy is told."
+            )
+            yield folder.table_finding("warning", "listed_tasks", "", message, id)
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #3f3e3bb8
 def check_stray_files(folder: Folder) -> Iterator[Finding]:
-    paths = {*folder.files(), *folder.root.glob("data/*/[!.]*.parquet")}
-    whole = []
+    paths = folder.existing_files() | set(folder.root.glob("data/*/[!.]*.parquet"))
+    readable = []
     for path in sorted(paths - folder.used_files()):
         try:
-            (open_rows if path.suffix == ".parquet" else open_video)(path)
-            whole.append(path)
+            if path.suffix == ".parquet":
+                open_rows(path)
+            else:
+                open_video(path)
         except DataError as error:
-            yield Finding("error", "unreadable", str(path), str(error), RECORD_AGAIN, str(path))
-    if whole:
-        message = f"No episode in the episode table uses {listing(whole, 5)}, so that is ignored."
+            yield unreadable_file(path, error)
+        else:
+            readable.append(path)
+    if readable:
+        message = (
+            f"No episode in the episode table uses {listing(readable, 5)}, so that is ignored."
+        )
         remedy = "List its episodes, or move it out of the dataset."
-        yield Finding("warning", "stray_file", str(whole[0].parent), message, remedy)
+        yield Finding("warning", "stray_file", str(readable[0].parent), message, remedy)
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #abeba23e
+_SINGLE_FILE_TABLES = ("episodes.jsonl", "episodes.parquet", "tasks.jsonl", "tasks.parquet")
+
+
 def check_stray_tables(folder: Folder) -> Iterator[Finding]:
-    meta = folder.root / "meta"
-    names = (f"{kind}.{end}" for kind in ("episodes", "tasks") for end in ("jsonl", "parquet"))
-    tables = [*meta.glob("episodes/**/[!.]*.parquet"), *(meta / name for name in names)]
-    for path in sorted(set(tables) - {*episode_table_files(meta), table_file(meta, "tasks")}):
+    meta = folder.meta
+    tables = set(meta.glob("episodes/**/[!.]*.parquet"))
+    tables |= {meta / name for name in _SINGLE_FILE_TABLES}
+    used_tables = {*episode_table_files(meta), table_file(meta, "tasks")}
+    for path in sorted(tables - used_tables):
         if path.exists() and not is_unfinished(path):
             message = f"{path} is not read, neither by ReTime nor by LeRobot."
             yield Finding("warning", "stray_table", str(path), message, "Delete it.", path.name)
-    if drafts := sorted(meta.rglob(".*.partial")):
+
+    drafts = sorted(meta.rglob(".*.partial"))
+    if drafts:
         message = f"A killed command has left {listing(drafts, 3)}."
         yield Finding("note", "leftover", str(meta), message, "Delete that.")
 
 # %% ../../nbs/formats/lerobot_checks.ipynb #8e55dab5
-def folder_checks(folder: Folder, rows: Lengths, tasks: set[int]) -> dict[str, Iterator[Finding]]:
+def folder_checks(
+    folder: Folder, lengths: Lengths, task_indices: set[int]
+) -> dict[str, Iterator[Finding]]:
     return {
         "header": check_header(folder),
         "features": check_features(folder),
         "modality": check_modality(folder),
-        "totals": check_totals(folder, rows),
+        "totals": check_totals(folder, lengths),
         "table": check_table(folder),
-        "file numbers": check_file_numbers(folder, rows),
-        "offsets": check_offsets(folder, rows),
+        "file numbers": check_file_numbers(folder, lengths),
+        "offsets": check_offsets(folder, lengths),
         "spans": check_spans(folder),
         "unlisted rows": check_unlisted_rows(folder),
-        "tasks": check_tasks(folder, tasks),
-        "listed tasks": check_listed_tasks(folder, rows),
+        "tasks": check_tasks(folder, task_indices),
+        "listed tasks": check_listed_tasks(folder, lengths),
         "files": check_stray_files(folder),
         "tables": check_stray_tables(folder),
     }

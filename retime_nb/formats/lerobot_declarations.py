@@ -9,98 +9,136 @@ import contextlib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from ..dataset.features import Feature
 from ..dataset.findings import Finding
 from ..files.errors import DataError, listing, unknown
 from ..files.json_files import read_json
-from retime_nb.formats.lerobot_meta import (
-    as_count,
-    episode_table_files,
-    parse_features,
-    read_modality,
-)
-from .lerobot_offsets import Folder
+from .lerobot_features import parse_features, read_modality
+from .lerobot_folder import Folder
+from .lerobot_meta import as_count, episode_table_files
 
 # %% auto #0
 __all__ = ['check_header', 'check_features', 'check_modality']
 
 # %% ../../nbs/formats/lerobot_declarations.ipynb #be375af1
-def check_header(folder: Folder) -> Iterator[Finding]:
-    info, meta = folder.info, folder.root / "meta"
-    version, tables = info.get("codebase_version"), episode_table_files(meta)
-    if not (known := re.fullmatch(r"v?([23])\.\d+", str(version).lower())):
+_TABLES_BY_VERSION = {
+    "2": ["episodes.jsonl", "tasks.jsonl"],
+    "3": ["episodes/*/*.parquet", "tasks.parquet"],
+}
+
+
+def _check_version(folder: Folder) -> Iterator[Finding]:
+    version = folder.info.get("codebase_version")
+    match = re.fullmatch(r"v?([23])\.\d+", str(version).lower())
+    if match is None:
         message = f"codebase_version is {version!r}; LeRobot expects one like 'v3.0'."
-        yield folder.warning("layout", "codebase_version", message)
-    elif tables:
-        needed = ["episodes.jsonl", "tasks.jsonl"]
-        needed = ["episodes/*/*.parquet", "tasks.parquet"] if known[1] == "3" else needed
-        if lacking := [f"meta/{name}" for name in needed if not any(meta.glob(name))]:
-            message = f"LeRobot needs {listing(lacking)} in a dataset of {version}."
-            yield folder.warning("layout", "tables", message, "Add that, or correct the version.")
+        yield folder.info_warning("layout", "codebase_version", message)
+        return
+    if not episode_table_files(folder.meta):  # reported when the dataset is opened
+        return
+    needed = _TABLES_BY_VERSION[match[1]]
+    lacking = [f"meta/{name}" for name in needed if not any(folder.meta.glob(name))]
+    if lacking:
+        message = f"LeRobot needs {listing(lacking)} in a dataset of {version}."
+        yield folder.info_warning("layout", "tables", message, "Add that, or correct the version.")
+
+
+def check_header(folder: Folder) -> Iterator[Finding]:
+    yield from _check_version(folder)
     for key in ("fps", "chunks_size", "total_episodes", "total_frames"):
-        value = info.get(key, 1000 if key == "chunks_size" else None)
-        is_number = isinstance(value, int | float) and value > 0
-        if not is_number and (key != "fps" or isinstance(value, str | list)):  # else it is an error
-            yield folder.warning("count", key, f"{key} is {value!r:.40}; LeRobot needs a number.")
+        value = folder.info.get(key)
+        if isinstance(value, int | float) and value > 0:
+            continue
+        if key == "chunks_size" and key not in folder.info:  # LeRobot has a default
+            continue
+        if key == "fps" and not isinstance(value, str | list):  # an error since it was opened
+            continue
+        yield folder.info_warning("count", key, f"{key} is {value!r:.40}; LeRobot needs a number.")
 
 # %% ../../nbs/formats/lerobot_declarations.ipynb #21d858b2
+_MOST_CHANNELS = 4  # RGBA; a longer axis is a height or a width
+
+
 def _camera_faults(feature: Feature) -> Iterator[tuple[str, str]]:
-    shape, names = feature.shape, feature.names
+    """The kind and the description of each fault."""
+    shape = feature.shape
+    names = feature.names
     if len(shape) != 3:
         yield "shape", f"has the shape {shape}, and LeRobot needs three sizes"
         return
-    channels_last = shape[2] <= 4
+    has_channels_last = shape[2] <= _MOST_CHANNELS
     if len(names) != 3:
         yield "names", "lacks the three names of its axes, without which LeRobot builds no policy"
-    elif (names[2] in ("channel", "channels")) != channels_last:
+    elif (names[2] in ("channel", "channels")) != has_channels_last:
         yield "names", f"has the shape {shape} and the names {names}, so LeRobot mixes up its axes"
-    for axis, size in zip(("height", "width"), shape if channels_last else shape[1:], strict=False):
-        if as_count(given := feature.info.get(f"video.{axis}", size)) != size:
-            yield "video_size", f"has the shape {shape}, and a video.{axis} of {given!r:.20}"
+
+    height, width = shape[:2] if has_channels_last else shape[1:]
+    for axis, size in (("height", height), ("width", width)):
+        declared = feature.info.get(f"video.{axis}", size)
+        if as_count(declared) != size:
+            yield "video_size", f"has the shape {shape}, and a video.{axis} of {declared!r:.20}"
+
+
+def _feature_faults(key: str, feature: Feature) -> Iterator[tuple[str, str]]:
+    if feature.is_camera:
+        yield from _camera_faults(feature)
+    repeated = [name for name, count in Counter(feature.names).items() if count > 1]
+    if repeated:
+        yield "names", f"has the names {listing(repeated, 5)} more than once"
+    if "/" in key:
+        yield "key", "has a / in its key, which LeRobot refuses"
 
 
 def check_features(folder: Folder) -> Iterator[Finding]:
     for key, feature in parse_features(folder.info).items():
-        faults = list(_camera_faults(feature)) if feature.is_camera else []
-        if twice := [name for name, count in Counter(feature.names).items() if count > 1]:
-            faults.append(("names", f"has the names {listing(twice, 5)} more than once"))
-        if "/" in key:
-            faults.append(("key", "has a / in its key, which LeRobot refuses"))
-        for kind, fault in faults:
-            yield folder.warning(kind, key, f"{key!r} {fault}.")
+        for kind, fault in _feature_faults(key, feature):
+            yield folder.info_warning(kind, key, f"{key!r} {fault}.")
 
 # %% ../../nbs/formats/lerobot_declarations.ipynb #5d568b6f
-def _annotations(folder: Folder) -> Mapping[str, Any]:
-    with contextlib.suppress(DataError, AttributeError):  # reported when the dataset is opened
-        own = read_json(folder.root / "meta/modality.json").get("annotation") or {}
-        return {k: (v or {}).get("original_key") or f"annotation.{k}" for k, v in own.items()}
-    return {}
+def _annotation_columns(folder: Folder) -> dict[str, str]:
+    """The column that each annotation points to."""
+    columns = {}
+    try:
+        annotations = read_json(folder.meta / "modality.json").get("annotation") or {}
+        for name, entry in annotations.items():
+            original_key = entry.get("original_key") if entry else None
+            columns[f"annotation.{name}"] = str(original_key or f"annotation.{name}")
+    except (DataError, AttributeError):  # reported when the dataset is opened
+        return {}
+    return columns
 
 
 def _modality_faults(folder: Folder) -> Iterator[tuple[str, str]]:
+    """The entry and the description of each fault."""
     features = parse_features(folder.info)
     cameras = [key for key, feature in features.items() if feature.is_camera]
     columns = [key for key in features if key not in cameras]
     with contextlib.suppress(DataError):
-        columns += folder.rows.locate(next(iter(folder.entries)))[0].keys
-    slices, aliases = read_modality(folder.root / "meta", [])
-    pointers = {name: part.key for name, part in slices.items()}
-    pointers |= {f"annotation.{name}": str(key) for name, key in _annotations(folder).items()}
-    for name, key in pointers.items():
-        width = math.prod(features[key].shape) if key in features else math.inf
+        first_episode = next(iter(folder.entries))
+        columns += folder.row_files.file(first_episode).keys
+    columns = list(dict.fromkeys(columns))
+
+    slices, camera_aliases = read_modality(folder.meta, [])
+    for name, part in slices.items():
+        if part.key not in columns:
+            yield name, unknown("column", part.key, columns)
+        elif part.key in features:
+            width = math.prod(features[part.key].shape)
+            if part.end > width:
+                taken = f"{part.start}:{part.end}"
+                yield name, f"It takes the values {taken}, and {part.key!r} has {width}."
+    for name, key in _annotation_columns(folder).items():
         if key not in columns:
-            yield name, unknown("column", key, dict.fromkeys(columns))
-        elif name in slices and (part := slices[name]).end > width:
-            yield name, f"It takes the values {part.start}:{part.end}, and {key!r} has {width}."
-    for name, key in aliases.items():
+            yield name, unknown("column", key, columns)
+    for name, key in camera_aliases.items():
         if name.startswith("video.") and key not in cameras:
             yield name, unknown("camera", key, cameras)
 
 
 def check_modality(folder: Folder) -> Iterator[Finding]:
-    place, fix = str(folder.root / "meta/modality.json"), "Correct the entry, or delete it."
+    place = str(folder.meta / "modality.json")
+    remedy = "Correct the entry, or delete it."
     for name, fault in _modality_faults(folder):
-        yield Finding("error", "modality", place, f"{name} in modality.json: {fault}", fix, name)
+        yield Finding("error", "modality", place, f"{name} in modality.json: {fault}", remedy, name)

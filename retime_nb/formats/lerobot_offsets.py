@@ -5,169 +5,202 @@
 # %% ../../nbs/formats/lerobot_offsets.ipynb #774b3f7a
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..dataset.features import EpisodeId
-from ..dataset.findings import Finding, Severity
+from ..dataset.findings import Finding
 from ..files.errors import DataError, listing
 from ..files.video import open_video
-from .lerobot_files import Entries, FileFamily, RowFiles
+from .lerobot_folder import CORRECT_THE_TABLE, Folder, Lengths
 from .lerobot_meta import as_count, as_number, episode_table_files
 from .lerobot_videos import VideoFiles
-from .parquet import open_rows, read_table
+from .parquet import open_rows
+from .parquet_files import read_table
 
 # %% auto #0
-__all__ = ['Lengths', 'IN_THE_TABLE', 'Folder', 'check_file_numbers', 'check_offsets', 'check_spans', 'check_table',
-           'check_unlisted_rows']
-
-# %% ../../nbs/formats/lerobot_offsets.ipynb #9456f397
-Lengths = Mapping[EpisodeId, int]  # the true ones, of the episodes that could be read
-IN_THE_TABLE = "Correct the episode table."
-
-
-@dataclass(frozen=True)
-class Folder:
-    """A LeRobot dataset's `info.json`, its episode table and its families of files."""
-
-    root: Path
-    info: dict[str, Any]
-    entries: Entries
-    rows: RowFiles
-    videos: list[VideoFiles]
-
-    @property
-    def families(self) -> list[FileFamily]:
-        return [self.rows, *self.videos]
-
-    def files(self) -> list[Path]:
-        """Every file of rows or video that fits a path template."""
-        return sorted({path for own in self.families for _, path in own.template.find(own.camera)})
-
-    def used_files(self) -> set[Path | None]:
-        """The files that the episodes are said to be in."""
-        used = {
-            own.declared(id) if own.packed else own.own_file(id)
-            for own in self.families
-            for id in self.entries
-        }
-        return used | set(self.files()) if None in used else used  # with no table, any may be
-
-    def warning(self, kind: str, key: str, message: str, fix: str = "Correct it there.") -> Finding:
-        """A warning about a key of `info.json`."""
-        return Finding("warning", kind, str(self.root / "meta/info.json"), message, fix, key)
-
-    def in_table(
-        self, severity: Severity, kind: str, key: str, message: str, *episodes: EpisodeId
-    ) -> Finding:
-        place = self.root / "meta" / ("episodes" if self.rows.packed else "episodes.jsonl")
-        return Finding(severity, kind, str(place), message, IN_THE_TABLE, key, episodes)
+__all__ = ['check_file_numbers', 'check_offsets', 'check_spans', 'check_table', 'check_unlisted_rows']
 
 # %% ../../nbs/formats/lerobot_offsets.ipynb #17322009
 def check_file_numbers(folder: Folder, lengths: Lengths) -> Iterator[Finding]:
     for family in folder.families:
-        for id in () if family.packed and family.camera else lengths:
-            found = folder.rows.file_of(id) if family.packed else family.own_file(id)
-            if (declared := family.declared(id)) not in (None, found):
-                message = f"Episode {id} is said to be in {declared}, and is in {found}."
-                fix = IN_THE_TABLE if family.packed else "Correct chunks_size or the path template."
+        if family.is_packed and family.camera:
+            continue  # nothing in a packed video says which episodes it has
+        for id in lengths:
+            if family.is_packed:
+                actual = folder.row_files.path_of(id)
+                remedy = CORRECT_THE_TABLE
+            else:
+                actual = family.unpacked_file(id)
+                remedy = "Correct chunks_size or the path template."
+            declared = family.declared_file(id)
+            if declared is not None and declared != actual:
+                message = f"Episode {id} is said to be in {declared}, and is in {actual}."
                 yield Finding(
-                    "error", "file_number", str(found), message, fix, family.camera, (id,)
+                    "error", "file_number", str(actual), message, remedy, family.camera, (id,)
                 )
 
 # %% ../../nbs/formats/lerobot_offsets.ipynb #23aad170
-def _first_rows(folder: Folder) -> dict[Path, int]:
-    """Where each data file begins in the joined rows."""
-    paths = {path for _, path in folder.rows.template.find()}
-    paths |= set(filter(None, map(folder.rows.declared, folder.entries)))
-    first_rows, count = {}, 0
-    with contextlib.suppress(DataError):
-        for path in sorted(paths):
-            first_rows[path], count = count, count + open_rows(path).length
-    return first_rows
+def _declared_data_files(folder: Folder) -> set[Path]:
+    paths = (folder.row_files.declared_file(id) for id in folder.entries)
+    return {path for path in paths if path is not None}
+
+
+def _file_starts(folder: Folder) -> dict[Path, int]:
+    """Where each data file begins in the joined rows, up to the first that cannot be read."""
+    starts = {}
+    row_count = 0
+    for path in sorted({*folder.row_files.existing_files(), *_declared_data_files(folder)}):
+        try:
+            length = open_rows(path).length
+        except DataError:
+            break
+        starts[path] = row_count
+        row_count += length
+    return starts
+
+
+def _check_episode_offsets(folder: Folder, id: Any, starts: dict[Path, int]) -> Iterator[Finding]:
+    file, rows_in_file = folder.row_files.locate(id)
+    entry = folder.entries[id]
+    if file.path not in starts or "dataset_from_index" not in entry:
+        return
+    rows = rows_in_file + starts[file.path]
+    declared = [entry.get("dataset_from_index"), entry.get("dataset_to_index")]
+    actual = [int(rows[0]), int(rows[-1]) + 1]
+    is_one_range = actual[1] - actual[0] == len(rows)
+    if [as_count(offset) for offset in declared] != actual or not is_one_range:
+        message = (
+            f"Episode {id} is put at the rows {declared}, and its {len(rows):,} rows lie "
+            f"at {actual}."
+        )
+        yield folder.table_finding("error", "offsets", "", message, id)
+
+    if "index" not in file.plain_keys:
+        return
+    index = file.column("index", rows_in_file).ravel()
+    if len(index) == len(rows) and (index != rows).any():
+        first_wrong = np.argmax(index != rows)
+        message = f"index is {index[first_wrong]} in row {rows[first_wrong]} of the dataset."
+        remedy = "Number the rows from 0 through all files."
+        yield Finding("error", "offsets", str(file.path), message, remedy, "index", (id,))
 
 
 def check_offsets(folder: Folder, lengths: Lengths) -> Iterator[Finding]:
-    first_rows = _first_rows(folder) if folder.rows.packed else {}
-    for id in filter(lengths.get, lengths) if first_rows else ():
-        (file, own), entry = folder.rows.locate(id), folder.entries[id]
-        if file.path not in first_rows or "dataset_from_index" not in entry:
-            continue
-        rows = own + first_rows[file.path]
-        given = [entry.get(f"dataset_{end}_index") for end in ("from", "to")]
-        true = [int(rows[0]), int(rows[-1]) + 1]
-        if list(map(as_count, given)) != true or true[1] - true[0] != len(rows):
-            message = f"Episode {id} is put at the rows {given}, and its {len(rows):,} rows lie "
-            yield folder.in_table("error", "offsets", "", f"{message}at {true}.", id)
-        index = file.column("index", own).ravel() if "index" in file.plain_keys else rows
-        if len(index) == len(rows) and (wrong := np.flatnonzero(index != rows)).size:
-            message = f"index is {index[wrong[0]]} in row {rows[wrong[0]]} of the dataset."
-            fix = "Number the rows from 0 through all files."
-            yield Finding("error", "offsets", str(file.path), message, fix, "index", (id,))
+    if not folder.row_files.is_packed:
+        return
+    starts = _file_starts(folder)
+    for id, length in lengths.items():
+        if starts and length:
+            yield from _check_episode_offsets(folder, id, starts)
 
 # %% ../../nbs/formats/lerobot_offsets.ipynb #2cf64b2e
+_LEAST_FRAME_S = 0.1  # a frame is taken to last at least this long, for rounded times
+
+
+def _check_end_in_file(folder: Folder, videos: VideoFiles, id: Any) -> Iterator[Finding]:
+    try:
+        span = videos.span(id)
+        times = open_video(span.path).index(span).times
+    except DataError:  # the episode reports that
+        return
+    last_frame_s = span.start + times[-1]
+    frame_s = np.diff(times).max(initial=_LEAST_FRAME_S)
+    declared_end = videos.declared_end(id) or 0
+    if declared_end > last_frame_s + 2 * frame_s:  # the last frame's duration, and one to spare
+        message = (
+            f"The span of episode {id} ends at {declared_end:g} s, and the last frame "
+            f"of {span.path} is at {last_frame_s:g} s."
+        )
+        yield folder.table_finding("error", "video_span", videos.camera, message, id)
+
+
 def check_spans(folder: Folder) -> Iterator[Finding]:
-    for videos in (own for own in folder.videos if own.packed and own.exist):
+    for videos in folder.videos:
+        if not videos.is_packed or not videos.has_files:
+            continue
         for id, (other, is_late_end) in videos.overlaps.items():
             if is_late_end and id < other:
                 message = f"The span of episode {id} in {videos.camera} runs into episode {other}."
-                yield folder.in_table("error", "video_overlap", videos.camera, message, id)
-        for id in videos.last_in_each_file:
-            with contextlib.suppress(DataError):  # the episode reports that
-                times = open_video((span := videos.span(id)).path).index(span).times
-                end = span.start + times[-1] + 2 * np.diff(times).max(initial=0.1)
-                if (given := videos.seconds(id, "to") or 0) > end:
-                    message = f"The span of episode {id} ends at {given:g} s, and the last frame "
-                    message += f"of {span.path} is at {span.start + times[-1]:g} s."
-                    yield folder.in_table("error", "video_span", videos.camera, message, id)
+                yield folder.table_finding("error", "video_overlap", videos.camera, message, id)
+        for spans in videos.spans_by_file.values():
+            yield from _check_end_in_file(folder, videos, spans[-1].episode)
 
 # %% ../../nbs/formats/lerobot_offsets.ipynb #b35ebda6
-def _needed_columns(folder: Folder) -> list[str]:
-    places = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
-    own = [
-        "length",
-        "dataset_from_index",
-        "dataset_to_index",
-        "data/chunk_index",
-        "data/file_index",
-    ]
-    return own + [videos.prefix + key for videos in folder.videos if videos.exist for key in places]
+_ROW_KEYS = (
+    "length",
+    "dataset_from_index",
+    "dataset_to_index",
+    "data/chunk_index",
+    "data/file_index",
+)
+_VIDEO_KEYS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+_TABLE_FILE_KEYS = ("meta/episodes/chunk_index", "meta/episodes/file_index")
+
+
+def _check_needed_columns(
+    folder: Folder, path: Path, columns: dict[str, list[Any]], needed: list[str]
+) -> Iterator[Finding]:
+    lacking = [key for key in needed if key not in columns or None in map(as_number, columns[key])]
+    if lacking:
+        message = f"{path.name} lacks valid values of {listing(lacking)}, which LeRobot needs."
+        yield folder.table_finding("warning", "table_column", "", message)
+
+
+def _check_table_file_numbers(
+    folder: Folder, path: Path, columns: dict[str, list[Any]]
+) -> Iterator[Finding]:
+    numbers = re.fullmatch(r"chunk-(\d+)/file-(\d+)", f"{path.parent.name}/{path.stem}")
+    if numbers is None:
+        return
+    for key, number in zip(_TABLE_FILE_KEYS, numbers.groups(), strict=True):
+        wrong = [value for value in map(as_count, columns.get(key, [])) if value != int(number)]
+        if wrong:
+            message = f"{key} is {wrong[0]} in {path.parent.name}/{path.name}."
+            yield folder.table_finding("warning", "file_number", key, message)
 
 
 def check_table(folder: Folder) -> Iterator[Finding]:
-    last, needed = -1, _needed_columns(folder)
-    own_place = ["meta/episodes/chunk_index", "meta/episodes/file_index"]
-    for path in [p for p in episode_table_files(folder.root / "meta") if p.suffix == ".parquet"]:
-        table = read_table(path, lambda key: key in ("episode_index", *needed, *own_place))
-        cells = {k: table[k].to_pylist() if k in table.column_names else [None] for k in needed}
-        if lacking := [key for key, own in cells.items() if None in map(as_number, own)]:
-            message = f"{path.name} lacks valid values of {listing(lacking)}, which LeRobot needs."
-            yield folder.in_table("warning", "table_column", "", message)
-        for id in map(as_count, table["episode_index"].to_pylist() if len(table) else ()):
-            if id is not None and id < last:
-                message = f"Episode {id} is listed after episode {last}; LeRobot goes by position."
-                yield folder.in_table("error", "table_order", "", message)
-            last = last if id is None else id
-        numbers = re.fullmatch(r"chunk-(\d+)/file-(\d+)", f"{path.parent.name}/{path.stem}")
-        for key, number in zip(own_place, numbers.groups() if numbers else (), strict=False):
-            given = set(map(as_count, table[key].to_pylist())) if key in table.column_names else ()
-            if wrong := [own for own in given if own != int(number)]:
-                message = f"{key} is {wrong[0]} in {path.parent.name}/{path.name}."
-                yield folder.in_table("warning", "file_number", key, message)
+    needed = list(_ROW_KEYS)
+    for videos in folder.videos:
+        if videos.has_files:
+            needed += [videos.prefix + key for key in _VIDEO_KEYS]
+    keys_to_read = {"episode_index", *needed, *_TABLE_FILE_KEYS}
+
+    previous = -1
+    for path in episode_table_files(folder.meta):
+        if path.suffix != ".parquet":
+            continue
+        columns = read_table(path, lambda key: key in keys_to_read).to_pydict()
+        yield from _check_needed_columns(folder, path, columns, needed)
+        for id in map(as_count, columns.get("episode_index", [])):
+            if id is None:
+                continue
+            if id < previous:
+                message = (
+                    f"Episode {id} is listed after episode {previous}; LeRobot goes by position."
+                )
+                yield folder.table_finding("error", "table_order", "", message)
+            previous = id
+        yield from _check_table_file_numbers(folder, path, columns)
 
 # %% ../../nbs/formats/lerobot_offsets.ipynb #721de058
 def check_unlisted_rows(folder: Folder) -> Iterator[Finding]:
-    paths = set(map(folder.rows.declared, folder.entries)) if folder.rows.packed else set()
-    for path in sorted(filter(None, paths)):
-        with contextlib.suppress(DataError):  # each of its episodes reports that
-            if unlisted := sorted(open_rows(path).episodes.keys() - folder.entries.keys()):
-                message = f"There are rows of the episodes {listing(unlisted, 10)}, which the "
-                message += "episode table does not list, so they are ignored."
-                fix = "List them, or delete the rows."
-                yield Finding("warning", "unlisted_rows", str(path), message, fix)
+    if not folder.row_files.is_packed:
+        return
+    for path in sorted(_declared_data_files(folder)):
+        try:
+            ids = open_rows(path).episodes
+        except DataError:  # each of its episodes reports that
+            continue
+        unlisted = sorted(id for id in ids if id not in folder.entries)
+        if unlisted:
+            message = (
+                f"There are rows of the episodes {listing(unlisted, 10)}, which the "
+                "episode table does not list, so they are ignored."
+            )
+            remedy = "List them, or delete the rows."
+            yield Finding("warning", "unlisted_rows", str(path), message, remedy)

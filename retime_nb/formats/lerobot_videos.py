@@ -7,79 +7,112 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..files.errors import DataError
 from ..files.frame_sources import VideoSpan
-from .lerobot_files import FileFamily
+from .lerobot_files import FileFamily, FileNumbers
 from .lerobot_meta import as_number
 
 # %% auto #0
-__all__ = ['LONGEST_VIDEO_S', 'VideoFiles']
+__all__ = ['LONGEST_VIDEO_S', 'DeclaredSpan', 'Overlap', 'find_overlaps', 'VideoFiles']
 
 # %% ../../nbs/formats/lerobot_videos.ipynb #b8ef61f5
-LONGEST_VIDEO_S = 1e7  # 115 days
-_SLACK_S = 0.005  # for times that were rounded, and less than a frame
-_Claim = tuple[float, float, Any]  # a start, an end and the episode
+_ROUNDING_S = 0.005  # more than times are rounded by, and less than a frame
 
 
-def _overlaps(claims: list[_Claim]) -> Iterator[tuple[Any, tuple[Any, bool]]]:
-    """Each episode that overlaps another in one file, that other, and whether only ends are off."""
-    in_order = all(a[0] + _SLACK_S < b[0] and a[2] < b[2] for a, b in pairwise(claims))
-    reach, owner = -math.inf, None
-    for start, end, id in claims:
-        if start < reach - _SLACK_S:
-            yield from ((id, (owner, in_order)), (owner, (id, in_order)))
-        if end > reach or in_order:
-            reach, owner = end, id
+class DeclaredSpan(NamedTuple):
+    start: float
+    end: float
+    episode: Any
+
+
+class Overlap(NamedTuple):
+    other_episode: Any
+    is_late_end: bool  # whether the starts in the file can be trusted
+
+
+def find_overlaps(spans: list[DeclaredSpan]) -> dict[Any, Overlap]:
+    """The overlap of each episode that has one, given one file's spans in the order of time."""
+    begin_in_order = all(
+        earlier.start + _ROUNDING_S < later.start and earlier.episode < later.episode
+        for earlier, later in pairwise(spans)
+    )
+    overlaps = {}
+    previous = spans[0]  # with starts in order the span before, or else the one that ends last
+    for span in spans[1:]:
+        if span.start < previous.end - _ROUNDING_S:
+            overlaps[span.episode] = Overlap(previous.episode, begin_in_order)
+            overlaps[previous.episode] = Overlap(span.episode, begin_in_order)
+        if begin_in_order or span.end > previous.end:
+            previous = span
+    return overlaps
 
 # %% ../../nbs/formats/lerobot_videos.ipynb #35a43869
+LONGEST_VIDEO_S = 1e7  # 115 days; a later time is a mistake, such as nanoseconds
+
+
 class VideoFiles(FileFamily):
+    """The videos of one camera."""
+
     def span(self, id: Any) -> VideoSpan:
-        if not self.packed:
-            return VideoSpan(self.own_file(id))
-        path, start = self.declared(id), self.seconds(id, "from")
+        if not self.is_packed:
+            return VideoSpan(self.unpacked_file(id))
+        table = self.template.root / "meta/episodes"
+        path = self.declared_file(id)
+        start = self.declared_start(id)
         if path is None or start is None:
             raise DataError(
-                f"{self.template.root / 'meta/episodes'} does not say where episode {id} lies in "
+                f"{table} does not say where episode {id} lies in "
                 f"the videos; expected {self.prefix}file_index and from_timestamp. Restore the "
                 "episode table, or work without this camera."
             )
-        other, is_late_end = self.overlaps.get(id, (None, True))
-        if start > LONGEST_VIDEO_S or not is_late_end:
-            fault = f"where episode {other} lies too" if not is_late_end else "which no video has"
+        fault = self._fault_of_start(id, start)
+        if fault:
             raise DataError(
-                f"{self.template.root / 'meta/episodes'} puts episode {id} at {start:g} s of "
-                f"{path}, {fault}. Correct {self.prefix}from_timestamp and file_index, or work "
-                "without this camera."
+                f"{table} puts episode {id} at {start:g} s of {path}, {fault}. Correct "
+                f"{self.prefix}from_timestamp and file_index, or work without this camera."
             )
-        claims = self._claims.get(self.numbers(id), [])
-        following = claims[(at := bisect.bisect_right(claims, start, key=itemgetter(0))) : at + 1]
-        end = min([self.seconds(id, "to") or math.inf, *(claim[0] for claim in following)])
+        end = min(self.declared_end(id) or math.inf, self._next_start(id, start))
         return VideoSpan(path, start, end if end <= LONGEST_VIDEO_S else math.inf)
 
-    def seconds(self, id: Any, end: str) -> float | None:
-        return as_number(self.entries[id].get(f"{self.prefix}{end}_timestamp"))
+    def declared_start(self, id: Any) -> float | None:
+        return as_number(self.entries[id].get(self.prefix + "from_timestamp"))
+
+    def declared_end(self, id: Any) -> float | None:
+        return as_number(self.entries[id].get(self.prefix + "to_timestamp"))
 
     @cached_property
-    def _claims(self) -> dict[tuple[int | None, ...], list[_Claim]]:
+    def spans_by_file(self) -> dict[FileNumbers, list[DeclaredSpan]]:
         """The spans that are declared in each file and are not empty, in the order of time."""
-        claims: dict[tuple[int | None, ...], list[_Claim]] = {}
+        by_file: dict[FileNumbers, list[DeclaredSpan]] = {}
         for id in self.entries:
-            start, end = self.seconds(id, "from"), self.seconds(id, "to")
+            start = self.declared_start(id)
+            end = self.declared_end(id)
             if start is not None and start != end:
-                claim = start, max(end or 0, start + 2 * _SLACK_S), id
-                claims.setdefault(self.numbers(id), []).append(claim)
-        return {numbers: sorted(own) for numbers, own in claims.items()}
-
-    @property
-    def last_in_each_file(self) -> list[Any]:
-        return [claims[-1][2] for claims in self._claims.values()]
+                # A span without a usable end still claims its first frame.
+                span = DeclaredSpan(start, max(end or 0, start + 2 * _ROUNDING_S), id)
+                by_file.setdefault(self.file_numbers(id), []).append(span)
+        return {numbers: sorted(spans) for numbers, spans in by_file.items()}
 
     @cached_property
-    def overlaps(self) -> dict[Any, tuple[Any, bool]]:
-        return dict(pair for claims in self._claims.values() for pair in _overlaps(claims))
+    def overlaps(self) -> dict[Any, Overlap]:
+        overlaps: dict[Any, Overlap] = {}
+        for spans in self.spans_by_file.values():
+            overlaps |= find_overlaps(spans)
+        return overlaps
+
+    def _fault_of_start(self, id: Any, start: float) -> str | None:
+        overlap = self.overlaps.get(id)
+        if overlap is not None and not overlap.is_late_end:
+            return f"where episode {overlap.other_episode} lies too"
+        if start > LONGEST_VIDEO_S:
+            return "which no video has"
+        return None
+
+    def _next_start(self, id: Any, start: float) -> float:
+        spans = self.spans_by_file.get(self.file_numbers(id), [])
+        following = bisect.bisect_right(spans, start, key=lambda span: span.start)
+        return spans[following].start if following < len(spans) else math.inf

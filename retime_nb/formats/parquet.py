@@ -5,301 +5,131 @@
 # %% ../../nbs/formats/parquet.ipynb #aea15df6
 from __future__ import annotations
 
-import bisect
-import json
-import os
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from ..dataset.language import Messages, message_column
+from ..dataset.language import message_column
 from ..files.errors import DataError, RaggedError, listing
-from ..files.handles import OpenFiles, handle_key
-from ..files.json_files import unreadable
+from ..files.handles import handle_key
+from .arrow_values import to_messages
+from .arrow_values import to_numpy as to_numpy  # TEMPORARY
+from .parquet_files import ParquetLayout, decode_groups, reading_lock
+from .parquet_files import reading_parquet as reading_parquet  # TEMPORARY
 
 # %% auto #0
-__all__ = ['to_numpy', 'reading_parquet', 'read_table', 'RowFile', 'open_rows']
+__all__ = ['CACHE_BYTES', 'GroupDecoder', 'RowFile', 'open_rows']
 
 # %% ../../nbs/formats/parquet.ipynb #67dadd19
-def _whole(column: Any) -> Any:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+CACHE_BYTES = 256 * 2**20  # per process, and so per worker of a loader
+_SMALLEST_ENTRY_BYTES = CACHE_BYTES // 8192
 
 
-def to_numpy(values: Any, allow_missing: bool = True) -> NDArray[Any]:
-    """An Arrow array as (rows, ...), maybe read-only. Raises ValueError for ragged lists."""
-    shape = [len(values)]
-    if isinstance(values, pa.ExtensionArray):
-        values = values.storage
-    while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        if values.null_count:
-            raise ValueError("some rows are empty")
-        if isinstance(values, pa.FixedSizeListArray):
-            widths = np.array([values.type.list_size])
-        else:
-            widths = np.diff(values.offsets.to_numpy())
-        if widths.size and widths.min() != widths.max():
-            raise ValueError(f"rows have from {widths.min()} to {widths.max()} values")
-        shape.append(int(widths[0]) if widths.size else 0)
-        values = values.flatten()
-    if values.null_count and not allow_missing:
-        raise ValueError("some values are missing")
-    if pa.types.is_decimal(values.type):
-        values = values.cast(pa.float64())
-    return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
+class _Groups(LRUCache[tuple[object, ...], Any]):
+    """Decoded columns, by file version, row group and key."""
+
+    @staticmethod
+    def getsizeof(value: Any) -> int:
+        return min(max(int(value.nbytes), _SMALLEST_ENTRY_BYTES), CACHE_BYTES)
+
+
+_groups = _Groups(CACHE_BYTES)
 
 # %% ../../nbs/formats/parquet.ipynb #e276b60e
-@contextmanager
-def reading_parquet(path: Path) -> Iterator[None]:
-    """Turn the ways in which reading a parquet file can fail into a `DataError`."""
-    try:
-        yield
-    except (OSError, pa.ArrowException, UnicodeError) as error:
-        raise unreadable(path, "a parquet file", str(error).strip().rstrip(".")) from error
+_SCAN_GROUPS = 32  # so many in order are a scan; a shard skips another's episode well before
+_MOST_GROUPS_AT_ONCE = 64
+_SMALL_GROUP_BYTES = 2**16  # above this, the overhead of a call hardly counts
+_LONG_EPISODE_BYTES = CACHE_BYTES // 8  # keeping such a group would push out too many others
 
 
-def read_table(path: Path, wanted: Callable[[str], object] = lambda key: True) -> Any:
-    """The wanted columns of a small file, such as a table of tasks. The file is closed again."""
-    with reading_parquet(path), pq.ParquetFile(path) as file:
-        return file.read([key for key in file.schema_arrow.names if wanted(key)])
+class GroupDecoder(ParquetLayout):
+    """The columns of a file's row groups, through the cache."""
 
+    def __init__(self, path: Path, version: tuple[int, ...]) -> None:
+        super().__init__(path, version)
+        self._cache_name = repr((path, version))
+        # For each key: the group that would come next, and how many were read in order before it.
+        self._scans: dict[str, tuple[int, int]] = {}
 
-_files: OpenFiles[Any] = OpenFiles(
-    # Pre-buffering hands each read to a thread pool, which costs more than a small group does.
-    lambda path: pq.ParquetFile(path, pre_buffer=False),
-    lambda file: file.close(),
-    most=32,
-)
+    def group_column(self, group: int, key: str, rows_wanted: int) -> Any:
+        """A column of one row group. A large group that is wanted whole is not kept."""
+        with reading_lock:
+            column = _groups.get((self._cache_name, group, key))
+            if column is not None:
+                return column
+            with reading_parquet(self.path):
+                column, *later_columns = self._decode_from(group, key)
+            for later_group, later_column in enumerate(later_columns, group + 1):
+                _groups[self._cache_name, later_group, key] = later_column
+            if rows_wanted < len(column) or column.nbytes <= _LONG_EPISODE_BYTES:
+                _groups[self._cache_name, group, key] = column
+            return column
 
+    def _decode_from(self, first: int, key: str) -> list[Any]:
+        """The column of the group `first` and, during a scan, of some groups after it."""
+        expected, groups_in_order = self._scans.pop(key, (first, 0))
+        if first != expected:
+            groups_in_order = 0
+        count = 1
+        if groups_in_order >= _SCAN_GROUPS:
+            count = min(groups_in_order, _MOST_GROUPS_AT_ONCE, self.group_count - first)
+        try:
+            column = decode_groups(self.path, range(first, first + count), key)
+        except (OSError, pa.ArrowException):
+            if count == 1:
+                raise
+            return self._decode_from(first, key)  # alone now: the damage may lie in a later group
+        if column.nbytes < _SMALL_GROUP_BYTES * count:
+            self._scans[key] = (first + count, groups_in_order + count)
 
-def _read_groups(path: Path, groups: range, key: str) -> Any:
-    with _files.using(path) as file:
-        # In batches, since decoding a large group at once takes several times its size.
-        batches = file.iter_batches(2**15, groups, [key], use_threads=False)
-        return pa.chunked_array([batch[0] for batch in batches])
+        if key in self.plain_keys:
+            with suppress(ValueError):  # an odd row is reported only for the episode that has it
+                column = to_numpy(column, allow_missing=False)
+        starts = self.group_starts[first : first + count + 1]
+        return [column[start - starts[0] : end - starts[0]] for start, end in pairwise(starts)]
 
-# %% ../../nbs/formats/parquet.ipynb #8888ad43
-class _Groups:
-    """Decoded columns of row groups, with the least recently used dropped past a size."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes, self.bytes = max_bytes, 0
-        self.columns: OrderedDict[tuple[object, ...], Any] = OrderedDict()
-
-    def get(self, file: RowFile, group: int, key: str, rows: int) -> Any:
-        """A group's column, of which so many rows are wanted."""
-        name = (file.key, group, key)
-        if name not in self.columns:
-            for number, column in enumerate(file.read_from(group, key), group):
-                if self.columns.setdefault((file.key, number, key), column) is column:
-                    self.bytes += column.nbytes
-        if rows == len(own := self.columns[name]) and own.nbytes > self.max_bytes // 8:
-            self.bytes -= own.nbytes
-            return self.columns.pop(name)
-        self.columns.move_to_end(name)
-        while (self.bytes > self.max_bytes or len(self.columns) > 8192) and len(self.columns) > 1:
-            self.bytes -= self.columns.popitem(last=False)[1].nbytes
-        return self.columns[name]
-
-
-_groups = _Groups(max_bytes=256 * 2**20)
-_lock = threading.Lock()
-# A process may fork while a thread decodes ahead, and its child would then wait for ever.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-
-# %% ../../nbs/formats/parquet.ipynb #e787deb4
-def _runs(ids: NDArray[Any]) -> dict[int, list[range]]:
-    starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
-    runs: dict[int, list[range]] = {}
-    for start, end in pairwise([*starts, len(ids)]):
-        runs.setdefault(int(ids[start]), []).append(range(start, end))
-    return runs
-
-
-def _runs_in_footer(footer: Any, starts: list[int]) -> dict[int, list[range]]:
-    """Empty unless each row group is of one episode. `starts` are the groups' borders."""
-    paths = [footer.schema.column(at).path for at in range(footer.num_columns)]
-    if "episode_index" not in paths:
-        return {}
-    runs, place = dict[int, list[range]](), paths.index("episode_index")
-    for group, borders in enumerate(pairwise(starts)):
-        known = footer.row_group(group).column(place).statistics
-        if not (known and known.has_min_max and known.null_count == 0):
-            return {}
-        if type(id := known.min) is not int or id != known.max:
-            return {}
-        runs.setdefault(id, []).append(range(*borders))
-    return runs
-
-# %% ../../nbs/formats/parquet.ipynb #90529c3a
-def _plain_keys(schema: Any) -> list[str]:
-    """The columns of numbers, booleans or text, or of lists of numbers."""
-    plain = []
-    for field in schema:
-        kind = outer = getattr(field.type, "storage_type", field.type)
-        while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-            kind = kind.value_type
-        number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-        if number or outer in (pa.string(), pa.large_string()):
-            plain.append(field.name)
-    return plain
-
-
-def _is_image(kind: Any) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return kind in (pa.binary(), pa.large_binary())
-
-# %% ../../nbs/formats/parquet.ipynb #1738fe50
-def _parsed(messages: Messages | None) -> Messages:
-    for message in messages or ():
-        if calls := message.get("tool_calls"):
-            with suppress(ValueError):  # what is no JSON stays the text that it is
-                message["tool_calls"] = [json.loads(c) if isinstance(c, str) else c for c in calls]
-    return messages or []
-
-
-def _messages(rows: Any) -> list[Messages]:
-    if len(rows) and rows[1:].equals(rows[:-1]):
-        return [_parsed(rows[0].as_py())] * len(rows)
-    return list(map(_parsed, rows.to_pylist()))
-
-
-def _is_language(kind: Any) -> bool:
-    """Whether a type is that of lists of messages, or of lists that are all empty."""
-    item = getattr(kind, "value_type", kind)
-    return bool(pa.types.is_null(item) or (item != kind and pa.types.is_struct(item)))
-
-# %% ../../nbs/formats/parquet.ipynb #d2d41c29
-def _by_group(starts: list[int], rows: NDArray[np.intp]) -> Iterator[tuple[int, NDArray[np.intp]]]:
-    """Each group that holds some of the ascending `rows`, with their places in it."""
+# %% ../../nbs/formats/parquet.ipynb #c08c0770
+def _rows_by_group(
+    layout: ParquetLayout, rows: NDArray[np.intp]
+) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Each group that holds some of the ascending `rows`, with their positions in it."""
     while rows.size:
-        group = bisect.bisect_right(starts, int(rows[0])) - 1
-        end = starts[group + 1]
-        count = len(rows) if rows[-1] < end else rows.searchsorted(end)
-        yield group, rows[:count] - starts[group]
+        group = layout.group_of(int(rows[0]))
+        count = rows.searchsorted(layout.group_starts[group + 1])
+        yield group, rows[:count] - layout.group_starts[group]
         rows = rows[count:]
 
-# %% ../../nbs/formats/parquet.ipynb #d48d02f3
-class RowFile:
-    """A parquet file's rows. It holds no handle of its own, and threads may share it."""
+# %% ../../nbs/formats/parquet.ipynb #eeb58ac2
+class RowFile(GroupDecoder):
+    """A parquet file's values. `rows` are always ascending and distinct."""
 
-    def __init__(self, path: Path, key: tuple[int, ...]) -> None:
-        self.path, self.key = path, (str(path), key)
-        with _files.using(path) as file:
-            self._schema, self._footer = schema, footer = file.schema_arrow, file.metadata
-        self.keys: list[str] = schema.names
-        self.plain_keys = _plain_keys(schema)
-        sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-        self._starts = [0, *accumulate(sizes)]
-        self.length: int = self._starts[-1]
-        self._ahead: dict[str, tuple[int, int]] = {}  # per column: the next group, and the streak
-
-    def is_current(self) -> bool:
-        """Whether this is still the file on disk, and this process's own."""
-        try:
-            return handle_key(self.path) == self.key[1]
-        except OSError:
-            return False
-
-    @property
-    def stamp(self) -> tuple[str, int, int]:
-        """The `file_stamp` that the file had when it was opened."""
-        _, _, size, time, _ = self.key[1]
-        return self.path.name, size, time
-
-    @cached_property
-    def width(self) -> float:
-        """About how many values a row has, going by the first group."""
-        group = self._footer.row_group(0)
-        values = sum(group.column(at).num_values for at in range(group.num_columns))
-        return float(values / max(group.num_rows, 1))
-
-    def holds_images(self, key: str) -> bool:
-        """Whether a column has encoded images: as bytes, or as a struct of `bytes` and `path`."""
-        return self.keys.count(key) == 1 and _is_image(self._schema.field(key).type)
-
-    def read_from(self, group: int, key: str) -> list[Any]:
-        """A column of one row group, and of some more if groups are being read in order."""
-        expected, streak = self._ahead.pop(key, (None, 0))
-        streak *= group == expected
-        # Only a scan gets so far; a shard soon passes over an episode of another.
-        end = min(group + (min(streak, 64) if streak >= 32 else 1), len(self._starts) - 1)
-        try:
-            column = _read_groups(self.path, range(group, end), key)
-        except (OSError, pa.ArrowException):
-            if end == group + 1:
-                raise
-            return self.read_from(group, key)  # the damage may lie in a later group
-        small = column.nbytes < 2**16 * (end - group)
-        self._ahead[key] = end, (streak + end - group) * small
-        if key in self.plain_keys:
-            with suppress(ValueError):  # one odd row is for its own episode to report
-                column = to_numpy(_whole(column), allow_missing=False)
-        borders = [start - self._starts[group] for start in self._starts[group : end + 1]]
-        return [column[start:stop] for start, stop in pairwise(borders)]
-
-    def adjoin(self, rows: range, later: range) -> bool:
-        """Whether no whole row group lies between two ranges of rows."""
-        return (
-            bisect.bisect(self._starts, later.start)
-            <= bisect.bisect(self._starts, rows.stop - 1) + 1
-        )
-
-    def at_once(self, key: str, rows: range, most: int) -> NDArray[Any] | None:
-        """A plain column in one call; None or ValueError if it is ragged or has gaps nearby.
-
-        Groups of over `most` rows are kept for the next call.
-        """
-        first, end = bisect.bisect(self._starts, rows[0]) - 1, bisect.bisect(self._starts, rows[-1])
-        if self._starts[end] - (start := self._starts[first]) > most:
-            pieces = list(self._pieces(key, np.arange(rows.start, rows.stop)))
-            return np.concatenate(pieces) if {*map(type, pieces)} == {np.ndarray} else None
-        with _lock, reading_parquet(self.path):
-            column = _whole(_read_groups(self.path, range(first, end), key))
-        return to_numpy(column, allow_missing=False)[rows.start - start : rows.stop - start]
-
-    def _pieces(self, key: str, rows: NDArray[np.intp]) -> Iterator[Any]:
-        """A column at ascending, distinct rows, by row group: NumPy arrays, or else Arrow's."""
-        if self.keys.count(key) != 1:
+    def pieces(self, key: str, rows: NDArray[np.intp]) -> Iterator[Any]:
+        """A column at `rows`, group by group: as NumPy arrays if possible, or else as Arrow's."""
+        if not self.has_column(key):
             raise DataError(f"{self.path} has no column {key!r}. It has {listing(self.keys, 40)}.")
         if not rows.size:
-            yield pa.chunked_array([], self._schema.field(key).type)
-        for group, local in _by_group(self._starts, rows):
-            with _lock, reading_parquet(self.path):
-                column = _groups.get(self, group, key, len(local))
-            yield (
-                column.take(local, axis=0) if isinstance(column, np.ndarray) else column.take(local)
-            )
-
-    def cells(self, key: str, rows: NDArray[np.intp]) -> list[Any]:
-        """A column of images or other objects at ascending, distinct rows."""
-        return [cell for piece in self._pieces(key, rows) for cell in piece.to_pylist()]
-
-    def holds_language(self, key: str) -> bool:
-        return self.keys.count(key) == 1 and _is_language(self._schema.field(key).type)
-
-    def messages(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
-        """A language column at ascending, distinct rows."""
-        return message_column(row for piece in self._pieces(key, rows) for row in _messages(piece))
+            yield pa.chunked_array([], self.schema.field(key).type)
+        for group, positions in _rows_by_group(self, rows):
+            column = self.group_column(group, key, len(positions))
+            if isinstance(column, np.ndarray):
+                yield column.take(positions, axis=0)
+            else:
+                yield column.take(positions)
 
     def column(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
-        """A column at ascending, distinct rows, as a new NumPy array."""
+        """A column at `rows`, as a new array."""
         try:
-            pieces = self._pieces(key, rows)
             arrays = [
-                p if isinstance(p, np.ndarray) else to_numpy(_whole(p)).copy() for p in pieces
+                piece if isinstance(piece, np.ndarray) else to_numpy(piece).copy()
+                for piece in self.pieces(key, rows)
             ]
             return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         except ValueError as error:
@@ -307,25 +137,19 @@ class RowFile:
                 f"{self.path}: in the column {key!r}, {error}; expected one shape in all rows."
             ) from error
 
-    @cached_property
-    def episodes(self) -> dict[int, list[range]]:
-        """The runs of rows of each value of `episode_index`; empty without that column."""
-        if "episode_index" not in self.keys or not self.length:
-            return {}
-        if runs := _runs_in_footer(self._footer, self._starts):
-            return runs
-        with _lock, reading_parquet(self.path), _files.using(self.path) as file:
-            column = file.read(["episode_index"], use_threads=False).column(0)
-        try:
-            return _runs(to_numpy(_whole(column)).reshape(self.length))
-        except (ValueError, TypeError) as error:
-            raise DataError(f"{self.path}: episode_index is not an integer per row.") from error
+    def cells(self, key: str, rows: NDArray[np.intp]) -> list[Any]:
+        """A column of images or other objects at `rows`."""
+        return [cell for piece in self.pieces(key, rows) for cell in piece.to_pylist()]
 
-# %% ../../nbs/formats/parquet.ipynb #c7f3ef81
+    def messages(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
+        """A language column at `rows`."""
+        return message_column(row for piece in self.pieces(key, rows) for row in to_messages(piece))
+
+
 _open = lru_cache(maxsize=32)(RowFile)
 
 
 def open_rows(path: Path) -> RowFile:
-    """The rows at `path`. The footers of the 32 most recently used files are remembered."""
+    """The rows at `path`. The layouts of the 32 most recently used files are remembered."""
     with reading_parquet(path):
         return _open(path, handle_key(path))

@@ -6,88 +6,119 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dataset.features import EpisodeId
 from ..files.errors import DataError
-from ..files.memory import keep_freed_memory
+from .arrow_values import to_numpy
 from .parquet import RowFile
+from .parquet_files import decode_groups, reading_lock, reading_parquet
 from ..shards.threads import map_ahead, usable_cores
 
 # %% auto #0
-__all__ = ['MOST_ROWS', 'MOST_VALUES', 'LONGEST_GAP', 'Span', 'Located', 'neighbours', 'spans']
+__all__ = ['MOST_ROWS', 'MOST_VALUES', 'LONGEST_GAP', 'Block', 'Located', 'gather_neighbours', 'read_blocks']
 
-# %% ../../nbs/formats/read_ahead.ipynb #cf4fffad
-MOST_ROWS, MOST_VALUES = 2**15, 2**21  # so a stretch has 16 MB at most, as float64
+# %% ../../nbs/formats/read_ahead.ipynb #c97d9be1
+_SPARE_ROWS = 2**12  # beyond twice a block's rows, decoding so many more in vain is still cheap
 
 
-class Span(RowFile):
-    """A file of which only some `rows` are asked for. The columns that are go into `asked`."""
+class Block:
+    """A range of a file's rows. The keys of the columns that it decodes go into `wanted_keys`."""
 
-    def __init__(self, file: RowFile, rows: range, asked: set[str]) -> None:
-        vars(self).update(vars(file))
-        self.rows, self._asked, self._blocks = rows, asked, dict[str, NDArray[Any] | None]()
+    def __init__(self, file: RowFile, rows: range, wanted_keys: set[str]) -> None:
+        self.file = file
+        self.rows = rows
+        self._wanted_keys = wanted_keys
+        self._columns: dict[str, NDArray[Any] | None] = {}
 
-    def block(self, key: str) -> NDArray[Any] | None:
-        """A column in all of the `rows`; None if it is left to the file."""
-        if key not in self._blocks:
-            block = None
-            if key in self.plain_keys and self.keys.count(key) == 1:
-                self._asked.add(key)
-                with suppress(DataError, ValueError):
-                    block = self.at_once(key, self.rows, 2 * len(self.rows) + 2**12)
-            self._blocks[key] = block
-        return self._blocks[key]
+    def column(self, key: str) -> NDArray[Any] | None:
+        """A column in all its rows, not to be written to; None if it is left to the file."""
+        if key not in self._columns:
+            try:
+                self._columns[key] = self._decode(key)
+            except (DataError, ValueError):
+                self._columns[key] = None
+        return self._columns[key]
 
-    def column(self, key: str, rows: NDArray[np.intp]) -> NDArray[Any]:
-        if (block := self.block(key)) is None:
-            return super().column(key, rows)
-        return block.take(rows - self.rows.start, axis=0)
+    def _decode(self, key: str) -> NDArray[Any] | None:
+        file = self.file
+        if key not in file.plain_keys or not file.has_column(key) or not file.is_current():
+            return None
+        self._wanted_keys.add(key)
+        groups = range(file.group_of(self.rows[0]), file.group_of(self.rows[-1]) + 1)
+        first_row = file.group_starts[groups.start]
+        rows_in_groups = file.group_starts[groups.stop] - first_row
 
-# %% ../../nbs/formats/read_ahead.ipynb #857baf0d
-LONGEST_GAP = 4  # in lengths of the episode after it
+        if rows_in_groups > 2 * len(self.rows) + _SPARE_ROWS:
+            pieces = list(file.pieces(key, np.arange(self.rows.start, self.rows.stop)))
+            if not all(isinstance(piece, np.ndarray) for piece in pieces):
+                return None
+            return np.concatenate(pieces)
+        with reading_lock, reading_parquet(file.path):
+            values = to_numpy(decode_groups(file.path, groups, key), allow_missing=False)
+        return values[self.rows.start - first_row : self.rows.stop - first_row]
+
+# %% ../../nbs/formats/read_ahead.ipynb #084737a8
+MOST_ROWS = 2**15  # in a block; a larger one saves no more time
+MOST_VALUES = 2**21  # in a block, which is 16 MB as float64
+LONGEST_GAP = 4  # in lengths of the episode after the gap
 
 
 class Located(NamedTuple):
-    id: Any
-    file: RowFile | None = None  # None for an episode that has to be looked for on its own
+    """An episode that is one range of rows; without a `file`, one that is read alone."""
+
+    id: EpisodeId
+    file: RowFile | None = None
     rows: range = range(0)
 
 
-def neighbours(episodes: Iterable[Located]) -> Iterator[list[Located]]:
-    """The episodes in their order, in groups that can each be one stretch."""
-    group: list[Located] = []
-    for own in episodes:
-        if group and own != group[-1]:  # the pieces of an edited episode ask for it again
-            is_near = 0 <= own.rows.start - group[-1].rows.stop <= LONGEST_GAP * len(own.rows)
-            most = min(MOST_ROWS, MOST_VALUES / max(own.file.width, 1)) if own.file else 0
-            fits = own.rows.stop - group[0].rows.start <= most
-            is_near &= own.file is group[0].file and fits
-            if not (own.file and is_near and own.file.adjoin(group[-1].rows, own.rows)):
-                yield group
-                group = []
-        group.append(own)
-    if group:
-        yield group
+def _can_join(neighbours: list[Located], episode: Located) -> bool:
+    previous = neighbours[-1]
+    if episode.id == previous.id:  # each piece of a split recording asks for it again
+        return True
+    file = episode.file
+    if file is None or file is not previous.file:
+        return False
+    block_rows = episode.rows.stop - neighbours[0].rows.start
+    if block_rows > MOST_ROWS or block_rows * file.values_per_row > MOST_VALUES:
+        return False
+    gap = episode.rows.start - previous.rows.stop
+    if gap == 0:
+        return True
+    skips_a_group = file.group_of(episode.rows[0]) > file.group_of(previous.rows[-1]) + 1
+    return 0 < gap <= LONGEST_GAP * len(episode.rows) and not skips_a_group
 
-# %% ../../nbs/formats/read_ahead.ipynb #0e86a999
-def spans(episodes: Iterable[Located]) -> Iterator[tuple[list[Located], Span | None]]:
-    """Each group of neighbours, with its span unless it has only one episode."""
-    asked: set[str] = set()
 
-    def decoded(group: list[Located]) -> tuple[list[Located], Span | None]:
-        if (file := group[0].file) is None or group[0] == group[-1]:
-            return group, None
-        span = Span(file, range(group[0].rows.start, group[-1].rows.stop), asked)
-        for key in list(asked):
-            span.block(key)
-        return group, span
+def gather_neighbours(episodes: Iterable[Located]) -> Iterator[list[Located]]:
+    """The episodes in their order, in lists that can each share a block."""
+    neighbours: list[Located] = []
+    for episode in episodes:
+        if neighbours and not _can_join(neighbours, episode):
+            yield neighbours
+            neighbours = []
+        neighbours.append(episode)
+    if neighbours:
+        yield neighbours
 
-    keep_freed_memory()
-    groups = neighbours(episodes)
-    first = map(decoded, islice(groups, 1))
-    return chain(first, map_ahead(decoded, groups, threads=int(usable_cores() > 1)))
+# %% ../../nbs/formats/read_ahead.ipynb #c8f621a8
+def read_blocks(episodes: Iterable[Located]) -> Iterator[tuple[list[Located], Block | None]]:
+    """Each list of neighbours with its block, or with None if it is a single episode."""
+    wanted_keys: set[str] = set()
+
+    def prepare(neighbours: list[Located]) -> tuple[list[Located], Block | None]:
+        first = neighbours[0]
+        last = neighbours[-1]
+        if first.file is None or first.id == last.id:
+            return neighbours, None
+        block = Block(first.file, range(first.rows.start, last.rows.stop), wanted_keys)
+        for key in list(wanted_keys):  # a copy, since the job's thread may add to it
+            block.column(key)
+        return neighbours, block
+
+    gathered = gather_neighbours(episodes)
+    threads = 1 if usable_cores() > 1 else 0
+    return chain(map(prepare, islice(gathered, 1)), map_ahead(prepare, gathered, threads))

@@ -19,6 +19,7 @@ from retime_nb.dataset.reader import Reader
 from retime_nb.files.atomic import write_json
 from retime_nb.formats import parquet, read_ahead
 from retime_nb.formats.lerobot import LeRobotReader
+from retime_nb.formats.parquet_files import decode_groups
 from retime_nb.loading.rows import CopiedRows
 from retime_nb.sampling.config import RunDatasets, load_config
 from retime_nb.sampling.validity import find_anchors
@@ -42,14 +43,14 @@ def packed(root, count=12, group=5, change=lambda rows: None):
     return rt.open_dataset(root)
 
 
-def seen(episode):
-    found = []
+def columns_or_errors(episode):
+    outcomes = []
     for key in ("action", "count", "timestamp", "absent"):
         try:
-            found.append(repr(episode[key]))
+            outcomes.append(repr(episode[key]))
         except rt.DataError as error:
-            found.append(str(error))
-    return found
+            outcomes.append(str(error))
+    return outcomes
 
 
 FAULTS = {
@@ -67,25 +68,48 @@ FAULTS = {
 def test_episodes_in_turn_are_those_read_alone(tmp_path, fault, group, ids):
     def change(rows):
         for key, cells in FAULTS[fault].items():
-            rows[key] = [cells.get(at, value) for at, value in enumerate(rows[key])]
+            rows[key] = [cells.get(row, value) for row, value in enumerate(rows[key])]
 
     dataset = packed(tmp_path, group=group, change=change)
-    assert list(map(seen, dataset.read_ahead(ids))) == [seen(dataset.episode(id)) for id in ids]
+    in_turn = [columns_or_errors(episode) for episode in dataset.read_ahead(ids)]
+    assert in_turn == [columns_or_errors(dataset.episode(id)) for id in ids]
 
 
-def test_a_column_is_decoded_once_per_stretch(tmp_path, monkeypatch):
-    dataset, calls, real = packed(tmp_path, 200), [], parquet._read_groups
-    monkeypatch.setattr(parquet, "_read_groups", lambda *a: calls.append(a[2]) or real(*a))
-    assert [own.actions[0, 0] for own in dataset.read_ahead(range(200))] == list(range(0, 1000, 5))
-    assert calls.count("action") == 1
+def test_a_column_is_decoded_once_per_block(tmp_path, monkeypatch):
+    dataset = packed(tmp_path, 200)
+    decoded_keys = []
+
+    def decode(path, groups, key):
+        decoded_keys.append(key)
+        return decode_groups(path, groups, key)
+
+    monkeypatch.setattr(parquet, "decode_groups", decode)
+    monkeypatch.setattr(read_ahead, "decode_groups", decode)
+    first_values = [episode.actions[0, 0] for episode in dataset.read_ahead(range(200))]
+    assert first_values == list(range(0, 1000, 5))
+    assert decoded_keys.count("action") == 1
 
 
-def test_wide_rows_make_short_stretches(tmp_path, monkeypatch):
+def test_changing_an_array_does_not_change_its_block(tmp_path):
+    for episode in packed(tmp_path).read_ahead(range(12)):
+        episode["count"][:] = -1
+        assert episode["count"][0] == 5 * episode.id
+
+
+def test_a_group_that_is_larger_than_the_cache_is_decoded_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "CACHE_BYTES", 100)
+    monkeypatch.setattr(parquet, "_groups", parquet._Groups(100))
+    packed(tmp_path, group=100)
+    file = parquet.open_rows(tmp_path / "0.parquet")
+    assert file.group_column(0, "count", 5) is file.group_column(0, "count", 5)
+
+
+def test_wide_rows_make_short_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(read_ahead, "MOST_VALUES", 2500)
     dataset = packed(tmp_path, change=lambda rows: rows.update(cloud=[[0.0] * 94] * 60))
     file = parquet.open_rows(tmp_path / "0.parquet")
     located = [read_ahead.Located(id, file, file.episodes[id][0]) for id in dataset.episode_ids]
-    assert list(map(len, read_ahead.neighbours(located))) == [5, 5, 2]
+    assert list(map(len, read_ahead.gather_neighbours(located))) == [5, 5, 2]
 
 
 def test_a_file_that_changes_meanwhile_is_read_anew(tmp_path):
@@ -94,7 +118,14 @@ def test_a_file_that_changes_meanwhile_is_read_anew(tmp_path):
     assert first["count"][0] == 0
     assert pickle.loads(pickle.dumps(first))["count"][0] == 0
     packed(tmp_path, change=lambda rows: rows.update(count=[7] * 60))
-    assert [own["count"][0] for own in episodes] == [7] * 11
+    assert [episode["count"][0] for episode in episodes] == [7] * 11
+
+
+def test_a_block_decodes_nothing_by_the_layout_of_a_replaced_file(tmp_path):
+    episodes = packed(tmp_path).read_ahead(range(12))
+    first = next(episodes)
+    packed(tmp_path, group=100, change=lambda rows: rows.update(count=[7] * 60))
+    assert first["count"].tolist() == [7] * 5
 
 
 def results(dataset, folder):
@@ -124,10 +155,10 @@ def results(dataset, folder):
     width=st.sampled_from([2, 7, 9]),
     seed=st.integers(0, 99),
 )
-def test_jobs_make_the_same_of_a_stretch_as_of_its_episodes(
+def test_jobs_make_the_same_of_a_block_as_of_its_episodes(
     tmp_path_factory, lengths, most_rows, group, oddities, width, seed
 ):
-    root, rng = tmp_path_factory.mktemp("stretch"), np.random.default_rng(seed)
+    root, rng = tmp_path_factory.mktemp("block"), np.random.default_rng(seed)
     ids, count = np.arange(len(lengths)).repeat(lengths), sum(lengths)
     frames = np.concatenate([np.arange(length) for length in lengths])
     actions = rng.normal(size=(count, width)).round(0 if "ties" in oddities else 3).astype("f4")
@@ -159,7 +190,7 @@ def test_jobs_make_the_same_of_a_stretch_as_of_its_episodes(
 
 
 @pytest.mark.parametrize("whole", [True, False])
-def test_no_chunk_runs_into_the_next_episode_of_a_stretch(tmp_path, whole):
+def test_no_chunk_runs_into_the_next_episode_of_a_block(tmp_path, whole):
     states = {"observation.state": [[n, 0.0] for n in range(60)]}
     dataset = packed(tmp_path, change=lambda rows: rows.update(states))
     chunks = replace(relative_action(StatsPlan.of(dataset, "none"), 3), whole=whole)
