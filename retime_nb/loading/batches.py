@@ -9,11 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 import torch.utils.data
+from numpy.typing import NDArray
 
 from ..files.depth import is_depth
 from ..files.errors import DataError
@@ -23,7 +25,7 @@ from ..sampling.trainer import Sample
 from ..shards.threads import map_ahead, usable_cores
 
 # %% auto #0
-__all__ = ['Frames', 'stack', 'Fetched', 'collate']
+__all__ = ['LEAST_VALUES_PER_THREAD', 'Frames', 'stack', 'Fetched', 'collate']
 
 # %% ../../nbs/loading/batches.ipynb #413ed655
 @dataclass(frozen=True)
@@ -31,15 +33,15 @@ class Frames:
     """A camera's window in a sample, before it is a tensor."""
 
     frames: list[Frame]
-    has_axis: bool
+    has_axis: bool  # whether its tensor has an axis of time
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (
-            *[len(self.frames)] * self.has_axis,
-            self.frames[0].shape[2],
-            *self.frames[0].shape[:2],
-        )
+        """That of its tensor: ([frames,] channels, height, width)."""
+        height, width, channels = self.frames[0].shape
+        if self.has_axis:
+            return len(self.frames), channels, height, width
+        return channels, height, width
 
 # %% ../../nbs/loading/batches.ipynb #30af71d5
 @dataclass(frozen=True)
@@ -53,70 +55,84 @@ class _OnArrival:
         return self.make, (self.value,)
 
 
-def _tensor(values: Any) -> torch.Tensor:
-    return torch.from_numpy(values)
+def _copy_frames(windows: Sequence[Frames], pixels: NDArray[Any]) -> None:
+    pictures = pixels.reshape(-1, *pixels.shape[-3:])
+    frames = chain.from_iterable(window.frames for window in windows)
+    for picture, frame in zip(pictures, frames, strict=True):
+        picture[...] = frame.transpose(2, 0, 1)
 
 
-def _pixels(windows: Sequence[Frames], to_send: bool) -> torch.Tensor | _OnArrival:
+def _stack_frames(windows: Sequence[Frames], to_send: bool) -> torch.Tensor | _OnArrival:
     """Of shape (samples, [frames,] channels, height, width): uint8, or float32 for depth."""
     shape = len(windows), *windows[0].shape
     dtype = np.float32 if is_depth(windows[0].frames[0]) else np.uint8
-    block = SHARED.take(math.prod(shape) * np.dtype(dtype).itemsize) if to_send else None
-    pixels = np.empty(shape, dtype) if block is None else values_in(block, shape, dtype)
-    places = pixels.reshape(-1, *shape[-3:])
-    for place, frame in zip(places, (f for own in windows for f in own.frames), strict=True):
-        place[...] = frame.transpose(2, 0, 1)
-    if block is None:
+    if not to_send:
+        pixels = np.empty(shape, dtype)
+        _copy_frames(windows, pixels)
         return torch.from_numpy(pixels)
+    block = SHARED.take(math.prod(shape) * np.dtype(dtype).itemsize)
+    _copy_frames(windows, values_in(block, shape, dtype))
     return _OnArrival(partial(borrowed, shape=shape, dtype=dtype), block)
 
-# %% ../../nbs/loading/batches.ipynb #53461c55
-_LEAST_PER_THREAD = 2**20  # values; fewer are done before a thread has started
+# %% ../../nbs/loading/batches.ipynb #3ff47642
+LEAST_VALUES_PER_THREAD = 2**20  # fewer are done before a thread has started
 
 
 def _unit_floats(pixels: torch.Tensor, threads: int = 1) -> torch.Tensor:
+    """Levels from 0 to 255 as float32 from 0 to 1."""
     if torch.cuda.is_initialized():
         floats = torch.empty(pixels.shape, dtype=torch.float32, device="cpu", pin_memory=True)
     else:
-        floats = borrowed(PRIVATE.take(4 * pixels.numel()), tuple(pixels.shape), np.float32)
-    threads = max(1, min(threads, usable_cores(), pixels.numel() // _LEAST_PER_THREAD))
-    parts = (np.array_split(own.numpy().reshape(-1), threads) for own in (pixels, floats))
+        block = PRIVATE.take(pixels.numel() * np.dtype(np.float32).itemsize)
+        floats = borrowed(block, tuple(pixels.shape), np.float32)
+    parts = max(1, min(threads, usable_cores(), pixels.numel() // LEAST_VALUES_PER_THREAD))
+    sources = np.array_split(pixels.numpy().reshape(-1), parts)
+    targets = np.array_split(floats.numpy().reshape(-1), parts)
 
-    def divide(pair: tuple[Any, ...]) -> None:
-        np.divide(pair[0], np.float32(255), out=pair[1])
+    def divide(part: int) -> None:
+        np.divide(sources[part], np.float32(255), out=targets[part])
 
-    list(map_ahead(divide, zip(*parts, strict=True), threads if threads > 1 else 0))
+    list(map_ahead(divide, range(parts), threads=parts if parts > 1 else 0))
     return floats
 
-# %% ../../nbs/loading/batches.ipynb #6e121eba
+# %% ../../nbs/loading/batches.ipynb #e81fa2da
 def _require_one_shape(key: str, samples: Sequence[Sample]) -> None:
-    shapes = {}
+    draw_by_shape = {}
     for sample in samples:
         for frame in sample[key].frames:
-            shapes[frame.shape if is_depth(frame) else frame.shape[:2]] = sample.get("draw")
-    if len(shapes) > 1:
-        found = " and ".join(f"{shape} in draw {draw}" for shape, draw in list(shapes.items())[:2])
-        raise DataError(f"{key} is {found}. Set image_size.")
+            shape = frame.shape if is_depth(frame) else frame.shape[:2]
+            draw_by_shape[shape] = sample.get("draw")
+    if len(draw_by_shape) > 1:
+        one, other, *_ = (f"{shape} in draw {draw}" for shape, draw in draw_by_shape.items())
+        raise DataError(f"{key} is {one} and {other}. Set image_size.")
+
+
+def _as_tensor(values: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(values)  # which cannot be pickled itself
 
 
 def stack(samples: Sequence[Sample], image_dtype: str, to_send: bool = False) -> dict[str, Any]:
     """A batch of tensors and lists of text. One `to_send` is that only after it is unpickled."""
-    batch: dict[str, Any] = {}
-    finish = _OnArrival if to_send else lambda make, value: make(value)
+
+    def finish(make: Callable[[Any], torch.Tensor], value: Any) -> Any:
+        return _OnArrival(make, value) if to_send else make(value)
+
     worker = torch.utils.data.get_worker_info()
     to_floats = partial(_unit_floats, threads=worker.num_workers if worker else 1)
+    batch: dict[str, Any] = {}
     for key, first in samples[0].items():
         values = [sample[key] for sample in samples]
         if isinstance(first, Frames):
             _require_one_shape(key, samples)
-            pixels = _pixels(values, to_send)
-            is_final = image_dtype == "uint8" or is_depth(first.frames[0])
-            batch[key] = pixels if is_final else finish(to_floats, pixels)
+            batch[key] = _stack_frames(values, to_send)
+            if image_dtype != "uint8" and not is_depth(first.frames[0]):
+                batch[key] = finish(to_floats, batch[key])
+        elif isinstance(first, str | list) and first and isinstance(first[0], str):
+            batch[key] = torch.utils.data.default_collate(values)  # a text, or a window of texts
         elif isinstance(first, str | list) or first is None:
-            is_text = first and isinstance(first[0], str)  # messages stay a list per sample
-            batch[key] = torch.utils.data.default_collate(values) if is_text else values
+            batch[key] = values  # messages stay a list per sample
         else:
-            batch[key] = finish(_tensor, np.array(values))
+            batch[key] = finish(_as_tensor, np.array(values))
     return batch
 
 # %% ../../nbs/loading/batches.ipynb #d75fcbed
@@ -124,21 +140,26 @@ class Fetched(Sequence[Sample]):
     """Samples whose arrays become tensors when one of them is asked for."""
 
     def __init__(self, raw: list[Sample], image_dtype: str) -> None:
-        self.raw, self.image_dtype = raw, image_dtype
+        self.raw = raw
+        self.image_dtype = image_dtype
 
     @cached_property
     def _samples(self) -> list[Sample]:
-        def finished(value: Any) -> Any:
-            is_array = isinstance(value, Frames | np.ndarray | np.generic)
-            return stack([{"": value}], self.image_dtype)[""][0] if is_array else value
+        return [self._with_tensors(sample) for sample in self.raw]
 
-        return [{key: finished(value) for key, value in raw.items()} for raw in self.raw]
+    def _with_tensors(self, raw: Sample) -> Sample:
+        sample = dict(raw)
+        for key, value in raw.items():
+            if isinstance(value, Frames | np.ndarray | np.generic):
+                batch_of_one = stack([{key: value}], self.image_dtype)
+                sample[key] = batch_of_one[key][0]
+        return sample
 
     def __len__(self) -> int:
         return len(self.raw)
 
-    def __getitem__(self, at: Any) -> Any:
-        return self._samples[at]
+    def __getitem__(self, index: Any) -> Any:
+        return self._samples[index]
 
 
 def collate(items: Sequence[Sample]) -> Any:

@@ -17,57 +17,78 @@ import torch
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['HEADER', 'SHARED', 'PRIVATE', 'Blocks', 'values_in', 'borrowed']
+__all__ = ['HEADER_BYTES', 'MOST_SHARED_BLOCKS', 'MOST_PRIVATE_BLOCKS', 'SHARED', 'PRIVATE', 'is_lent', 'Blocks', 'values_in',
+           'borrowed']
 
 # %% ../../nbs/loading/blocks.ipynb #abd14e7d
-HEADER = 64  # bytes, which keeps the values aligned
+HEADER_BYTES = 64  # only the first is used; the rest keep the values aligned
+
+
+def is_lent(block: torch.Tensor) -> bool:
+    return bool(block.numpy()[0])
 
 
 class Blocks:
     """Blocks of memory from `allocate`, of which the `most` recent are used again."""
 
     def __init__(self, allocate: Callable[[int], torch.Tensor], most: int) -> None:
-        self._allocate, self._most = allocate, most
+        self._allocate = allocate
+        self._most = most
         self.forget()
         os.register_at_fork(after_in_child=self.forget)
 
     def forget(self) -> None:
-        self._known, self._lock = deque[torch.Tensor](maxlen=self._most), threading.Lock()
+        """Let go of all blocks. Those that are lent stay valid."""
+        self._known: deque[torch.Tensor] = deque(maxlen=self._most)
+        self._lock = threading.Lock()
 
     def take(self, size: int) -> torch.Tensor:
         """A block with so many bytes after its header, marked as lent."""
         with self._lock:
-            free = (b for b in self._known if len(b) == HEADER + size and not b.numpy()[0])
-            if (block := next(free, None)) is None:
-                self._known.append(block := self._allocate(HEADER + size))
+            block = self._free_block(HEADER_BYTES + size)
             block.numpy()[0] = 1
             return block
 
-# %% ../../nbs/loading/blocks.ipynb #7dc7d6a1
+    def _free_block(self, length: int) -> torch.Tensor:
+        for block in self._known:
+            if len(block) == length and not is_lent(block):
+                return block
+        block = self._allocate(length)
+        self._known.append(block)
+        return block
+
+# %% ../../nbs/loading/blocks.ipynb #2a3eff6a
 def values_in(block: torch.Tensor, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, block.numpy().data, HEADER)
+    """The bytes after a block's header, as an array."""
+    return np.ndarray(shape, dtype, block.numpy().data, HEADER_BYTES)
 
 
-def _give_back(block: torch.Tensor, borrower: int) -> None:
-    if os.getpid() == borrower:
+def _give_back(block: torch.Tensor, borrower_pid: int) -> None:
+    if os.getpid() == borrower_pid:
         block.numpy()[0] = 0
 
 
 def borrowed(block: torch.Tensor, shape: tuple[int, ...], dtype: type) -> torch.Tensor:
     """A block's values, as a tensor that gives it back when it and its views are gone."""
     values = values_in(block, shape, dtype)
-    weakref.finalize(values, _give_back, block, os.getpid()).atexit = False
+    finalizer = weakref.finalize(values, _give_back, block, os.getpid())
+    finalizer.atexit = False
     return torch.from_numpy(values)
 
-# %% ../../nbs/loading/blocks.ipynb #3239c59f
-def _shared(size: int) -> torch.Tensor:
-    """As PyTorch's own collation does it; `share_memory_()` would copy."""
-    block = torch.empty(0, dtype=torch.uint8, device="cpu")
-    return block.set_(torch.UntypedStorage._new_shared(size)).resize_(size)
+# %% ../../nbs/loading/blocks.ipynb #97633f15
+MOST_SHARED_BLOCKS = 32  # four cameras, with eight batches under way
+MOST_PRIVATE_BLOCKS = 8  # four cameras, with two batches
 
 
-def _private(size: int) -> torch.Tensor:
-    return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages
+def _allocate_private(length: int) -> torch.Tensor:
+    return torch.from_numpy(np.empty(length, np.uint8))  # NumPy asks for huge pages
 
 
-SHARED, PRIVATE = Blocks(_shared, most=32), Blocks(_private, most=8)
+def _allocate_shared(length: int) -> torch.Tensor:
+    block = torch.empty(length, dtype=torch.uint8, device="cpu")
+    block.share_memory_()  # type: ignore[no-untyped-call]
+    return block
+
+
+SHARED = Blocks(_allocate_shared, MOST_SHARED_BLOCKS)
+PRIVATE = Blocks(_allocate_private, MOST_PRIVATE_BLOCKS)

@@ -5,190 +5,74 @@
 # %% ../../nbs/loading/dataset.ipynb #157b2495
 from __future__ import annotations
 
-import math
 import random
 import warnings
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch.utils.data
-from numpy.typing import NDArray
 
-from ..dataset.columns import BOOKKEEPING
-from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..files.errors import RetimeWarning
-from ..files.frame_sources import Frame
 from ..files.randomness import hashed
 from .mixing import constants, stackable
 from .pack import PackedBatches, open_pack
-from .rows import CopiedRecording, CopiedRows
-from ..sampling.anchors import FoundAnchors
+from .samples import SampleMaker, copy_if_large
+from ..sampling.anchors import Anchors
 from ..sampling.contents import SampleContents
 from ..sampling.modes import in_one_order
 from ..sampling.normalizing import Scaling
 from ..sampling.plan import DrawPlan
-from ..sampling.trainer import Excerpt, Sample, sized_frames
+from ..sampling.trainer import Sample
 from ..sampling.transforms import Transform
 
 # %% auto #0
-__all__ = ['MEMORY_BYTES', 'SampleMaker', 'DrawDataset', 'ValidationDataset', 'seeded']
+__all__ = ['MEMORY_BYTES', 'sample_makers', 'Item', 'DrawDataset', 'ValidationDataset', 'seeded']
 
 # %% ../../nbs/loading/dataset.ipynb #e7276164
-MEMORY_BYTES = 2**26  # of recent episodes' rows, per worker
+MEMORY_BYTES = 2**26  # 64 MB of rows per worker, which hold a few hundred episodes of an arm
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    episode: Episode
-    columns: dict[str, NDArray[Any]]
-    tasks: list[str]
-    size: int  # bytes, roughly
-
-
-class _RecentEpisodes:
-    copy: CopiedRows | None = None
-
-    def __init__(self, contents: SampleContents, uncast: Collection[str], max_bytes: int) -> None:
-        self._contents, self._uncast, self._free = contents, uncast, max_bytes
-        self._episodes: OrderedDict[EpisodeId, _Loaded] = OrderedDict()
-
-    def read(self, episode: Episode, key: str) -> NDArray[Any]:
-        return self._contents.read(episode, [key], self._uncast)[key]
-
-    def __getitem__(self, id: EpisodeId) -> _Loaded:
-        if id not in self._episodes:
-            dataset = self._contents.dataset
-            recording_id = dataset.timelines.recording_id(id)
-            recording = CopiedRecording(self.copy, recording_id) if self.copy else None
-            episode = Episode(dataset, id, recording)
-            columns = self._contents.read(episode, uncast=self._uncast)
-            frame_lists = len(episode) * (8 + 32 * len(episode.dataset.cameras))
-            size = 4096 + frame_lists + sum(values.nbytes for values in columns.values())
-            size *= (
-                1 if episode.timeline.clock is None else 8
-            )  # its columns are held in float64 too
-            self._free -= size
-            while self._free < 0 and self._episodes:
-                self._free += self._episodes.popitem(last=False)[1].size
-            tasks = episode.tasks
-            self._episodes[id] = _Loaded(episode, columns, tasks, size)
-        self._episodes.move_to_end(id)
-        return self._episodes[id]
-
-# %% ../../nbs/loading/dataset.ipynb #fa9839f2
-def _within_reach(
-    contents: SampleContents, found: FoundAnchors, ids: list[EpisodeId], room: int
-) -> CopiedRows | None:
-    """The contents, read from a copy of the rows if they do not fit in `room` bytes."""
-    dataset, row_bytes = contents.dataset, 8 * sum(map(math.prod, contents.shapes.values()))
-    if not ids or row_bytes * int(found.anchors.lengths.sum()) <= room:
-        return None
-    slices = dataset.reader.slices
-    sources = {dataset.key(key) for column in contents.columns.values() for key in column.sources}
-    sources -= {"frame_index", "episode_index"}  # a sample's are counted, and not read
-    keys = sorted({"timestamp", *sources, *(slices[key].key for key in sources if key in slices)})
-    return CopiedRows(dataset, list(dict.fromkeys(map(dataset.timelines.recording_id, ids))), keys)
-
-# %% ../../nbs/loading/dataset.ipynb #8842dfd8
-class _Picked(NamedTuple):
-    """By key, with an entry for each of some anchors."""
-
-    values: dict[str, NDArray[Any]]
-    rows: dict[str, NDArray[np.intp]]
-    is_pad: dict[str, NDArray[np.bool_]]
-
-
-class _Windows:
-    def __init__(self, contents: SampleContents, recent: _RecentEpisodes, room: int) -> None:
-        self._contents, self._recent, self._free = contents, recent, room
-        self._whole: dict[EpisodeId, _Picked] = {}
-
-    def _pick(self, loaded: _Loaded, anchors: NDArray[np.intp]) -> _Picked:
-        windows = self._contents.windows(loaded.episode, anchors)
-        rows = {key: own.rows for key, own in windows.items()}
-        values = {key: own[rows.get(key, anchors)] for key, own in loaded.columns.items()}
-        for key, window in windows.items():
-            if window.times is not None and key in values and key not in BOOKKEEPING:
-                between = self._recent.read(loaded.episode.at_times(window.times.ravel()), key)
-                values[key] = between.reshape(values[key].shape)
-        return _Picked(values, rows, {key: own.is_pad for key, own in windows.items()})
-
-    def __call__(self, loaded: _Loaded, anchors: NDArray[np.intp]) -> _Picked:
-        episode = loaded.episode
-        if whole := self._whole.get(episode.id):
-            return _Picked._make({k: own[anchors] for k, own in part.items()} for part in whole)
-        picked = self._pick(loaded, anchors)
-        if episode.timeline.clock is not None:
-            size = sum(own[:1].nbytes for part in picked for own in part.values()) * len(episode)
-            if size <= min(self._free, MEMORY_BYTES // 16):  # making it takes many times that
-                self._whole[episode.id] = self._pick(loaded, np.arange(len(episode)))
-                self._free -= size
-        return picked
-
-# %% ../../nbs/loading/dataset.ipynb #886ddffe
-class SampleMaker:
-    """Makes the samples of one dataset."""
-
-    def __init__(
-        self, contents: SampleContents, transform: Transform, room: int, packed: PackedBatches
-    ) -> None:
-        self._contents, self._transform, self._changed = contents, transform, transform.changed
-        self._recent, self._packed = _RecentEpisodes(contents, self._changed, room), packed
-        self._windows = _Windows(contents, self._recent, room)
-        self._trainer, self._size = contents.trainer, contents.settings.image_size
-        self._names = {
-            old + end: new + end for old, new in contents.cameras.items() for end in ("", "_is_pad")
-        }
-
-    def _frames(self, episode: Episode, camera: str, rows: NDArray[np.intp]) -> list[list[Frame]]:
-        """The frames at rows of shape (samples, window)."""
-        place, wanted = self._packed.get((episode.id, camera)), np.unique(rows)
-        found = place.frames(wanted) if place else {}
-        if len(found) < len(wanted):
-            rest = np.array([row for row in wanted.tolist() if row not in found])
-            found.update(sized_frames(self._trainer, episode.footage(camera), rest, self._size))
-        return [[found[row] for row in own] for own in rows.tolist()]
-
-    def __call__(self, id: EpisodeId, frames: Sequence[int]) -> list[Sample]:
-        loaded, anchors = self._recent[id], np.array(frames)
-        episode, alone = loaded.episode, anchors[:, None]
-        picked, rows, is_pad = self._windows(loaded, anchors)
-        if self._changed:
-            scaled = self._transform.scaled(picked)
-            picked |= {key: self._trainer.cast(scaled[key]) for key in self._changed}
-        excerpt = Excerpt(
-            episode,
-            self._contents.entry.embodiment,
-            {key: own.tolist() if own.dtype.kind in "OU" else own for key, own in picked.items()},
-            is_pad,
-            {c: self._frames(episode, c, rows.get(c, alone)) for c in episode.dataset.cameras},
-            [loaded.tasks[frame] for frame in frames],
-        )
-        columns = self._trainer.arrange(excerpt)
-        keys = [self._names.get(key, key) for key in columns]
-        return [dict(zip(keys, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-# %% ../../nbs/loading/dataset.ipynb #9b55d0a3
-def _makers(
+def sample_makers(
     plan: DrawPlan,
-    every: Sequence[SampleContents],
+    contents: Sequence[SampleContents],
     transforms: Sequence[Transform],
-    pack: str | None,
-) -> Iterator[SampleMaker]:
-    pairs = zip(plan.found, plan.stream.shares, strict=True)
-    used = [own.anchors.ids_at(own.anchors.used) if share else [] for own, share in pairs]
-    packed = open_pack(Path(pack), plan.datasets, used) if pack else [{}] * len(used)
-    room = MEMORY_BYTES // len(used)
-    for at, transform in enumerate(transforms):
-        maker = SampleMaker(every[at], transform, room, packed[at])
-        maker._recent.copy = _within_reach(every[at], plan.found[at], used[at], room)
-        yield maker
+    pack: str | None = None,
+) -> list[SampleMaker]:
+    """A maker for each of a plan's datasets, with their frames in any `pack`."""
+    used = []
+    for usable, share in zip(plan.found, plan.stream.shares, strict=True):
+        used.append(usable.anchors.ids_at(usable.anchors.used) if share else [])
+    packed: list[PackedBatches] = [{} for _ in used]
+    if pack:
+        packed = open_pack(Path(pack), plan.datasets, used)
+
+    max_bytes = MEMORY_BYTES // len(used)
+    makers = []
+    for index, transform in enumerate(transforms):
+        frames = int(plan.found[index].anchors.lengths.sum())
+        copy = copy_if_large(contents[index], used[index], frames, max_bytes)
+        makers.append(SampleMaker(contents[index], transform, max_bytes, packed[index], copy))
+    return makers
+
+# %% ../../nbs/loading/dataset.ipynb #8a38640d
+class Item(NamedTuple):
+    """Where one item of the dataset comes from."""
+
+    draw: int
+    dataset: int  # its place in the config
+    episode: EpisodeId
+    frame: int
+
+
+def _locate_anchor(anchors: Anchors, number: int) -> tuple[EpisodeId, int]:
+    """The episode and the frame of a dataset's anchor with this number."""
+    positions, frames = anchors.locate(np.array([number]))
+    return anchors.ids[positions[0]].item(), int(frames[0])
 
 
 def _warn_if_slow(plan: DrawPlan) -> None:
@@ -200,7 +84,7 @@ def _warn_if_slow(plan: DrawPlan) -> None:
             )
             warnings.warn(message, RetimeWarning, stacklevel=4)
 
-# %% ../../nbs/loading/dataset.ipynb #f101b083
+
 class DrawDataset(torch.utils.data.Dataset[Sample]):
     """Samples by draw number. Its length is an epoch, and any later number works too.
 
@@ -210,40 +94,45 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
     def __init__(
         self, plan: DrawPlan, pack: str | None = None, contents: Sequence[SampleContents] = ()
     ) -> None:
-        self.plan, self._settings = plan, plan.datasets.settings
-        every = contents or stackable(plan, in_one_order(plan.datasets.contents))
+        if not contents:
+            contents = stackable(plan, in_one_order(plan.datasets.contents))
         if not pack:
             _warn_if_slow(plan)
-        self.scaling, self._trainer = Scaling(plan, every), every[0].trainer
-        self._makers = list(_makers(plan, every, self.scaling.transforms, pack))
-        drawn = {at: own for at, own in enumerate(every) if plan.stream.shares[at]}
-        self._constants = constants(drawn, self._example)
+        self.plan = plan
+        self.scaling = Scaling(plan, contents)
+        self._trainer = contents[0].trainer
+        self._image_dtype = plan.datasets.settings.image_dtype
+        self._makers = sample_makers(plan, contents, self.scaling.transforms, pack)
+        drawn = {index: contents[index] for index, share in enumerate(plan.stream.shares) if share}
+        self._constants = constants(drawn, self._first_sample)
 
-    def _example(self, dataset: int) -> Sample:
-        anchors = self.plan.stream.anchors[dataset]
-        positions, frames = anchors.locate(np.array([0]))
-        return self._makers[dataset](anchors.ids[positions[0]].item(), frames.tolist())[0]
+    def _first_sample(self, dataset: int) -> Sample:
+        episode, frame = _locate_anchor(self.plan.stream.anchors[dataset], 0)
+        return self._makers[dataset].make(episode, [frame])[0]
 
     def __len__(self) -> int:
         return self.plan.epoch_draws
 
-    def _places(self, numbers: Sequence[int]) -> Iterator[tuple[int, int, Any, int]]:
-        """The draw number, dataset, episode and frame of each item."""
+    def _locate(self, numbers: Sequence[int]) -> list[Item]:
         draws = self.plan.draws(numbers)
-        columns = (draws.number, draws.dataset, draws.episode, draws.frame)
-        return zip(*(column.tolist() for column in columns), strict=True)
+        columns = draws.number, draws.dataset, draws.episode, draws.frame
+        return list(map(Item, *(column.tolist() for column in columns)))
 
     def __getitems__(self, numbers: Sequence[int]) -> Sequence[Sample]:
-        groups: dict[tuple[int, Any], list[tuple[int, int, int]]] = {}
-        for at, (draw, dataset, episode, frame) in enumerate(self._places(numbers)):
-            groups.setdefault((dataset, episode), []).append((at, draw, frame))
-        samples: list[Sample] = [{}] * len(numbers)
-        for (dataset, episode), own in groups.items():
-            made = self._makers[dataset](episode, [frame for _, _, frame in own])
-            for (at, draw, _), sample in zip(own, made, strict=True):
+        items = self._locate(numbers)
+        positions_by_episode: dict[tuple[int, EpisodeId], list[int]] = {}
+        for position, item in enumerate(items):
+            positions_by_episode.setdefault((item.dataset, item.episode), []).append(position)
+
+        samples: list[Sample] = [{}] * len(items)
+        for (dataset, episode), positions in positions_by_episode.items():
+            frames = [items[position].frame for position in positions]
+            made = self._makers[dataset].make(episode, frames)
+            for position, sample in zip(positions, made, strict=True):
                 sample |= self._constants[dataset]
-                samples[at] = sample | {"draw": draw, "dataset_index": dataset}
-        return self._trainer.items(samples, self._settings.image_dtype)
+                sample |= {"draw": items[position].draw, "dataset_index": dataset}
+                samples[position] = sample
+        return self._trainer.items(samples, self._image_dtype)
 
     def __getitem__(self, number: int) -> Sample:
         return self.__getitems__([number])[0]
@@ -252,38 +141,43 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
         """A batch, as the run's trainer wants it."""
         return self._trainer.collate(items)
 
-# %% ../../nbs/loading/dataset.ipynb #3d2cb80b
+# %% ../../nbs/loading/dataset.ipynb #886ddffe
 class ValidationDataset(DrawDataset):
     """The anchors of the held-out episodes, in order and unmoved. Their `draw` is −1."""
 
-    @property
-    def _bounds(self) -> list[int]:
-        pairs = zip(self.plan.validation, self.plan.stream.shares, strict=True)
-        return list(np.cumsum([0, *(len(held) if share else 0 for held, share in pairs)]).tolist())
+    def _starts(self) -> list[int]:
+        """The number of each dataset's first item, and then the count of all items."""
+        counts = []
+        for held_out, share in zip(self.plan.validation, self.plan.stream.shares, strict=True):
+            counts.append(len(held_out) if share else 0)
+        return list(accumulate(counts, initial=0))
 
     def __len__(self) -> int:
-        return self._bounds[-1]
+        return self._starts()[-1]
 
-    def _places(self, numbers: Sequence[int]) -> Iterator[tuple[int, int, Any, int]]:
-        bounds = self._bounds
+    def _locate(self, numbers: Sequence[int]) -> list[Item]:
+        starts = self._starts()
+        items = []
         for number in numbers:
-            if not 0 <= number < bounds[-1]:
-                raise IndexError(f"There are {bounds[-1]} validation samples, so none at {number}.")
-            dataset = int(np.searchsorted(bounds, number, side="right")) - 1
-            anchors = self.plan.validation[dataset]
-            positions, frames = anchors.locate(np.array([number - bounds[dataset]]))
-            yield -1, dataset, anchors.ids[positions[0]].item(), int(frames[0])
+            if not 0 <= number < starts[-1]:
+                raise IndexError(f"There are {starts[-1]} validation samples, so none at {number}.")
+            dataset = int(np.searchsorted(starts, number, side="right")) - 1
+            episode, frame = _locate_anchor(self.plan.validation[dataset], number - starts[dataset])
+            items.append(Item(-1, dataset, episode, frame))
+        return items
 
-# %% ../../nbs/loading/dataset.ipynb #891664d8
+# %% ../../nbs/loading/dataset.ipynb #676ebf75
 @contextmanager
 def seeded(seed: int, draw: int) -> Iterator[None]:
-    luck = int(hashed(seed, 0, [draw % 2**63])[0]) % 2**32
-    python, numpy = random.getstate(), np.random.get_state()
+    """Seed the generators of Python, NumPy and torch for one draw of a run."""
+    draw_seed = int(hashed(seed, 0, [draw % 2**63])[0]) % 2**32  # validation's draw is -1
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
-        for start in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            start(luck)
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(draw_seed)
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +20,6 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from ..files.errors import RetimeError, UsageError, unknown
-from ..files.memory import keep_freed_memory
 from .blocks import PRIVATE
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config
@@ -28,45 +28,56 @@ from ..sampling.plan import DrawPlan, restore_state, save_state, write_run_files
 from ..sampling.transforms import write_transforms
 
 # %% auto #0
-__all__ = ['TrainingLoader', 'rank_and_world_size', 'batches_per_epoch', 'training_loader', 'build_dataloader', 'cycle']
+__all__ = ['ENDLESS', 'RankBatches', 'RankLoader', 'TrainingLoader', 'rank_and_world_size', 'batches_per_epoch',
+           'training_loader', 'validation_loader', 'build_dataloader', 'cycle']
 
 # %% ../../nbs/loading/loader.ipynb #e3623649
+ENDLESS = 2**62  # more draws than a plan can number
+
+
 @dataclass
-class _Batches:
+class RankBatches:
     """One rank's batches of item numbers, from batch `first` to the end of its epoch."""
 
     size: int
     rank: int
     world_size: int
     per_epoch: int
-    items: int = 2**62  # where the items end; training has no end
+    items: int = ENDLESS  # where the items end
     first: int = 0
 
     def __len__(self) -> int:
         return self.per_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
-        end = (self.first // max(self.per_epoch, 1) + 1) * self.per_epoch
-        starts = ((b * self.world_size + self.rank) * self.size for b in range(self.first, end))
-        return (list(range(start, min(start + self.size, self.items))) for start in starts)
+        epoch = self.first // max(self.per_epoch, 1)  # in validation, a rank may have no batch
+        return map(self._numbers, range(self.first, (epoch + 1) * self.per_epoch))
+
+    def _numbers(self, batch: int) -> list[int]:
+        start = (batch * self.world_size + self.rank) * self.size
+        return list(range(start, min(start + self.size, self.items)))
 
 # %% ../../nbs/loading/loader.ipynb #1b8915de
-class _RankLoader(DataLoader[Any]):
+class RankLoader(DataLoader[Any]):
+    """One rank's batches of a dataset. `context` is how workers are started."""
+
     dataset: DrawDataset
 
     def __init__(
-        self, dataset: DrawDataset, batches: _Batches, workers: int, prefetch: int, context: Any
+        self, dataset: DrawDataset, batches: RankBatches, workers: int, prefetch: int, context: Any
     ) -> None:
         self.plan = dataset.plan
         self.transforms = dict(zip(self.plan.names, dataset.scaling.transforms, strict=True))
-        self.normalizers = {name: own.normalizers for name, own in self.transforms.items()}
-        self._batches, self._under_accelerate = batches, False
+        self.normalizers = {
+            name: transform.normalizers for name, transform in self.transforms.items()
+        }
+        self._batches = batches
+        self._under_accelerate = False
         super().__init__(
             dataset,
             batch_sampler=batches,
             collate_fn=dataset.collate,
             num_workers=workers,
-            worker_init_fn=keep_freed_memory,
             persistent_workers=workers > 0,
             prefetch_factor=prefetch if workers else None,
             multiprocessing_context=context if workers else None,
@@ -99,8 +110,8 @@ class _RankLoader(DataLoader[Any]):
         device = PartialState().device
         return (send_to_device(batch, device) for batch in super().__iter__())
 
-# %% ../../nbs/loading/loader.ipynb #b1f49076
-class TrainingLoader(_RankLoader):
+# %% ../../nbs/loading/loader.ipynb #1fd4caac
+class TrainingLoader(RankLoader):
     """An endless stream of batches. Each iteration goes on to the end of the current epoch."""
 
     use_stateful_dataloader = True  # Accelerate then saves and loads the state
@@ -119,11 +130,13 @@ class TrainingLoader(_RankLoader):
         self._handed_out = step * self.plan.accumulation
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        expected = self._batches.first = self._handed_out
+        position = self._handed_out
+        self._batches.first = position
         for batch in super().__iter__():
-            expected = self._handed_out = expected + 1
+            position += 1
+            self._handed_out = position
             yield batch
-            if self._handed_out != expected:  # a state was loaded, so what was prefetched is void
+            if self._handed_out != position:  # a state was loaded, so what was prefetched is void
                 yield from self
                 return
 
@@ -141,17 +154,18 @@ class TrainingLoader(_RankLoader):
             )
         self._handed_out = batches
 
-# %% ../../nbs/loading/loader.ipynb #9a078994
+# %% ../../nbs/loading/loader.ipynb #bc962bc6
 def rank_and_world_size() -> tuple[int, int]:
+    """This process's number among those of the run, and their count."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def batches_per_epoch(plan: DrawPlan, whole_updates: bool) -> int:
-    """A rank's batches in an epoch, which is cut to whole updates or else rounded up."""
+    """A rank's batches in an epoch, which is rounded down to whole updates or else up."""
     if not whole_updates:
-        return -(-plan.epoch_draws // (plan.batch_size * plan.world_size))
+        return math.ceil(plan.epoch_draws / (plan.batch_size * plan.world_size))
     if plan.epoch_draws < plan.global_batch:
         raise UsageError(
             f"An epoch has {plan.epoch_draws:,} draws, too few for one update of "
@@ -161,24 +175,29 @@ def batches_per_epoch(plan: DrawPlan, whole_updates: bool) -> int:
         )
     return plan.epoch_draws // plan.global_batch * plan.accumulation
 
-# %% ../../nbs/loading/loader.ipynb #7b21bdb8
-def _validation_batches(held: ValidationDataset, rank: int) -> _Batches:
-    if not len(held):
+# %% ../../nbs/loading/loader.ipynb #71491416
+def training_loader(run: RunConfig, dataset: DrawDataset, context: Any = None) -> TrainingLoader:
+    plan = dataset.plan
+    rank, _ = rank_and_world_size()
+    per_epoch = batches_per_epoch(plan, run.traceable_sampling)
+    batches = RankBatches(plan.batch_size, rank, plan.world_size, per_epoch)
+    return TrainingLoader(dataset, batches, run.num_workers, run.prefetch_factor, context)
+
+
+def validation_loader(
+    run: RunConfig, dataset: ValidationDataset, context: Any = None
+) -> RankLoader:
+    if not len(dataset):
         raise UsageError(
             "No episode is held out. That needs a validation_fraction, and two episodes."
         )
-    size, world_size = held.plan.batch_size, held.plan.world_size
-    count = len(range(rank * size, len(held), size * world_size))
-    return _Batches(size, rank, world_size, count, len(held))
+    plan = dataset.plan
+    rank, _ = rank_and_world_size()
+    starts = range(rank * plan.batch_size, len(dataset), plan.batch_size * plan.world_size)
+    batches = RankBatches(plan.batch_size, rank, plan.world_size, len(starts), items=len(dataset))
+    return RankLoader(dataset, batches, run.num_workers, run.prefetch_factor, context)
 
-# %% ../../nbs/loading/loader.ipynb #71491416
-def training_loader(run: RunConfig, dataset: DrawDataset, context: Any = None) -> TrainingLoader:
-    plan, (rank, _) = dataset.plan, rank_and_world_size()
-    per_epoch = batches_per_epoch(plan, run.traceable_sampling)
-    batches = _Batches(plan.batch_size, rank, plan.world_size, per_epoch)
-    return TrainingLoader(dataset, batches, run.num_workers, run.prefetch_factor, context)
-
-# %% ../../nbs/loading/loader.ipynb #4a6fb0ea
+# %% ../../nbs/loading/loader.ipynb #48d29c67
 @overload
 def build_dataloader(
     config: ConfigLike,
@@ -203,24 +222,25 @@ def build_dataloader(
     `split="validation"` gives each anchor of the held-out episodes once, unpruned and in order.
     Ranks share those batches out, so one may get a batch fewer than another.
     """
-    run, (rank, world_size) = load_config(config), rank_and_world_size()
-    workers = run.num_workers, run.prefetch_factor, multiprocessing_context
+    run = load_config(config)
+    rank, world_size = rank_and_world_size()
     if split not in ("train", "validation"):
         raise UsageError(unknown("split", split, ["train", "validation"]))
     if start_step < 0 or start_step != int(start_step):
         raise UsageError(f"start_step is {start_step}; expected a count of updates.")
     if split == "validation":
         unpruned = run.model_copy(update={"temporal_proposal_path": None})
-        held = ValidationDataset(DrawPlan(unpruned, world_size), run.pack_path)
-        return _RankLoader(held, _validation_batches(held, rank), *workers)
+        held_out = ValidationDataset(DrawPlan(unpruned, world_size), run.pack_path)
+        return validation_loader(run, held_out, multiprocessing_context)
     plan = DrawPlan(run, world_size)
     loader = training_loader(run, DrawDataset(plan, run.pack_path), multiprocessing_context)
     loader.start_at(int(start_step))
     if run.output_dir and rank == 0:
-        write_run_files(run, plan, Path(run.output_dir))
-        write_statistics(loader.dataset.scaling, Path(run.output_dir))
-        drawn = compress(loader.transforms.items(), plan.stream.shares)
-        write_transforms(Path(run.output_dir), dict(drawn))
+        folder = Path(run.output_dir)
+        write_run_files(run, plan, folder)
+        write_statistics(loader.dataset.scaling, folder)
+        of_drawn_datasets = compress(loader.transforms.items(), plan.stream.shares)
+        write_transforms(folder, dict(of_drawn_datasets))
     return loader
 
 # %% ../../nbs/loading/loader.ipynb #e791f8fe
@@ -230,9 +250,9 @@ _Batch = TypeVar("_Batch")
 def cycle(loader: Iterable[_Batch]) -> Iterator[_Batch]:
     """The batches of one epoch after another, for ever, without keeping any."""
     while True:
-        empty = True
+        is_empty = True
         for batch in loader:
-            empty = False
+            is_empty = False
             yield batch
-        if empty:
+        if is_empty:
             raise UsageError("The loader gave no batch, so it cannot be cycled.")

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,54 +19,85 @@ from ..dataset.overview import depth_units
 from ..files.errors import RetimeWarning, UsageError, listing
 from ..files.registry import TRAINERS
 from .batches import Frames
+from ..sampling.anchors import Anchors
 from ..sampling.contents import SampleContents
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Sample
 
 # %% auto #0
-__all__ = ['Form', 'stackable', 'constants']
+__all__ = ['Form', 'forms_of', 'Mismatch', 'describe_mismatch', 'stackable', 'constants']
 
 # %% ../../nbs/loading/mixing.ipynb #493ab3db
-Form = tuple[tuple[int, ...], int]
+class Form(NamedTuple):
+    shape: tuple[int, ...]  # for a camera, its height and width
+    steps: int  # 0 without a window
 
 
-def _forms(contents: SampleContents, id: Any) -> dict[str, Form]:
-    size, first = contents.settings.image_size, contents.dataset.episode(id)
+def forms_of(contents: SampleContents, anchors: Anchors) -> dict[str, Form]:
+    """The form of each key of a dataset's samples."""
     shapes = contents.shapes | {key: (width,) for key, width in contents.pad_to.items()}
-    shapes |= {key: size or first.frames(key, [0]).shape[1:3] for key in contents.cameras}
-    steps = {key: len(own) for key, own in contents.deltas.items()}
-    return {contents.cameras.get(k, k): (shape, steps.get(k, 0)) for k, shape in shapes.items()}
+    episode = contents.dataset.episode(anchors.ids[anchors.used[0]].item())
+    for camera in contents.cameras:
+        if contents.settings.image_size:
+            shapes[camera] = contents.settings.image_size
+        else:
+            shapes[camera] = episode.frames(camera, [0]).shape[1:3]
+    forms = {}
+    for key, shape in shapes.items():
+        forms[contents.cameras.get(key, key)] = Form(shape, len(contents.deltas.get(key, ())))
+    return forms
+
+# %% ../../nbs/loading/mixing.ipynb #81769e4c
+class Mismatch(NamedTuple):
+    difference: str
+    advice: str
 
 
-def _difference(key: str, forms: Mapping[str, Form | None], is_camera: bool) -> tuple[str, str]:
-    """How datasets differ in a key, and what to do about it."""
-    shapes = {name: form[0] if form else "absent" for name, form in forms.items()}
+def describe_mismatch(key: str, forms: Mapping[str, Form | None], is_camera: bool) -> Mismatch:
+    """How datasets differ in a key. `forms` is by dataset name, and None where it is absent."""
+    shapes = {name: form.shape if form else "absent" for name, form in forms.items()}
     if len(set(shapes.values())) == 1:
-        found = listing(f"{form[1]} offsets in {name}" for name, form in forms.items() if form)
-        return f"{key} has {found}", "Give each dataset as many offsets in its delta_timestamps."
-    found = listing(f"{shape} in {name}" for name, shape in shapes.items())
-    return f"{key} is {found}", _advice(key, is_camera, None in forms.values())
+        steps = listing(f"{form.steps} offsets in {name}" for name, form in forms.items() if form)
+        advice = "Give each dataset as many offsets in its delta_timestamps."
+        return Mismatch(f"{key} has {steps}", advice)
 
-
-def _advice(key: str, is_camera: bool, is_absent: bool) -> str:
-    if is_camera and is_absent:
-        return (
+    if is_camera and None in forms.values():
+        advice = (
             "Give cameras one name with a dataset's `rename`, or choose among them with its "
             "`cameras`. With pad_to, an absent camera is black and masked."
         )
-    if is_camera:
-        return "Set image_size."
-    return f"Pad it, as in pad_to: {{{key}: 32}}, or choose it with action_keys or state_keys."
+    elif is_camera:
+        advice = "Set image_size."
+    else:
+        advice = (
+            f"Pad it, as in pad_to: {{{key}: 32}}, or choose it with action_keys or state_keys."
+        )
+    listed = listing(f"{shape} in {name}" for name, shape in shapes.items())
+    return Mismatch(f"{key} is {listed}", advice)
 
-# %% ../../nbs/loading/mixing.ipynb #4bb11636
-def _units(contents: SampleContents) -> dict[str, str]:
+
+def _cannot_stack(mismatches: Sequence[Mismatch]) -> UsageError:
+    differences = "; ".join(mismatch.difference for mismatch in mismatches)
+    advice = " ".join(dict.fromkeys(mismatch.advice for mismatch in mismatches))
+    formats = " or ".join(name for name, trainer in TRAINERS.items() if not trainer.stacks)
+    return UsageError(
+        f"These datasets have unequal shapes and cannot share a batch: {differences}. {advice} Or "
+        f"leave a column out with exclude_keys, or set sample_format: {formats}, whose batches "
+        "are lists."
+    )
+
+# %% ../../nbs/loading/mixing.ipynb #6451989c
+def _depth_units(contents: SampleContents) -> dict[str, str]:
+    """The unit of each depth camera, by its key in a sample."""
     units = depth_units(contents.dataset)
-    return {name: units[key] for key, name in contents.cameras.items() if key in units}
+    return {name: units[camera] for camera, name in contents.cameras.items() if camera in units}
 
 
-def _needed_cameras(contents: SampleContents) -> set[str]:
-    is_chosen = contents.dataset.options.cameras is not None
-    return set(contents.cameras.values()).difference(() if is_chosen else _units(contents))
+def _needed_keys(contents: SampleContents) -> set[str]:
+    cameras = set(contents.cameras.values())
+    if contents.dataset.options.cameras is None:
+        cameras -= _depth_units(contents).keys()
+    return {"action", "observation.state", *contents.deltas, *cameras}
 
 
 def _without(contents: SampleContents, keys: Sequence[str]) -> SampleContents:
@@ -75,67 +107,80 @@ def _without(contents: SampleContents, keys: Sequence[str]) -> SampleContents:
     return replace(contents, dataset=dataset, columns=columns)
 
 
-def stackable(plan: DrawPlan, every: Sequence[SampleContents]) -> list[SampleContents]:
-    """The contents, refused unless their samples can be stacked."""
-    settings, stream = plan.datasets.settings, plan.stream
-    drawn = [(every[at], stream.anchors[at]) for at, share in enumerate(stream.shares) if share]
-    require_one_depth_unit({c.dataset.name: _units(c) for c, _ in drawn})
+def stackable(plan: DrawPlan, mixture: Sequence[SampleContents]) -> list[SampleContents]:
+    """The contents of a plan's datasets, refused unless their samples can be stacked."""
+    settings = plan.datasets.settings
+    drawn = {index: mixture[index] for index, share in enumerate(plan.stream.shares) if share}
+    require_one_depth_unit({part.dataset.name: _depth_units(part) for part in drawn.values()})
     if len(drawn) < 2 or not settings.trainer.stacks:
-        return list(every)
-    forms = {c.dataset.name: _forms(c, own.ids[own.used[0]].item()) for c, own in drawn}
-    cameras = {name for contents, _ in drawn for name in contents.cameras.values()}
-    needed = {"action", "observation.state"}
-    needed |= {key for c, _ in drawn for key in (*c.deltas, *_needed_cameras(c))}
-    filled = {*cameras, *settings.pad_to} if settings.pad_to else set()
-    unequal, extra = [], []
-    for key in dict.fromkeys(key for own in forms.values() for key in own):
-        found = {
-            name: own.get(key) for name, own in forms.items() if key in own or key not in filled
-        }
-        if None in found.values() and key not in needed:
-            extra.append(key)
-        elif len(set(found.values())) > 1:
-            unequal.append(_difference(key, found, key in cameras))
-    if unequal:
-        differences, advice = zip(*unequal, strict=True)
-        listed = " or ".join(name for name, trainer in TRAINERS.items() if not trainer.stacks)
-        raise UsageError(
-            f"These datasets have unequal shapes and cannot share a batch: "
-            f"{'; '.join(differences)}. {' '.join(dict.fromkeys(advice))} Or leave a column out "
-            f"with exclude_keys, or set sample_format: {listed}, whose batches are lists."
-        )
-    if extra:
-        message = f"Columns that only some datasets have are left out: {listing(extra)}."
+        return list(mixture)
+
+    forms_by_dataset = {}
+    cameras: set[str] = set()
+    needed: set[str] = set()
+    for index, contents in drawn.items():
+        forms_by_dataset[contents.dataset.name] = forms_of(contents, plan.stream.anchors[index])
+        cameras.update(contents.cameras.values())
+        needed |= _needed_keys(contents)
+    filled_if_absent = {*cameras, *settings.pad_to} if settings.pad_to else set()
+
+    mismatches = []
+    left_out = []
+    for key in dict.fromkeys(chain.from_iterable(forms_by_dataset.values())):
+        forms = {name: by_key.get(key) for name, by_key in forms_by_dataset.items()}
+        if key in filled_if_absent:
+            forms = {name: form for name, form in forms.items() if form is not None}
+        if None in forms.values() and key not in needed:
+            left_out.append(key)
+        elif len(set(forms.values())) > 1:
+            mismatches.append(describe_mismatch(key, forms, key in cameras))
+    if mismatches:
+        raise _cannot_stack(mismatches)
+    if left_out:
+        message = f"Columns that only some datasets have are left out: {listing(left_out)}."
         warnings.warn(message, RetimeWarning, stacklevel=4)
-    return [_without(contents, extra) for contents in every]
+    return [_without(contents, left_out) for contents in mixture]
 
-# %% ../../nbs/loading/mixing.ipynb #783c7c1d
-def _blanks(sample: Sample, key: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value := sample[key], Frames):
-        yield key, replace(value, frames=[np.zeros_like(frame) for frame in value.frames])
-    else:
-        yield key, np.zeros_like(value)
-    if f"{key}_is_pad" in sample:
-        yield f"{key}_is_pad", np.ones_like(sample[f"{key}_is_pad"])
-
-
+# %% ../../nbs/loading/mixing.ipynb #31800b04
 def _masks(contents: SampleContents) -> dict[str, Any]:
-    widths = contents.pad_to.items()
-    masks: dict[str, Any] = {k: np.arange(width) < contents.shapes[k][0] for k, width in widths}
+    masks: dict[str, Any] = {}
+    for key, width in contents.pad_to.items():
+        masks[key] = np.arange(width) < contents.shapes[key][0]
     if contents.settings.pad_to and contents.trainer.stacks:
         masks |= dict.fromkeys(contents.cameras.values(), np.True_)
     return masks
 
 
+def _blanks(model: Sample, key: str, mask: Any) -> Sample:
+    """A key's entries in a sample that lacks it, shaped like those of a `model` that has it."""
+    value = model[key]
+    blanks: Sample = {}
+    if isinstance(value, Frames):
+        blanks[key] = replace(value, frames=[np.zeros_like(frame) for frame in value.frames])
+    else:
+        blanks[key] = np.zeros_like(value)
+    if f"{key}_is_pad" in model:
+        blanks[f"{key}_is_pad"] = np.ones_like(model[f"{key}_is_pad"])
+    blanks[f"{key}_mask"] = mask & False
+    return blanks
+
+
 def constants(
-    every: Mapping[int, SampleContents], example: Callable[[int], Sample]
+    drawn: Mapping[int, SampleContents], example: Callable[[int], Sample]
 ) -> dict[int, Sample]:
     """What is added to all samples of each dataset. `example` gives one of a dataset's."""
-    masks = {at: _masks(contents) for at, contents in every.items()}
-    added = {at: {f"{k}_mask": mask for k, mask in own.items()} for at, own in masks.items()}
-    for key, donor in {key: at for at, own in masks.items() for key in own}.items():
-        if lacking := [at for at in every if key not in masks[at] and every[at].trainer.stacks]:
-            blanks = dict(_blanks(example(donor), key))
-            for at in lacking:
-                added[at] |= blanks | {f"{key}_mask": masks[donor][key] & False}
+    masks = {index: _masks(contents) for index, contents in drawn.items()}
+    added = {}
+    dataset_with_key = {}
+    for index, by_key in masks.items():
+        added[index] = {f"{key}_mask": mask for key, mask in by_key.items()}
+        dataset_with_key |= dict.fromkeys(by_key, index)
+
+    stacked = [index for index, contents in drawn.items() if contents.trainer.stacks]
+    for key, model_index in dataset_with_key.items():
+        lacking = [index for index in stacked if key not in masks[index]]
+        if lacking:
+            blanks = _blanks(example(model_index), key, masks[model_index][key])
+            for index in lacking:
+                added[index] |= blanks
     return added

@@ -6,146 +6,212 @@
 from __future__ import annotations
 
 import json
-import sqlite3
+import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from functools import lru_cache
-from itertools import groupby
+from contextlib import suppress
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import orjson
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
+from ..dataset.options import DatasetOptions
 from ..dataset.reader import Reader
 from ..dataset.recording import Recording
 from ..files.build_once import built_once
 from ..files.errors import RetimeError
-from ..files.handles import OpenFiles
 from ..files.hashing import hash_of
 from ..files.paths import user_cache
 from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['CopiedRows', 'CopiedRecording']
+__all__ = ['RECORDINGS_PER_BATCH', 'UNUSED_DAYS', 'CopiedRecording', 'read_recording', 'as_record_batch', 'recording_in',
+           'write_copy', 'remove_outdated', 'CopiedRows']
 
 # %% ../../nbs/loading/rows.ipynb #8ad878fc
-class _Rows(NamedTuple):
-    keys: list[str]
-    tasks: list[str]
-    columns: dict[str, NDArray[Any]]
-
-
-_Encoded = tuple[str, bytes]
-
-
-def _packed(
-    keys: Sequence[str], tasks: Sequence[tuple[str, int]], columns: Mapping[str, NDArray[Any]]
-) -> _Encoded:
-    numbers = {key: values for key, values in columns.items() if values.dtype.kind in "biuf"}
-    header = {
-        "keys": keys,
-        "tasks": tasks,
-        "numbers": {key: [values.dtype.str, values.shape] for key, values in numbers.items()},
-        "texts": {
-            key: values.tolist()
-            for key, values in columns.items()
-            if values.dtype == object and all(isinstance(value, str) for value in values)
-        },
-    }
-    return json.dumps(header), b"".join(values.tobytes() for values in numbers.values())
-
-
-def _encoded(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> _Encoded:
-    present = list(reader.keys(id))
-    tasks = [(text, len(list(rows))) for text, rows in groupby(reader.tasks(id))]
-    return _packed(present, tasks, {key: reader.column(id, key) for key in keys if key in present})
-
-
-def _decoded(text: str, content: bytes) -> _Rows:
-    header, offset = json.loads(text), 0
-    columns = {key: np.array(values, object) for key, values in header["texts"].items()}
-    for key, (dtype, shape) in header["numbers"].items():
-        columns[key] = np.ndarray(shape, dtype, content, offset)
-        offset += columns[key].nbytes
-    tasks = [task for task, count in header["tasks"] for _ in range(count)]
-    return _Rows(header["keys"], tasks, columns)
-
-# %% ../../nbs/loading/rows.ipynb #72ecf707
-def _write(path: Path, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str]) -> Path:
-    def entries() -> Iterator[tuple[EpisodeId, str, bytes]]:
-        each = (_encoded(dataset.reader, id, keys) for id in dataset.reader.read_ahead(ids))
-        with counting(len(ids), "episode") as tick:
-            for id, encoded in zip(ids, each, strict=True):
-                yield id, *encoded
-                tick()
-
-    for outdated in path.parent.glob(path.name.split("-")[0] + "-*"):
-        outdated.unlink(missing_ok=True)
-    draft = path.with_suffix(".partial")
-    try:
-        with closing(sqlite3.connect(draft)) as database, database:
-            database.execute("PRAGMA page_size = 16384")  # an episode fills several
-            database.execute("PRAGMA journal_mode = OFF")
-            database.execute("CREATE TABLE episodes (id PRIMARY KEY, header, numbers)")
-            database.executemany("INSERT INTO episodes VALUES (?, ?, ?)", entries())
-        with suppress(FileNotFoundError):  # a copy of newer files has been begun meanwhile
-            draft.replace(path)
-    except sqlite3.Error as error:
-        raise RetimeError(f"Cannot write {path}: {error}. Set RETIME_CACHE_DIR.") from error
-    finally:
-        draft.unlink(missing_ok=True)
-    return path
-
-# %% ../../nbs/loading/rows.ipynb #ec3ac974
-def _connect(path: Path) -> sqlite3.Connection:
-    address = f"{path.absolute().as_uri()}?immutable=1"
-    return sqlite3.connect(address, uri=True, check_same_thread=False)
-
-
-_connections = OpenFiles(_connect, sqlite3.Connection.close, most=64)
-
-
-@lru_cache(maxsize=16)
-def _read(copy: CopiedRows, id: EpisodeId) -> _Rows:
-    query = "SELECT header, numbers FROM episodes WHERE id = ?"
-    try:
-        with _connections.using(copy.path) as database:
-            text, content = database.execute(query, [id]).fetchone()
-    except FileNotFoundError:
-        text, content = _encoded(copy.source, id, copy.copied_keys)
-    except (sqlite3.Error, TypeError) as error:
-        raise RetimeError(f"{copy.path} is damaged. Delete it, and start again.") from error
-    return _decoded(text, content)
-
-# %% ../../nbs/loading/rows.ipynb #49e48800
-class CopiedRows:
-    """Some keys of some recordings, in the user's cache."""
-
-    def __init__(self, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str]) -> None:
-        self.source, self.copied_keys = dataset.reader, keys
-        name = hash_of([str(dataset.path), keys, ids])
-        path = user_cache() / "rows" / f"{name}-{dataset.recorded.stamp()}.sqlite"
-        self.path = built_once(path, Path, lambda path: _write(path, dataset, ids, keys))
-
-
 class CopiedRecording(Recording):
-    def __init__(self, copy: CopiedRows, id: EpisodeId) -> None:
-        super().__init__(copy.source, id)
-        self._rows = _read(copy, id)
+    """A recording whose instructions, and some of whose columns, are in memory."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        id: EpisodeId,
+        stored_keys: Sequence[str],
+        tasks: list[str],
+        columns: Mapping[str, NDArray[Any]],
+    ) -> None:
+        super().__init__(reader, id)
+        self._stored_keys = stored_keys
+        self._tasks = tasks
+        self.columns = columns
 
     def __len__(self) -> int:
-        return len(self._rows.tasks)
+        return len(self._tasks)
 
     @property
     def stored_keys(self) -> Sequence[str]:
-        return self._rows.keys
+        return self._stored_keys
 
     def tasks(self) -> list[str]:
-        return self._rows.tasks
+        return self._tasks
 
     def column(self, key: str) -> NDArray[Any]:
-        columns = self._rows.columns
-        return columns[key].copy() if key in columns else super().column(key)
+        if key in self.columns:
+            return self.columns[key].copy()
+        return super().column(key)
+
+
+def read_recording(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> CopiedRecording:
+    """A recording from the dataset's files, with those of the columns that it has."""
+    source = Recording(reader, id)
+    stored_keys = list(source.stored_keys)
+    columns = {key: source.column(key) for key in keys if key in stored_keys}
+    return CopiedRecording(reader, id, stored_keys, source.tasks(), columns)
+
+# %% ../../nbs/loading/rows.ipynb #72ecf707
+def _field_for(key: str, values: NDArray[Any]) -> Any:
+    """The Arrow field that can hold a column; None if there is none."""
+    if values.dtype.kind in "biuf" and values.dtype.isnative and values.itemsize <= 8:
+        value_type = pa.from_numpy_dtype(values.dtype)
+    elif values.dtype == object and all(isinstance(value, str) for value in values.flat):
+        value_type = pa.large_string()
+    else:
+        return None
+    return pa.field(key, pa.large_list(value_type), metadata={"shape": str(list(values.shape[1:]))})
+
+
+def _schema_for(first: CopiedRecording) -> Any:
+    fields = [_field_for(key, values) for key, values in first.columns.items()]
+    header = pa.field("keys and tasks", pa.large_string())
+    return pa.schema([header, *(field for field in fields if field is not None)])
+
+
+def _header_of(recording: CopiedRecording) -> str:
+    task_runs = [(task, len(list(frames))) for task, frames in groupby(recording.tasks())]
+    return json.dumps([recording.stored_keys, task_runs])
+
+
+def _cell_of(recording: CopiedRecording, field: Any) -> NDArray[Any] | None:
+    values = recording.columns.get(field.name)
+    if values is None:
+        return None
+    needed = _field_for(field.name, values)
+    if needed is None or not needed.equals(field, check_metadata=True):
+        return None
+    return values.ravel()
+
+
+def as_record_batch(recordings: Sequence[CopiedRecording], schema: Any) -> Any:
+    """Some recordings as rows of a table."""
+    header, *fields = schema
+    arrays = [pa.array([_header_of(recording) for recording in recordings], header.type)]
+    for field in fields:
+        cells = [_cell_of(recording, field) for recording in recordings]
+        arrays.append(pa.array(cells, field.type))
+    return pa.record_batch(arrays, schema=schema)
+
+
+def recording_in(batch: Any, row: int, reader: Reader, id: EpisodeId) -> CopiedRecording:
+    """The recording in one row of a table. It does not refer to the table's memory."""
+    headers, *arrays = batch.columns
+    stored_keys, task_runs = json.loads(headers[row].as_py())
+    tasks: list[str] = []
+    for task, frames in task_runs:
+        tasks += [task] * frames
+    _, *fields = batch.schema
+    columns = {}
+    for field, array in zip(fields, arrays, strict=True):
+        cell = array[row].values
+        if cell is not None:
+            shape = orjson.loads(field.metadata[b"shape"])
+            values = cell.to_numpy(zero_copy_only=False, writable=True)
+            columns[field.name] = values.reshape(len(tasks), *shape)
+    return CopiedRecording(reader, id, stored_keys, tasks, columns)
+
+# %% ../../nbs/loading/rows.ipynb #8bdf97c7
+RECORDINGS_PER_BATCH = 32  # enough to share Arrow's cost per batch, and few to hold while writing
+
+
+def _read_groups(
+    reader: Reader, ids: Sequence[EpisodeId], keys: Sequence[str]
+) -> Iterator[list[CopiedRecording]]:
+    recordings = (read_recording(reader, id, keys) for id in reader.read_ahead(ids))
+    with counting(len(ids), "episode") as tick:
+        while group := list(islice(recordings, RECORDINGS_PER_BATCH)):
+            yield group
+            for _ in group:
+                tick()
+
+
+def write_copy(path: Path, reader: Reader, ids: Sequence[EpisodeId], keys: Sequence[str]) -> None:
+    """Write some columns of one or more recordings, in the order of `ids`."""
+    groups = _read_groups(reader, ids, keys)
+    first_group = next(groups)
+    schema = _schema_for(first_group[0])
+    draft = path.with_suffix(".partial")
+    try:
+        with pa.ipc.new_file(str(draft), schema) as writer:
+            for group in chain([first_group], groups):
+                writer.write_batch(as_record_batch(group, schema))
+        with suppress(FileNotFoundError):  # a copy of newer files has been begun meanwhile
+            draft.replace(path)
+    except OSError as error:
+        raise RetimeError(f"Cannot write {path}: {error}. Set RETIME_CACHE_DIR.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+# %% ../../nbs/loading/rows.ipynb #88373e01
+UNUSED_DAYS = 30  # longer than a run is likely to last, and a copy is quickly made again
+
+
+def _source_and_stamp(dataset: Dataset) -> tuple[str, str]:
+    source = {"path": str(dataset.path), "split": dataset.options.split}
+    options = DatasetOptions.parse(source).model_copy(update={"cameras": ()})
+    return hash_of(source), Dataset(dataset.reader, options, opened_ns=dataset.opened_ns).stamp()
+
+
+def remove_outdated(folder: Path, source: str, stamp: str) -> None:
+    """Delete the copies that no run will use, with their drafts and lock files."""
+    for path in folder.iterdir():
+        name = path.name.removeprefix(".")
+        is_outdated = name.startswith(f"{source}-") and not name.startswith(f"{source}-{stamp}-")
+        with suppress(OSError):  # another run may have deleted it first
+            unused_days = (time.time() - path.stat().st_mtime) / (24 * 3600)
+            if is_outdated or unused_days > UNUSED_DAYS:
+                path.unlink()
+
+# %% ../../nbs/loading/rows.ipynb #30afc18f
+class CopiedRows:
+    """Some columns of some recordings, in the user's cache. Making one writes it if need be."""
+
+    def __init__(self, dataset: Dataset, ids: Sequence[EpisodeId], keys: Sequence[str]) -> None:
+        self._reader = dataset.reader
+        self._positions = {id: position for position, id in enumerate(ids)}
+        source, stamp = _source_and_stamp(dataset)
+
+        def build(path: Path) -> Path:
+            remove_outdated(path.parent, source, stamp)
+            write_copy(path, dataset.reader, ids, keys)
+            return path
+
+        name = f"{source}-{stamp}-{hash_of([ids, keys])}.arrow"
+        self.path = built_once(user_cache() / "rows" / name, load=Path, build=build)
+        with suppress(OSError):  # the cache may be read-only
+            os.utime(self.path)  # so that it counts as used
+
+    def recording(self, id: EpisodeId) -> Recording:
+        batch_number, row = divmod(self._positions[id], RECORDINGS_PER_BATCH)
+        try:
+            with pa.memory_map(str(self.path)) as mapped:
+                batch = pa.ipc.open_file(mapped).get_batch(batch_number)
+                return recording_in(batch, row, self._reader, id)
+        except FileNotFoundError:
+            return Recording(self._reader, id)
+        except (OSError, IndexError, ValueError, pa.ArrowException) as error:
+            raise RetimeError(f"{self.path} is damaged. Delete it, and start again.") from error

@@ -183,11 +183,18 @@ def test_columns_that_only_some_datasets_have(tmp_path):
 
 
 def test_a_loader_opens_each_dataset_once(tmp_path, monkeypatch):
-    root, opened, original = make_dataset(tmp_path / "arm"), [], rt.Dataset.__init__
+    root = make_dataset(tmp_path / "arm")
     cache = rt.score(
         rt.open_dataset(root, action_keys="observation.state"), tmp_path / "scores", vision=False
     )
-    monkeypatch.setattr(rt.Dataset, "__init__", lambda *a: opened.append(1) or original(*a))
+    reader_type = type(rt.open_dataset(root).reader)
+    opened, open_reader = [], reader_type.__init__
+
+    def noting(reader, *arguments, **options):
+        opened.append(reader)
+        open_reader(reader, *arguments, **options)
+
+    monkeypatch.setattr(reader_type, "__init__", noting)
     run = {"datasets": [root], "temporal_proposal_path": cache.path, "output_dir": tmp_path / "run"}
     rt.build_dataloader(run | {"normalize": {"action": "min_max"}})
     assert len(opened) == 1

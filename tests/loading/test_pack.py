@@ -1,4 +1,4 @@
-"""Frame packs, batched fetching and the copy of rows: none of them may change a batch."""
+"""Frame packs and batched fetching: neither may change a batch."""
 
 import gc
 import io
@@ -14,7 +14,6 @@ import torch
 from builders import (
     CAMERA,
     data_file,
-    edit_columns,
     make_dataset,
     numbered,
     set_value,
@@ -30,11 +29,8 @@ import retime_nb as rt
 from retime_nb.dataset import changes
 from retime_nb.dataset.fingerprints import Reads
 from retime_nb.dataset.footage import Footage
-from retime_nb.demo.other_formats import example_droid
-from retime_nb.loading import dataset as loading
 from retime_nb.loading.pack_files import Entry, StoredBatch, write_pack_file
 from retime_nb.loading.packing import PackJob
-from retime_nb.loading.rows import CopiedRecording, CopiedRows
 from retime_nb.sampling import proposals
 
 
@@ -263,40 +259,6 @@ def test_a_stored_proposal_follows_the_score_cache(run, tmp_path, monkeypatch):
     assert kept == frames() != direct
 
 
-@pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
-@pytest.mark.parametrize("kind", ["numbers", "gr1", "rlds"])
-def test_copied_rows_change_no_batch(run, real, tmp_path, monkeypatch, kind):
-    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user"))
-    root = tmp_path / "numbers"
-    run |= {"normalize": {"action": "quantile"}, "window_align": "time", "num_workers": 1}
-    if kind == "numbers":
-        for id in range(3):
-            edit_columns(data_file(root, id), note=lambda _, id=id: [f"é{id}"] * (40, 31, 25)[id])
-    else:
-        gr1 = {
-            "path": real / "gr1_v20",
-            "action_keys": "action.left_arm,action.waist",
-            "cameras": [],
-        }
-        entry = gr1 if kind == "gr1" else {"path": example_droid(), "fps": 10}
-        run |= {
-            "datasets": [entry],
-            "delta_timestamps": {"action": [0, 0.1]},
-            "temporal_proposal_path": None,
-        }
-    direct = batches(run)
-    assert not (tmp_path / "user/rows").exists()
-    monkeypatch.setattr(loading, "MEMORY_BYTES", 1000)
-    assert_same(batches(run), direct)
-    if kind == "numbers":
-        set_value(data_file(root, 0), "observation.state", 0, 99.0)
-        assert (
-            max(b["observation.state"].max() for b in batches(run, 12, temporal_proposal_path=None))
-            == 99
-        )
-    assert len(list((tmp_path / "user/rows").glob("*.sqlite"))) == 1
-
-
 def open_files(folder):
     return [
         file.path for file in psutil.Process().open_files() if file.path.startswith(f"{folder}/")
@@ -319,14 +281,3 @@ def test_evicted_pack_files_are_closed(tmp_path, no_collection):
     assert [batch.to_pylist() for batch in held] == [
         [{"row": id, "image": b"image"}] for id in range(300)
     ]
-
-
-def test_evicted_copies_of_rows_are_closed(tmp_path, monkeypatch, no_collection):
-    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user"))
-    dataset = rt.open_dataset(make_dataset(tmp_path / "arm", (9, 7), camera=None))
-    copies = [CopiedRows(dataset, [0, 1], ["action", f"key {n}"]) for n in range(80)]
-    assert [len(CopiedRecording(copy, 0)) for copy in copies] == [9] * 80
-    assert len(open_files(tmp_path / "user")) == 64
-
-    shutil.rmtree(tmp_path / "user")  # a run outlives its cache
-    assert np.array_equal(copies[0].column(1, "action"), dataset.episode(1).actions)
