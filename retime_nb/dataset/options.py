@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -23,16 +23,17 @@ __all__ = ['ActionType', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'mat
 def is_remote(path: object) -> bool:
     return isinstance(path, str) and path.lower().startswith(("hf://", "http://", "https://"))
 
+# %% ../../nbs/dataset/options.ipynb #1f352424
+def _keep_address(path: Any, check_local_path: Callable[[Any], str]) -> Any:
+    return path if is_remote(path) else check_local_path(path)
 
-_Source = Annotated[
-    PathText, pydantic.WrapValidator(lambda v, local: v if is_remote(v) else local(v))
-]
 
-
-def _saved(edits: Any) -> Any:
+def _as_edits_path(edits: Any) -> Any:
     if isinstance(edits, Mapping):
         raise ValueError("expected the path of an edit list. Save the list, and give its path")
-    return None if isinstance(edits, str) and edits.lower() == "none" else edits
+    if isinstance(edits, str) and edits.lower() == "none":
+        return None
+    return edits
 
 
 ActionType = Literal["auto", "position", "velocity", "delta"]
@@ -43,7 +44,7 @@ class DatasetOptions(Options):
 
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
-    path: _Source
+    path: Annotated[PathText, pydantic.WrapValidator(_keep_address)]
     name: Annotated[str, pydantic.Field(min_length=1)] | None = None
     align: Annotated[Literal["auto", "index", "time"], AnyCase] = "auto"
     action_keys: Names = None
@@ -53,7 +54,7 @@ class DatasetOptions(Options):
     episodes: Names = None
     exclude_episodes: Names = None
     state_keys: Names = None
-    edits: Annotated[PathText | None, pydantic.BeforeValidator(_saved)] = None
+    edits: Annotated[PathText | None, pydantic.BeforeValidator(_as_edits_path)] = None
     action_type: Annotated[ActionType, AnyCase] = "auto"
     gripper_dims: Names = None
 
@@ -72,41 +73,60 @@ class DatasetOptions(Options):
         """What no output may replace."""
         return [self.path, self.edits]
 
-
+# %% ../../nbs/dataset/options.ipynb #e5b8f08e
 def _as_datasets(value: Any) -> Any:
-    items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    items = value if is_list else [value]
     return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in items]
 
 
-PathsAreDatasets = pydantic.BeforeValidator(_as_datasets)  # in a list, a bare path will do
+PathsAreDatasets = pydantic.BeforeValidator(_as_datasets)
 
 # %% ../../nbs/dataset/options.ipynb #871edd2f
 _Id = TypeVar("_Id")
 _ID_OR_RANGE = r"(\d{1,18})(?: *[-\N{EN DASH}] *(\d{1,18}))?"
+_OTHER_SEPARATOR = r"\d[ :.;]+\d"
+
+
+def _expand_range(text: str, episode_count: int) -> list[str]:
+    """The ids that a number or a range stands for; the text itself if it can be neither."""
+    match = re.fullmatch(_ID_OR_RANGE, text)
+    if not match:
+        return [text]
+    first = int(match[1])
+    last = int(match[2] or match[1])
+    if not first <= last < first + episode_count:
+        return [text]
+    return [str(number) for number in range(first, last + 1)]
 
 
 def match_ids(wanted: Iterable[object], ids: Sequence[_Id], dataset: str) -> set[_Id]:
     """The members of `ids` that the ids and ranges in `wanted` name."""
-    by_text = {str(id): id for id in ids}
+    ids_by_text = {str(id): id for id in ids}
     names: list[str] = []
-    for name in map(str, wanted):
-        span = None if name in by_text else re.fullmatch(_ID_OR_RANGE, name)
-        numbers = range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0)
-        names.extend(map(str, numbers) if 0 < len(numbers) <= len(ids) else [name])
-    if missing := [name for name in names if name not in by_text]:
-        hint = " Write ids with commas, and a range with both its ends, as in 3,10-19."
-        raise UsageError(
+    for text in map(str, wanted):
+        if text in ids_by_text:
+            names.append(text)
+        else:
+            names += _expand_range(text, len(ids))
+    missing = [name for name in names if name not in ids_by_text]
+    if missing:
+        message = (
             f"{dataset} has no episode {listing(missing, 10)}. Its episodes are {listing(ids, 10)}."
-            + hint * any(re.search(r"\d[ :.;]+\d", name) for name in missing)
         )
-    return {by_text[name] for name in names}
+        if any(re.search(_OTHER_SEPARATOR, name) for name in missing):
+            message += " Write ids with commas, and a range with both its ends, as in 3,10-19."
+        raise UsageError(message)
+    return {ids_by_text[name] for name in names}
 
 # %% ../../nbs/dataset/options.ipynb #b9de8b01
 def own_ids(items: Sequence[str], name: str, names: Sequence[str]) -> list[str]:
-    """The items that are for every dataset, or that start with this one's name and a colon."""
-    parts = (item.rpartition(":") for item in items)
-    return [
-        id if at == name else at + colon + id
-        for at, colon, id in parts
-        if at == name or at not in names
-    ]
+    """The items that are for the dataset `name`: those with its prefix, or with none of `names`."""
+    ids = []
+    for item in items:
+        prefix, _, id = item.rpartition(":")
+        if prefix == name:
+            ids.append(id)
+        elif prefix not in names:
+            ids.append(item)
+    return ids

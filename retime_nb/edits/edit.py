@@ -8,7 +8,6 @@ from __future__ import annotations
 import base64
 import binascii
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,18 +16,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.features import EpisodeId
-from ..files.errors import UsageError, unknown
+from ..files.errors import UsageError
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS', 'MOST_FRAMES', 'SLOWEST', 'FASTEST', 'Cut', 'Speed', 'Flag', 'packed', 'Edit',
-           'require_fitting', 'parse_edit', 'entry_of']
+__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS_PER_FRAME', 'Cut', 'Speed', 'Flag', 'packed', 'decode_pace', 'Edit',
+           'require_fitting']
 
 # %% ../../nbs/edits/edit.ipynb #3c914b47
-TOOL, PERSON = "tool", "person"
+TOOL = "tool"
+PERSON = "person"
 
 
 class Cut(NamedTuple):
+    """A range of frames that is removed."""
+
     start: int
     stop: int
     reason: str = ""
@@ -36,6 +38,8 @@ class Cut(NamedTuple):
 
 
 class Speed(NamedTuple):
+    """A range of frames that is played `speed` times as fast."""
+
     start: int
     stop: int
     speed: float
@@ -51,27 +55,30 @@ class Flag(str):
 
     def __new__(cls, reason: str, start: int = 0, stop: int = 0, weight: float = 1) -> Flag:
         flag = super().__new__(cls, reason)
-        flag.frames, flag.weight = (int(start), int(stop)), round(float(weight), 1)
+        flag.frames = (int(start), int(stop))
+        flag.weight = round(float(weight), 1)
         return flag
 
     def as_list(self) -> list[Any]:
         return [*self.frames, str(self), self.weight]
 
-# %% ../../nbs/edits/edit.ipynb #be5a1110
+# %% ../../nbs/edits/edit.ipynb #28b7ac65
 Floats = NDArray[np.float64]
-TICKS, MOST_FRAMES = 240, 10**8
+TICKS_PER_FRAME = 240  # fits in a byte, and divides into halves, thirds and fifths
 
 
 def packed(durations: Floats) -> str:
     """Durations of at most 1 as the text of a pace; empty if all are 1."""
-    ticks = np.clip(np.round(durations * TICKS), 1, TICKS).astype(np.uint8)
-    return (
-        base64.b64encode(zlib.compress(ticks.tobytes())).decode() if (ticks < TICKS).any() else ""
-    )
+    ticks = np.clip(np.round(durations * TICKS_PER_FRAME), 1, TICKS_PER_FRAME).astype(np.uint8)
+    if (ticks == TICKS_PER_FRAME).all():
+        return ""
+    return base64.b64encode(zlib.compress(ticks.tobytes())).decode()
 
 
-def _ticks(pace: str, frames: int) -> bytes:
+def decode_pace(pace: str, frames: int) -> bytes:
+    """The duration of each of `frames` frames, in ticks."""
     try:
+        # The limit stops a damaged pace from filling the memory.
         ticks = zlib.decompressobj().decompress(base64.b64decode(pace), frames + 1)
     except (zlib.error, binascii.Error, ValueError):
         ticks = b""
@@ -79,7 +86,7 @@ def _ticks(pace: str, frames: int) -> bytes:
         raise UsageError("pace is damaged, or is another episode's. Delete it, and curate again")
     return ticks
 
-# %% ../../nbs/edits/edit.ipynb #3209d689
+# %% ../../nbs/edits/edit.ipynb #34c664e0
 @dataclass
 class Edit:
     """What is done to one episode, in its recorded frames."""
@@ -99,15 +106,18 @@ class Edit:
 
     @property
     def durations(self) -> Floats:
-        """How long each recorded step lasts on the new clock. A person's speed outranks a pace."""
+        """How long each recorded frame lasts on the new clock. A speed outranks the pace."""
         if self.frames is None:
             raise UsageError(
                 f"The list does not say how many frames episode {self.id} has. Open it with its "
                 "dataset: open_edits(path, dataset)."
             )
-        durations = np.ones(self.frames)
         if self.pace:
-            durations = np.frombuffer(_ticks(self.pace, self.frames), np.uint8) / TICKS
+            ticks = np.frombuffer(decode_pace(self.pace, self.frames), np.uint8)
+            durations = ticks / TICKS_PER_FRAME
+        else:
+            durations = np.ones(self.frames)
+        # A user's program may have put plain tuples in these lists.
         for start, stop, speed, *_ in self.speed:
             durations[start:stop] = 1 / speed
         for start, stop, *_ in self.cut:
@@ -115,168 +125,52 @@ class Edit:
         return durations
 
     @property
-    def proposal(self) -> str:
-        """A hash of the cuts and the drop that bear the tool's name."""
-        cuts = [cut[:2] for cut in self.cut if cut[3:] == (TOOL,)]
-        return hash_of([cuts, self.drop if self.drop_by == TOOL else None, self.fingerprint])[:8]
-
-    @property
-    def is_sealed(self) -> bool:
-        return self.seal == self.proposal
-
-    @property
     def changes_frames(self) -> bool:
         return bool(self.cut or self.speed or self.pace)
 
-# %% ../../nbs/edits/edit.ipynb #eb7d46c3
-def _whole(value: Any) -> int:
-    if type(value) is not int and not (isinstance(value, str) and value[:18].isdecimal()):
-        raise UsageError(f"expected a frame's number, from 0 on; got {value!r:.40}")
-    if len(str(value)) > 18 or not str(value).isdecimal() or int(value) > MOST_FRAMES:
-        raise UsageError(f"expected a frame's number, from 0 to {MOST_FRAMES:,}; got {value!r:.40}")
-    return int(value)
+    @property
+    def expected_seal(self) -> str:
+        """A hash of the cuts and the drop whose author is the tool."""
+        cuts = [Cut(*cut) for cut in self.cut]
+        ranges = [(cut.start, cut.stop) for cut in cuts if cut.by == TOOL]
+        drop = self.drop if self.drop_by == TOOL else None
+        return hash_of([ranges, drop, self.fingerprint])[:8]
 
+    proposal = expected_seal  # TEMPORARY
 
-def _number(value: Any, low: float, high: float, what: str) -> float:
-    try:
-        if not isinstance(value, bool) and low <= (number := float(value)) <= high:
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise UsageError(f"expected {what} from {low:g} to {high:g}; got {value!r:.40}")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise UsageError(f"expected text; got {value!r:.40}. Put it in quotes")
-    return "" if value is None else str(value)
-
-
-_YES, _NO = ("true", "yes", "on"), ("false", "no", "off", "none", "")
-
-
-def _truth(value: Any) -> bool:
-    if (word := _text(value).strip().lower()) not in _YES + _NO:
-        raise UsageError(f"expected true or false; got {value!r:.40}")
-    return word in _YES
-
-
-def _reason(value: Any) -> str | None:
-    word = _text(value).strip().lower()
-    return None if word in _NO else "dropped by hand" if word in _YES else str(value)
-
-
-def _author(value: Any) -> str:
-    if (word := _text(value).strip().lower()) not in (TOOL, PERSON):
-        raise UsageError(f"{unknown('author', value, [TOOL, PERSON])} Quote a reason with a comma")
-    return word
-
-# %% ../../nbs/edits/edit.ipynb #cd4c8be9
-SLOWEST, FASTEST = 0.1, 50
-
-
-def _rows(kind: Any, form: str, least: int, *more: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def row(given: Any) -> Any:
-        if not isinstance(given, list | tuple) or not least <= len(given) <= 2 + len(more):
-            raise UsageError(f"expected a list of {form}; got {given!r:.60}")
-        start, stop = _whole(given[0]), _whole(given[1])
-        if start >= stop and kind is not _flag:
-            raise UsageError(f"the range [{start}, {stop}] is empty; its end is not part of it")
-        return kind(start, stop, *(read(own) for read, own in zip(more, given[2:], strict=False)))
-
-    def rows(given: Any) -> list[Any]:
-        is_many = isinstance(given, list) and (not given or isinstance(given[0], list | tuple))
-        return [row(own) for own in (given if is_many else [given])]
-
-    return rows
-
-
-def _flag(start: int, stop: int, reason: str, weight: float = 1) -> Flag:
-    return Flag(reason, start, stop, weight)
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the tool's cuts and drop are as it left them."""
+        return self.seal == self.expected_seal
 
 # %% ../../nbs/edits/edit.ipynb #96a1fb6f
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "drop": _reason,
-    "drop_by": _author,
-    "task": _text,
-    "cut": _rows(Cut, "[start, stop]", 2, _text, _author),
-    "speed": _rows(
-        Speed,
-        "[start, stop, speed]",
-        3,
-        lambda v: _number(v, SLOWEST, FASTEST, "a speed"),
-        _text,
-        _author,
-    ),
-    "flags": _rows(
-        _flag, "[start, stop, reason]", 3, _text, lambda v: _number(v, 0, 1e6, "a weight")
-    ),
-    "reviewed": _truth,
-    "frames": _whole,
-    "fingerprint": _text,
-    "seal": _text,
-    "pace": _text,
-}
+def _require_inside(key: str, ranges: list[Cut] | list[Speed], frames: int) -> None:
+    for start, stop, *_ in ranges:
+        if stop > frames:
+            raise UsageError(f"{key}: the range [{start}, {stop}] ends after its {frames} frames")
 
-# %% ../../nbs/edits/edit.ipynb #18d10534
+
+def _first_uncut_frame(cuts: list[Cut]) -> int:
+    frame = 0
+    for start, stop, *_ in sorted(cuts):
+        if start <= frame:
+            frame = max(frame, stop)
+    return frame
+
+
 def require_fitting(edit: Edit) -> None:
     """Refuse an edit that contradicts itself or its episode's length."""
-    speeds = sorted(edit.speed)
-    for one, other in pairwise(speeds):
-        if other.start < one.stop:
-            raise UsageError(f"speed: the ranges {[*one[:2]]} and {[*other[:2]]} overlap")
+    for earlier, later in pairwise(sorted(edit.speed)):
+        if later.start < earlier.stop:
+            raise UsageError(
+                f"speed: the ranges [{earlier.start}, {earlier.stop}] and "
+                f"[{later.start}, {later.stop}] overlap"
+            )
     if edit.pace:
-        _ticks(edit.pace, edit.frames or 0)
-    reached = 0
-    for key, own in (
-        (("cut", sorted(edit.cut)), ("speed", speeds)) if edit.frames is not None else ()
-    ):
-        for start, stop, *_ in own:
-            if stop > (edit.frames or 0):
-                raise UsageError(
-                    f"{key}: the range [{start}, {stop}] ends after its {edit.frames} frames"
-                )
-            reached = max(reached, stop) if key == "cut" and start <= reached else reached
-    if reached and reached == edit.frames and not edit.drop:
+        decode_pace(edit.pace, edit.frames or 0)
+    if edit.frames is None:
+        return
+    _require_inside("cut", edit.cut, edit.frames)
+    _require_inside("speed", edit.speed, edit.frames)
+    if edit.cut and not edit.drop and _first_uncut_frame(edit.cut) == edit.frames:
         raise UsageError("cut: every frame is cut. To leave the episode out, give it `drop`")
-
-
-def parse_edit(id: EpisodeId, entry: object) -> Edit:
-    """An edit from its entry in a file. A mistake raises `UsageError`, which names it."""
-    values: dict[str, Any] = {}
-    key = ""
-    try:
-        if not isinstance(entry := {} if entry is None else entry, dict):
-            raise UsageError(f"expected keys, as in {{cut: [[0, 90]]}}; got {entry!r:.40}")
-        for typed, value in entry.items():
-            if (key := typed if typed in _READERS else str(typed).strip().lower()) not in _READERS:
-                key = ""
-                raise UsageError(unknown("key", typed, _READERS).rstrip("."))
-            if key in values:
-                raise UsageError("it is given twice")
-            if value is not None:
-                values[key] = _READERS[key](value)
-        key = ""
-        require_fitting(edit := Edit(id, **values))
-    except UsageError as error:
-        raise UsageError(f"episode {id}: {key + ': ' if key else ''}{error}.") from None
-    return edit
-
-# %% ../../nbs/edits/edit.ipynb #19cd750c
-def _short(row: Any) -> list[Any]:
-    values = [v if isinstance(v, str) else v.item() if hasattr(v, "item") else v for v in row]
-    for default in (PERSON, ""):
-        if values[-1] != default:
-            break
-        values.pop()
-    return values
-
-
-def entry_of(edit: Edit) -> dict[str, Any]:
-    """An edit as the plain values of its entry."""
-    entry = {key: getattr(edit, key) for key in _READERS}
-    entry |= {"cut": list(map(_short, edit.cut)), "speed": list(map(_short, edit.speed))}
-    entry["flags"] = [(f if isinstance(f, Flag) else Flag(f)).as_list() for f in edit.flags]
-    entry["drop"] = str(edit.drop) if isinstance(edit.drop, Flag) else edit.drop
-    entry["drop_by"] = edit.drop and edit.drop_by == TOOL and TOOL
-    return {k: v for k, v in entry.items() if v or (k in ("task", "frames") and v is not None)}

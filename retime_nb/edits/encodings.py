@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import yaml
 
+from ..dataset.features import EpisodeId
+from .edit import Edit
+from .entries import entry_of, parse_edit
 from ..files.errors import UsageError
 from ..files.json_files import reading
 from ..files.yaml_files import Dumper, read_yaml, unique_keys
 
 # %% auto #0
-__all__ = ['is_json', 'read_content', 'has_comments', 'encoded_entry', 'encoded']
+__all__ = ['is_json', 'read_content', 'Encoder', 'has_comments']
 
 # %% ../../nbs/edits/encodings.ipynb #9ce3a567
 def is_json(path: Path) -> bool:
@@ -45,29 +48,59 @@ _REMINDER = """\
 """
 
 
-def has_comments(path: Path) -> bool:
-    """Whether a file seems to have comments of a person's, which saving would drop."""
-    text = path.read_text(encoding="utf-8-sig").replace(_REMINDER, "")
-    return not is_json(path) and bool(re.search(r"(^|\s)#", text))
-
-
-def _yaml(content: dict[Any, Any]) -> bytes:
-    style: dict[str, Any] = {"default_flow_style": None, "sort_keys": False, "width": 10**6}
-    text: str = yaml.dump(content, Dumper=Dumper, allow_unicode=True, **style)
+def _as_yaml(content: dict[str, Any]) -> bytes:
+    never_wrap = 10**6
+    text: str = yaml.dump(
+        content,
+        Dumper=Dumper,
+        allow_unicode=True,
+        default_flow_style=None,
+        sort_keys=False,
+        width=never_wrap,
+    )
     return text.encode()
 
 
-def encoded_entry(id: object, entry: dict[str, Any], path: Path) -> bytes:
-    """One episode's lines in a file of this name."""
-    if is_json(path):
-        return orjson.dumps({str(id): entry})[1:-1]
-    return _yaml({"episodes": {id: entry}}).removeprefix(b"episodes:\n")
+class _EncodedEntry(NamedTuple):
+    entry: dict[str, Any]
+    as_json: bool
+    lines: bytes
 
 
-def encoded(head: dict[str, Any], entries: Sequence[bytes], path: Path) -> bytes:
-    """The bytes of a file, from its other keys and its episodes' lines."""
+class Encoder:
+    """Makes the bytes of an edit list's file."""
+
+    def __init__(self) -> None:
+        self._last_encoded: dict[EpisodeId, _EncodedEntry] = {}
+
+    def encode(self, header: dict[str, Any], edits: Mapping[EpisodeId, Edit], path: Path) -> bytes:
+        """A file of this name, with the keys of `header` and then the episodes."""
+        as_json = is_json(path)
+        entries = [self._encode_entry(id, edit, as_json) for id, edit in edits.items()]
+        without_episodes = header | {"episodes": {}}
+        if as_json:
+            opening = orjson.dumps(without_episodes).removesuffix(b"}}")
+            return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"
+        opening = _as_yaml(without_episodes).removesuffix(b" {}\n")
+        return _REMINDER.encode() + opening + b"\n" + b"".join(entries)
+
+    def _encode_entry(self, id: EpisodeId, edit: Edit, as_json: bool) -> bytes:
+        entry = entry_of(edit)
+        last = self._last_encoded.get(id)
+        if last and last.entry == entry and last.as_json == as_json:
+            return last.lines
+        parse_edit(id, entry)  # refuses an edit that could not be opened again
+        if as_json:
+            lines = orjson.dumps({str(id): entry})[1:-1]  # without the braces
+        else:
+            lines = _as_yaml({"episodes": {id: entry}}).removeprefix(b"episodes:\n")
+        self._last_encoded[id] = _EncodedEntry(entry, as_json, lines)
+        return lines
+
+# %% ../../nbs/edits/encodings.ipynb #f651e5a2
+def has_comments(path: Path) -> bool:
+    """Whether a file seems to have comments besides the reminder."""
     if is_json(path):
-        opening = orjson.dumps(head | {"episodes": {}}).removesuffix(b"}}")
-        return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"
-    opening = _yaml(head | {"episodes": {}}).removesuffix(b" {}\n")
-    return _REMINDER.encode() + opening + b"\n" + b"".join(entries)
+        return False
+    text = path.read_text(encoding="utf-8-sig").replace(_REMINDER, "")
+    return re.search(r"(^|\s)#", text) is not None

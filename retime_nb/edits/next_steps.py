@@ -16,21 +16,23 @@ from ..files.options import as_flags
 __all__ = ['review_command', 'copy_command', 'config_line']
 
 # %% ../../nbs/edits/next_steps.ipynb #51f7108f
-def _flags(options: DatasetOptions, edits: Path) -> list[str]:
-    own = options.model_dump(exclude={"path", "name", "edits"}, exclude_defaults=True)
-    return as_flags({"edits": edits} | own)
+def _dataset_flags(options: DatasetOptions, edits: Path) -> list[str]:
+    chosen = options.model_dump(exclude={"path", "name", "edits"}, exclude_defaults=True)
+    return as_flags({"edits": edits} | chosen)
 
 
 def review_command(options: DatasetOptions, edits: Path) -> str:
-    return shlex.join(["retime", "review", options.path, *_flags(options, edits)])
+    """The command that opens the review screen."""
+    return shlex.join(["retime", "review", options.path, *_dataset_flags(options, edits)])
 
 
 def copy_command(options: DatasetOptions, edits: Path) -> str:
+    """The command that writes a clean copy."""
     words = ["retime", "convert", options.path, "clean", "--to", "lerobot-v3"]
-    return shlex.join([*words, *_flags(options, edits)])
+    return shlex.join([*words, *_dataset_flags(options, edits)])
 
-
+# %% ../../nbs/edits/next_steps.ipynb #b63c4e05
 def config_line(options: DatasetOptions, edits: Path) -> str:
-    """A line of YAML."""
-    own = options.model_dump(exclude_defaults=True) | {"edits": str(edits)}
-    return f"datasets: {json.dumps([own], ensure_ascii=False)}"
+    """The line of a run config that trains through the edits."""
+    entry = options.model_dump(exclude_defaults=True) | {"edits": str(edits)}
+    return f"datasets: {json.dumps([entry], ensure_ascii=False)}"

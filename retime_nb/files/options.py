@@ -16,10 +16,11 @@ from .errors import UsageError, unknown
 from .paths import typed_path
 
 # %% auto #0
-__all__ = ['Names', 'AnyCase', 'PathText', 'Options', 'as_flags', 'differences']
+__all__ = ['MAX_PROBLEMS', 'Names', 'AnyCase', 'PathText', 'Options', 'as_flags', 'differences']
 
 # %% ../../nbs/files/options.ipynb #653f4db1
 _Self = TypeVar("_Self", bound="Options")
+MAX_PROBLEMS = 5  # in one message; more are usually the same mistake again
 
 
 class Options(pydantic.BaseModel):
@@ -30,9 +31,10 @@ class Options(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, Mapping) else ():
-            if key not in cls.model_fields:
-                raise ValueError(unknown("key", key, cls.model_fields))
+        if isinstance(values, Mapping):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(unknown("key", key, cls.model_fields))
         return values
 
     @classmethod
@@ -41,54 +43,70 @@ class Options(pydantic.BaseModel):
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            problems = " ".join(_sentence(problem) for problem in error.errors()[:5])
+            problems = " ".join(map(_as_sentence, error.errors()[:MAX_PROBLEMS]))
             raise UsageError(f"{source}: {problems}" if source else problems) from None
 
 
-def _sentence(problem: Any) -> str:
-    place = ".".join(str(part) for part in problem["loc"])
+def _as_sentence(problem: Any) -> str:
     text = str(problem["msg"]).removeprefix("Value error, ")
     if problem["type"] not in ("value_error", "missing"):
         text += f", not {problem['input']!r:.60}"
-    return (f"{place}: " if place else "") + text.rstrip(".") + "."
+    sentence = text.rstrip(".") + "."
+    key = ".".join(str(part) for part in problem["loc"])
+    return f"{key}: {sentence}" if key else sentence
 
-# %% ../../nbs/files/options.ipynb #d7038f6c
-def _split(item: Any) -> list[str]:
+# %% ../../nbs/files/options.ipynb #84fe31da
+def _split_at_commas(item: Any) -> list[str]:
     if item is None or isinstance(item, list | tuple | Mapping):
         raise ValueError(f"expected names or ids with commas between them; got {item!r:.40}")
-    if listed := re.fullmatch(r"\s*\[([^][]*)\]\s*", text := str(item)):
-        return [part.strip().strip("'\"") for part in listed[1].split(",")]
+    text = str(item)
+    in_brackets = re.fullmatch(r"\s*\[([^][]*)\]\s*", text)
+    if in_brackets:
+        return [part.strip().strip("'\"") for part in in_brackets[1].split(",")]
     return [part.strip() for part in text.split(",")]
 
 
 def _as_names(value: Any) -> Any:
     if value is None or isinstance(value, Mapping):
         return value
-    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return [part for item in items for part in _split(item) if part]
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str)
+    items = value if is_collection else [value]
+    names = []
+    for item in items:
+        names += [name for name in _split_at_commas(item) if name]
+    return names
 
 
-def _as_path(value: Any) -> Any:
-    value = str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+Names = Annotated[tuple[str, ...] | None, pydantic.BeforeValidator(_as_names)]
+
+# %% ../../nbs/files/options.ipynb #76f86f92
+def _as_lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_absolute_path(value: Any) -> Any:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)  # a folder may be named 2025
     if not isinstance(value, str | os.PathLike):
         return value
     return os.path.abspath(typed_path(value))  # noqa: PTH100  (it keeps links, and folds `..`)
 
 
-Names = Annotated[tuple[str, ...] | None, pydantic.BeforeValidator(_as_names)]
-AnyCase = pydantic.BeforeValidator(lambda v: v.strip().lower() if isinstance(v, str) else v)
-PathText = Annotated[str, pydantic.BeforeValidator(_as_path)]
+AnyCase = pydantic.BeforeValidator(_as_lower_case)
+PathText = Annotated[str, pydantic.BeforeValidator(_as_absolute_path)]
 
-# %% ../../nbs/files/options.ipynb #e3f713b1
+# %% ../../nbs/files/options.ipynb #53e6761e
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """Options as the words of a command line."""
     words = []
     for key, value in values.items():
         text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        words += [f"--{key.replace('_', '-')}", text.removesuffix(".0") if key == "fps" else text]
+        if key == "fps":
+            text = text.removesuffix(".0")
+        words += [f"--{key.replace('_', '-')}", text]
     return words
 
-
+# %% ../../nbs/files/options.ipynb #e3f713b1
 def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
     """A phrase for each key whose values differ."""
     return [

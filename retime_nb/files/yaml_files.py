@@ -5,30 +5,37 @@
 # %% ../../nbs/files/yaml_files.ipynb #557fa3dd
 from __future__ import annotations
 
+import gc
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import yaml
+from yaml.composer import ComposerError
 
 # %% auto #0
-__all__ = ['DEEPEST', 'MOST_REPEATED', 'plain_value', 'unique_keys', 'read_yaml', 'Dumper']
+__all__ = ['MAX_LEVELS', 'MAX_REPEATED_VALUES', 'plain_value', 'unique_keys', 'read_yaml', 'Dumper']
 
 # %% ../../nbs/files/yaml_files.ipynb #3861298f
-class _Spelled:
+_INTEGER = r"[-+]?([0-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})"
+_DECIMAL = r"[-+]?([0-9](_?[0-9])*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?"
+
+
+class _WithText:
     text: str
 
     def __str__(self) -> str:
         return self.text
 
 
-class _Whole(_Spelled, int):
+class _IntWithText(_WithText, int):
     pass
 
 
-class _Real(_Spelled, float):
+class _FloatWithText(_WithText, float):
     pass
 
 
@@ -36,133 +43,203 @@ def plain_value(text: str) -> Any:
     """True, false, a number or else the text. `str` of a number is the text that was typed."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    number: _Whole | _Real
-    if re.fullmatch(r"[-+]?([0-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})", text):
-        number = _Whole(text, 16 if "x" in text else 10)
-    elif re.fullmatch(r"[-+]?([0-9](_?[0-9])*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", text):
-        number = _Real(text)
+    number: _IntWithText | _FloatWithText
+    if re.fullmatch(_INTEGER, text):
+        number = _IntWithText(text, 16 if "x" in text else 10)
+    elif re.fullmatch(_DECIMAL, text):
+        number = _FloatWithText(text)
     else:
         return text
+    if str(number.real) == text:
+        return number.real  # an ordinary int or float is written the same way
     number.text = text
-    return number.real if str(number.real) == text else number
+    return number
 
 # %% ../../nbs/files/yaml_files.ipynb #7eb4fd6e
-def unique_keys(pairs: Iterable[tuple[Any, Any]], place: str = "") -> dict[Any, Any]:
-    """A mapping from text. Raises ValueError for a key that is given twice."""
-    found: dict[Any, Any] = {}
+def unique_keys(pairs: Iterable[tuple[str, Any]], place: str = "") -> dict[str, Any]:
+    """A mapping of the pairs. Raises ValueError for a key that is given twice."""
+    mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if not isinstance(key, str):
-            raise ValueError(f"{key!r:.40} cannot be a key")
-        if key in found:
+        if key in mapping:
             raise ValueError(f"{key} is given twice{place}; join the two")
-        found[key] = value
-    return found
+        mapping[key] = value
+    return mapping
 
 
-def _merged(own: dict[str, Any]) -> dict[str, Any]:
-    others = own.pop("<<", [])
-    for other in others if isinstance(others, list) else [others]:
+def _with_merged_entries(mapping: dict[str, Any]) -> dict[str, Any]:
+    """The key `<<` brings in the entries of other mappings, unless this one has their keys."""
+    others = mapping.pop("<<", [])
+    if not isinstance(others, list):
+        others = [others]
+    for other in others:
         if not isinstance(other, dict):
             raise ValueError(f"<< takes a mapping, not {other!r:.40}")
-        own = other | own
-    return own
+        mapping = other | mapping
+    return mapping
 
 # %% ../../nbs/files/yaml_files.ipynb #bc69d923
-DEEPEST, MOST_REPEATED = 20, 10**6
-_NULL = ("", "~", "null", "Null", "NULL", "None")
-_CORE = "tag:yaml.org,2002:"
-_PATH_TAG = re.compile(rf"{_CORE}python/object/apply:pathlib\.(_local\.)?\w*Path")  # by yaml.dump
-_TAGS = re.compile(rf"!|{_CORE}(str|int|float|bool|null|seq|map)|{_PATH_TAG.pattern}")
+MAX_LEVELS = 20  # of nesting; none of ReTime's files needs more than five
+MAX_REPEATED_VALUES = 10**6  # through aliases; these take about a second to check
 
 
-@dataclass
-class _Open:
-    """A list or mapping that is being read, with its size and depth when aliases are expanded."""
+def _require_shallow(levels: int) -> None:
+    if levels > MAX_LEVELS:
+        raise ValueError(f"it is nested more than {MAX_LEVELS} levels deep")
 
-    start: Any
-    items: list[Any] = field(default_factory=list)
-    size: int = 1
-    depth: int = 1
 
-    @property
-    def wants_key(self) -> bool:
-        return isinstance(self.start, yaml.MappingStartEvent) and not len(self.items) % 2
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [child for key_and_value in node.value for child in key_and_value]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
 
-    def closed(self, parent: _Open) -> Any:
-        if isinstance(self.start, yaml.MappingStartEvent):
-            place = f" under {parent.items[-1]!s:.40}" if len(parent.items) % 2 else ""
-            return _merged(unique_keys(zip(self.items[::2], self.items[1::2], strict=True), place))
-        is_path = _PATH_TAG.fullmatch(self.start.tag or "")
-        return str(PurePath(*map(str, self.items))) if is_path else self.items
 
-# %% ../../nbs/files/yaml_files.ipynb #db4299c0
-def _parsed(text: str, plain: Callable[[str], Any]) -> Any:
-    stack, repeated = [_Open(None)], 0
-    value: Any
-    anchors: dict[str, tuple[Any, int, int]] = {}
-    for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-        if (tag := getattr(event, "tag", None)) and not _TAGS.fullmatch(tag):
-            raise ValueError(f"the tag {tag} is not read; write the plain value")
-        if isinstance(event, yaml.ScalarEvent):
-            value, size, depth = event.value, 1, 0
-            if not (event.style or tag == f"{_CORE}str" or stack[-1].wants_key):
-                value = None if value in _NULL else plain(value)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Open(event))
-            size = depth = 0
-        elif isinstance(event, yaml.CollectionEndEvent):
-            done = stack.pop()
-            event, value, size, depth = done.start, done.closed(stack[-1]), done.size, done.depth
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
-                raise ValueError(f"*{event.anchor} is not defined. If it is text, quote it")
-            value, size, depth = anchors[event.anchor]
-            if (repeated := repeated + size) > MOST_REPEATED:
-                raise ValueError(f"its aliases stand for more than {MOST_REPEATED:,} values")
-        else:
-            continue
-        if len(stack) - 1 + depth > DEEPEST:
-            raise ValueError(f"it is nested more than {DEEPEST} levels deep")
-        if size:
-            if event.anchor:
-                anchors[event.anchor] = value, size, depth
-            (parent := stack[-1]).items.append(value)
-            parent.size, parent.depth = parent.size + size, max(parent.depth, depth + 1)
-    if len(documents := [own for own in stack[0].items if own is not None]) > 1:
-        raise ValueError("it holds several documents; remove the lines with ---")
-    return documents[0] if documents else None
+def _require_bounded_aliases(root: yaml.Node) -> None:
+    sizes: dict[yaml.Node, int] = {}  # the values in each node, with aliases written out
+    heights: dict[yaml.Node, int] = {}  # the levels below each node
 
-# %% ../../nbs/files/yaml_files.ipynb #84a6b185
-_SLIPS = {
+    def measure(node: yaml.Node, level: int) -> None:
+        _require_shallow(level + heights.get(node, 0))
+        if node in sizes:
+            return
+        size = 1
+        height = 0
+        for child in _children(node):
+            measure(child, level + 1)
+            size += sizes[child]
+            height = max(height, heights[child] + 1)
+        sizes[node] = size
+        heights[node] = height
+
+    measure(root, 0)
+    if sizes[root] - len(sizes) > MAX_REPEATED_VALUES:
+        raise ValueError(f"its aliases stand for more than {MAX_REPEATED_VALUES:,} values")
+
+# %% ../../nbs/files/yaml_files.ipynb #5ece16f4
+_NULL_WORDS = ("", "~", "null", "Null", "NULL", "None")
+_STANDARD = "tag:yaml.org,2002:"
+_UNQUOTED = "!unquoted"
+
+
+class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
+    def __init__(self, text: str, read_unquoted: Callable[[str], Any]) -> None:
+        super().__init__(text)
+        self.read_unquoted = read_unquoted
+        self.may_have_aliases = "*" in text
+        self.level = 0
+        self.keys_above: list[str] = []  # of the value that is being built
+
+    def descend_resolver(self, parent: yaml.Node | None, index: object) -> None:
+        _require_shallow(self.level)
+        self.level += 1
+
+    def ascend_resolver(self) -> None:
+        self.level -= 1
+
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: Any) -> str:
+        if kind is yaml.MappingNode:
+            return f"{_STANDARD}map"
+        if kind is yaml.SequenceNode:
+            return f"{_STANDARD}seq"
+        is_unquoted = implicit[0]
+        return _UNQUOTED if is_unquoted else f"{_STANDARD}str"
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if self.may_have_aliases:
+            _require_bounded_aliases(node)
+        return super().construct_document(node)
+
+    def construct_unquoted(self, node: yaml.Node) -> Any:
+        text = self.construct_scalar(node)
+        return None if text in _NULL_WORDS else self.read_unquoted(text)
+
+    def construct_dict(self, node: yaml.Node) -> dict[str, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError("the tag !!map stands before something else than a mapping")
+        pairs = []
+        for key_node, value_node in node.value:
+            key = self.construct_object(key_node)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise ValueError(f"{key!r:.40} cannot be a key")
+            self.keys_above.append(key_node.value)
+            pairs.append((key_node.value, self.construct_object(value_node)))
+            self.keys_above.pop()
+        place = f" under {self.keys_above[-1]:.40}" if self.keys_above else ""
+        return _with_merged_entries(unique_keys(pairs, place))
+
+    def construct_path(self, node: yaml.Node) -> str:
+        return str(PurePath(*map(str, self.construct_sequence(node))))
+
+    def refuse_tag(self, node: yaml.Node) -> None:
+        raise ValueError(f"the tag {node.tag} is not read; write the plain value")
+
+# %% ../../nbs/files/yaml_files.ipynb #75e24be2
+_Loader.add_constructor(None, _Loader.refuse_tag)
+_Loader.add_constructor(_UNQUOTED, _Loader.construct_unquoted)
+_Loader.add_constructor(f"{_STANDARD}str", _Loader.construct_scalar)
+_Loader.add_constructor(f"{_STANDARD}seq", _Loader.construct_sequence)
+_Loader.add_constructor(f"{_STANDARD}map", _Loader.construct_dict)
+for _type in ("int", "float", "bool", "null"):
+    _Loader.add_constructor(f"{_STANDARD}{_type}", _Loader.construct_unquoted)
+for _module in ("pathlib", "pathlib._local"):
+    for _class in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath"):
+        _tag = f"{_STANDARD}python/object/apply:{_module}.{_class}"
+        _Loader.add_constructor(_tag, _Loader.construct_path)
+
+# %% ../../nbs/files/yaml_files.ipynb #962d5e95
+_COMMON_MISTAKES = {
     r"^ *\t": "is indented with a tab; use spaces",
     "\N{NO-BREAK SPACE}": "has a no-break space; type it anew",
     r"^```": "is a Markdown fence; delete it",
 }
 
 
-def _slip(text: str) -> str:
+def _hint(error: yaml.YAMLError, text: str) -> str:
+    if isinstance(error, ComposerError):
+        return ". Define each alias once, before it is used. Quote text that starts with * or &"
     for number, line in enumerate(text.splitlines(), 1):
-        for pattern, slip in _SLIPS.items():
+        for pattern, mistake in _COMMON_MISTAKES.items():
             if re.search(pattern, line):
-                return f". Line {number} {slip}"
+                return f". Line {number} {mistake}"
     return ""
 
 
-def read_yaml(text: str, plain: Callable[[str], Any] = plain_value) -> Any:
-    """The mappings, lists and values in a text. A mistake raises ValueError, in one line."""
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would search a large file's nodes again and again, and double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        return _parsed(text, plain)
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def read_yaml(text: str, plain: Callable[[str], Any] = plain_value) -> Any:
+    """The mappings, lists and values in a text. `plain` reads each value without quotes.
+
+    A mistake raises ValueError, in one line.
+    """
+    make_loader: Any = partial(_Loader, read_unquoted=plain)
+    try:
+        with _without_garbage_collection():
+            loaded = yaml.load_all(text, make_loader)
+            documents = [document for document in loaded if document is not None]
     except yaml.YAMLError as error:
         cause = str(error).replace('in "<unicode string>",', "at")
-        raise ValueError(" ".join(cause.split()) + _slip(text)) from None
+        raise ValueError(" ".join(cause.split()) + _hint(error, text)) from None
+    if len(documents) > 1:
+        raise ValueError("it holds several documents; remove the lines with ---")
+    return documents[0] if documents else None
 
 # %% ../../nbs/files/yaml_files.ipynb #face1424
 class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     """Writes what `read_yaml` reads back as the same values."""
 
     def represent_text(self, text: str) -> Any:
-        is_text = text not in _NULL and isinstance(plain_value(text), str)
-        return self.represent_scalar(f"{_CORE}str", text, None if is_text else "'")
+        stays_text = text not in _NULL_WORDS and isinstance(plain_value(text), str)
+        quote = None if stays_text else "'"
+        return self.represent_scalar(f"{_STANDARD}str", text, quote)
 
 
 Dumper.add_representer(str, Dumper.represent_text)

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ..edits.edit import PERSON, Cut, Edit, Speed, entry_of, parse_edit
+from ..edits.edit import PERSON, Cut, Edit, Speed
+from ..edits.entries import entry_of, parse_edit
 
 # %% auto #0
 __all__ = ['CHANGES', 'keep', 'cut', 'move_cut', 'start_at', 'end_at', 'speed', 'move_speed', 'drop', 'task', 'review', 'changed']

@@ -13,8 +13,9 @@ from filelock import FileLock
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from ..edits.edit import Edit, entry_of
+from ..edits.edit import Edit
 from ..edits.edit_list import EditList, has_content, read_edits
+from ..edits.entries import entry_of
 from ..edits.matching import bind, require_unchanged
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
