@@ -37,8 +37,10 @@ class Column:
     numeric: bool = True
 
     def read(self, episode: Episode) -> NDArray[Any]:
+        """The episode's values, which must have this column's shape and kind."""
         values = episode.joined(self.sources) if self.joined else episode[self.sources[0]]
-        if values.shape[1:] != self.shape or (values.dtype.kind in "biuf") != self.numeric:
+        is_numeric = values.dtype.kind in "biuf"
+        if values.shape[1:] != self.shape or is_numeric != self.numeric:
             raise DataError(
                 f"{episode.place}: {', '.join(self.sources)} has the shape {values.shape[1:]} and "
                 f"type {values.dtype}; the other episodes have {self.shape}."
@@ -47,32 +49,38 @@ class Column:
 
 # %% ../../nbs/dataset/columns.ipynb #e420bb98
 def regular_columns(episode: Episode) -> dict[str, NDArray[Any]]:
-    """An episode's columns of numbers or text, but for those whose rows differ in shape."""
+    """An episode's columns of numbers or text, except those whose rows differ in shape."""
     columns = {}
     for key in episode.plain_keys:
         with contextlib.suppress(RaggedError):
             columns[key] = episode[key]
     return columns
 
+# %% ../../nbs/dataset/columns.ipynb #4cf1d33b
+_VOTING_EPISODES = 9  # enough to outvote a few odd ones, and quick to read
+
 
 def stored_columns(dataset: Dataset) -> dict[str, Column]:
     """The regular columns that at least half of the first episodes have in one shape."""
     votes: Counter[Column] = Counter()
-    voters, problem = 0, f"{dataset.name} has no episode with rows."
+    voters = 0
+    problem = f"{dataset.name} has no episode with rows."
     for episode in dataset:
         try:
-            if len(episode):
-                own = regular_columns(episode).items()
-                votes.update(
-                    Column((k,), v.shape[1:], numeric=v.dtype.kind in "biuf") for k, v in own
-                )
-                voters += 1
+            if len(episode) == 0:
+                continue
+            columns = regular_columns(episode)
         except DataError as error:
             problem = f"{dataset.name} has no readable episode. {error}"
-        if voters == 9:
+            continue
+        for key, values in columns.items():
+            votes[Column((key,), values.shape[1:], numeric=values.dtype.kind in "biuf")] += 1
+        voters += 1
+        if voters == _VOTING_EPISODES:
             break
     if not voters:
         raise DataError(problem)
+
     usual: dict[str, Column] = {}
     for column, count in votes.items():
         if 2 * count >= voters:
@@ -84,39 +92,57 @@ def origins(
     dataset: Dataset, keys: Sequence[str], stored: Mapping[str, Column]
 ) -> list[tuple[str, int]]:
     """The stored column and the position in it of each value of some joined keys."""
-    slices = {name: s for name, s in dataset.reader.slices.items() if s.key in stored}
-    found = []
+    slices = {name: part for name, part in dataset.reader.slices.items() if part.key in stored}
+    places = []
     for key in map(dataset.key, keys):
         if key in stored:
-            found += [(key, dim) for dim in range(math.prod(stored[key].shape))]
+            width = math.prod(stored[key].shape)
+            places += [(key, position) for position in range(width)]
         elif key in slices:
-            part, width = slices[key], math.prod(stored[slices[key].key].shape)
-            found += [(part.key, dim) for dim in range(part.start, min(part.end, width))]
+            part = slices[key]
+            end = min(part.end, math.prod(stored[part.key].shape))
+            places += [(part.key, position) for position in range(part.start, end)]
         elif key in dataset.features and not dataset.features[key].is_camera:
             raise DataError(
                 f"{dataset.path}: the episodes do not have {key!r} as numbers of one shape. "
                 "`retime check` tells more."
             )
         else:
-            raise UsageError(
-                f"{dataset.name}: {unknown('column or slice', key, [*stored, *slices])}"
-            )
-    return found
+            known = [*stored, *slices]
+            raise UsageError(f"{dataset.name}: {unknown('column or slice', key, known)}")
+    return places
+
+
+def joined_column(dataset: Dataset, keys: Sequence[str], stored: Mapping[str, Column]) -> Column:
+    """The column that some stored columns and named slices make side by side."""
+    width = len(origins(dataset, keys, stored))
+    return Column(tuple(keys), (width,), joined=True)
 
 # %% ../../nbs/dataset/columns.ipynb #0a5a8b48
-def joined_column(dataset: Dataset, keys: Sequence[str], stored: Mapping[str, Column]) -> Column:
-    return Column(tuple(keys), (len(origins(dataset, keys, stored)),), joined=True)
+def _state_keys(dataset: Dataset, stored: Mapping[str, Column]) -> list[str]:
+    if dataset.options.state_keys:
+        return list(dataset.options.state_keys)
+    for key in ("observation.state", "state"):
+        if key in stored:
+            return [key]
+    return []
+
+
+def _action_keys(dataset: Dataset) -> list[str]:
+    try:
+        return dataset.action_keys
+    except UsageError:
+        if dataset.options.action_keys:  # a dataset may have no action, but not a wrong one
+            raise
+        return []
 
 
 def with_action_and_state(dataset: Dataset, stored: Mapping[str, Column]) -> dict[str, Column]:
     """The stored columns, with `action` and `observation.state` as the dataset was opened."""
-    state = (
-        dataset.options.state_keys or [k for k in ("observation.state", "state") if k in stored][:1]
-    )
-    keys = {"observation.state": list(state)}
-    # A dataset may have no action. But a wrong choice of one is never passed over.
-    with contextlib.suppress(*[UsageError] * (not dataset.options.action_keys)):
-        keys["action"] = dataset.action_keys
-    wanted = {k: own for k, own in keys.items() if own and not (own == [k] and k in stored)}
-    joined = {key: joined_column(dataset, own, stored) for key, own in wanted.items()}
-    return {**stored, **joined}
+    columns = dict(stored)
+    sources = {"observation.state": _state_keys(dataset, stored), "action": _action_keys(dataset)}
+    for key, source_keys in sources.items():
+        is_stored = source_keys == [key] and key in stored
+        if source_keys and not is_stored:
+            columns[key] = joined_column(dataset, source_keys, stored)
+    return columns

@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,11 @@ from ..files.depth import Depth
 from ..files.errors import DataError
 from ..files.frame_sources import Frame, StoredImage, VideoSpan
 from ..files.images import decode_image, resized
-from ..files.video import FrameIndex, VideoFile, open_video
+from ..files.video import VideoFile, open_video
+from ..files.video_index import FrameIndex
 
 # %% auto #0
-__all__ = ['Clip', 'Footage']
+__all__ = ['Clip', 'FrameMatching', 'Footage']
 
 # %% ../../nbs/dataset/footage.ipynb #7b76b0a4
 class Clip:
@@ -29,77 +31,83 @@ class Clip:
 
     def __init__(self, span: VideoSpan) -> None:
         self.span = span
-        self.own_video: VideoFile | None = None
+        self.private_video: VideoFile | None = None
 
     @property
     def video(self) -> VideoFile:
-        return self.own_video or open_video(self.span.path)
+        return self.private_video or open_video(self.span.path)
 
     @cached_property
     def index(self) -> FrameIndex:
         return self.video.index(self.span)
 
 # %% ../../nbs/dataset/footage.ipynb #cba7bd47
-def _found(episode: EpisodeRows, clip: Clip) -> str:
+_MAX_START_AFTER_VIDEO_S = 1.0  # timestamps that only begin later are of another clock
+
+
+def _describe_clip(episode: EpisodeRows, clip: Clip) -> str:
     return f"{clip.span.path} has {len(clip.index.times)} frames for episode {episode.id}"
 
 
-def _by_index(episode: EpisodeRows, clip: Clip, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+def _frames_by_index(episode: EpisodeRows, clip: Clip, rows: NDArray[np.intp]) -> NDArray[np.intp]:
     if rows.max(initial=0) >= len(clip.index.times):
-        raise DataError(f"{_found(episode, clip)}; row {rows.max()} has none. Use --align time.")
+        raise DataError(
+            f"{_describe_clip(episode, clip)}; row {rows.max()} has none. Use --align time."
+        )
     return rows
 
 
-def _by_time(episode: EpisodeRows, clip: Clip, rows: NDArray[np.intp]) -> NDArray[np.intp]:
-    times, timestamps = clip.index.times, episode.timestamps
-    if not np.isfinite(timestamps).all() or timestamps.min() > times[-1] + 1:
+def _frames_by_time(episode: EpisodeRows, clip: Clip, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+    frame_times = clip.index.times
+    timestamps = episode.timestamps
+    latest_start = frame_times[-1] + _MAX_START_AFTER_VIDEO_S
+    if not np.isfinite(timestamps).all() or timestamps.min() > latest_start:
         raise DataError(
-            f"{_found(episode, clip)}, from 0 to {times[-1]:g} s, but its timestamps run from "
-            f"{timestamps.min():g} to {timestamps.max():g}; expected seconds since the episode's "
-            "start. Correct them, or use --align index."
+            f"{_describe_clip(episode, clip)}, from 0 to {frame_times[-1]:g} s, but its timestamps "
+            f"run from {timestamps.min():g} to {timestamps.max():g}; expected seconds since the "
+            "episode's start. Correct them, or use --align index."
         )
-    return nearest(times, timestamps[rows])
+    return nearest(frame_times, timestamps[rows])
 
 # %% ../../nbs/dataset/footage.ipynb #8bcd7da2
-class Footage:
-    """One camera during one episode. `clip` is None where its frames are stored images."""
+_Self = TypeVar("_Self", bound="FrameMatching")
+
+
+class FrameMatching:
+    """Which of a camera's frames each row shows. `clip` is None for stored images."""
 
     def __init__(self, episode: EpisodeRows, camera: str, clip: Clip | None) -> None:
-        self.episode, self.camera, self._clip = episode, camera, clip
+        self.episode = episode
+        self.camera = camera
         self.span = clip.span if clip else None
+        self._clip = clip
 
     @property
     def index(self) -> FrameIndex:
+        """The episode's frames in the video. Stored images have none."""
         assert self._clip is not None
         return self._clip.index
 
     @property
-    def video(self) -> VideoFile:
-        assert self._clip is not None
-        return self._clip.video
-
-    @property
-    def depth(self) -> Depth | None:
-        return self.episode.dataset.features[self.camera].depth
-
-    @property
-    def recorded(self) -> Footage:
+    def recorded(self: _Self) -> _Self:
         """The same camera in the episode as it was recorded, before any edit."""
         episode = self.episode
         if not episode.timeline.changes_frames:
             return self
         recorded = type(episode)(episode.dataset.recorded, episode.recording.id, episode.recording)
-        return Footage(recorded, self.camera, self._clip)
+        return type(self)(recorded, self.camera, self._clip)
 
     @property
     def by_index(self) -> bool:
         """Whether row i is frame i."""
-        align = self.episode.dataset.options.align
-        if self.span is not None and self.episode.timeline.changes_frames:
-            return False
-        if self.span is None or align == "index":
+        if self.span is None:
             return True
-        return align == "auto" and len(self.index.times) == len(self.episode)
+        if self.episode.timeline.changes_frames:
+            return False
+        align = self.episode.dataset.options.align
+        if align == "auto":
+            return len(self.index.times) == len(self.episode)
+        return align == "index"
 
     def numbers(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
         """The frame that each row shows, counted from the episode's first frame."""
@@ -109,13 +117,30 @@ class Footage:
         if timeline.changes_frames:
             return self.recorded.numbers(timeline.frames[rows])
         if self.by_index:
-            return _by_index(self.episode, self._clip, rows)
-        return _by_time(self.episode, self._clip, rows)
+            return _frames_by_index(self.episode, self._clip, rows)
+        return _frames_by_time(self.episode, self._clip, rows)
+
+# %% ../../nbs/dataset/footage.ipynb #a36f677d
+_IMAGES_PER_READ = 64  # a long episode's images would not fit in memory at once
+
+
+class Footage(FrameMatching):
+    """One camera during one episode."""
+
+    @property
+    def video(self) -> VideoFile:
+        """The open video. Stored images have none."""
+        assert self._clip is not None
+        return self._clip.video
+
+    @property
+    def depth(self) -> Depth | None:
+        return self.episode.dataset.features[self.camera].depth
 
     def alone(self) -> Footage:
-        """Give this camera of this episode a decoder of its own, until the episode is dropped."""
+        """Give this camera of this episode a private decoder, until the episode is dropped."""
         if self._clip is not None:
-            self._clip.own_video = VideoFile(self._clip.span.path)
+            self._clip.private_video = VideoFile(self._clip.span.path)
         return self
 
     def decode(
@@ -125,25 +150,27 @@ class Footage:
         if self.span is not None:
             yield from self.video.decode(self.index, numbers, size, self.depth)
             return
-        place = f"{self.episode.place}: row"
+        place = self.episode.place
         for row, image in zip(numbers, self.images(numbers), strict=True):
-            frame = decode_image(image, f"{place} {row} of {self.camera!r}", bool(self.depth))
+            frame = decode_image(image, f"{place}: row {row} of {self.camera!r}", bool(self.depth))
             yield resized(frame, size) if size else frame
 
     def images(self, rows: Sequence[int]) -> Iterator[StoredImage]:
         """The stored images at ascending, distinct rows, read a few at a time."""
         recording = self.episode.recording
-        shown = self.episode.timeline.frames[np.asarray(rows, np.intp)]
-        for start in range(0, len(shown), 64):
-            frames, order = np.unique(shown[start : start + 64], return_inverse=True)
-            images = recording.reader.images(recording.id, self.camera, frames.tolist())
-            yield from (images[position] for position in order)
+        recorded_frames = self.episode.timeline.frames[np.asarray(rows, np.intp)]
+        for start in range(0, len(recorded_frames), _IMAGES_PER_READ):
+            wanted = recorded_frames[start : start + _IMAGES_PER_READ]
+            distinct, order = np.unique(wanted, return_inverse=True)
+            images = recording.reader.images(recording.id, self.camera, distinct.tolist())
+            for position in order:
+                yield images[position]
 
     def checksums(self) -> NDArray[np.int64]:
         """A number per stored frame that survives repacking: packet sizes, or image checksums."""
         if self.span is not None:
             return self.index.sizes
-        images = self.images(range(len(self.episode)))
-        return np.array(
-            [zlib.crc32(i if isinstance(i, bytes) else i.data) for i in images], np.int64
-        )
+        checksums = []
+        for image in self.images(range(len(self.episode))):
+            checksums.append(zlib.crc32(image if isinstance(image, bytes) else image.data))
+        return np.array(checksums, np.int64)

@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Messages', 'FIELDS', 'message_column', 'from_json', 'to_json', 'retimed', 'with_cameras']
+__all__ = ['Messages', 'FIELDS', 'message_column', 'to_json', 'from_json', 'retimed', 'with_cameras']
 
 # %% ../../nbs/dataset/language.ipynb #19d10c31
 Messages = list[dict[str, Any]]
@@ -26,55 +27,71 @@ def message_column(rows: Iterable[Messages]) -> NDArray[Any]:
     return np.fromiter(rows, object)
 
 
-def from_json(texts: Iterable[str]) -> NDArray[Any]:
-    return message_column(map(cache(json.loads), texts))
-
-
-def _per_distinct(change: Callable[[Messages], Any], column: NDArray[Any]) -> NDArray[Any]:
-    changed = {key: change(row) for key, row in {id(row): row for row in column}.items()}
+def _map_rows(change: Callable[[Messages], Any], column: NDArray[Any]) -> NDArray[Any]:
+    """`change` applied to each row. Rows that share a list also share the result."""
+    distinct_rows = {id(row): row for row in column}
+    changed = {identity: change(row) for identity, row in distinct_rows.items()}
     return message_column(changed[id(row)] for row in column)
 
 
 def to_json(column: NDArray[Any]) -> NDArray[Any]:
-    return _per_distinct(json.dumps, column)
+    """Each row's messages as JSON text."""
+    return _map_rows(json.dumps, column)
+
+
+def from_json(texts: Iterable[str]) -> NDArray[Any]:
+    """The column that `to_json` was given."""
+    parse_once = cache(json.loads)
+    return message_column(parse_once(text) for text in texts)
 
 # %% ../../nbs/dataset/language.ipynb #840af7c1
-def _lasting(messages: Messages, before: NDArray[Any], after: NDArray[Any]) -> Messages:
-    """The messages on a new clock, given each kept row's time `before` and `after`."""
+def _move_lasting(messages: Messages, old_times: NDArray[Any], new_times: NDArray[Any]) -> Messages:
+    """The lasting messages on a new clock, given each kept row's old and new time."""
+    beginnings = []
+    latest: dict[tuple[Any, ...], float] = {}  # of the messages that begin together
+    for message in messages:
+        timestamp = message["timestamp"]
+        row = int(old_times.searchsorted(np.float32(timestamp)))
+        beginning = (row, message.get("style"), message.get("role"), message.get("camera"))
+        beginnings.append(beginning)
+        latest[beginning] = max(timestamp, latest.get(beginning, timestamp))
 
-    def place(message: Mapping[str, Any]) -> tuple[Any, ...]:
-        row = int(before.searchsorted(np.float32(message["timestamp"])))
-        return row, *(message.get(key) for key in ("style", "role", "camera"))
+    moved = []
+    for message, beginning in zip(messages, beginnings, strict=True):
+        row = beginning[0]
+        if row < len(new_times) and message["timestamp"] == latest[beginning]:
+            moved.append(message | {"timestamp": float(new_times[row])})
+    return moved
 
-    latest = {place(m): m["timestamp"] for m in sorted(messages, key=lambda m: m["timestamp"])}
-    held = [m for m in messages if m["timestamp"] == latest[place(m)] and place(m)[0] < len(after)]
-    return [message | {"timestamp": float(after[place(message)[0]])} for message in held]
-
-# %% ../../nbs/dataset/language.ipynb #23e7ee32
-def _events(column: NDArray[Any], frames: NDArray[np.intp]) -> list[Messages]:
+# %% ../../nbs/dataset/language.ipynb #57eca9c3
+def _move_events(column: NDArray[Any], frames: NDArray[np.intp]) -> list[Messages]:
     step = int(np.median(np.diff(frames))) if len(frames) > 1 else 1
-    ends = [frames[0], *(frames[:-1] + 1), frames[-1] + max(step, 1)]
-    return [
-        [m for row in column[ends[at] : ends[at + 1]] for m in row] for at in range(len(frames))
-    ]
+    borders = [frames[0], *(frames[:-1] + 1), frames[-1] + max(step, 1)]
+    return [list(chain.from_iterable(column[start:stop])) for start, stop in pairwise(borders)]
 
 
 def retimed(
     column: NDArray[Any], frames: NDArray[np.intp], before: NDArray[Any], after: NDArray[Any]
 ) -> NDArray[Any]:
     """A column whose rows had the times `before`, for its rows `frames` at the times `after`."""
-    before, after = before.astype(np.float32), after.astype(np.float32)
+    before = before.astype(np.float32)
+    after = after.astype(np.float32)
     if np.array_equal(frames, np.arange(len(column))) and np.array_equal(before, after):
         return column
-    if any(row and row[0].get("timestamp") is None for row in column):
-        return message_column(_events(column, frames))
-    seen = np.maximum.accumulate(before)[frames]
-    return _per_distinct(lambda row: _lasting(row, seen, after), column[frames])
+    holds_events = any(row and row[0].get("timestamp") is None for row in column)
+    if holds_events:
+        return message_column(_move_events(column, frames))
+    old_times = np.maximum.accumulate(before)[frames]
+    return _map_rows(lambda row: _move_lasting(row, old_times, after), column[frames])
 
 # %% ../../nbs/dataset/language.ipynb #66321389
 def with_cameras(column: NDArray[Any], new_keys: Mapping[str, str]) -> NDArray[Any]:
-    def renamed(message: dict[str, Any]) -> dict[str, Any]:
-        old = message.get("camera") or ""
-        return message | {"camera": new_keys[old]} if old in new_keys else message
+    """The column with the cameras in its messages renamed, from each old key to its new one."""
 
-    return _per_distinct(lambda row: list(map(renamed, row)), column)
+    def rename_camera(message: dict[str, Any]) -> dict[str, Any]:
+        old_key = message.get("camera") or ""
+        if old_key not in new_keys:
+            return message
+        return message | {"camera": new_keys[old_key]}
+
+    return _map_rows(lambda row: [rename_camera(message) for message in row], column)

@@ -18,13 +18,23 @@ def mixture_shares(
     weights: Sequence[float], frames: Sequence[int], balance: bool
 ) -> list[Fraction]:
     """Each dataset's share: its weight, times its frames if `balance`, out of the sum."""
-    sizes = [Fraction(str(w)) * (n if balance else 1) for w, n in zip(weights, frames, strict=True)]
-    if not (total := sum(sizes)):
+    sizes = []
+    for weight, frame_count in zip(weights, frames, strict=True):
+        size = Fraction(str(weight))  # through text, so that 0.1 is exactly a tenth
+        if balance:
+            size *= frame_count
+        sizes.append(size)
+    total = sum(sizes)
+    if not total:
         raise UsageError("Every dataset has the weight 0. Give at least one a positive weight.")
     return [size / total for size in sizes]
 
 # %% ../../nbs/dataset/mixtures.ipynb #bac3d295
 def epoch_draws(weights: Sequence[float], frames: Sequence[int], shares: Sequence[Fraction]) -> int:
     """The draws in an epoch: the largest frames ÷ share among the primary datasets."""
-    primary = 1 if 1 in weights else max(weights)
-    return int(max(n / s for w, n, s in zip(weights, frames, shares, strict=True) if w == primary))
+    primary_weight = 1 if 1 in weights else max(weights)
+    draws_needed = []
+    for weight, frame_count, share in zip(weights, frames, shares, strict=True):
+        if weight == primary_weight:
+            draws_needed.append(frame_count / share)
+    return int(max(draws_needed))

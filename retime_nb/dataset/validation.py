@@ -18,6 +18,15 @@ from ..files.randomness import hashed
 __all__ = ['for_validation', 'hold_out_recordings']
 
 # %% ../../nbs/dataset/validation.ipynb #26301b10
+def _priorities(sorted_tasks: NDArray[np.int64]) -> NDArray[np.float64]:
+    """A number for each episode, given their tasks in order. The lowest is held out first."""
+    rank_in_task = np.arange(len(sorted_tasks)) - np.searchsorted(sorted_tasks, sorted_tasks)
+    task_size = np.bincount(sorted_tasks)[sorted_tasks]
+    priorities: NDArray[np.float64] = (rank_in_task + 0.5) / task_size
+    priorities[rank_in_task == task_size - 1] += 1
+    return priorities
+
+# %% ../../nbs/dataset/validation.ipynb #53558dfb
 def for_validation(
     ids: NDArray[Any], task_of: NDArray[np.int64], fraction: float, seed: int
 ) -> NDArray[np.bool_]:
@@ -25,14 +34,14 @@ def for_validation(
     marked = np.zeros(len(ids), bool)
     if not fraction or len(ids) < 2:
         return marked
+    count = int(fraction * len(ids) + 0.5)
+    count = min(max(count, 1), len(ids) - 1)
+
     numbers = ids if ids.dtype.kind == "i" else [zlib.crc32(id.encode()) for id in ids]
-    luck = hashed(seed, 0, numbers)
-    order = np.lexsort((luck, task_of))
-    tasks = task_of[order]
-    rank, size = np.arange(len(order)) - np.searchsorted(tasks, tasks), np.bincount(tasks)[tasks]
-    turn = (rank + 0.5) / size + (rank == size - 1)
-    count = min(max(1, int(fraction * len(ids) + 0.5)), len(ids) - 1)
-    marked[order[np.lexsort((luck[order], turn))[:count]]] = True
+    random_keys = hashed(seed, 0, numbers)
+    by_task = np.lexsort((random_keys, task_of))  # NumPy sorts by the last key first
+    by_priority = np.lexsort((random_keys[by_task], _priorities(task_of[by_task])))
+    marked[by_task[by_priority[:count]]] = True
     return marked
 
 # %% ../../nbs/dataset/validation.ipynb #0271c303

@@ -15,14 +15,10 @@ from numpy.typing import NDArray
 from ..files.errors import DataError, UsageError
 
 # %% auto #0
-__all__ = ['SynchronizationError', 'WindowRows', 'BetweenFramesError', 'row_offsets', 'by_index', 'rounding', 'nearest',
+__all__ = ['WindowRows', 'BetweenFramesError', 'row_offsets', 'by_index', 'rounding', 'nearest', 'SynchronizationError',
            'by_time', 'on_clock']
 
 # %% ../../nbs/dataset/windows.ipynb #bba259e4
-class SynchronizationError(DataError):
-    """A window asks for a moment inside its episode at which no row was recorded."""
-
-
 @dataclass(frozen=True)
 class WindowRows:
     """Windows of several anchors. Each array has the shape (anchors, offsets)."""
@@ -44,38 +40,50 @@ class BetweenFramesError(UsageError):
         return f"{self.problem} Or set window_align: time."
 
 
+_MAX_DELTA_S = 1e6  # far longer than any episode; this also refuses NaN and infinity
+_ON_FRAME_TOLERANCE_S = 1e-4  # allows for a delta that was written as 0.0333
+
+
 def row_offsets(deltas: Sequence[float], fps: float) -> NDArray[np.intp]:
     """Offsets in seconds as numbers of rows. Each must be within 0.1 ms of a row."""
+    offsets = []
     for delta in deltas:
-        if not abs(delta) <= 1e6:
+        if not abs(delta) <= _MAX_DELTA_S:
             raise UsageError(f"delta_timestamps has {delta}; expected seconds, up to a million.")
-        if abs(delta - round(delta * fps) / fps) > 1e-4:
-            below, above = math.floor(delta * fps) / fps, math.ceil(delta * fps) / fps
+        offset = round(delta * fps)
+        if abs(delta - offset / fps) > _ON_FRAME_TOLERANCE_S:
+            below = math.floor(delta * fps) / fps
+            above = math.ceil(delta * fps) / fps
             raise BetweenFramesError(
                 f"The delta {delta:g} s is not a whole number of frames at {fps:g} fps. "
                 f"The nearest valid ones are {round(below, 6)} and {round(above, 6)}."
             )
-    return np.array([round(delta * fps) for delta in deltas], np.intp)
+        offsets.append(offset)
+    return np.array(offsets, np.intp)
 
-
+# %% ../../nbs/dataset/windows.ipynb #737a34c3
 def by_index(
     anchors: NDArray[np.intp],
     offsets: NDArray[np.intp],
     length: int,
     clock: NDArray[np.float64] | None = None,
 ) -> WindowRows:
+    """The windows in an episode of `length` rows. A re-timed episode also gives its `clock`."""
     if clock is not None:
         return on_clock(clock[anchors, None] + offsets, clock)
     wanted = anchors[:, None] + offsets
-    rows = np.minimum(np.maximum(wanted, 0), length - 1)
-    return WindowRows(rows, rows != wanted, np.zeros(rows.shape, bool))
+    rows = np.minimum(np.maximum(wanted, 0), length - 1)  # `np.clip` is slow on small arrays
+    return WindowRows(rows, is_pad=rows != wanted, out_of_sync=np.zeros(rows.shape, bool))
 
 # %% ../../nbs/dataset/windows.ipynb #5968abd8
+_FLOAT32_ERROR = 2.0**-22  # relative; covers the rounding of the few times in one comparison
+_MAX_ROUNDING_S = 1e-3  # for clock times like 1.7e9 s, which cannot have been stored as float32
+
+
 def rounding(*seconds: NDArray[np.float64]) -> NDArray[np.float64]:
     """How far float32 rounding can move a difference of such times, up to 1 ms."""
     largest = np.maximum.reduce([np.abs(part) for part in np.broadcast_arrays(*seconds)])
-    # The cap is for clock times like 1.7e9 s, which nobody can have stored as float32.
-    return np.asarray(np.minimum(largest * 2.0**-22, 1e-3))
+    return np.asarray(np.minimum(largest * _FLOAT32_ERROR, _MAX_ROUNDING_S))
 
 
 def nearest(
@@ -89,10 +97,16 @@ def nearest(
     """
     later = np.minimum(np.searchsorted(times, queries), len(times) - 1)
     earlier = np.maximum(later - 1, 0)
-    lead = (queries - times[earlier]) - (times[later] - queries)
-    return np.where(lead > (rounding(queries) if slack is None else slack), later, earlier)
+    if slack is None:
+        slack = rounding(queries)
+    later_is_nearer_by = (queries - times[earlier]) - (times[later] - queries)
+    return np.where(later_is_nearer_by > slack, later, earlier)
 
 # %% ../../nbs/dataset/windows.ipynb #231f9e75
+class SynchronizationError(DataError):
+    """A window asks for a moment inside its episode at which no row was recorded."""
+
+
 def by_time(
     anchors: NDArray[np.intp],
     deltas: Sequence[float],
@@ -101,19 +115,33 @@ def by_time(
 ) -> WindowRows:
     """Timestamps may repeat, run backwards or be NaN. A row without a time is never chosen."""
     times, rows = np.unique(timestamps, return_index=True)
-    if (finite := np.isfinite(times)).any():
-        times, rows = times[finite], rows[finite]
-    queries = timestamps[anchors, None] + np.array(deltas)
-    slack = rounding(queries, timestamps[anchors, None])
+    is_finite = np.isfinite(times)
+    if is_finite.any():
+        times = times[is_finite]
+        rows = rows[is_finite]
+    anchor_times = timestamps[anchors, None]
+    queries = anchor_times + np.array(deltas)
+    slack = rounding(queries, anchor_times)
     chosen = nearest(times, queries, 2 * slack)
-    far = ~(np.abs(times[chosen] - queries) <= tolerance_s + slack)
-    outside = (queries < times[0]) | (queries > times[-1])
-    return WindowRows(rows[chosen], far & outside, far & ~outside)
+    is_near = np.abs(times[chosen] - queries) <= tolerance_s + slack
+    is_outside = (queries < times[0]) | (queries > times[-1])
+    return WindowRows(
+        rows[chosen], is_pad=~is_near & is_outside, out_of_sync=~is_near & ~is_outside
+    )
 
 # %% ../../nbs/dataset/windows.ipynb #8e7a41f9
+_CLOCK_TOLERANCE = 1e-6  # frames; a clock is a sum of floats, and is off by their rounding
+
+
 def on_clock(times: NDArray[np.float64], clock: NDArray[np.float64]) -> WindowRows:
     """The windows at `times`, given when each row begins and the last ends, all in frames."""
-    is_late = times > clock[-1] - 1e-6
-    inside = np.where(is_late, clock[-2], np.maximum(times, 0))
-    is_pad = is_late | (times < -1e-6)
-    return WindowRows(nearest(clock[:-1], inside), is_pad, np.zeros(times.shape, bool), inside)
+    starts = clock[:-1]
+    is_early = times < -_CLOCK_TOLERANCE
+    is_late = times > clock[-1] - _CLOCK_TOLERANCE
+    times_inside = np.where(is_late, starts[-1], np.maximum(times, 0))
+    return WindowRows(
+        rows=nearest(starts, times_inside),
+        is_pad=is_early | is_late,
+        out_of_sync=np.zeros(times.shape, bool),
+        times=times_inside,
+    )

@@ -33,18 +33,21 @@ def filling(path: Path | str) -> Iterator[None]:
         raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
 
 # %% ../../nbs/files/atomic.ipynb #d539c37c
-def _inherit(descriptor: int, model: Path) -> None:
-    with suppress(FileNotFoundError):
-        old = model.stat()
-        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with suppress(OSError):
-                os.fchown(descriptor, owner, group)
-        with suppress(OSError):  # some file systems have no permissions
-            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+def _copy_permissions(model: Path, descriptor: int) -> None:
+    try:
+        status = model.stat()
+    except FileNotFoundError:
+        return
+    with suppress(OSError):  # the user may not be in that group
+        os.fchown(descriptor, -1, status.st_gid)
+    with suppress(OSError):  # only root may give a file away
+        os.fchown(descriptor, status.st_uid, -1)
+    with suppress(OSError):  # some file systems have no permissions
+        os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
 
 
 def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # some cannot do this either
+    with suppress(OSError):  # some file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -57,26 +60,27 @@ def write_atomically(path: Path, content: bytes | memoryview, like: Path | None 
 
     The file keeps its permissions, or takes those of `like`.
     """
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
-            _inherit(file.fileno(), like or path)
+        with draft.open("wb") as file:
+            _copy_permissions(like or path, file.fileno())
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         try:
-            partial.replace(path)
-        except FileNotFoundError:  # another writer has ended, and took this draft for a leftover
+            draft.replace(path)
+        except FileNotFoundError:  # another writer finished, and deleted this draft as a leftover
             write_atomically(path, content, like)
         _sync_folder(path.parent)
-    except OSError as error:  # the temporary name would mean nothing to a user
+    except OSError as error:  # the draft's name would mean nothing to a user
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with suppress(OSError):
-            partial.unlink()
+            draft.unlink()
 
-
+# %% ../../nbs/files/atomic.ipynb #2bdbc1e8
 def json_bytes(value: object) -> bytes:
+    """Indented JSON that ends in a newline."""
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
@@ -94,7 +98,8 @@ def remove_leftovers(path: Path) -> None:
 
 def write_output(path: Path, content: bytes) -> None:
     """Write a file that the user has named, atomically. A link keeps pointing to it."""
-    path = path.resolve() if path.is_symlink() else path
+    if path.is_symlink():
+        path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     remove_leftovers(path)

@@ -25,10 +25,12 @@ def built_once(
 
     `load` is called only if the path exists, and gives None if what is there is of no use.
     """
-    if path.exists() and (found := load(path)) is not None:
-        return found
+    stored = load(path) if path.exists() else None
+    if stored is not None:
+        return stored
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        if path.exists() and (found := load(path)) is not None:
-            return found
+        stored = load(path) if path.exists() else None  # another process may have been first
+        if stored is not None:
+            return stored
         return build(path)

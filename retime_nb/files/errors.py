@@ -35,14 +35,18 @@ class RetimeWarning(UserWarning):
 def listing(items: Iterable[object], most: int = 20) -> str:
     """Join items with commas, and count those past the first `most`."""
     names = [str(item) for item in items]
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest if names else "none"
+    if not names:
+        return "none"
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most:,} more"
+    return shown
 
 # %% ../../nbs/files/errors.ipynb #4c5c704d
 def unknown(kind: str, name: object, known: Iterable[object]) -> str:
     """Say that `name` is not among `known`, with the nearest match and the choices."""
     choices = [str(choice) for choice in known]
-    folded = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(str(name).lower(), folded, n=1)
-    hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
-    return f"Unknown {kind} {name!r}.{hint} Known: {listing(choices, 40)}."
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    hint = f" Did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
+    return f"Unknown {kind} {name!r}.{hint} Known: {listing(choices, most=40)}."

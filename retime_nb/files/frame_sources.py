@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 __all__ = ['Frame', 'StoredImage', 'VideoSpan']
 
 # %% ../../nbs/files/frame_sources.ipynb #cfaa1e8d
-Frame = NDArray[Any]
+Frame = NDArray[Any]  # (height, width, 3) of uint8 RGB, or (height, width, 1) of depth
 StoredImage = bytes | Frame
 
 

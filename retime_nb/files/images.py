@@ -5,7 +5,6 @@
 # %% ../../nbs/files/images.ipynb #dca16ca9
 from __future__ import annotations
 
-import contextlib
 import io
 from typing import Any
 
@@ -29,16 +28,24 @@ class SwappedImage(bytes):
     """An image file whose red and blue are exchanged, as when OpenCV has encoded RGB pixels."""
 
 
-def _decoded(content: bytes, depth: bool) -> Frame:
-    with contextlib.suppress(ValueError):  # a sound JPEG: Pillow's pixels, in half its time
+def _decode_with_simplejpeg(content: bytes) -> Frame | None:
+    """Pillow's pixels in half its time. None unless this is an intact JPEG of a usual size."""
+    try:
         height, width, *_ = simplejpeg.decode_jpeg_header(content)
-        if height * width <= MAX_PIXELS and not depth:
-            return np.asarray(simplejpeg.decode_jpeg(content))
+        if height * width > MAX_PIXELS:
+            return None
+        return np.asarray(simplejpeg.decode_jpeg(content))
+    except ValueError:
+        return None
+
+
+def _decode_with_pillow(content: bytes, depth: bool) -> Frame:
     image = Image.open(io.BytesIO(content))
-    if image.mode[0] not in "IF" and not (depth and image.mode == "L"):
+    is_over_8_bits = image.mode.startswith(("I", "F"))
+    if not is_over_8_bits and not (depth and image.mode == "L"):
         return np.asarray(image.convert("RGB"))
     # Pillow gives 16 bits in either byte order, and its older versions widen those of a PNG.
-    is_16_bits = ";16" in image.mode or (image.mode, image.format) == ("I", "PNG")
+    is_16_bits = ";16" in image.mode or (image.mode == "I" and image.format == "PNG")
     return np.asarray(image, np.uint16 if is_16_bits else None)[..., None]
 
 
@@ -47,10 +54,14 @@ def decode_image(image: StoredImage, place: object = "the image", depth: bool = 
     if isinstance(image, np.ndarray):
         return image
     try:
-        frame = _decoded(image, depth)
+        frame = None if depth else _decode_with_simplejpeg(image)
+        if frame is None:
+            frame = _decode_with_pillow(image, depth)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DataError(f"{place} is not a readable image. Repair or restore the file.") from error
-    return np.ascontiguousarray(frame[..., ::-1]) if isinstance(image, SwappedImage) else frame
+    if isinstance(image, SwappedImage):
+        return np.ascontiguousarray(frame[..., ::-1])
+    return frame
 
 # %% ../../nbs/files/images.ipynb #f853ab5b
 def resized(frame: Frame, size: tuple[int, int]) -> Frame:
@@ -59,29 +70,40 @@ def resized(frame: Frame, size: tuple[int, int]) -> Frame:
         return frame
     if is_depth(frame):
         return resized_depth(frame, size)
-    return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
+    height, width = size
+    return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR))
+
+# %% ../../nbs/files/images.ipynb #690b5622
+def _encode_png(pixels: NDArray[Any]) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "png", compress_level=1)
+    return file.getvalue()
 
 
-def _encoded_depth(values: NDArray[Any]) -> bytes:
-    file, is_whole = io.BytesIO(), values.dtype.kind in "iu"
-    if is_whole and values.min() >= 0 and values.max() < 2**16:
-        Image.fromarray(values.astype(np.uint16)).save(file, "png", compress_level=1)
-    else:
-        Image.fromarray(values.astype(np.int32 if is_whole else np.float32)).save(file, "tiff")
+def _encode_depth(values: NDArray[Any]) -> bytes:
+    is_integer = values.dtype.kind in "iu"
+    if is_integer and values.min() >= 0 and values.max() < 2**16:
+        return _encode_png(values.astype(np.uint16))
+    file = io.BytesIO()
+    Image.fromarray(values.astype(np.int32 if is_integer else np.float32)).save(file, "tiff")
     return file.getvalue()
 
 
 def encode_image(frame: Frame, quality: int | None = None) -> bytes:
-    """JPEG of a quality from 1 to 100, or without one lossless PNG. Depth is always lossless."""
+    """JPEG of a quality from 1 to 100, or lossless PNG without one. Depth is always lossless."""
     if is_depth(frame):
-        return _encoded_depth(frame[..., 0])
-    if quality is not None:
-        pixels = np.ascontiguousarray(frame)
-        return bytes(simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="420"))
-    Image.fromarray(frame).save(file := io.BytesIO(), "png", compress_level=1)
-    return file.getvalue()
+        return _encode_depth(frame[..., 0])
+    if quality is None:
+        return _encode_png(frame)
+    pixels = np.ascontiguousarray(frame)
+    return bytes(simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="420"))
 
 # %% ../../nbs/files/images.ipynb #1bca9ee4
+_BLACK_LEVEL = 16  # of 255; compression noise on a black frame stays below this
+_MAX_LIT_SHARE = 0.001  # allows for a few hot pixels
+
+
 def is_black(frame: Frame) -> bool:
     """Whether 99.9% of the values are under 16 of 255, or in a depth map are missing."""
-    return bool((as_picture(frame[::2, ::2]) >= 16).mean() < 0.001)
+    is_lit = as_picture(frame[::2, ::2]) >= _BLACK_LEVEL
+    return bool(is_lit.mean() < _MAX_LIT_SHARE)

@@ -15,11 +15,11 @@ from typing import Any
 from .errors import DataError
 
 # %% auto #0
-__all__ = ['MAX_TEXT_BYTES', 'DEEPEST_JSON', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json', 'read_versioned',
+__all__ = ['MAX_TEXT_BYTES', 'MAX_JSON_DEPTH', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json', 'read_versioned',
            'read_json_lines']
 
-# %% ../../nbs/files/json_files.ipynb #9ee8513c
-MAX_TEXT_BYTES = 2**30
+# %% ../../nbs/files/json_files.ipynb #176c8d0a
+MAX_TEXT_BYTES = 2**30  # metadata is read into memory whole
 
 
 @contextmanager
@@ -38,9 +38,10 @@ def reading(path: Path) -> Iterator[None]:
 
 # %% ../../nbs/files/json_files.ipynb #02907be0
 def is_lfs_pointer(path: Path) -> bool:
-    """Whether `path` holds the note that Git LFS leaves in place of a file's content."""
+    """Whether `path` holds the pointer that Git LFS leaves in place of a file's content."""
+    signature = b"version https://git-lfs"
     with path.open("rb") as file:
-        return file.read(23) == b"version https://git-lfs"
+        return file.read(len(signature)) == signature
 
 
 def unreadable(path: Path, kind: str, cause: object) -> DataError:
@@ -52,50 +53,61 @@ def unreadable(path: Path, kind: str, cause: object) -> DataError:
     return DataError(f"{path} cannot be read as {kind} ({cause}). Repair or restore the file.")
 
 # %% ../../nbs/files/json_files.ipynb #18aeabe7
-DEEPEST_JSON = 64
+MAX_JSON_DEPTH = 64  # levels; code that walks a far deeper value would exceed Python's stack
 
 
 def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(DEEPEST_JSON):
-        inner = (own.values() if type(own) is dict else own for own in level)
-        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+    containers = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = []
+        for container in containers:
+            items = container.values() if type(container) is dict else container
+            children += [item for item in items if type(item) in (dict, list)]
+        if not children:
             return False
+        containers = children
     return True
 
 
-def _parse(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
+def _parse_object(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except ValueError as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
-        raise unreadable(path, "JSON", f"line {line}: {getattr(error, 'msg', error)}") from error
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise unreadable(path, "JSON", f"line {line}: {error.msg}") from error
+    except ValueError as error:  # such as an integer of thousands of digits
+        raise unreadable(path, "JSON", f"line {first_line}: {error}") from error
     if not isinstance(value, dict):
         raise DataError(f"{path}, line {first_line}: expected a JSON object, found {value!r:.40}.")
-    if text.count("[") + text.count("{") > DEEPEST_JSON and _is_too_deep(value):
-        raise DataError(f"{path} is nested more than {DEEPEST_JSON} levels deep. Repair the file.")
+    brackets = text.count("[") + text.count("{")  # with few of them, the walk can be skipped
+    if brackets > MAX_JSON_DEPTH and _is_too_deep(value):
+        raise DataError(
+            f"{path} is nested more than {MAX_JSON_DEPTH} levels deep. Repair the file."
+        )
     return value
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     with reading(path):
-        return _parse(path.read_text(encoding="utf-8-sig"), path)
+        return _parse_object(path.read_text(encoding="utf-8-sig"), path)
 
-
+# %% ../../nbs/files/json_files.ipynb #b69012a0
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A JSON file of ReTime's own, which must be of this format version."""
-    if (found := (stored := read_json(path)).get("format_version")) != version:
+    """A JSON file that ReTime wrote, which must be of this format version."""
+    stored = read_json(path)
+    stored_version = stored.get("format_version")
+    if stored_version != version:
         raise DataError(
-            f"{path} has format version {found!r}, and this ReTime reads version {version}. "
-            "If a newer ReTime wrote it, upgrade."
+            f"{path} has format version {stored_version!r}, and this ReTime reads version "
+            f"{version}. If a newer ReTime wrote it, upgrade."
         )
     return stored
 
-
+# %% ../../nbs/files/json_files.ipynb #2163054e
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The JSON object on each line of a file that is not blank."""
     with reading(path), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.strip():
-                yield _parse(line.strip(), path, number)
+                yield _parse_object(line.strip(), path, number)

@@ -13,13 +13,15 @@ from pathlib import Path, PureWindowsPath
 from .errors import DataError, UsageError
 
 # %% auto #0
-__all__ = ['Inputs', 'inside', 'typed_path', 'require_outside', 'require_output_file', 'job_files', 'user_cache', 'visible_files']
+__all__ = ['InputPaths', 'inside', 'typed_path', 'require_outside', 'require_output_file', 'job_files', 'user_cache',
+           'visible_files']
 
 # %% ../../nbs/files/paths.ipynb #5320cc48
 def inside(root: Path, relative: str) -> Path:
     """`root / relative`, refused if it is absolute or climbs out with `..`."""
     parts = relative.replace("\\", "/").split("/")
-    if not parts[0] or ".." in parts or PureWindowsPath(relative).drive or "\0" in relative:
+    is_absolute = not parts[0] or bool(PureWindowsPath(relative).drive)
+    if is_absolute or ".." in parts or "\0" in relative:
         raise DataError(
             f"The metadata of {root} names {relative!r}; expected a path inside the dataset. "
             "Make the path relative to the dataset's folder."
@@ -27,63 +29,84 @@ def inside(root: Path, relative: str) -> Path:
     return root.joinpath(*parts)
 
 # %% ../../nbs/files/paths.ipynb #c5fe1429
+def _require_utf8(path: Path) -> None:
+    text = str(path.absolute())
+    if re.search(r"[\ud800-\udfff]", text):  # Python's stand-ins for undecodable bytes
+        shown = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        raise UsageError(f"The path {shown} is not UTF-8. Rename it, or make a link to it.")
+
+
 def typed_path(given: str | os.PathLike[str]) -> Path:
     """A path as a person or their script gave it, with `~` expanded."""
     text = os.path.expanduser(given)  # noqa: PTH111  (pathlib raises for an unknown user)
     if not text.strip() or "\0" in text:
         raise UsageError(f"Expected a path; got {text!r}. Is a variable unset?")
-    if re.search(r"[\ud800-\udfff]", whole := str((path := Path(text)).absolute())):
-        shown = whole.encode(errors="surrogateescape").decode(errors="backslashreplace")
-        raise UsageError(f"The path {shown} is not UTF-8. Rename it, or make a link to it.")
-    for own in (own for own in (path, *path.parents) if not os.path.lexists(own)):
-        if re.fullmatch(r"\$[A-Za-z_]\w*", own.name) or re.fullmatch(r"~[^/]*", str(own)):
+    path = Path(text)
+    _require_utf8(path)
+    if text.strip().lower() in ("none", "null") and not os.path.lexists(path):
+        raise UsageError(f"{text} is no path. Leave it out, or write ./{text} if you mean it.")
+    for part in (path, *path.parents):
+        is_variable = re.fullmatch(r"\$[A-Za-z_]\w*", part.name)
+        is_home = re.fullmatch(r"~[^/]*", str(part))
+        if (is_variable or is_home) and not os.path.lexists(part):
             raise UsageError(
-                f"The path {text} has {own.name}, which is not expanded here. Write it out; a run "
+                f"The path {text} has {part.name}, which is not expanded here. Write it out; a run "
                 "config can also say ${oc.env:NAME}."
             )
-        if text.strip().lower() in ("none", "null"):
-            raise UsageError(f"{text} is no path. Leave it out, or write ./{text} if you mean it.")
     return path
 
 # %% ../../nbs/files/paths.ipynb #a2acd3e6
-Inputs = Iterable[str | os.PathLike[str] | None]
+InputPaths = Iterable[str | os.PathLike[str] | None]
 
 
-def require_outside(output: Path, inputs: Inputs) -> None:
+def _real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `Path.resolve` raises at a loop of links
+
+
+def require_outside(output: Path, inputs: InputPaths) -> None:
     """Refuse an output that would replace one of the inputs, or land inside one."""
-    whole = Path(os.path.abspath(output))  # noqa: PTH100  (it keeps links, and folds `..`)
-    places = [Path(os.path.realpath(own)) for own in (output, *whole.parents)]
-    for source in map(Path, filter(None, inputs)):
-        if places[0] == (real := Path(os.path.realpath(source))):
+    absolute = Path(os.path.abspath(output))  # noqa: PTH100  (it keeps links, and folds `..`)
+    real_output = _real_path(output)
+    real_parents = [_real_path(parent) for parent in absolute.parents]
+    for given in inputs:
+        if not given:
+            continue
+        source = Path(given)
+        real_source = _real_path(source)
+        if real_output == real_source:
             raise UsageError(f"{output} would replace the input {source}. Choose another name.")
-        if any(place.is_relative_to(real) for place in places):
+        if any(place.is_relative_to(real_source) for place in (real_output, *real_parents)):
             raise UsageError(f"{output} lies inside the dataset {source}. Choose a place outside.")
 
-
-def require_output_file(output: Path, inputs: Inputs) -> None:
+# %% ../../nbs/files/paths.ipynb #f1643e6a
+def require_output_file(output: Path, inputs: InputPaths) -> None:
     """Refuse a place for `write_output` that is among the inputs, or is no plain file."""
     require_outside(output, inputs)
     if output.exists() and not output.is_file():
         kind = "a folder" if output.is_dir() else "a device or a pipe"
         raise UsageError(f"{output} is {kind}. Name a file to write.")
 
-
+# %% ../../nbs/files/paths.ipynb #cc651f3e
 def job_files(path: str | os.PathLike[str] | None) -> list[Path]:
-    """The inputs in a score cache or a pack, where other files are welcome; or else the file."""
+    """A job's files in the folder of a score cache or a pack. Any other path stands for itself."""
     if not path:
         return []
-    own = Path(path)
-    return [*own.glob("retime_*.json"), *own.glob("shard_*")] if own.is_dir() else [own]
+    folder = Path(path)
+    if not folder.is_dir():
+        return [folder]
+    return [*folder.glob("retime_*.json"), *folder.glob("shard_*")]
 
-# %% ../../nbs/files/paths.ipynb #f1643e6a
+# %% ../../nbs/files/paths.ipynb #fe21c418
 def user_cache() -> Path:
     """$RETIME_CACHE_DIR, or else the user's cache. Everything in it can be made again."""
-    common = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("RETIME_CACHE_DIR") or common / "retime").expanduser()
+    all_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("RETIME_CACHE_DIR") or all_caches / "retime").expanduser()
 
-# %% ../../nbs/files/paths.ipynb #cc651f3e
+# %% ../../nbs/files/paths.ipynb #aad7c0e5
 def visible_files(root: Path) -> Iterator[Path]:
-    """The files in and below a folder, in order, but for hidden ones such as those of Git."""
-    for top, folders, names in os.walk(root):
-        folders[:] = sorted(name for name in folders if name[0] != ".")
-        yield from (Path(top, name) for name in sorted(names) if name[0] != ".")
+    """The files in and below a folder, in order, without hidden files and folders."""
+    for parent, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            if not name.startswith("."):
+                yield Path(parent, name)

@@ -19,9 +19,10 @@ Words = NDArray[np.uint64]
 
 def _mix(words: Words) -> Words:
     words = words + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words ^= words >> np.uint64(shift)
-        words *= np.uint64(factor)
+    words ^= words >> np.uint64(30)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))
 
 
@@ -33,20 +34,32 @@ def hashed(*parts: ArrayLike) -> Words:
     return words
 
 # %% ../../nbs/files/randomness.ipynb #bec089a4
+_SMALL_GRID_CELLS = 2**16  # a grid up to this size takes more rounds to mix
+
+
+def _rotate(places: Words, side: int, noise: Words) -> None:
+    """Add to each place a random step below `side`, modulo `side`. This works in place."""
+    half_word = np.uint64(32)
+    places += ((noise >> half_word) * np.uint64(side)) >> half_word
+    # This is faster than `%`. A difference below zero wraps to a huge number, and is not taken.
+    np.minimum(places, places - np.uint64(side), out=places)
+
+
 def permuted(positions: NDArray[np.int64], size: int, keys: Words) -> NDArray[np.int64]:
     """Where each position goes in the permutation of range(size) that its key chooses."""
-    columns = math.isqrt(size - 1) + 1
-    rows = -(-size // columns)
-    row, column = np.divmod(positions.astype(np.uint64), np.uint64(columns))
-    half = np.uint64(32)
-    for turn in range(6 if size > 2**16 else 16):  # a small grid takes longer to mix
-        moved, fixed, side = (column, row, columns) if turn % 2 else (row, column, rows)
-        noise = _mix(keys ^ fixed ^ np.uint64(turn << 56))
-        moved += (noise >> half) * np.uint64(side) >> half
-        np.minimum(moved, moved - np.uint64(side), out=moved)  # modulo: too small wraps to huge
-    result = (row * np.uint64(columns) + column).astype(np.int64)
-    if (outside := result >= size).any():
-        result[outside] = permuted(
-            result[outside], size, np.broadcast_to(keys, result.shape)[outside]
-        )
+    width = math.isqrt(size - 1) + 1
+    height = (size + width - 1) // width
+    rows, columns = np.divmod(positions.astype(np.uint64), np.uint64(width))
+    rounds = 16 if size <= _SMALL_GRID_CELLS else 6
+    for number in range(rounds):
+        round_keys = keys ^ np.uint64(number << 56)
+        if number % 2 == 0:
+            _rotate(rows, height, _mix(round_keys ^ columns))
+        else:
+            _rotate(columns, width, _mix(round_keys ^ rows))
+    result = (rows * np.uint64(width) + columns).astype(np.int64)
+    is_outside = result >= size
+    if is_outside.any():
+        their_keys = np.broadcast_to(keys, result.shape)[is_outside]
+        result[is_outside] = permuted(result[is_outside], size, their_keys)
     return result

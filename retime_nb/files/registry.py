@@ -19,7 +19,8 @@ class Registry(Mapping[str, Any]):
     """Classes by name, of which each is imported when it is looked up."""
 
     def __init__(self, kind: str, **addresses: str) -> None:
-        self._kind, self._addresses = kind, addresses
+        self._kind = kind
+        self._addresses = addresses
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:

@@ -17,11 +17,13 @@ from tabulate import tabulate
 __all__ = ['printable', 'Table', 'Tabular']
 
 # %% ../../nbs/files/tables.ipynb #96e35d67
+# Control characters except the newline, and the surrogates that stand for undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
 def printable(value: object) -> str:
-    """`value` as text, with undecodable bytes, and control characters but the newline, visible."""
-    return re.sub(
-        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: repr(m[0])[1:-1], str(value)
-    )
+    """`value` as text, with control characters and undecodable bytes written as escapes."""
+    return _UNPRINTABLE.sub(lambda match: repr(match[0]).strip("'"), str(value))
 
 # %% ../../nbs/files/tables.ipynb #0ed789f4
 @dataclass(frozen=True, repr=False)
@@ -37,13 +39,16 @@ class Table:
         return str(tabulate(cells, self.headers, style, disable_numparse=True))
 
     def __repr__(self) -> str:
-        return f"{printable(self.title)}\n{self._render('simple' if self.headers else 'plain')}"
+        style = "simple" if self.headers else "plain"
+        return f"{printable(self.title)}\n{self._render(style)}"
 
     def _repr_html_(self) -> str:
         return f"<p><strong>{html.escape(self.title)}</strong></p>\n{self._render('html')}"
 
 # %% ../../nbs/files/tables.ipynb #27858332
 class Tabular(ABC):
+    """An object that prints and displays as a table."""
+
     @abstractmethod
     def _table(self) -> Table: ...
 

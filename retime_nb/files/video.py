@@ -7,244 +7,71 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-import threading
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
-from av.video.reformatter import VideoReformatter
-from numpy.typing import NDArray
 
-from .depth import Depth, resized_depth
-from .errors import DataError
-from .frame_sources import VideoSpan
+from .depth import Depth
+from .frame_sources import Frame, VideoSpan
 from .handles import OpenFiles
 from .json_files import unreadable
+from .video_index import FrameIndex as FrameIndex  # TEMPORARY: only the `as`
+from .video_index import index_from_header, index_from_packets
+from .video_pixels import holds_depth as holds_depth  # TEMPORARY
+from .video_pixels import pixel_converter as pixel_converter  # TEMPORARY
+from .video_tracks import Track
 
 # %% auto #0
-__all__ = ['FrameIndex', 'pixel_converter', 'holds_depth', 'VideoFile', 'open_video']
+__all__ = ['VideoFile', 'open_video']
 
 # %% ../../nbs/files/video.ipynb #4369cbd8
-@dataclass(frozen=True)
-class FrameIndex:
-    """The frames of one span, in the order shown. Each array has one value per frame."""
+def _packets_at(track: Track, pts: int) -> Iterator[Any]:
+    """Packets in stored order, beginning with the one that has exactly this pts."""
+    return itertools.dropwhile(lambda packet: packet.pts != pts, track.packets_from(pts))
 
-    times: NDArray[np.float64]  # seconds since the span's start
-    pts: NDArray[np.int64]  # the file's own presentation times
-    keyframes: NDArray[np.int64]  # the pts at which decoding has to begin
-    sizes: NDArray[np.int64]  # bytes in the packet
+
+def _frames_from(track: Track, keyframe: int, fed: set[int], wanted: set[int]) -> Iterator[Any]:
+    """Decode onward from a keyframe, and add to `fed` the pts of each packet that is decoded."""
+    decoder = track.stream.codec_context
+    for packet in _packets_at(track, keyframe):
+        fed.add(packet.pts)
+        if track.codec == "h264":
+            decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
+
+
+def _advance_to(frames: Iterator[Any], pts: int) -> Any:
+    """The frame with this pts; None if the decoder skips it or calls it corrupt."""
+    for frame in frames:
+        if frame.pts == pts and not frame.is_corrupt:
+            return frame
+        if frame.pts >= pts:
+            break
+    return None
 
 # %% ../../nbs/files/video.ipynb #17755cf1
-def _in_order(
-    packets: list[tuple[int, int]], keyframes: list[int], start: float, tick: float
-) -> FrameIndex:
-    """The index of packets given as (pts, bytes). A pts counts ticks of `tick` seconds."""
-    pts, sizes = np.array(sorted(packets), dtype=np.int64).T
-    begins = np.maximum(np.searchsorted(keyframes, pts, side="right") - 1, 0)
-    return FrameIndex((pts - start) * tick, pts, np.array(keyframes)[begins], sizes)
-
-# %% ../../nbs/files/video.ipynb #99d0de78
-def pixel_converter(format: str) -> Callable[..., av.VideoFrame]:
-    """A function that converts frames to a pixel format, such as rgb24, and is safe to fork."""
-    convert = VideoReformatter().reformat
-    single: dict[str, Any] = {"threads": 1} if "threads" in (convert.__doc__ or "") else {}
-    return partial(convert, format=format, **single)
-
-# %% ../../nbs/files/video.ipynb #0edbf9ac
-_OTHER_MATRICES, _FULL_RANGE = (1, 4, 7, 9, 10), 2  # FFmpeg's BT.709, FCC, SMPTE 240M and BT.2020
-
-
-def _colours(frame: Any) -> dict[str, Any]:
-    """What a converter has to be told of a frame's colours."""
-    is_full = frame.color_range == _FULL_RANGE
-    if not (is_full or frame.colorspace in _OTHER_MATRICES):
-        return {}
-    own = _FULL_RANGE if is_full else 0
-    return {"dst_colorspace": "ITU601", "src_color_range": own, "dst_color_range": 0}
-
-# %% ../../nbs/files/video.ipynb #20f87c48
-def holds_depth(pixel_format: str, depth: Depth | None) -> bool:
-    kinds = r"gray|yuv4\d\dp" if depth else "gray"
-    return bool(re.fullmatch(rf"({kinds})(9|1\d)[lb]e", pixel_format))
-
-
-def _depth_map(frame: Any, size: tuple[int, int] | None, depth: Depth) -> NDArray[Any]:
-    plane, dtype = frame.planes[0], ">u2" if frame.format.is_big_endian else "<u2"
-    stored = np.ndarray((frame.height, frame.width, 1), dtype, plane, 0, (plane.line_size, 2, 2))
-    return depth.values((resized_depth(stored, size) if size else stored).astype(np.uint16))
-
-# %% ../../nbs/files/video.ipynb #c1c148b3
-class _Pixels:
-    """Decoded frames as arrays: (height, width, 3) of RGB, or (height, width, 1) of depth."""
-
-    def __init__(self) -> None:
-        self._to_rgb, self._to_planes = pixel_converter("rgb24"), pixel_converter("gbrp")
-
-    def __call__(
-        self, frame: Any, size: tuple[int, int] | None, depth: Depth | None = None
-    ) -> NDArray[Any]:
-        if holds_depth(frame.format.name, depth):
-            return _depth_map(frame, size, depth or Depth())
-        if size is None or size == (frame.height, frame.width):
-            return np.asarray(self._to_rgb(frame, **_colours(frame)).to_ndarray(), np.uint8)
-        scaled: Any = self._to_planes(
-            frame, *size[::-1], interpolation="BILINEAR", **_colours(frame)
-        )
-        green, blue, red = scaled.planes
-        planes = [
-            np.ndarray(size, np.uint8, p, strides=(p.line_size, 1)) for p in (red, green, blue)
-        ]
-        return np.stack(planes).transpose(1, 2, 0)
-
-# %% ../../nbs/files/video.ipynb #504dc4c9
-def _open_stream(path: Path) -> tuple[Any, Any]:
-    """A container, which the caller has to close, and its first video stream."""
-    # A file's content must not be able to name other files or hosts, as playlists do.
-    formats = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
-    with ExitStack() as on_failure:
-        container = av.open(str(path), metadata_errors="ignore", options=formats)
-        on_failure.callback(container.close)
-        if not container.streams.video:
-            raise unreadable(path, "a video", "it has no video stream")
-        stream = container.streams.video[0]
-        if stream.codec_context is None or not stream.time_base:
-            raise unreadable(path, "a video", "its codec is unknown")
-        stream.codec_context.thread_count = 1  # more threads would decode ahead, for nothing
-        on_failure.pop_all()
-    return container, stream
-
-# %% ../../nbs/files/video.ipynb #6f505a94
-class _Track:
-    """An open file's video stream. Its pts count `tick`s of seconds, from `origin` on."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.lock, self.pixels = path, threading.Lock(), _Pixels()
-        self._container, self.stream = _open_stream(path)
-        self._demuxing = self._container.demux(self.stream)
-        name = self.stream.codec_context.name
-        self.codec: str = "av1" if name in ("libdav1d", "libaom-av1") else name
-        self.tick = float(self.stream.time_base)
-        self.origin = self.stream.start_time or 0
-        rate = self.stream.average_rate or self.stream.guessed_rate or 30
-        self.period = 1 / float(rate) / self.tick
-
-    def close(self) -> None:
-        self._demuxing.close()
-        self._container.close()
-
-    def packets_from(self, pts: int) -> Iterator[Any]:
-        """Packets in stored order, from a keyframe at or before `pts`."""
-        target, step = pts, math.ceil(self.period)
-        while True:  # Some containers seek by decoding time, and land a keyframe late.
-            self._demuxing.close()  # PyAV 18 leaks a packet if this is merely dropped
-            self._container.seek(target, stream=self.stream)
-            self._demuxing = self._container.demux(self.stream)
-            packets = (packet for packet in self._demuxing if packet.size)
-            head = list(itertools.islice(packets, 1))
-            if head and head[0].pts is None:
-                raise unreadable(self.path, "a video", "its frames have no time stamps")
-            if (head and (head[0].pts or 0) <= pts) or target < self.origin:
-                return itertools.chain(head, packets)
-            target, step = target - step, step * 2
-
-# %% ../../nbs/files/video.ipynb #c2aec572
-def _limits(track: _Track, span: VideoSpan) -> tuple[float, float, float]:
-    """The pts of a span's start, and those from which and up to which a frame belongs to it."""
-    start, end = (track.origin + seconds / track.tick for seconds in (span.start, span.end))
-    return start, start - track.period / 2, end - track.period / 2
-
-
-def _listed(track: _Track, span: VideoSpan) -> FrameIndex:
-    start, low, high = _limits(track, span)
-    frames: list[tuple[int, int]] = []
-    keyframes: list[int] = []
-    stored = low  # the decoding time that the file has been read to
-    for packet in track.packets_from(math.ceil(start)):
-        if packet.pts is None or packet.is_corrupt:
-            raise unreadable(track.path, "a video", "a frame is cut short or has no time")
-        if packet.dts is not None and (stored := packet.dts) >= high:
-            break
-        if packet.is_keyframe or not keyframes:
-            keyframes.append(packet.pts)
-        if low <= packet.pts < high and not packet.is_discard:
-            frames.append((packet.pts, packet.size))
-    else:
-        if stored + track.period < high:
-            _require_whole(track, stored)
-    if not frames:
-        raise DataError(
-            f"{track.path} has no frames from {span.start:g} s to {span.end:g} s, where the "
-            "episode should be. Restore the file, or correct the episode table."
-        )
-    return _in_order(frames, keyframes, start, track.tick)
-
-# %% ../../nbs/files/video.ipynb #896ca165
-def _require_whole(track: _Track, last_dts: float) -> None:
-    """At the end of the file: refuse it if the header promised more time and more packets."""
-    packets = track.packets_from(track.origin)
-    first = next(packets, None)
-    covered = last_dts - (first.dts or 0) + 1.5 * track.period if first else 0
-    if covered < (track.stream.duration or 0):
-        found, promised = sum(1 for _ in packets) + (first is not None), track.stream.frames
-        if found < promised:
-            raise unreadable(track.path, "a video", f"it has {found} of its {promised} frames")
-
-# %% ../../nbs/files/video.ipynb #d223e4c6
-def _looked_up(track: _Track, span: VideoSpan) -> FrameIndex | None:
-    stream, (start, low, high) = track.stream, _limits(track, span)
-    table: Any = getattr(stream, "index_entries", ())
-    if track.codec != "av1" or not 0 < len(table) == stream.frames:
-        return None
-    if table[0].timestamp != track.origin or table[-1].pos + table[-1].size > stream.container.size:
-        return None
-    first, stop = (bisect_left(table, pts, key=attrgetter("timestamp")) for pts in (low, high))
-    own = table[first:stop]
-    keyframes = [entry.timestamp for entry in own if entry.is_keyframe]
-    frames = [(entry.timestamp, entry.size) for entry in own if entry.size and not entry.is_discard]
-    if not (0 < len(keyframes) < len(own) == len(frames) and own[0].is_keyframe):
-        return None
-    return _in_order(frames, keyframes, start, track.tick)
-
-# %% ../../nbs/files/video.ipynb #99357a3c
-def _frames_from(track: _Track, keyframe: int, fed: set[int], wanted: set[int]) -> Iterator[Any]:
-    """Decode onward from a keyframe, noting in `fed` each packet that the decoder has had."""
-    codec = track.stream.codec_context
-    for packet in itertools.dropwhile(lambda p: p.pts != keyframe, track.packets_from(keyframe)):
-        fed.add(packet.pts)
-        if track.codec == "h264":  # on the way, only frames that others refer to matter
-            codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-        yield from codec.decode(packet)
-    yield from codec.decode(None)
-
-
-def _run_to(frames: Iterator[Any], pts: int) -> Any:
-    """The frame with this pts; None if the decoder skips it or calls it corrupt."""
-    frame = next((frame for frame in frames if frame.pts >= pts), None)
-    return frame if frame is not None and frame.pts == pts and not frame.is_corrupt else None
-
-# %% ../../nbs/files/video.ipynb #81b69151
-def _decoded(track: _Track, index: FrameIndex, numbers: Sequence[int]) -> Iterator[Any]:
+def _decode_frames(track: Track, index: FrameIndex, numbers: Sequence[int]) -> Iterator[Any]:
     wanted = set(index.pts[list(numbers)].tolist())
-    frames: Iterator[Any] = iter(())
     fed: set[int] = set()
+    frames: Iterator[Any] = iter(())
     for number in numbers:
-        pts, keyframe = int(index.pts[number]), int(index.keyframes[number])
-        if keyframe not in fed:  # else the decoder is already on its way there
+        pts = int(index.pts[number])
+        keyframe = int(index.keyframes[number])
+        if keyframe not in fed:
             frames = _frames_from(track, keyframe, fed, wanted)
-        if (frame := _run_to(frames, pts)) is None and keyframe > track.origin:
-            # Older FFmpeg withholds a file's last frames after a seek into an open GOP.
-            earlier = next(track.packets_from(keyframe - math.ceil(track.period))).pts
-            frame = _run_to(frames := _frames_from(track, earlier, fed, wanted), pts)
+        frame = _advance_to(frames, pts)
+        if frame is None and keyframe > track.first_pts:
+            # After a seek to a keyframe whose B-frames refer to frames before it, older FFmpeg
+            # withholds a file's last frames. Decoding from the keyframe before gives them.
+            earlier = next(track.packets_from(keyframe - math.ceil(track.ticks_per_frame)))
+            frames = _frames_from(track, earlier.pts, fed, wanted)
+            frame = _advance_to(frames, pts)
         if frame is None:
-            seconds = (pts - track.origin) * track.tick
+            seconds = (pts - track.first_pts) * track.tick_s
             raise unreadable(track.path, "a video", f"damaged frame at {seconds:.2f} s")
         yield frame
 
@@ -257,30 +84,34 @@ def _reading(path: Path) -> Iterator[None]:
         raise unreadable(path, "a video", error.strerror) from error
 
 
-_UNSHARED = OpenFiles(_Track, _Track.close, most=0)
+_PRIVATE_TRACKS = OpenFiles(Track, Track.close, most=0)  # remembers none, so none is shared
 
-# %% ../../nbs/files/video.ipynb #aadb8f93
+
 class VideoFile:
-    """An open video, by default with a decoder of its own. Threads that share one take turns."""
+    """An open video, by default with a private decoder. Threads that share one take turns."""
 
-    def __init__(self, path: Path, files: OpenFiles[_Track] = _UNSHARED) -> None:
-        self.path, self._in_use = path, ExitStack()
+    def __init__(self, path: Path, files: OpenFiles[Track] = _PRIVATE_TRACKS) -> None:
+        self.path = path
+        self._in_use = ExitStack()
         with _reading(path):
             self._track = self._in_use.enter_context(files.using(path))
-        self.stream, self.codec = self._track.stream, self._track.codec
+        self.stream = self._track.stream
+        self.codec = self._track.codec
         # Where no frame can be parsed, PyAV 12 has no such attribute, and later ones have None.
         self.pixel_format = str(getattr(self.stream.codec_context, "pix_fmt", None))
 
     def packets(self, pts: int, count: int) -> list[Any]:
-        """So many packets in stored order, from the one at `pts` on."""
+        """`count` packets in stored order, beginning with the one at `pts`."""
         with self._track.lock, _reading(self.path):
-            onward = itertools.dropwhile(lambda p: p.pts != pts, self._track.packets_from(pts))
-            return list(itertools.islice(onward, count))
+            return list(itertools.islice(_packets_at(self._track, pts), count))
 
     def index(self, span: VideoSpan) -> FrameIndex:
         """List the frames of a span. This may read the span's bytes, and decodes nothing."""
         with self._track.lock, _reading(self.path):
-            return _looked_up(self._track, span) or _listed(self._track, span)
+            index = index_from_header(self._track, span)
+            if index is None:
+                index = index_from_packets(self._track, span)
+        return index
 
     def decode(
         self,
@@ -288,19 +119,19 @@ class VideoFile:
         numbers: Sequence[int],
         size: tuple[int, int] | None = None,
         depth: Depth | None = None,
-    ) -> Iterator[NDArray[Any]]:
+    ) -> Iterator[Frame]:
         """The frames of the ascending, distinct `numbers`, resized to any height and width.
 
         No frame is decoded twice.
         """
         with self._track.lock, _reading(self.path):
-            for frame in _decoded(self._track, index, numbers):
-                yield self._track.pixels(frame, size, depth)
+            for frame in _decode_frames(self._track, index, numbers):
+                yield self._track.converter.to_array(frame, size, depth)
 
 # %% ../../nbs/files/video.ipynb #476a5445
-_RECENT = OpenFiles(_Track, _Track.close, most=32)
+_SHARED_TRACKS = OpenFiles(Track, Track.close, most=32)
 
 
 def open_video(path: Path) -> VideoFile:
     """The video at `path`, with a shared decoder. The 32 most recently used stay open."""
-    return VideoFile(path, _RECENT)
+    return VideoFile(path, _SHARED_TRACKS)

@@ -26,6 +26,9 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.dataset.windows import nearest
 from retime_nb.files import video
+from retime_nb.files.frame_sources import VideoSpan
+from retime_nb.files.video_index import index_from_header, index_from_packets
+from retime_nb.files.video_tracks import Track
 
 LENGTHS = (23, 1, 57, 30)
 
@@ -163,22 +166,22 @@ def av1_tracks(tmp_path_factory):
     }
     for name, options in kinds.items():
         write_video(folder / name, frames, codec=codec, **options)
-    return {name: video._Track(folder / name) for name in kinds}
+    return {name: Track(folder / name) for name in kinds}
 
 
 @given(st.integers(0, 50), st.integers(1, 50))
 def test_a_header_gives_the_frames_that_the_packets_give(av1_tracks, start, length):
     for name, track in av1_tracks.items():
-        span = video.VideoSpan(track.path, start / 20, (start + length) / 20)
-        if quick := video._looked_up(track, span):
-            np.testing.assert_equal(vars(quick), vars(video._listed(track, span)), name)
+        span = VideoSpan(track.path, start / 20, (start + length) / 20)
+        if quick := index_from_header(track, span):
+            np.testing.assert_equal(vars(quick), vars(index_from_packets(track, span)), name)
 
 
 def test_a_plain_av1_file_is_listed_from_its_header(av1_tracks):
     track = av1_tracks["plain.mp4"]
     if not hasattr(track.stream, "index_entries"):
         pytest.skip("this PyAV does not offer the header's table")
-    assert len(video._looked_up(track, video.VideoSpan(track.path)).pts) == 24
+    assert len(index_from_header(track, VideoSpan(track.path)).pts) == 24
 
 
 def test_a_playlist_in_place_of_a_video_is_not_followed(tmp_path):
