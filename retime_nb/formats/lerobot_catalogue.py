@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..dataset.features import EpisodeId, Feature
 from ..dataset.findings import Finding
@@ -105,6 +105,9 @@ class LeRobotCatalogue(Catalogue):
 
     format = "LeRobot"
     expects = "meta/info.json"
+    camera_aliases: Mapping[str, str]
+    findings: Sequence[Finding]
+    statistics: Literal["none", "whole", "per episode"]
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
@@ -115,19 +118,19 @@ class LeRobotCatalogue(Catalogue):
         from retime_nb.formats.lerobot_rows import RowFiles
 
         self.root = root
-        self.findings: list[Finding] = []
+        findings: list[Finding] = []
         meta = root / "meta"
         info_path = meta / "info.json"
         self.info = read_json(info_path)
         version = _read_version(info_path, self.info)
         self.format = f"LeRobot v{version}" if version else "LeRobot"
         self.statistics = "per episode" if version.startswith("2.1") else "whole"
-        self.fps = _read_fps(info_path, self.info, self.findings)
+        self.fps = _read_fps(info_path, self.info, findings)
         self.features: dict[str, Feature] = parse_features(self.info)
-        self.slices, self.camera_aliases = read_modality(meta, self.findings)
+        self.slices, self.camera_aliases = read_modality(meta, findings)
 
-        report_unfinished(meta, self.findings)
-        table = EpisodeTable(meta, self.findings)
+        report_unfinished(meta, findings)
+        table = EpisodeTable(meta, findings)
         default_template = V3_DATA if version.startswith("3") else V2_DATA
         template = PathTemplate(root, str(self.info.get("data_path") or default_template))
         chunk_size = as_count(self.info.get("chunks_size")) or DEFAULT_CHUNK_SIZE
@@ -135,11 +138,12 @@ class LeRobotCatalogue(Catalogue):
         if table:
             lengths = table.column("length")
         else:
-            self.row_files.entries = _discover_episodes(self.row_files, self.findings)
+            self.row_files.entries = _discover_episodes(self.row_files, findings)
             lengths = [entry.get("length") for entry in self.row_files.entries.values()]
         self.entries = self.row_files.entries
         self.declared_lengths = dict(zip(self.entries, map(as_count, lengths), strict=True))
-        _check_episode_count(info_path, self.info, len(self.entries), self.findings)
+        _check_episode_count(info_path, self.info, len(self.entries), findings)
+        self.findings = findings
 
     def split(self, name: str) -> Sequence[EpisodeId]:
         info_path = self.root / "meta/info.json"

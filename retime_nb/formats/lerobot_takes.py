@@ -46,8 +46,8 @@ def require_one_take(
     if restarts:
         raise DataError(
             f"{file.path} has {len(restarts) + 1} takes under the duplicate episode_index {id}: "
-            f"the second begins at row {min(restarts)} of {len(rows)}. Give each take an index "
-            f"of its own, or leave them out with --exclude-episodes {id}."
+            f"the second begins at row {min(restarts)} of {len(rows)}. Give each take its own "
+            f"index, or leave them out with --exclude-episodes {id}."
         )
 
 # %% ../../nbs/formats/lerobot_takes.ipynb #55bd028f

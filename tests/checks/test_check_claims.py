@@ -128,7 +128,7 @@ OTHERS = [
     ("v3", "warning", "mixes up its axes", declared(CAMERA, names=["channels", "height", "width"])),
     ("v3", "warning", "video.height of 480", declared(CAMERA, info={"video.height": 480})),
     ("v3", "warning", "more than once", declared("action", names=[*"abcabcd"])),
-    ("v3", "warning", "its rows have 'count'", table(tasks=lambda own: [["stack"], *own[1:]])),
+    ("v3", "warning", "its rows have 'count'", table(tasks=lambda rows: [["stack"], *rows[1:]])),
     ("v3", "warning", "0 (1).parquet", copied(PACKED_DATA, PACKED_DATA.replace(".", " (1)."))),
     ("v3", "warning", "episodes.parquet is not read", stray_table),
     ("v2", "warning", "file-000.parquet is not read", of_another_version),
@@ -147,7 +147,8 @@ def no_rows(rows):
 @pytest.mark.parametrize("fault", MENDED + OTHERS, ids=lambda fault: fault[2])
 def test_each_false_claim_is_found(copy, retime, fault):
     version, severity, words, spoil = fault
-    spoil(root := copy(version))
+    root = copy(version)
+    spoil(root)
     result = json.loads(retime("check", root, "--json").out)
     assert {f["severity"] for f in result["findings"] if words in f["message"]} == {severity}
     assert result["findings"][0]["severity"] == severity
@@ -159,7 +160,8 @@ def saved(retime, command):
     """The source's episodes in the sound copy that a command writes."""
     done = retime(*shlex.split(command)[1:])
     assert done.status == 0, done.err
-    repaired, ids = rt.open_dataset("my arm_repaired"), []
+    repaired = rt.open_dataset("my arm_repaired")
+    ids = []
     assert not rt.check(repaired).findings
     for episode in repaired:
         ids += [id for id in range(9) if np.array_equal(episode.actions, actions_of(id, 8))]
@@ -169,7 +171,8 @@ def saved(retime, command):
 
 
 def test_no_frame_comes_from_a_span_that_two_episodes_claim(copy):
-    table(**{FROM: lambda t: [*t[:3], t[1]], TO: lambda t: [*t[:3], t[1]]})(root := copy())
+    root = copy()
+    table(**{FROM: lambda t: [*t[:3], t[1]], TO: lambda t: [*t[:3], t[1]]})(root)
     dataset = rt.open_dataset(root)
     assert [shown(dataset.episode(id).frames(CAMERA, [7])) for id in (0, 2)] == [[7], [2007]]
     for id, other in ((1, 3), (3, 1)):
@@ -180,13 +183,15 @@ def test_no_frame_comes_from_a_span_that_two_episodes_claim(copy):
 
 @pytest.mark.parametrize(("version", "spoil"), [("v3", stray_table), ("v2", of_another_version)])
 def test_a_stray_table_changes_nothing(copy, version, spoil):
-    spoil(root := copy(version))
+    root = copy(version)
+    spoil(root)
     episodes = [(e.task, *shown(e.frames(CAMERA, [1]))) for e in rt.open_dataset(root)]
     assert episodes == [("count", 1000 * id + 1) for id in range(4)]
 
 
 def test_an_episode_in_two_tables_names_both(copy):
-    other = (root := copy()) / EPISODE_TABLE.replace("file-000", "file-001")
+    root = copy()
+    other = root / EPISODE_TABLE.replace("file-000", "file-001")
     pq.write_table(pa.table({"episode_index": [1], "data/file_index": [5]}), other)
     with pytest.raises(rt.DataError, match=r"file-001.parquet lists episode 1 as .*file-000"):
         rt.open_dataset(root)
@@ -204,12 +209,14 @@ def test_the_whole_episodes_of_an_interrupted_recording_are_saved(copy, retime, 
 
 
 def test_rows_that_the_table_does_not_list(copy):
-    rewritten(EPISODE_TABLE, lambda rows: rows.slice(0, 3))(root := copy())
+    root = copy()
+    rewritten(EPISODE_TABLE, lambda rows: rows.slice(0, 3))(root)
     assert "rows of the episodes 3," in str(rt.check(root))
 
 
 def test_a_copy_does_without_the_unusable_episodes(copy, retime):
-    video_file(root := copy("v2"), 1).write_bytes(b"")
+    root = copy("v2")
+    video_file(root, 1).write_bytes(b"")
     edit_columns(data_file(root, 3), action=lambda rows: [[np.nan] * 7, *rows[1:]])
     result = rt.check(root)
     assert sorted(result.exclude_episodes) == [1, 3] and saved(retime, result.repair) == [0, 2]
@@ -218,7 +225,8 @@ def test_a_copy_does_without_the_unusable_episodes(copy, retime):
 
 @pytest.mark.parametrize("fault", ["no bytes", "black", "mostly black", "not a number"])
 def test_one_bad_feature_costs_no_episode(copy, retime, fault):
-    root, key = copy("v2"), "observation.extra"
+    root = copy("v2")
+    key = "observation.extra"
     features = json.loads((root / "meta/info.json").read_text())["features"]
     is_column = fault == "not a number"
     extra = {"dtype": "float64", "shape": [1]} if is_column else features[CAMERA]
@@ -228,8 +236,9 @@ def test_one_bad_feature_costs_no_episode(copy, retime, fault):
         if is_column:
             edit_columns(data_file(root, id), **{key: lambda _: [np.nan] * 8})
             continue
+        frames = np.stack([numbered(0x5500 + 255 * row) for row in range(8)])
         is_lit = fault == "mostly black" and id == 0
-        write_video(path, [numbered(0x5500 + 255 * row) * is_lit for row in range(8)])
+        write_video(path, frames if is_lit else np.zeros_like(frames))
         if fault == "no bytes":
             path.write_bytes(b"")
     result = rt.check(root)
@@ -244,7 +253,8 @@ def test_one_bad_feature_costs_no_episode(copy, retime, fault):
 
 
 def test_the_most_harmful_comes_first(copy):
-    edit_info(root := copy("v2"), total_frames=3, total_tasks=9, fps="10")
+    root = copy("v2")
+    edit_info(root, total_frames=3, total_tasks=9, fps="10")
     write_lines(root / "meta/episodes_stats.jsonl", [])
     write_video(video_file(root, 2), np.zeros((8, 64, 64, 3), np.uint8), codec="mpeg4")
     kinds = [finding.kind for finding in rt.check(root).findings]
@@ -263,8 +273,8 @@ def with_actions(tmp_path, format, change):
     actions = np.stack([actions_of(id, 100) + 1 for id in range(6)])
     change(actions)
     root = make_dataset(tmp_path / "arm", (100,) * 6, camera=None)
-    for id, own in enumerate(actions):
-        edit_columns(data_file(root, id), action=lambda _, own=own: list(own))
+    for id, rows in enumerate(actions):
+        edit_columns(data_file(root, id), action=lambda _, rows=rows: list(rows))
     return root if format == "lerobot" else rt.convert(root, tmp_path / "z", "zarr").path
 
 
@@ -287,7 +297,7 @@ def test_a_stray_reading_of_a_still_joint(tmp_path):
         actions[2, 50, 3] = 0
 
     result = rt.check(with_actions(tmp_path, "lerobot", change))
-    (finding,) = (own for own in result.findings if own.kind == "narrow_quantiles")
+    (finding,) = (finding for finding in result.findings if finding.kind == "narrow_quantiles")
     assert finding.episodes == (2,) and re.search(
         r"action\[3\].* reaches 0,.* -3,1", finding.message
     )
@@ -295,7 +305,8 @@ def test_a_stray_reading_of_a_still_joint(tmp_path):
 
 def test_a_copy_names_no_camera_that_it_lacks(copy):
     cameras = {"top": {"original_key": CAMERA}, "webcam": {}}
-    modality(video=cameras, action={"arm": {"start": 0, "end": 6}})(root := copy())
+    root = copy()
+    modality(video=cameras, action={"arm": {"start": 0, "end": 6}})(root)
     assert not rt.check(root).repair
     written = rt.open_dataset(rt.convert(root, "out", "lerobot-v3").path)
     assert rt.check(written).ok and written.camera_key("video.top") == CAMERA

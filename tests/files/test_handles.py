@@ -47,8 +47,10 @@ def lerobot(folder):
 
 
 def hdf5(folder):
-    with h5py.File(first := folder / "first.hdf5", "w") as file:
-        file["data/demo_0/actions"], file["data/demo_0/obs/top"] = ACTIONS, FRAMES
+    first = folder / "first.hdf5"
+    with h5py.File(first, "w") as file:
+        file["data/demo_0/actions"] = ACTIONS
+        file["data/demo_0/obs/top"] = FRAMES
     return [shutil.copy(first, folder / f"{number}.hdf5") for number in range(FILES)]
 
 
@@ -58,7 +60,8 @@ def rlds(folder):
 
 def replay_buffer(folder):
     options = {"zarr_format": 2} if zarr.__version__ >= "3" else {}
-    group = zarr.open_group(str(root := folder / "buffer.zarr"), mode="w", **options)
+    root = folder / "buffer.zarr"
+    group = zarr.open_group(str(root), mode="w", **options)
     arrays = {"data/action": [*ACTIONS] * FILES, "data/top": [*FRAMES] * FILES}
     for key, rows in (arrays | {"meta/episode_ends": range(4, 4 * FILES + 1, 4)}).items():
         values = np.array(rows)
@@ -68,12 +71,14 @@ def replay_buffer(folder):
     return [root]
 
 
-def places(paths):
+def episodes_in(paths):
+    """Each episode of the datasets at `paths`, as its dataset and its id."""
     return [(dataset, id) for dataset in map(rt.open_dataset, paths) for id in dataset.episode_ids]
 
 
-def read(place):
-    episode = place[0].episode(place[1])
+def read(dataset_and_id):
+    dataset, id = dataset_and_id
+    episode = dataset.episode(id)
     return len(episode.actions), shown(episode.frames("top", [3, 1]))
 
 
@@ -83,24 +88,24 @@ FORMATS = [(lerobot, 64), (hdf5, 16), (rlds, 0), (replay_buffer, 0)]
 
 @pytest.mark.parametrize(("write", "most"), FORMATS)
 def test_only_the_recent_files_stay_open(tmp_path, write, most):
-    episodes = places(write(tmp_path))
+    episodes = episodes_in(write(tmp_path))
     assert len(episodes) == FILES
-    for place in episodes + episodes[:10]:  # the first ones have been closed by then
-        assert read(place) == (4, [3, 1])
+    for episode in episodes + episodes[:10]:  # the first ones have been closed by then
+        assert read(episode) == (4, [3, 1])
     assert open_in(tmp_path) == most
 
 
 @pytest.mark.parametrize(("write", "most"), FORMATS[:2])
 def test_threads_evict_each_others_files(tmp_path, write, most):
-    episodes = places(write(tmp_path))
+    episodes = episodes_in(write(tmp_path))
     order = np.random.default_rng(0).integers(FILES, size=400)
     with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(read, [episodes[at] for at in order])) == [(4, [3, 1])] * 400
+        assert list(threads.map(read, [episodes[pick] for pick in order])) == [(4, [3, 1])] * 400
     assert open_in(tmp_path) == most
 
 
 def test_a_video_is_not_closed_under_its_reader(tmp_path):
-    (dataset, first), *others = places(lerobot(tmp_path))
+    (dataset, first), *others = episodes_in(lerobot(tmp_path))
     frames = dataset.episode(first).footage(CAMERA).decode([0, 1, 2, 3])
     assert shown([next(frames)]) == [0]
     with ThreadPoolExecutor(1) as thread:
@@ -130,7 +135,8 @@ def only_sound(path):
 
 def wrong_packets(path):
     content = bytearray(path.read_bytes())
-    start, end = content.index(b"mdat") + 4, content.index(b"moov") - 4
+    start = content.index(b"mdat") + 4
+    end = content.index(b"moov") - 4
     content[start:end] = b"\xff" * (end - start)
     path.write_bytes(content)
 
@@ -155,7 +161,8 @@ class MallocInfo(ctypes.Structure):
 
 
 def test_a_seek_leaves_no_memory_behind(tmp_path):
-    if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
         pytest.skip("only glibc says how much is allocated")
     libc.mallinfo2.restype = MallocInfo
     dataset = rt.open_dataset(make_dataset(tmp_path / "arm", (30,)))

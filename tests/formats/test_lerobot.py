@@ -46,7 +46,8 @@ def test_real_datasets_open(real, name, fps, episodes, frames, cameras, task):
 @pytest.mark.parametrize("name", ["cr5_v21", "gr1_v20"])
 def test_real_frames_equal_a_plain_decode(real, name):
     dataset = rt.open_dataset(real / name)
-    episode, camera = dataset.episode(4), dataset.cameras[0]
+    episode = dataset.episode(4)
+    camera = dataset.cameras[0]
     rows = [0, 1, 2, 101, len(episode) - 2, len(episode) - 1]
     with av.open(str(episode.video_span(camera).path)) as container:
         frames = enumerate(container.decode(video=0))
@@ -55,11 +56,13 @@ def test_real_frames_equal_a_plain_decode(real, name):
 
 
 def test_the_conversion_has_the_same_rows_and_frames(real):
-    old, new = rt.open_dataset(real / "cr5_v21"), rt.open_dataset(real / "cr5_v30")
-    for a, b in zip(old, new, strict=True):
-        rows = [0, 77, len(a) - 1]
-        assert np.array_equal(a.actions, b.actions) and np.array_equal(a.timestamps, b.timestamps)
-        assert np.array_equal(a.frames("top", rows), b.frames("top", rows))
+    v2_dataset = rt.open_dataset(real / "cr5_v21")
+    v3_dataset = rt.open_dataset(real / "cr5_v30")
+    for in_v2, in_v3 in zip(v2_dataset, v3_dataset, strict=True):
+        rows = [0, 77, len(in_v2) - 1]
+        assert np.array_equal(in_v2.actions, in_v3.actions)
+        assert np.array_equal(in_v2.timestamps, in_v3.timestamps)
+        assert np.array_equal(in_v2.frames("top", rows), in_v3.frames("top", rows))
 
 
 def test_named_slices_and_joined_actions(real):
@@ -78,9 +81,16 @@ def test_franka_needs_action_keys_and_keeps_its_pickles_as_bytes(real):
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_opening_reads_metadata_only(tmp_path, version, monkeypatch):
-    root, opened, original = make_dataset(tmp_path, version=version), [], pq.ParquetFile
+    root = make_dataset(tmp_path, version=version)
+    opened = []
+    parquet_file = pq.ParquetFile
+
+    def open_and_note(path, **options):
+        opened.append(path)
+        return parquet_file(path, **options)
+
     monkeypatch.setattr(av, "open", None)
-    monkeypatch.setattr(pq, "ParquetFile", lambda p, **k: opened.append(p) or original(p, **k))
+    monkeypatch.setattr(pq, "ParquetFile", open_and_note)
     dataset = rt.open_dataset(root)
     assert dataset.episode_ids == [0, 1, 2] and dataset.cameras == [CAMERA]
     assert all(path.is_relative_to(root / "meta") for path in opened)
