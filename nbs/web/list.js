@@ -13,7 +13,7 @@ const FILTERS = {
   dropped: (row) => row.dropped,
 };
 const ORDERS = {
-  "worst first": (a, b) => a.at - b.at,
+  "worst first": (a, b) => a.index - b.index,
   "by episode": (a, b) => (typeof a.id === "number" ? a.id - b.id : collated(a.id, b.id)),
   "by task": (a, b) => collated(taskOf(a), taskOf(b)),
   "most cut": (a, b) => shareLeft(a) - shareLeft(b),
@@ -36,7 +36,7 @@ function matcher(typed) {
 
 /** All episodes. Only the rows in view have elements, so their number hardly matters. */
 class EpisodeList {
-  rows = []; // worst first; a row's `at` is its place here, and names it to the kernel
+  rows = []; // worst first; a row's `index` is its place here, and names it to the kernel
   shown = [];
   current = null;
 
@@ -56,7 +56,7 @@ class EpisodeList {
 
   /** Take in changed rows. They keep their places, so that nothing jumps under the hand. */
   update(rows) {
-    for (const row of rows) this.rows[row.at] = Object.assign(this.rows[row.at] ?? {}, row);
+    for (const row of rows) this.rows[row.index] = Object.assign(this.rows[row.index] ?? {}, row);
     this.draw();
   }
 

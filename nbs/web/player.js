@@ -17,14 +17,14 @@ class Player {
   }
 
   /** Show an episode. If it is the one that is open, only its durations have changed. */
-  load({ at, frames, fps, cameras, noVideo }, durations) {
+  load({ index, frames, fps, cameras, noVideo }, durations) {
     Object.assign(this, { frames, fps, durations });
-    if (this.film?.at !== at) {
+    if (this.film?.index !== index) {
       const figures = cameras.map((name) =>
         element("figure", {}, element("canvas"), element("figcaption", {}, name)),
       );
       this.parts.cameras.replaceChildren(...(noVideo ? [element("p", {}, noVideo)] : figures));
-      this.film = { at, cameras, figures, batches: new Map(), painted: null };
+      this.film = { index, cameras, figures, batches: new Map(), painted: null };
       this.position = 0;
     }
     this.seek(this.position);
@@ -98,7 +98,7 @@ class Player {
     try {
       for (let batch; (batch = this.wanted()) !== undefined; ) {
         const film = this.film;
-        const answer = await this.ask("pictures", { at: film.at, start: batch * BATCH, count: BATCH });
+        const answer = await this.ask("pictures", { index: film.index, start: batch * BATCH, count: BATCH });
         film.batches.set(batch, answer);
         if (film.batches.size > BATCHES_HELD) film.batches.delete(film.batches.keys().next().value);
         this.paint();

@@ -63,7 +63,7 @@ class Screen {
     // A task may lie in its episode's own file, so the tasks come a few at a time.
     for (let start = 0; start < this.list.rows.length; ) {
       const { tasks } = await this.ask("tasks", { start });
-      this.list.update(tasks.map((recordedTask) => ({ at: start++, recordedTask })));
+      this.list.update(tasks.map((recordedTask) => ({ index: start++, recordedTask })));
     }
     this.hasTasks = true;
     this.list.arrange();
@@ -150,8 +150,8 @@ class Screen {
         if (!timeline.selection && here) timeline.select(rangeOf(here));
         this.changeSelection("keep");
       },
-      startHere: () => this.change("start_at", { frame }, [list.rows[this.episode.at]]),
-      endHere: () => this.change("end_at", { frame }, [list.rows[this.episode.at]]),
+      startHere: () => this.change("start_at", { frame }, [list.rows[this.episode.index]]),
+      endHere: () => this.change("end_at", { frame }, [list.rows[this.episode.index]]),
       speed: () => parts.speed.select(),
       task: () => parts.task.select(),
       search: () => parts.search.select(),
@@ -164,8 +164,8 @@ class Screen {
 
   changeSelection(how, values = {}) {
     const [start, stop] = this.timeline.selection ?? [];
-    if (stop) this.change(how, { start, stop, ...values }, [this.list.rows[this.episode.at]]);
-    else this.alert("Select a stretch first: drag over the timeline, or press I and O.");
+    if (stop) this.change(how, { start, stop, ...values }, [this.list.rows[this.episode.index]]);
+    else this.alert("Select a range of frames first: drag over the timeline, or press I and O.");
   }
 
   /** `values` may be a function of the row, for what depends on the changes before this one. */
@@ -174,7 +174,7 @@ class Screen {
     this.save("change", () => ({
       how,
       values: values instanceof Function ? values(rows[0]) : values,
-      seen: rows.map((row) => [row.at, row.version]),
+      versions: rows.map((row) => [row.index, row.version]),
     }));
   }
 
@@ -199,7 +199,7 @@ class Screen {
       this.hasFailed = Boolean(refusal) && question === "change";
       this.list.update(rows);
       this.showControls();
-      if (goThere && rows.length === 1) this.list.choose(this.list.rows[rows[0].at]);
+      if (goThere && rows.length === 1) this.list.choose(this.list.rows[rows[0].index]);
       await this.show();
     });
   }
@@ -207,7 +207,7 @@ class Screen {
   open(row) {
     if (!row) return;
     this.list.choose(row);
-    this.later(() => row === this.list.current && this.episode?.at !== row.at && this.show());
+    this.later(() => row === this.list.current && this.episode?.index !== row.index && this.show());
   }
 
   chooseMethod() {
@@ -222,9 +222,9 @@ class Screen {
   async show() {
     const { parts, player, timeline, list } = this;
     const row = list.current;
-    const asked = { at: row.at, method: parts.method.value, ratio: +parts.ratio.value };
+    const asked = { index: row.index, method: parts.method.value, ratio: +parts.ratio.value };
     const episode = await this.ask("episode", asked);
-    const isOther = episode.at !== this.episode?.at;
+    const isOther = episode.index !== this.episode?.index;
     this.episode = episode;
     list.update(episode.rows);
     row.after ??= episode.frames; // some formats declare no lengths

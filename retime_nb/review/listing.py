@@ -5,9 +5,7 @@
 # %% ../../nbs/review/listing.ipynb #b92b05d4
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..dataset.dataset import Dataset
@@ -17,14 +15,16 @@ from ..edits.edit_list import EditList
 from ..files.errors import DataError
 
 # %% auto #0
-__all__ = ['Row', 'doubts_of', 'row_of', 'worst_first', 'recorded_tasks']
+__all__ = ['Row', 'reasons_to_look', 'row_of', 'worst_first', 'recorded_task']
 
 # %% ../../nbs/review/listing.ipynb #40dbd118
 @dataclass
 class Row:
+    """One episode in the list."""
+
     id: EpisodeId
-    frames: int | None  # None where the format declares no lengths
-    after: int | None
+    frames: int | None  # as recorded; None where the format declares no lengths
+    after: int | None  # how many frames long it is after its edits, or after pruning
     reason: str = ""
     task: str | None = None  # None for the recorded one, while that has not been read
     flagged: bool = False
@@ -32,40 +32,65 @@ class Row:
     reviewed: bool = False
 
 
-def doubts_of(edit: Edit) -> list[str]:
-    dropped = [f"dropped: {edit.drop}".replace("dropped: dropped", "dropped")] if edit.drop else []
-    return [*dropped, *(flag for flag in edit.flags if flag != edit.drop)]
+def reasons_to_look(edit: Edit) -> list[str]:
+    """Why an episode is dropped, and then its other flags."""
+    reasons = []
+    if edit.drop:
+        says_dropped = edit.drop.startswith("dropped")
+        reasons.append(str(edit.drop) if says_dropped else f"dropped: {edit.drop}")
+    reasons += [flag for flag in edit.flags if flag != edit.drop]
+    return reasons
 
 
-def _what_is_done(edit: Edit) -> str:
-    counts = Counter(own.reason or "by hand" for own in edit.cut)
-    cuts = ", ".join(reason + f" × {count}" * (count > 1) for reason, count in counts.items())
-    return "; ".join([f"cut: {cuts}"] * bool(cuts) + ["re-timed"] * bool(edit.speed or edit.pace))
+def _describe_changes(edit: Edit) -> str:
+    phrases = []
+    if edit.cut:
+        counts = Counter(cut.reason or "by hand" for cut in edit.cut)
+        cuts = [f"{reason} × {count}" if count > 1 else reason for reason, count in counts.items()]
+        phrases.append(f"cut: {', '.join(cuts)}")
+    if edit.speed or edit.pace:
+        phrases.append("re-timed")
+    return "; ".join(phrases)
 
 
 def row_of(edit: Edit, dataset: Dataset) -> Row:
-    frames = dataset.reader.declared_lengths[edit.id] if edit.frames is None else edit.frames
-    after = 0 if edit.drop else round(edit.durations.sum()) if edit.changes_frames else frames
-    reason = "; ".join(doubts_of(edit)) or _what_is_done(edit)
-    marks = bool(edit.flags), bool(edit.drop), edit.reviewed
-    return Row(edit.id, frames, after, reason, edit.task, *marks)
+    frames = edit.frames
+    if frames is None:
+        frames = dataset.reader.declared_lengths[edit.id]
+    after = frames
+    if edit.drop:
+        after = 0
+    elif edit.changes_frames:
+        after = round(edit.durations.sum())
+    return Row(
+        edit.id,
+        frames,
+        after,
+        reason="; ".join(reasons_to_look(edit)) or _describe_changes(edit),
+        task=edit.task,
+        flagged=bool(edit.flags),
+        dropped=bool(edit.drop),
+        reviewed=edit.reviewed,
+    )
 
-# %% ../../nbs/review/listing.ipynb #22b918c6
+# %% ../../nbs/review/listing.ipynb #a85a57d4
 def worst_first(edits: EditList, dataset: Dataset) -> list[Row]:
+    """A row for each of the dataset's episodes."""
     ranks = {edit.id: rank for rank, edit in enumerate(edits.flagged)}
 
-    def badness(row: Row) -> tuple[int, float]:
-        share_left = (row.after or 0) / row.frames if row.frames and not row.dropped else 1
+    def rank_and_share_left(row: Row) -> tuple[int, float]:
+        share_left = 1.0
+        if row.frames and not row.dropped:
+            share_left = (row.after or 0) / row.frames
         return ranks.get(row.id, len(ranks)), share_left
 
-    rows = (row_of(edits.get(id) or Edit(id), dataset) for id in dataset.episode_ids)
-    return sorted(rows, key=badness)
+    rows = [row_of(edits.get(id) or Edit(id), dataset) for id in dataset.episode_ids]
+    return sorted(rows, key=rank_and_share_left)
 
-
-def recorded_tasks(dataset: Dataset, ids: Sequence[EpisodeId]) -> list[str]:
-    """Each episode's task; empty where it cannot be read."""
-    tasks = [""] * len(ids)
-    for at, id in enumerate(ids):
-        with contextlib.suppress(DataError):
-            tasks[at] = dataset.reader.task(id)
-    return tasks
+# %% ../../nbs/review/listing.ipynb #59042efb
+def recorded_task(dataset: Dataset, id: EpisodeId) -> str:
+    """An episode's task; empty if it cannot be read."""
+    try:
+        return dataset.reader.task(id)
+    except DataError:
+        return ""

@@ -5,10 +5,9 @@
 # %% ../../nbs/review/parts.ipynb #31384c81
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,23 +24,24 @@ from ..files.errors import DataError, RetimeError
 from ..files.tables import Table
 from ..methods.cutting import longest_gap
 from ..motion.profile import Profile
-from .listing import Row, recorded_tasks, worst_first
-from .scores import score_lane
-from .suspects import add_findings, add_reason, findings_table, to_examine
-from .thumbnails import Shot, shots_of
-from .timeline import Lane, curve, drawn, lanes_of, robot_of
+from .episode_lanes import lanes_of, robot_of
+from .lanes import Lane, draw_lanes, make_curve
+from .listing import Row, recorded_task, worst_first
+from .scores import CachedScores, ScoredPiece, score_lane
+from .suspects import add_findings, add_reason, findings_table, sample_to_examine
+from .thumbnails import Thumbnail, thumbnails_of
 from ..scoring.cache import ScoreCache
-from ..scoring.freshness import is_current, scored_dataset
+from ..scoring.freshness import scored_dataset
 
 # %% auto #0
-__all__ = ['Panel', 'Part', 'duration', 'edits_part', 'cache_part']
+__all__ = ['Panel', 'Part', 'format_duration', 'edits_part', 'cache_part']
 
-# %% ../../nbs/review/parts.ipynb #ff0f26c4
+# %% ../../nbs/review/parts.ipynb #c378fc7b
 @dataclass
 class Panel:
     row: Row
-    timeline: str = ""
-    shots: Sequence[Shot] = ()
+    lanes_html: str = ""
+    thumbnails: Sequence[Thumbnail] = ()
     note: str = ""  # why there are no thumbnails
 
 
@@ -49,44 +49,53 @@ class Panel:
 class Part:
     name: str
     rows: list[Row]  # worst first
-    panel: Callable[[Row], Panel]  # makes one
-    saving: str = ""
+    make_panel: Callable[[Row], Panel]
+    headline: str  # how much is saved
     notes: list[str] = field(default_factory=list)
     camera: str = ""  # that of the thumbnails
-    found: Sequence[Finding] = ()
-    findings: Table = field(default_factory=lambda: Table("", []))
+    findings: Sequence[Finding] = ()
+    findings_table: Table = field(default_factory=lambda: Table("", []))
     panels: dict[EpisodeId, Panel] = field(default_factory=dict)
 
-# %% ../../nbs/review/parts.ipynb #d2da8ed1
-def _examine(part: Part, dataset: Dataset, sample: Dataset) -> None:
-    result, part.camera = check(sample), "".join(dataset.cameras[:1])
-    add_findings(part.rows, result, len(sample))
-    part.found, part.findings = result.findings, findings_table(result)
-    part.rows.sort(key=lambda row: not row.flagged)
-    readable = sample if dataset.reader.slow_to_seek else dataset
-    tasks = dict(
-        zip(readable.episode_ids, recorded_tasks(readable, readable.episode_ids), strict=True)
-    )
-    for row in part.rows:
-        row.task = tasks.get(row.id) if row.task is None else row.task
 
-
-def _filmed(row: Row, episode: Episode, lanes: list[Lane], kept: NDArray[np.bool_]) -> Panel:
-    panel = Panel(row, drawn(lanes, len(kept)))
-    try:
-        if episode.dataset.cameras and len(kept):
-            panel.shots = shots_of(episode, kept, [own for lane in lanes for own in lane.spans])
-    except RetimeError as error:
-        panel.note = str(error)
-    return panel
-
-
-def duration(frames: float, fps: float | None) -> str:
+def format_duration(frames: float, fps: float | None) -> str:
     if fps is None:
         return f"{frames:,.0f} frames"
     seconds = frames / fps
-    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
-    return f"{seconds / size:,.1f} {unit}"
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 2 * 60:
+        return f"{seconds / 60:,.1f} min"
+    return f"{seconds:,.1f} s"
+
+# %% ../../nbs/review/parts.ipynb #337ef6a3
+def _add_check(part: Part, dataset: Dataset, sample: Dataset) -> None:
+    """Check a sample of the dataset, and move the episodes that need a look to the top."""
+    result = check(sample)
+    add_findings(part.rows, result, len(sample))
+    part.findings = result.findings
+    part.findings_table = findings_table(result)
+    part.camera = dataset.cameras[0] if dataset.cameras else ""
+    part.rows.sort(key=lambda row: not row.flagged)
+
+
+def _add_tasks(part: Part, dataset: Dataset, sample: Dataset) -> None:
+    source = sample if dataset.reader.slow_to_seek else dataset
+    tasks = {id: recorded_task(source, id) for id in source.episode_ids}
+    for row in part.rows:
+        if row.task is None:
+            row.task = tasks.get(row.id)
+
+
+def _panel(row: Row, episode: Episode, lanes: list[Lane], is_kept: NDArray[np.bool_]) -> Panel:
+    panel = Panel(row, draw_lanes(lanes, len(is_kept)))
+    if episode.dataset.cameras and len(is_kept):
+        spans = [span for lane in lanes for span in lane.spans]
+        try:
+            panel.thumbnails = thumbnails_of(episode, is_kept, spans)
+        except RetimeError as error:
+            panel.note = str(error)
+    return panel
 
 # %% ../../nbs/review/parts.ipynb #5d8c21c9
 def _edited_panel(edits: EditList, dataset: Dataset, robot: Profile | str, row: Row) -> Panel:
@@ -95,86 +104,122 @@ def _edited_panel(edits: EditList, dataset: Dataset, robot: Profile | str, row: 
         edit = replace(edits.get(row.id) or Edit(row.id), frames=len(episode))
     except RetimeError as error:
         return Panel(row, note=str(error))
-    return _filmed(row, episode, lanes_of(episode, edit, robot), edit.durations > 0)
+    return _panel(row, episode, lanes_of(episode, edit, robot), edit.durations > 0)
+
+
+def _edits_headline(rows: Sequence[Row], fps: float | None) -> str:
+    before = sum(row.frames or 0 for row in rows)
+    after = sum(row.after or 0 for row in rows)
+    verb = "save" if after <= before else "add"
+    change = abs(before - after)
+    return (
+        f"The edits {verb} {format_duration(change, fps)} of {format_duration(before, fps)}, "
+        f"or {change / max(before, 1):.0%}. "
+        f"Of {len(rows):,} episodes, {sum(row.dropped for row in rows):,} are dropped."
+    )
 
 
 def edits_part(edits: EditList, dataset: Dataset) -> Part:
     """The part for a list that has been checked against the recordings `dataset`."""
-    rows, robot = worst_first(edits, dataset), robot_of(edits, dataset)
-    sample, notes = to_examine(dataset, dataset.episode_ids)
-    part = Part(dataset.name, rows, partial(_edited_panel, edits, dataset, robot), notes=notes)
-    before, after = sum(row.frames or 0 for row in rows), sum(row.after or 0 for row in rows)
-    change, fps = "save" if after <= before else "add", dataset.fps
-    part.saving = (
-        f"The edits {change} {duration(abs(before - after), fps)} of {duration(before, fps)}, "
-        f"or {abs(before - after) / max(before, 1):.0%}. "
-        f"Of {len(rows):,} episodes, {sum(row.dropped for row in rows):,} are dropped."
-    )
-    _examine(part, dataset, sample)
+    rows = worst_first(edits, dataset)
+    make_panel = partial(_edited_panel, edits, dataset, robot_of(edits, dataset))
+    part = Part(dataset.name, rows, make_panel, _edits_headline(rows, dataset.fps))
+    sample, part.notes = sample_to_examine(dataset, dataset.episode_ids)
+    _add_check(part, dataset, sample)
+    _add_tasks(part, dataset, sample)
     return part
 
 # %% ../../nbs/review/parts.ipynb #87a1274f
-class _Scored:
-    """One dataset of a cache. `cameras` are those to show, if not the scored ones."""
+def _record_lanes(scores: CachedScores, id: EpisodeId) -> list[Lane]:
+    record = scores.cache[scores.name, id]
+    lanes = []
+    cues = scores.method.curves(record)
+    if cues:
+        curves = [make_curve(name, values) for name, values in cues.items()]
+        lanes.append(Lane("cues", "cues", curves, note=", ".join(cues)))
+    lanes.append(score_lane("score", [ScoredPiece(record, np.arange(len(record)))]))
+    return lanes
 
-    def __init__(self, cache: ScoreCache, name: str, cameras: Sequence[str] | None) -> None:
-        self.cache, self.name, self.edits = cache, name, EditList()
-        self.scored: Dataset | None = None
-        try:
-            self.scored = self.shown = scored_dataset(cache, name)
-        except RetimeError as error:
-            self.why_not = str(error)
-            return
-        if cameras:
-            self.shown = scored_dataset(cache, name, cameras=tuple(cameras))
 
-    def panel(self, row: Row) -> Panel:
-        record = self.cache[self.name, row.id]
-        lanes = [score_lane("score", [(record, np.arange(len(record)))])]
-        if cues := self.cache.method.curves(record):
-            curves = [curve(name, values) for name, values in cues.items()]
-            lanes.insert(0, Lane("cues", "cues", curves, note=", ".join(cues)))
-        if self.scored is None or not is_current(self.cache, self.name, row.id, self.scored):
-            note = self.why_not if self.scored is None else "It has changed since it was scored."
-            return Panel(row, drawn(lanes, len(record)), note=note)
-        episode, flags = self.shown.episode(row.id), (self.edits.get(row.id) or Edit(row.id)).flags
-        motion = lanes_of(episode, Edit(row.id, flags=flags, frames=len(record)), self.robot)
-        kept = np.isin(np.arange(len(record)), record.keep_indices)
-        return _filmed(row, episode, motion[1:] + lanes, kept)  # without the lane of edits
+def _scores_only_panel(scores: CachedScores, reason: str, row: Row) -> Panel:
+    return Panel(row, draw_lanes(_record_lanes(scores, row.id), row.frames or 0), note=reason)
 
-    @cached_property
-    def robot(self) -> Profile | str:
-        return robot_of(self.edits, self.shown)
 
-# %% ../../nbs/review/parts.ipynb #d3ebeb43
-def _flag(part: Part, source: _Scored, sample: Dataset) -> None:
-    with contextlib.suppress(DataError):  # what cannot be read, the check names
-        source.edits = EditList() if sample.options.edits else curate(sample, strength=0)
-    ranks = {edit.id: rank for rank, edit in enumerate(source.edits.flagged)}
+def _scored_panel(
+    scores: CachedScores, shown: Dataset, flags: EditList, robot: Profile | str, row: Row
+) -> Panel:
+    try:
+        scores.unchanged_episode(row.id)
+    except DataError as error:
+        return _scores_only_panel(scores, str(error), row)
+    record = scores.cache[scores.name, row.id]
+    episode = shown.episode(row.id)
+    only_flags = Edit(row.id, frames=len(record))
+    if row.id in flags:
+        only_flags.flags = flags[row.id].flags
+    lanes = [lane for lane in lanes_of(episode, only_flags, robot) if lane.kind != "edits"]
+    is_kept = np.isin(np.arange(len(record)), record.keep_indices)
+    return _panel(row, episode, lanes + _record_lanes(scores, row.id), is_kept)
+
+# %% ../../nbs/review/parts.ipynb #1a34ff39
+def _rows_by_longest_gap(cache: ScoreCache, name: str) -> list[Row]:
+    rows = []
+    gaps = {}
+    for dataset_name, id in cache:
+        if dataset_name == name:
+            record = cache[name, id]
+            gaps[id] = longest_gap(record.keep_indices, len(record))
+            rows.append(Row(id, len(record), len(record.keep_indices), f"longest gap {gaps[id]}"))
+    return sorted(rows, key=lambda row: -gaps[row.id])
+
+
+def _pruning_headline(rows: Sequence[Row], fps: float | None) -> str:
+    before = sum(row.frames or 0 for row in rows)
+    after = sum(row.after or 0 for row in rows)
+    return (
+        f"Pruning leaves out {format_duration(before - after, fps)} of "
+        f"{format_duration(before, fps)}, or {1 - after / before:.0%}, in {len(rows):,} episodes."
+    )
+
+
+def _find_flags(sample: Dataset) -> EditList:
+    if sample.options.edits:
+        return EditList()
+    try:
+        return curate(sample, strength=0)
+    except DataError:  # the check names what cannot be read
+        return EditList()
+
+
+def _add_flags(part: Part, flags: EditList) -> None:
+    ranks = {edit.id: rank for rank, edit in enumerate(flags.flagged)}
     part.rows.sort(key=lambda row: ranks.get(row.id, len(ranks)))
     for row in part.rows[: len(ranks)]:
-        for flag in source.edits[row.id].flags:
+        for flag in flags[row.id].flags:
             add_reason(row, flag)
 
 
 def cache_part(cache: ScoreCache, name: str, cameras: Sequence[str] | None = None) -> Part:
-    rows, gaps, source = [], {}, _Scored(cache, name, cameras)
-    for record in (cache[key] for key in cache if key[0] == name):
-        gap = gaps[record.episode] = longest_gap(record.keep_indices, len(record))
-        rows.append(
-            Row(record.episode, len(record), len(record.keep_indices), f"longest gap {gap}")
-        )
-    part = Part(name, sorted(rows, key=lambda row: -gaps[row.id]), source.panel)
-    before, after = sum(row.frames or 0 for row in rows), sum(row.after or 0 for row in rows)
-    fps = source.scored.fps if source.scored else None
-    part.saving = (
-        f"Pruning leaves out {duration(before - after, fps)} of {duration(before, fps)}, "
-        f"or {1 - after / before:.0%}, in {len(rows):,} episodes."
-    )
-    if source.scored is None:
-        part.notes.append(f"The dataset could not be examined. {source.why_not}")
-    elif ids := [id for id in source.shown.episode_ids if id in gaps]:
-        sample, part.notes = to_examine(source.shown, ids)
-        _flag(part, source, sample)
-        _examine(part, source.shown, sample)
+    """The part for one dataset of a cache. `cameras` are those to show, if not the scored ones."""
+    scores = CachedScores(cache, name)
+    rows = _rows_by_longest_gap(cache, name)
+    try:
+        shown = scores.dataset
+    except RetimeError as error:
+        make_panel = partial(_scores_only_panel, scores, str(error))
+        note = f"The dataset could not be examined. {error}"
+        return Part(name, rows, make_panel, _pruning_headline(rows, None), [note])
+    if cameras:
+        shown = scored_dataset(cache, name, cameras=tuple(cameras))
+
+    make_panel = partial(_scores_only_panel, scores, "It is no longer in the dataset.")
+    part = Part(name, rows, make_panel, _pruning_headline(rows, shown.fps))
+    scored_ids = [id for id in shown.episode_ids if (name, id) in cache]
+    if scored_ids:
+        sample, part.notes = sample_to_examine(shown, scored_ids)
+        flags = _find_flags(sample)
+        _add_flags(part, flags)
+        _add_check(part, shown, sample)
+        _add_tasks(part, shown, sample)
+        part.make_panel = partial(_scored_panel, scores, shown, flags, robot_of(flags, shown))
     return part

@@ -5,10 +5,12 @@
 # %% ../../nbs/review/plots.ipynb #13d0e314
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from ..dataset.dataset import Dataset
@@ -25,93 +27,119 @@ if TYPE_CHECKING:
     from retime_nb.sampling.plan import DrawPlan
 
 # %% auto #0
-__all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'GREY', 'plain_axes', 'strip_rows', 'thumbnail', 'plot_scores', 'plot_methods',
-           'plot_draws', 'plot_actions']
+__all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'GREY', 'STRIP_PICTURES', 'STRIP_PIXELS', 'MAX_BINS', 'DRAWS_AT_ONCE',
+           'HISTOGRAM_BINS', 'strip_rows', 'plot_scores', 'plot_methods', 'plot_draws', 'plot_actions']
 
 # %% ../../nbs/review/plots.ipynb #561b6fe1
-BLUE, ORANGE, GREEN, RED, GREY = "#2563a8", "#d9822b", "#3c8d5a", "#c8372d", "#8a929c"
+BLUE = "#2563a8"
+ORANGE = "#d9822b"
+GREEN = "#3c8d5a"
+RED = "#c8372d"
+GREY = "#8a929c"
 
 
-def plain_axes(ax: Axes | None, height: float = 2.3) -> Axes:
-    """The given axes, or new ones of `height` inches, without a box."""
+def _plain_axes(ax: Axes | None, height_inches: float = 2.3) -> Axes:
+    """The given axes, or new ones, without a box."""
     if ax is None:
         import matplotlib.pyplot as plt
 
-        ax = plt.subplots(figsize=(9, height), dpi=80, layout="constrained")[1]
+        _, ax = plt.subplots(figsize=(9, height_inches), dpi=80, layout="constrained")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def _finish(ax: Axes, length: int, label: str) -> Axes:
-    margin = 0.5 + length / 100
-    ax.set(xlabel="frame", ylabel=label, xlim=(-margin, length - 1 + margin))
-    ax.locator_params("y", nbins=3)
+def _add_legend_at_right(ax: Axes) -> None:
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    return ax
+
+
+def _bars(frames: NDArray[Any]) -> list[tuple[float, float]]:
+    """The left edge and the width of a bar over each frame."""
+    return [(frame - 0.5, 1.0) for frame in frames.tolist()]
 
 # %% ../../nbs/review/plots.ipynb #d247aa4f
-def strip_rows(record: Record, count: int = 8) -> list[int]:
+STRIP_PICTURES = 8  # what fits across the figure
+STRIP_PIXELS = 192  # on a picture's longer side
+
+
+def strip_rows(record: Record) -> list[int]:
+    """The frames that the strip shows."""
     rows = []
-    for part in np.array_split(np.arange(len(record)), min(count, len(record))):
+    for part in np.array_split(np.arange(len(record)), min(STRIP_PICTURES, len(record))):
         kept = np.intersect1d(part, record.keep_indices)
-        rows.append(int(kept[record.scores[kept].argmax()] if kept.size else part[len(part) // 2]))
+        if kept.size:
+            rows.append(int(kept[record.scores[kept].argmax()]))
+        else:
+            rows.append(int(part[len(part) // 2]))
     return rows
+
+
+def _shrink(frame: Frame) -> Frame:
+    image = Image.fromarray(as_picture(frame))
+    image.thumbnail((STRIP_PIXELS, STRIP_PIXELS))
+    return np.asarray(image)
 
 
 def _add_strip(ax: Axes, record: Record, episode: Episode) -> None:
     rows = strip_rows(record)
-    frames = episode.frames(episode.dataset.cameras[0], rows, thumbnail)
-    for at, (row, frame) in enumerate(zip(rows, frames, strict=True)):
-        shot = ax.inset_axes(((at + 0.03) / len(rows), 1.02, 0.94 / len(rows), 0.45))
-        shot.imshow(frame)
-        shot.set(xticks=[], yticks=[], anchor="S")
-        shot.set_title(str(row), size=8, pad=2)
-        for side in shot.spines.values():
-            side.set(color=BLUE, lw=2, visible=row in record.keep_indices)
-
-
-def thumbnail(frame: Frame, side: int = 192) -> Frame:
-    image = Image.fromarray(as_picture(frame))
-    image.thumbnail((side, side))
-    return np.asarray(image)
+    pictures = episode.frames(episode.dataset.cameras[0], rows, _shrink)
+    for index, (row, picture) in enumerate(zip(rows, pictures, strict=True)):
+        left = (index + 0.03) / len(rows)
+        inset = ax.inset_axes((left, 1.02, 0.94 / len(rows), 0.45))
+        inset.imshow(picture)
+        inset.set(xticks=[], yticks=[], anchor="S")
+        inset.set_title(str(row), size=8, pad=2)
+        for edge in inset.spines.values():
+            edge.set(color=BLUE, lw=2, visible=row in record.keep_indices)
 
 # %% ../../nbs/review/plots.ipynb #0da51716
+def _mark_protected(ax: Axes, record: Record, height: float) -> None:
+    lost = record.lost_indices.tolist()
+    kept = sorted(set(record.protected_indices.tolist()) - set(lost))
+    if kept:
+        ax.plot(kept, [height] * len(kept), ".", color=GREEN, label="protected, kept")
+    if lost:
+        ax.plot(lost, [height] * len(lost), "x", color=RED, ms=4, label="protected, lost")
+
+
 def plot_scores(record: Record, ax: Axes | None = None, *, episode: Episode | None = None) -> Axes:
     """An episode's score over time, with its kept and protected frames.
 
-    Given the `episode` itself, its first camera is shown above as a film strip.
+    Given the `episode` itself, a strip of pictures from its first camera is shown above.
     """
     if episode is not None and (str(episode.id), len(episode)) != (record.key[1], len(record)):
         raise UsageError(f"{record} is not of episode {episode.id}, with {len(episode)} frames.")
-    filmed = episode if episode is not None and episode.dataset.cameras else None
-    ax = plain_axes(ax, 3.3 if filmed else 2.3)
-    if filmed:
-        _add_strip(ax, record, filmed)
-    shaded = [(frame - 0.5, 1.0) for frame in record.keep_indices.tolist()]
-    low, high = min(0, record.scores.min()), max(1, record.scores.max())  # a user's have any range
-    mark = high + 0.08 * (high - low)
-    ax.broken_barh(shaded, (low, high - low), color=BLUE, alpha=0.2, lw=0, label="kept")
+    if episode is not None and episode.dataset.cameras:
+        ax = _plain_axes(ax, height_inches=3.3)
+        _add_strip(ax, record, episode)
+        title_height = 1.6
+    else:
+        ax = _plain_axes(ax)
+        title_height = 1
+
+    lowest = min(0, record.scores.min())  # a user's scores may have any range
+    highest = max(1, record.scores.max())
+    bars = _bars(record.keep_indices)
+    ax.broken_barh(bars, (lowest, highest - lowest), color=BLUE, alpha=0.2, lw=0, label="kept")
     ax.plot(record.scores, color=BLUE, lw=1.3, label="score")
-    lost = record.lost_indices.tolist()
-    saved = sorted(set(record.protected_indices.tolist()) - set(lost))
-    if saved:
-        ax.plot(saved, [mark] * len(saved), ".", color=GREEN, label="protected, kept")
-    if lost:
-        ax.plot(lost, [mark] * len(lost), "x", color=RED, ms=4, label="protected, lost")
+    _mark_protected(ax, record, highest + 0.08 * (highest - lowest))
+
     title = f"{record.dataset}, episode {record.episode}"
-    ax.set_title(title, loc="left", parse_math=False, y=1.6 if filmed else 1)
-    return _finish(ax, len(record), "score")
+    ax.set_title(title, loc="left", parse_math=False, y=title_height)
+    margin = 0.5 + len(record) / 100
+    ax.set(xlabel="frame", ylabel="score", xlim=(-margin, len(record) - 1 + margin))
+    ax.locator_params("y", nbins=3)
+    _add_legend_at_right(ax)
+    return ax
 
 # %% ../../nbs/review/plots.ipynb #d72b3e60
 def plot_methods(records: Mapping[str, Record], ax: Axes | None = None) -> Axes:
     """The kept frames of one episode under several methods, a row for each label."""
     if len({(record.key, len(record)) for record in records.values()}) != 1:
         raise UsageError("Give the records of one episode, each under a label.")
-    ax = plain_axes(ax, 0.8 + 0.35 * len(records))
+    ax = _plain_axes(ax, 0.8 + 0.35 * len(records))
     for row, record in enumerate(records.values()):
         ax.broken_barh([(-0.5, len(record))], (row - 0.35, 0.7), color=GREY, alpha=0.15, lw=0)
-        kept = [(frame - 0.5, 1.0) for frame in record.keep_indices.tolist()]
-        ax.broken_barh(kept, (row - 0.35, 0.7), color=BLUE, lw=0)
+        ax.broken_barh(_bars(record.keep_indices), (row - 0.35, 0.7), color=BLUE, lw=0)
     labels = [f"{label} ({len(record.keep_indices)})" for label, record in records.items()]
     ax.set_yticks(range(len(records)), labels, parse_math=False)
     ax.set(xlabel="frame", xlim=(-0.5, len(record) - 0.5), ylim=(len(records) - 0.5, -0.5))
@@ -119,6 +147,44 @@ def plot_methods(records: Mapping[str, Record], ax: Axes | None = None) -> Axes:
     return ax
 
 # %% ../../nbs/review/plots.ipynb #db46c5b5
+MAX_BINS = 50  # over a whole dataset; one episode gets a bin per frame
+DRAWS_AT_ONCE = 2**20  # so that a long run needs no more memory than a short one
+
+
+def _histogram(frames: NDArray[Any], lengths: NDArray[Any], bins: int) -> NDArray[Any]:
+    """Counts by how far through its episode the middle of each frame lies."""
+    return np.bincount((2 * frames + 1) * bins // (2 * lengths), minlength=bins)
+
+
+def _count_draws(
+    plan: DrawPlan, steps: int, name: str, episode: EpisodeId | None
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Histograms of the base frames, and of the frames that are trained on."""
+    dataset_index = plan.names.index(name)
+    anchors = plan.stream.anchors[dataset_index]
+    lengths_by_id = dict(zip(anchors.ids.tolist(), anchors.lengths.tolist(), strict=True))
+    if episode is None:
+        bins = max(min(MAX_BINS, *lengths_by_id.values()), 1)
+    elif episode in lengths_by_id:
+        bins = max(lengths_by_id[episode], 1)
+    else:
+        raise UsageError(f"{name}: {unknown('episode', episode, map(str, lengths_by_id))}")
+
+    base_counts = np.zeros(bins)
+    trained_counts = np.zeros(bins)
+    total = steps * plan.global_batch
+    for start in range(0, total, DRAWS_AT_ONCE):
+        draws = plan.draws(np.arange(start, min(start + DRAWS_AT_ONCE, total)))
+        is_counted = draws.dataset == dataset_index
+        if episode is not None:
+            is_counted &= draws.episode == episode
+        ids = draws.episode[is_counted].tolist()
+        lengths = np.array([lengths_by_id[id] for id in ids], np.int64)
+        base_counts += _histogram(draws.base_frame[is_counted], lengths, bins)
+        trained_counts += _histogram(draws.frame[is_counted], lengths, bins)
+    return base_counts, trained_counts
+
+
 def plot_draws(
     plan: DrawPlan,
     steps: int,
@@ -132,58 +198,71 @@ def plot_draws(
     That is by frame in one `episode`, or else by share of the episode over the whole `dataset`,
     which is by default the config's first.
     """
-    name, total = dataset or plan.names[0], steps * plan.global_batch
+    name = dataset or plan.names[0]
     if name not in plan.names:
         raise UsageError(unknown("dataset", name, plan.names))
-    anchors = plan.stream.anchors[index := plan.names.index(name)]
-    lengths = dict(zip(anchors.ids.tolist(), anchors.lengths.tolist(), strict=True))
-    if episode is not None and episode not in lengths:
-        raise UsageError(f"{name}: {unknown('episode', episode, map(str, lengths))}")
-    bins = min(50, *lengths.values()) if episode is None else lengths[episode]
-    counts = np.zeros((2, bins := max(bins, 1)))
-    for start in range(0, total, 2**20):
-        draws = plan.draws(np.arange(start, min(start + 2**20, total)))
-        own = (draws.dataset == index) & (episode is None or draws.episode == episode)
-        length = np.array([lengths[id] for id in draws.episode[own].tolist()], np.int64)
-        for row, frames in enumerate((draws.base_frame[own], draws.frame[own])):
-            counts[row] += np.bincount((2 * frames + 1) * bins // (2 * length), minlength=bins)
+    base_counts, trained_counts = _count_draws(plan, steps, name, episode)
 
-    ax = plain_axes(ax)
-    edges = np.linspace(0, 100, bins + 1) if episode is None else np.arange(bins + 1) - 0.5
-    ax.stairs(counts[1], edges, fill=True, color=BLUE, label="trained on")
-    ax.stairs(counts[0], edges, color=ORANGE, lw=1.3, label="without scores")
-    ax.set(xlabel="way through the episode (%)" if episode is None else "frame", ylabel="draws")
-    place = name if episode is None else f"{name}, episode {episode}"
-    ax.set_title(f"{place}: {steps:,} updates", loc="left", parse_math=False)
-    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    ax = _plain_axes(ax)
+    if episode is None:
+        edges = np.linspace(0, 100, len(base_counts) + 1)
+        ax.set_xlabel("way through the episode (%)")
+        subject = name
+    else:
+        edges = np.arange(len(base_counts) + 1) - 0.5
+        ax.set_xlabel("frame")
+        subject = f"{name}, episode {episode}"
+    ax.stairs(trained_counts, edges, fill=True, color=BLUE, label="trained on")
+    ax.stairs(base_counts, edges, color=ORANGE, lw=1.3, label="without scores")
+    ax.set_ylabel("draws")
+    ax.set_title(f"{subject}: {steps:,} updates", loc="left", parse_math=False)
+    _add_legend_at_right(ax)
     return ax
 
 # %% ../../nbs/review/plots.ipynb #806491fd
+HISTOGRAM_BINS = 60
+
+
+def _plot_distribution(ax: Axes, row: int, values: NDArray[np.float64]) -> None:
+    scaled = (values - values.min()) / np.ptp(values)
+    counts, edges = np.histogram(scaled, HISTOGRAM_BINS)
+    heights = row - 0.75 * np.sqrt(counts / counts.max())  # the axis runs downwards
+    ax.stairs(heights, edges, baseline=row, fill=True, color=GREY, alpha=0.5)
+    q01, q10, q50, q90, q99 = np.quantile(scaled, [0.01, 0.1, 0.5, 0.9, 0.99])
+    ax.plot([q01, q99], [row, row], "|-", color=BLUE, lw=1, label="q01 to q99")
+    ax.plot([q10, q90], [row, row], color=BLUE, lw=3, label="q10 to q90")
+    ax.plot(q50, row, "o", color=ORANGE, ms=5, label="median")
+    ax.text(1.02, row, f"{values.min():.3g} to {values.max():.3g}", size=9, va="center")
+
+
+def _finite_actions(dataset: Dataset, ids: list[EpisodeId]) -> NDArray[np.float64]:
+    if not ids:
+        return np.zeros((0, 0))
+    actions = np.concatenate([dataset.episode(id).actions for id in ids]).astype(np.float64)
+    return np.asarray(actions[np.isfinite(actions).all(axis=1)])
+
+
 def plot_actions(dataset: Dataset, ax: Axes | None = None, *, max_episodes: int = 500) -> Axes:
     """A histogram of each action value that varies, with its q01, q10, q50, q90 and q99."""
-    ids = dataset.episode_ids[:: -(-max(len(dataset), 1) // max(max_episodes, 1))]
-    actions = np.concatenate([dataset.episode(id).actions for id in ids] or [np.zeros((0, 0))])
-    actions = actions[np.isfinite(actions).all(axis=1)].astype(np.float64)
-    if not len(actions) or not (dims := np.flatnonzero(np.ptp(actions, axis=0))).size:
+    step = math.ceil(max(len(dataset), 1) / max(max_episodes, 1))
+    ids = list(dataset.episode_ids[::step])
+    actions = _finite_actions(dataset, ids)
+    if len(actions) == 0 or not np.ptp(actions, axis=0).any():
         raise DataError(f"{dataset.name} has no finite action value that varies.")
+    varying = np.flatnonzero(np.ptp(actions, axis=0))
     names = dataset.action_names
-    names = names if len(names) == actions.shape[1] else list(map(str, range(actions.shape[1])))
+    if len(names) != actions.shape[1]:
+        names = [str(column) for column in range(actions.shape[1])]
 
-    ax = plain_axes(ax, 1 + 0.35 * len(dims))
-    for row, values in enumerate(actions.T[dims]):
-        unit = (values - values.min()) / np.ptp(values)
-        counts, edges = np.histogram(unit, 60)
-        heights = row - 0.75 * np.sqrt(counts / counts.max())
-        ax.stairs(heights, edges, baseline=row, fill=True, color=GREY, alpha=0.5)
-        q01, q10, q50, q90, q99 = np.quantile(unit, [0.01, 0.1, 0.5, 0.9, 0.99])
-        ax.plot([q01, q99], [row, row], "|-", color=BLUE, lw=1, label="q01 to q99")
-        ax.plot([q10, q90], [row, row], color=BLUE, lw=3, label="q10 to q90")
-        ax.plot(q50, row, "o", color=ORANGE, ms=5, label="median")
-        ax.text(1.02, row, f"{values.min():.3g} to {values.max():.3g}", size=9, va="center")
-    ax.set_yticks(range(len(dims)), [names[dim] for dim in dims], parse_math=False)
+    ax = _plain_axes(ax, 1 + 0.35 * len(varying))
+    for row, column in enumerate(varying):
+        _plot_distribution(ax, row, actions[:, column])
+    ax.set_yticks(range(len(varying)), [names[column] for column in varying], parse_math=False)
     ax.set_xticks([0, 1], ["min", "max"])
-    ax.set(xlim=(-0.02, 1.02), ylim=(len(dims) - 0.6, -0.9), xlabel="value (height: √frames)")
-    read = f"{len(ids):,} of " * (len(ids) < len(dataset)) + f"{len(dataset):,} episodes"
-    ax.set_title(f"{dataset.name}: {read}", loc="left", parse_math=False)
+    ax.set(xlim=(-0.02, 1.02), ylim=(len(varying) - 0.6, -0.9), xlabel="value (height: √frames)")
+    episodes_read = f"{len(dataset):,} episodes"
+    if len(ids) < len(dataset):
+        episodes_read = f"{len(ids):,} of {episodes_read}"
+    ax.set_title(f"{dataset.name}: {episodes_read}", loc="left", parse_math=False)
     ax.legend(handles=ax.lines[:3], loc="center left", bbox_to_anchor=(1.22, 0.5), frameon=False)
     return ax

@@ -8,7 +8,8 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,98 +21,134 @@ from ..files.atomic import write_output
 from ..files.errors import RetimeWarning, UsageError
 from ..files.options import Names, Options
 from ..files.paths import require_output_file, typed_path
+from ..files.tables import Table
 from ..formats.opening import as_dataset, open_edits
 from ..methods.records import black_camera
+from .lanes import TEMPLATES
+from .listing import Row
 from .parts import Part, cache_part, edits_part
 from .suspects import add_reason
-from .thumbnails import WIDTH
-from .timeline import TEMPLATES
+from .thumbnails import THUMBNAIL_WIDTH
 from ..scoring.cache import ScoreCache, failure_table, open_cache
 from ..scoring.freshness import freshness
 from ..scoring.summary import Summary, summarize
 
 # %% auto #0
-__all__ = ['MOST_PLOTS', 'write_report']
+__all__ = ['MAX_FAILURES_SHOWN', 'MAX_PLOTS', 'Content', 'edits_content', 'cache_content', 'add_panels', 'write_report']
 
 # %% ../../nbs/review/report.ipynb #3987585e
-MOST_PLOTS = 500
+_Path = str | os.PathLike[str]
 
 
-class _Asked(Options):
+@dataclass
+class Content:
+    """What the template is given. The last three are for a score cache only."""
+
+    subject: str
+    parts: list[Part]
+    settings: Mapping[str, Any]
+    summary: Summary | None = None
+    status: Mapping[str, Any] | None = None
+    failures: Table | None = None
+
+
+def _list_and_recordings(
+    source: EditList | Dataset | _Path, edits_path: _Path | None
+) -> tuple[EditList, Dataset]:
+    if isinstance(source, EditList):
+        if source.dataset is None:
+            raise UsageError("Open the list with its dataset: open_edits(path, dataset).")
+        return source, source.dataset
+    dataset = as_dataset(source)
+    path = edits_path or dataset.options.edits
+    if not path:
+        raise UsageError("A report on a dataset needs its edit list. `retime curate` makes one.")
+    recorded = dataset.without_edits()
+    return open_edits(path, recorded), recorded
+
+
+def edits_content(edits: EditList, recorded: Dataset, target: Path) -> Content:
+    require_output_file(target, [recorded.path, edits.path])
+    if not len(recorded):
+        raise UsageError(f"{recorded.name} has no episodes to report on.")
+    subject = f"the edit list {edits.path.name}" if edits.path else "an edit list"
+    return Content(subject, [edits_part(edits, recorded)], edits.settings)
+
+# %% ../../nbs/review/report.ipynb #5cffa977
+MAX_FAILURES_SHOWN = 100  # episodes; `retime status --json` has them all
+
+
+def _add_black_camera_notice(part: Part, summary: Summary) -> None:
+    notices = summary.datasets[part.name].notices
+    for finding in part.findings:
+        if finding.kind == "black_camera" and finding.subject == part.camera:
+            notice = black_camera(finding.subject, finding.episodes)
+            if all(other.kind != notice.kind for other in notices):
+                notices.append(notice)
+
+
+def _mark_changed_episodes(cache: ScoreCache, parts: Mapping[str, Part]) -> None:
+    for comparison in freshness(cache):
+        if not comparison.changed:
+            continue
+        warnings.warn(comparison.warning, RetimeWarning, stacklevel=4)
+        part = parts[comparison.dataset]
+        part.notes.append(comparison.warning)
+        for row in part.rows:
+            if row.id in comparison.changed:
+                add_reason(row, "changed since it was scored")
+
+
+def cache_content(cache: ScoreCache, cameras: Sequence[str] | None, target: Path) -> Content:
+    require_output_file(target, cache.inputs)
+    summary = summarize(cache)
+    status = cache.status()
+    parts = {name: cache_part(cache, name, cameras) for name in summary.datasets}
+    for part in parts.values():
+        _add_black_camera_notice(part, summary)
+    _mark_changed_episodes(cache, parts)
+    return Content(
+        subject=f"the score cache {cache.path.name}",
+        parts=list(parts.values()),
+        settings={} if cache.is_foreign else status["settings"],
+        summary=summary,
+        status=status,
+        failures=failure_table(cache.failures, MAX_FAILURES_SHOWN),
+    )
+
+# %% ../../nbs/review/report.ipynb #92bdf2cc
+MAX_PLOTS = 500  # each adds tens of kilobytes to the page
+
+
+def _named_rows(part: Part, episodes: Sequence[str], dataset_names: Sequence[str]) -> list[Row]:
+    wanted = own_ids(episodes, part.name, dataset_names)
+    ids = match_ids(wanted, [row.id for row in part.rows], part.name)
+    return [row for row in part.rows if row.id in ids]
+
+
+def add_panels(parts: Sequence[Part], count: int, episodes: Sequence[str] | None) -> None:
+    """Give the named `episodes` a panel, or else the `count` worst."""
+    rows_by_part = [part.rows for part in parts]
+    if episodes:
+        dataset_names = [part.name for part in parts]
+        rows_by_part = [_named_rows(part, episodes, dataset_names) for part in parts]
+        count = sum(len(rows) for rows in rows_by_part)
+        if count > MAX_PLOTS:
+            raise UsageError(f"--episodes names {count:,}; a page can plot {MAX_PLOTS}.")
+    in_turns = []
+    for next_row_of_each in itertools.zip_longest(*rows_by_part):
+        for part, row in zip(parts, next_row_of_each, strict=True):
+            if row is not None:
+                in_turns.append((part, row))
+    for part, row in in_turns[:count]:
+        part.panels[row.id] = part.make_panel(row)
+
+# %% ../../nbs/review/report.ipynb #c3c1270c
+class _Selection(Options):
     episodes: Names
     cameras: Names
 
 
-def _named(part: Part, wanted: Sequence[str], names: Sequence[str]) -> set[EpisodeId]:
-    return match_ids(own_ids(wanted, part.name, names), [row.id for row in part.rows], part.name)
-
-
-def _plot(parts: Sequence[Part], most: int, wanted: Sequence[str] | None) -> None:
-    offers = [[(part, row) for row in part.rows] for part in parts]
-    if wanted:
-        named = {part.name: _named(part, wanted, [p.name for p in parts]) for part in parts}
-        offers = [[(p, row) for p, row in own if row.id in named[p.name]] for own in offers]
-        if (most := sum(map(len, offers))) > MOST_PLOTS:
-            raise UsageError(f"--episodes names {most:,}; a page can plot {MOST_PLOTS}.")
-    turns = (offer for turn in itertools.zip_longest(*offers) for offer in turn if offer)
-    for part, row in itertools.islice(turns, most):
-        part.panels[row.id] = part.panel(row)
-
-# %% ../../nbs/review/report.ipynb #bddcb7e4
-_Path = str | os.PathLike[str]
-_Values = dict[str, Any]  # for the template
-
-
-def _of_edits(source: EditList | Dataset | _Path, edits: _Path | None, target: Path) -> _Values:
-    if isinstance(source, EditList):
-        if source.dataset is None:
-            raise UsageError("Open the list with its dataset: open_edits(path, dataset).")
-        listed, recorded = source, source.dataset
-    else:
-        given = as_dataset(source)
-        if not (path := edits or given.options.edits):
-            raise UsageError(
-                "A report on a dataset needs its edit list. `retime curate` makes one."
-            )
-        listed = open_edits(path, recorded := given.without_edits())
-    require_output_file(target, [recorded.path, listed.path])
-    if not len(recorded):
-        raise UsageError(f"{recorded.name} has no episodes to report on.")
-    subject = f"the edit list {listed.path.name}" if listed.path else "an edit list"
-    parts = [edits_part(listed, recorded)]
-    return {"subject": subject, "parts": parts, "settings": listed.settings, "result": listed}
-
-# %% ../../nbs/review/report.ipynb #14eb7b1a
-def _warn_of_black_cameras(part: Part, summary: Summary) -> None:
-    notices = summary.datasets[part.name].notices
-    for finding in (own for own in part.found if own.kind == "black_camera"):
-        notice = black_camera(finding.subject, finding.episodes)
-        if finding.subject == part.camera and notice.kind not in [own.kind for own in notices]:
-            notices.append(notice)
-
-
-def _of_cache(cache: ScoreCache, cameras: Sequence[str] | None, target: Path) -> _Values:
-    require_output_file(target, cache.inputs)
-    summary, status = summarize(cache), cache.status()
-    parts = {name: cache_part(cache, name, cameras) for name in summary.datasets}
-    for part in parts.values():
-        _warn_of_black_cameras(part, summary)
-    for stale in (own for own in freshness(cache) if own.changed):
-        warnings.warn(stale.warning, RetimeWarning, stacklevel=3)
-        (part := parts[stale.dataset]).notes.append(stale.warning)
-        for row in (row for row in part.rows if row.id in stale.changed):
-            add_reason(row, "changed since it was scored")
-    settings = {} if cache.is_foreign else status["settings"]
-    values = {"summary": summary, "status": status, "failures": failure_table(cache.failures, 100)}
-    subject = f"the score cache {cache.path.name}"
-    return values | {
-        "subject": subject,
-        "parts": [*parts.values()],
-        "settings": settings,
-        "result": summary,
-    }
-
-# %% ../../nbs/review/report.ipynb #92bdf2cc
 def write_report(
     cache: ScoreCache | EditList | Dataset | _Path,
     path: _Path,
@@ -126,19 +163,26 @@ def write_report(
     It plots the `episodes`, or else the `max_episodes` worst. The thumbnails of a cache are from
     the first of `cameras`, if those are given. Returns a cache's summary, or the edit list.
     """
-    target, asked = typed_path(path), _Asked.parse({"episodes": episodes, "cameras": cameras})
-    if not 0 <= max_episodes <= MOST_PLOTS:
+    target = typed_path(path)
+    selection = _Selection.parse({"episodes": episodes, "cameras": cameras})
+    if not 0 <= max_episodes <= MAX_PLOTS:
         raise UsageError(
-            f"--max-episodes is {max_episodes}; a page can show from 0 to {MOST_PLOTS}."
+            f"--max-episodes is {max_episodes}; a page can show from 0 to {MAX_PLOTS}."
         )
-    if isinstance(cache, ScoreCache):
-        values = _of_cache(cache, asked.cameras, target)
-    elif edits or isinstance(cache, EditList | Dataset):
-        values = {"summary": None} | _of_edits(cache, edits, target)
+    source = cache
+    if isinstance(source, str | os.PathLike) and not edits:
+        source = open_cache(source)
+
+    result: Summary | EditList
+    if isinstance(source, ScoreCache):
+        content = cache_content(source, selection.cameras, target)
+        assert content.summary is not None
+        result = content.summary
     else:
-        values = _of_cache(open_cache(cache), asked.cameras, target)
-    _plot(values["parts"], max_episodes, asked.episodes)
-    page = TEMPLATES.get_template("report.html").render(shot_width=WIDTH, **values)
+        result, recorded = _list_and_recordings(source, edits)
+        content = edits_content(result, recorded, target)
+    add_panels(content.parts, max_episodes, selection.episodes)
+    template = TEMPLATES.get_template("report.html")
+    page = template.render(thumbnail_width=THUMBNAIL_WIDTH, **vars(content))
     write_output(target, page.encode(errors="replace"))
-    result: Summary | EditList = values["result"]
     return result

@@ -5,7 +5,6 @@
 # %% ../../nbs/review/saving.ipynb #6f33eb8d
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -22,53 +21,66 @@ from ..files.hashing import hash_of
 from ..files.paths import require_output_file
 
 # %% auto #0
-__all__ = ['version', 'EditFile']
+__all__ = ['version_of', 'EditFile']
 
 # %% ../../nbs/review/saving.ipynb #90d2f9ff
-def version(edit: Edit) -> str:
+def version_of(edit: Edit) -> str:
     return hash_of(entry_of(edit))[:8]
 
-# %% ../../nbs/review/saving.ipynb #cec5c359
+# %% ../../nbs/review/saving.ipynb #cdeaa8ca
+_NO_FILE = ""
+
+
+def _hash_file(path: Path) -> str:
+    return hash_of(path.read_bytes()) if has_content(path) else _NO_FILE
+
+
 class EditFile:
     """The edit list at `path`, which need not exist yet, and which others may change too."""
 
     def __init__(self, path: Path | None, recorded: Dataset) -> None:
-        self.path, self._recorded, self._digest = path, recorded, b""
-        self.edits = EditList(dataset=recorded)
-        if path:
+        if path is not None:
             require_output_file(path, [recorded.path])
+        self.path = path
+        self.edits = EditList(dataset=recorded)
+        self._recorded = recorded
+        self._file_hash: str | None = _NO_FILE  # of the file that `edits` equals, if any
         self.refresh()
 
     def __getitem__(self, id: EpisodeId) -> Edit:
         return self.edits.get(id) or Edit(id)
 
-    def _on_disk(self) -> bytes:
-        is_there = self.path is not None and has_content(self.path)
-        return hashlib.sha256(self.path.read_bytes()).digest() if self.path and is_there else b""
-
     def refresh(self) -> None:
         """Read the file again if it has changed. `edits` is then another object."""
-        if self.path and (digest := self._on_disk()) != self._digest:
-            edits = read_edits(self.path) if digest else EditList()
-            bind(edits, self._recorded)
-            require_unchanged(edits, self._recorded, self._recorded.episode_ids)
-            edits.dataset = self._recorded
-            self.edits, self._digest = edits, digest
+        if self.path is None:
+            return
+        file_hash = _hash_file(self.path)
+        if file_hash == self._file_hash:
+            return
+        edits = EditList() if file_hash == _NO_FILE else read_edits(self.path)
+        bind(edits, self._recorded)
+        require_unchanged(edits, self._recorded, self._recorded.episode_ids)
+        edits.dataset = self._recorded
+        self.edits = edits
+        self._file_hash = file_hash
 
-    def save(self, new: Iterable[Edit], seen: Mapping[EpisodeId, str]) -> None:
-        """Store all of these edits or none, if their episodes still have the versions `seen`."""
+    def save(self, new_edits: Iterable[Edit], versions: Mapping[EpisodeId, str]) -> None:
+        """Store all of these edits if their episodes still have these `versions`, or else none."""
         if self.path is None:
             raise UsageError('To save changes, name a file: rt.explore(..., edits="edits.yaml").')
-        (real := self.path.resolve()).parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(real.with_name(f".{real.name}.lock")):
+        real_path = self.path.resolve()
+        real_path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(real_path.with_name(f".{real_path.name}.lock")):
             self.refresh()
-            if stale := [id for id, own in seen.items() if version(self[id]) != own]:
+            changed = [id for id, version in versions.items() if version_of(self[id]) != version]
+            if changed:
                 raise UsageError(
-                    f"Not saved: another page or program has changed episode {listing(stale, 5)} "
-                    "meanwhile. This page now shows that change; make yours again if it still fits."
+                    "Not saved: another page or program has changed episode "
+                    f"{listing(changed, 5)} meanwhile. This page now shows that change; make "
+                    "yours again if it still fits."
                 )
-            self._digest = b"unsaved"  # if writing fails, the file is read again
-            for edit in new:
+            self._file_hash = None  # if writing fails, the file is read again
+            for edit in new_edits:
                 self.edits.put(edit)
             self.edits.save(self.path)
-            self._digest = self._on_disk()
+            self._file_hash = _hash_file(self.path)

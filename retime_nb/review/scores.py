@@ -5,132 +5,203 @@
 # %% ../../nbs/review/scores.ipynb #ba1aca99
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
 from ..files.errors import DataError, RetimeError
 from ..files.registry import METHODS
 from ..methods.choosing import choose_method
 from ..methods.method import Method, pruned, record_of
 from ..methods.records import Record, checked_actions
 from ..motion.paths import true_ranges
-from .timeline import Curve, Lane, Span, curve
+from .lanes import Curve, Lane, Span, make_curve
 from ..scoring.cache import ScoreCache
 from ..scoring.freshness import is_current, scored_dataset
 from ..scoring.generations import fitted
 
 # %% auto #0
-__all__ = ['Placed', 'NO_CHOICE', 'score_lane', 'CachedScores', 'LiveScores', 'ScoreLanes']
+__all__ = ['AS_STORED', 'ScoredPiece', 'score_lane', 'CachedScores', 'LiveScores', 'lane_at_ratio', 'ScoreLanes']
 
 # %% ../../nbs/review/scores.ipynb #d38b173b
-Placed = tuple[Record, NDArray[np.intp]]  # a record, and the recorded frame of each of its rows
+class ScoredPiece(NamedTuple):
+    record: Record
+    frames: NDArray[np.intp]  # the recorded frame of each of its rows
 
 
-def score_lane(name: str, pieces: Sequence[Placed]) -> Lane:
-    lane, scores = Lane(name, "scores"), np.concatenate([record.scores for record, _ in pieces])
-    low, high = min(0, scores.min()), max(1, scores.max())  # a user's have any range
+def _ranges_of(frames: NDArray[np.intp]) -> list[list[int]]:
+    is_among = np.zeros(frames.max(initial=0) + 1, bool)
+    is_among[frames] = True
+    ranges: list[list[int]] = true_ranges(is_among).tolist()
+    return ranges
+
+
+def score_lane(name: str, pieces: Sequence[ScoredPiece]) -> Lane:
+    all_scores = np.concatenate([piece.record.scores for piece in pieces])
+    lowest = min(0, all_scores.min())  # a user's scores may have any range
+    highest = max(1, all_scores.max())
+    lane = Lane(name, "scores")
     for record, frames in pieces:
-        marks = np.zeros((2, frames[-1] + 1), bool)
-        marks[0, frames[record.keep_indices]] = marks[1, frames[record.lost_indices]] = True
-        kept = "".join(f"M{a},-6H{b}V106H{a}Z" for a, b in true_ranges(marks[0]).tolist())
-        line = curve("score", (record.scores - low) / (high - low), frames.tolist())
-        lane.curves += [Curve("kept", kept, "kept"), line._replace(style="tone0")]
-        lost = true_ranges(marks[1]).tolist()
-        lane.spans += [Span(start, stop, "", "lost") for start, stop in lost]
-    count = sum(len(record.keep_indices) for record, _ in pieces)
-    lane.note = f"{count} of {len(scores)} frames kept."
+        kept_ranges = _ranges_of(frames[record.keep_indices])
+        rectangles = "".join(f"M{start},-6H{stop}V106H{start}Z" for start, stop in kept_ranges)
+        lane.curves.append(Curve("kept", rectangles, "kept"))
+        heights = (record.scores - lowest) / (highest - lowest)
+        lane.curves.append(make_curve("score", heights, frames, style="tone0"))
+        for start, stop in _ranges_of(frames[record.lost_indices]):
+            lane.spans.append(Span(start, stop, "", "lost"))
+    kept_count = sum(len(piece.record.keep_indices) for piece in pieces)
+    lane.note = f"{kept_count} of {len(all_scores)} frames kept."
     return lane
 
-# %% ../../nbs/review/scores.ipynb #2e2cd408
+# %% ../../nbs/review/scores.ipynb #1cc3642e
 class CachedScores:
-    """A cache's records of the episodes of `recorded`."""
+    """A cache's records of the dataset `name`. `recorded` says where that dataset is now."""
 
-    def __init__(self, cache: ScoreCache, recorded: Dataset) -> None:
-        self.method, self._cache, self._recorded = cache.method, cache, recorded
-        names = {name for name, _ in cache}
-        self._name = names.pop() if len(names) == 1 else recorded.name
+    def __init__(self, cache: ScoreCache, name: str, recorded: Dataset | None = None) -> None:
+        self.cache = cache
+        self.name = name
+        self.method = cache.method
+        self._recorded = recorded
 
     @cached_property
-    def _scored(self) -> Dataset:
-        if self._cache.is_foreign or not (self._cache.manifest and len(self._cache)):
-            return self._recorded
-        return scored_dataset(self._cache, self._name, path=self._recorded.options.path)
+    def dataset(self) -> Dataset:
+        """The dataset as it was scored. Raises `RetimeError` if it cannot be opened."""
+        if self._recorded is None:
+            return scored_dataset(self.cache, self.name)
+        if self.cache.is_foreign or not self.cache.manifest or len(self.cache) == 0:
+            return self._recorded  # the cache remembers no options
+        return scored_dataset(self.cache, self.name, path=self._recorded.options.path)
 
-    def __call__(self, episode: Episode) -> Iterator[Placed]:
-        behind = self._scored.timelines.recording_id
-        ids = [id for id in self._scored.episode_ids if behind(id) == episode.id]
-        if not ids or any((self._name, id) not in self._cache for id in ids):
+    def unchanged_episode(self, id: EpisodeId) -> Episode:
+        """The episode that a record is of. Raises `DataError` if there is no such pair."""
+        if (self.name, id) not in self.cache:
             raise DataError("The cache has no record of this episode.")
+        if not is_current(self.cache, self.name, id, self.dataset):
+            raise DataError("It has changed since it was scored. Run `retime score` again.")
+        return self.dataset.episode(id)
+
+    def pieces(self, recorded: Episode) -> list[ScoredPiece]:
+        """The records of the episodes that were made from one recording."""
+        ids = self.dataset.timelines.episodes_of([recorded.id])
+        if not ids:
+            raise DataError("The cache has no record of this episode.")
+        pieces = []
         for id in ids:
-            if not is_current(self._cache, self._name, id, self._scored):
-                raise DataError("It has changed since it was scored. Run `retime score` again.")
-            origin = self._scored.episode(id).origin
-            yield self._cache[self._name, id], origin.frames if origin else np.arange(len(episode))
-
-# %% ../../nbs/review/scores.ipynb #1649c61f
-class LiveScores:
-    def __init__(self, name: str, recorded: Dataset, others: Sequence[Method]) -> None:
-        settings: dict[str, Any] = {"vision": False}
-        for key in {"gripper_dims", "action_type"} & METHODS[name].model_fields.keys():
-            told = (getattr(own, key, None) for own in (recorded.options, *others))
-            settings |= next(({key: own} for own in told if own not in (None, "auto")), {})
-        self.method = choose_method(name, settings)
-        self._fit = lru_cache(lambda: fitted(self.method, recorded))
-
-    def __call__(self, episode: Episode) -> Iterator[Placed]:
-        checked_actions(episode)
-        record = record_of(self.method, episode, self.method.score(episode, self._fit()))
-        yield record, np.arange(len(episode))
+            frames = self.unchanged_episode(id).timeline.frames
+            pieces.append(ScoredPiece(self.cache[self.name, id], frames))
+        return pieces
 
 # %% ../../nbs/review/scores.ipynb #a7c9f0a7
-NO_CHOICE = "as stored"
+def _stated_setting(key: str, sources: Sequence[object]) -> Any:
+    for source in sources:
+        value = getattr(source, key, None)
+        if value not in (None, "auto"):
+            return value
+    return None
+
+
+class LiveScores:
+    """The scores of the method `name`, computed when they are asked for."""
+
+    def __init__(self, name: str, recorded: Dataset, other_methods: Sequence[Method]) -> None:
+        settings: dict[str, Any] = {"vision": False}
+        for key in ("gripper_dims", "action_type"):
+            value = _stated_setting(key, [recorded.options, *other_methods])
+            if value is not None and key in METHODS[name].model_fields:
+                settings[key] = value
+        self.method = choose_method(name, settings)
+        self._recorded = recorded
+
+    @cached_property
+    def _fit(self) -> Any:
+        return fitted(self.method, self._recorded)
+
+    def pieces(self, recorded: Episode) -> list[ScoredPiece]:
+        checked_actions(recorded)  # raises an error for actions that cannot be scored
+        record = record_of(self.method, recorded, self.method.score(recorded, self._fit))
+        return [ScoredPiece(record, np.arange(len(recorded)))]
+
+# %% ../../nbs/review/scores.ipynb #dfa32294
+def _prune_to(method: Method, record: Record, ratio: float) -> Record:
+    return pruned(method.model_copy(update={"ratio": ratio}), record)
+
+
+def _heeds_ratio(method: Method, record: Record) -> bool:
+    few = _prune_to(method, record, 0.01).keep_indices
+    many = _prune_to(method, record, 0.99).keep_indices
+    return not np.array_equal(few, many)
+
+
+def lane_at_ratio(
+    name: str, method: Method, pieces: Sequence[ScoredPiece], ratio: float
+) -> tuple[Lane, bool]:
+    """The lane under another ratio, and whether the method heeds it."""
+    pruned_pieces = []
+    for record, frames in pieces:
+        if record.ratio != ratio:
+            record = _prune_to(method, record, ratio)
+        pruned_pieces.append(ScoredPiece(record, frames))
+    lane = score_lane(name, pruned_pieces)
+    heeds_ratio = _heeds_ratio(method, pieces[0].record)
+    if not heeds_ratio:
+        lane.note += f" Under {method.name}, the ratio has no effect."
+    return lane, heeds_ratio
+
+# %% ../../nbs/review/scores.ipynb #9471f6f9
+AS_STORED = "as stored"  # the choice that changes nothing
+
+
+def _cache_labels(caches: Sequence[ScoreCache]) -> list[str]:
+    """The caches' folder names; numbered, if two choices would otherwise have one name."""
+    names = [cache.path.name for cache in caches]
+    choices = [*names, *METHODS, AS_STORED]
+    if len(set(choices)) == len(choices):
+        return names
+    return [f"{number}: {name}" for number, name in enumerate(names, 1)]
 
 
 class ScoreLanes:
+    """The lanes of scores that the screen can show for the episodes of `recorded`."""
+
     def __init__(self, recorded: Dataset, caches: Sequence[ScoreCache]) -> None:
-        names = [cache.path.name for cache in caches]
-        is_clear = len({*names, *METHODS, NO_CHOICE}) == len(names) + len(METHODS) + 1
-        self._stored = names if is_clear else [f"{n + 1}: {name}" for n, name in enumerate(names)]
-        methods = [cache.method for cache in caches]
-        self.sources: dict[str, CachedScores | LiveScores] = {
-            **{n: CachedScores(c, recorded) for n, c in zip(self._stored, caches, strict=True)},
-            **{name: LiveScores(name, recorded, methods) for name in METHODS},
-        }
+        self._cache_labels = _cache_labels(caches)
+        self.sources: dict[str, CachedScores | LiveScores] = {}
+        for label, cache in zip(self._cache_labels, caches, strict=True):
+            dataset_names = {name for name, _ in cache}
+            name = dataset_names.pop() if len(dataset_names) == 1 else recorded.name
+            self.sources[label] = CachedScores(cache, name, recorded)
+        for name in METHODS:
+            self.sources[name] = LiveScores(name, recorded, [cache.method for cache in caches])
 
     def ratios(self) -> dict[str, float | None]:
         """Each choice with the ratio at which it starts."""
-        own = {name: min(source.method.ratio, 1) for name, source in self.sources.items()}
-        return {NO_CHOICE if self._stored else "none": None, **own}
-
-    def _lane(self, episode: Episode, name: str, ratio: float | None) -> tuple[Lane, bool]:
-        def cut(record: Record, ratio: float) -> Record:
-            return pruned(source.method.model_copy(update={"ratio": ratio}), record)
-
-        source = self.sources[name]
-        pieces = list(source(episode))
-        if ratio is None:
-            return score_lane(name, pieces), True
-        lane = score_lane(
-            name, [(own if own.ratio == ratio else cut(own, ratio), at) for own, at in pieces]
-        )
-        few, many = (cut(pieces[0][0], own).keep_indices for own in (0.01, 0.99))
-        if not (heeded := not np.array_equal(few, many)):
-            lane.note += f" Under {source.method.name}, the ratio has no effect."
-        return lane, heeded
+        ratios: dict[str, float | None] = {AS_STORED if self._cache_labels else "none": None}
+        for label, source in self.sources.items():
+            ratios[label] = min(source.method.ratio, 1)
+        return ratios
 
     def lanes(self, episode: Episode, choice: str, ratio: float) -> tuple[list[Lane], bool]:
         """The lanes, and whether the chosen one heeds its ratio."""
-        lanes, heeded = list[Lane](), True
-        for name in dict.fromkeys([*self._stored, *[choice] * (choice in self.sources)]):
+        labels = list(self._cache_labels)
+        if choice in self.sources and choice not in labels:
+            labels.append(choice)
+        lanes = []
+        heeds_ratio = True
+        for label in labels:
+            source = self.sources[label]
             try:
-                lane, own = self._lane(episode, name, ratio if name == choice else None)
+                pieces = source.pieces(episode)
+                if label == choice:
+                    lane, heeds_ratio = lane_at_ratio(label, source.method, pieces, ratio)
+                else:
+                    lane = score_lane(label, pieces)
             except RetimeError as error:
-                lane, own = Lane(name, "scores", note=str(error)), True
-            lanes, heeded = [*lanes, lane], heeded and own
-        return lanes, heeded
+                lane = Lane(label, "scores", note=str(error))
+            lanes.append(lane)
+        return lanes, heeds_ratio

@@ -18,30 +18,52 @@ from ..edits.edit_list import EditList
 from ..files.errors import RetimeError, UsageError, unknown
 from ..files.paths import typed_path
 from ..formats.opening import as_dataset
+from .lanes import web_file
 from .session import Answer, Session
-from .timeline import web_file
 from ..scoring.cache import ScoreCache, open_cache
 
 # %% auto #0
-__all__ = ['reply_to', 'Screen', 'open_session', 'explore']
+__all__ = ['reply_to', 'open_session', 'Screen', 'explore']
 
 # %% ../../nbs/review/screen.ipynb #0595303c
 def reply_to(session: Session, message: Answer) -> tuple[Answer, list[bytes]]:
+    """The reply to a message from the page, and the binary buffers that go with it."""
     try:
-        if (question := message["question"]) not in session.QUESTIONS:
+        question = message["question"]
+        if question not in session.QUESTIONS:
             raise UsageError(unknown("question", question, session.QUESTIONS))
         answer = getattr(session, question)(**message["values"])
+    except (RetimeError, OSError) as error:
+        return {"id": message["id"], "error": str(error)}, []
     except Exception as error:
-        is_known = isinstance(error, RetimeError | OSError)
-        return {"id": message["id"], "error": str(error) if is_known else repr(error)}, []
+        return {"id": message["id"], "error": repr(error)}, []
     buffers = answer.pop("buffers", [])
     return {"id": message["id"], "answer": answer}, buffers
 
+# %% ../../nbs/review/screen.ipynb #e2f5b6eb
+_Path = str | os.PathLike[str]
 
+
+def open_session(
+    dataset: Dataset | _Path, caches: Sequence[ScoreCache | _Path], edits: EditList | _Path | None
+) -> Session:
+    if isinstance(edits, EditList):
+        if edits.path is None:
+            raise UsageError("Save the edit list first, so that changes have a file to go to.")
+        edits = edits.path
+    dataset = as_dataset(dataset)
+    edits = edits or dataset.options.edits
+    path = typed_path(edits).absolute() if edits else None
+    opened = [cache if isinstance(cache, ScoreCache) else open_cache(cache) for cache in caches]
+    return Session(dataset.without_edits(), path, opened)
+
+# %% ../../nbs/review/screen.ipynb #31c8120d
 _SCRIPTS = ("kernel", "list", "player", "timeline", "screen")
 
 
 class Screen(anywidget.AnyWidget):
+    """Passes the page's questions to a session."""
+
     _esm = "\n".join(web_file(f"{name}.js") for name in _SCRIPTS)
     _css = web_file("common.css") + web_file("screen.css")
     layout_html = traitlets.Unicode(web_file("screen.html")).tag(sync=True)
@@ -49,21 +71,10 @@ class Screen(anywidget.AnyWidget):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
-        self.on_msg(lambda _, message, buffers: self.send(*reply_to(session, message)))
+        self.on_msg(self._reply)
 
-# %% ../../nbs/review/screen.ipynb #2be90b8b
-_Path = str | os.PathLike[str]
-
-
-def open_session(
-    dataset: Dataset | _Path, caches: Sequence[ScoreCache | _Path], edits: EditList | _Path | None
-) -> Session:
-    if isinstance(edits, EditList) and (edits := edits.path) is None:
-        raise UsageError("Save the edit list first, so that changes have a file to go to.")
-    given = as_dataset(dataset)
-    path = typed_path(own).absolute() if (own := edits or given.options.edits) else None
-    opened = [cache if isinstance(cache, ScoreCache) else open_cache(cache) for cache in caches]
-    return Session(given.without_edits(), path, opened)
+    def _reply(self, widget: object, message: Answer, buffers: object) -> None:
+        self.send(*reply_to(self.session, message))
 
 
 def explore(
@@ -71,7 +82,7 @@ def explore(
 ) -> Any:
     """The review screen, as a widget: every episode with its video, its edits and any scores.
 
-    Each change is saved at once in the file `edits`, by default the dataset's own. The file need
-    not exist yet. Without one, nothing can be changed.
+    Each change is saved at once in the file `edits`, by default the one that the dataset was
+    opened with. The file need not exist yet. Without one, nothing can be changed.
     """
     return ipywidgets.VBox([Screen(open_session(dataset, caches, edits))])

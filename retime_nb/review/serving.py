@@ -26,65 +26,98 @@ from ..files.atomic import write_json
 from ..files.errors import UsageError
 from ..files.json_files import read_json
 from ..formats.opening import open_with
+from .lanes import web_file
 from .screen import explore, open_session
-from .timeline import web_file
 
 # %% auto #0
-__all__ = ['HOST', 'USUAL_PORT', 'page', 'prepare', 'free_port', 'serve']
+__all__ = ['HOST', 'USUAL_PORT', 'ANY_PORT', 'IDLE_KERNEL_S', 'prepare_folder', 'open_screen', 'free_port', 'serve']
 
 # %% ../../nbs/review/serving.ipynb #48ef9fa1
-_NAME = "retime-review"
+_NAME = "retime-review"  # of the kernel and the template
+_CELL = """\
+from pathlib import Path
+from retime_nb.review.serving import open_screen
+open_screen(Path.cwd())"""
 
 
-def page(folder: Path) -> Any:
-    """The widget that a prepared folder asks for."""
-    asked = read_json(folder / "review.json")
-    dataset = open_with(DatasetOptions.parse(asked["dataset"]))
-    return explore(dataset, *asked["caches"], edits=asked["edits"])
+def prepare_folder(
+    folder: Path, options: DatasetOptions, edits: Path, caches: Sequence[Path]
+) -> None:
+    """Write all that Voilà needs to show the review screen."""
+    request = {
+        "dataset": options.model_dump(mode="json"),
+        "edits": str(edits.absolute()),
+        "caches": [str(cache.absolute()) for cache in caches],
+    }
+    write_json(folder / "review.json", request)
 
-
-def prepare(folder: Path, options: DatasetOptions, edits: Path, caches: Sequence[Path]) -> None:
-    paths = {"edits": str(edits.absolute()), "caches": [str(own.absolute()) for own in caches]}
-    write_json(folder / "review.json", {"dataset": options.model_dump(mode="json"), **paths})
-    code = "from pathlib import Path\nfrom retime_nb.review.serving import page\npage(Path.cwd())"
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(_CELL)])
     notebook.metadata.kernelspec = {"name": _NAME, "display_name": _NAME, "language": "python"}
     notebook.metadata.title = f"{options.dataset_name}: ReTime"
     nbformat.write(notebook, folder / "review.ipynb")
-    for name, text in {
-        f"kernels/{_NAME}/kernel.json": json.dumps(get_kernel_dict()),
-        f"voila/templates/{_NAME}/conf.json": json.dumps({"base_template": "lab"}),
-        f"voila/templates/{_NAME}/index.html.j2": web_file("page.html.j2"),
-    }.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+
+    texts = {
+        folder / f"kernels/{_NAME}/kernel.json": json.dumps(get_kernel_dict()),
+        folder / f"voila/templates/{_NAME}/conf.json": json.dumps({"base_template": "lab"}),
+        folder / f"voila/templates/{_NAME}/index.html.j2": web_file("page.html.j2"),
+    }
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
+def open_screen(folder: Path) -> Any:
+    """The widget that a prepared folder asks for."""
+    request = read_json(folder / "review.json")
+    dataset = open_with(DatasetOptions.parse(request["dataset"]))
+    return explore(dataset, *request["caches"], edits=request["edits"])
 
 # %% ../../nbs/review/serving.ipynb #671c57b4
-HOST, USUAL_PORT = "127.0.0.1", 8866
+HOST = "127.0.0.1"
+USUAL_PORT = 8866  # Voilà's default
+ANY_PORT = 0  # the system then chooses
 
 
 def free_port(wanted: int | None) -> int:
+    """A port to listen on. Raises `UsageError` if the one that is `wanted` is taken."""
+    port = USUAL_PORT if wanted is None else wanted
     try:
-        with socket.create_server((HOST, USUAL_PORT if wanted is None else wanted)) as probe:
+        with socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
         if wanted is None:
-            return free_port(0)
+            return free_port(ANY_PORT)
         cause = os.strerror(error.errno or 0)
         raise UsageError(f"Cannot listen on port {wanted}: {cause}. Choose another.") from None
 
 # %% ../../nbs/review/serving.ipynb #8f10ac57
-_SETTINGS = {
-    "Voila.ip": HOST,
-    "Voila.port_retries": 0,
-    "Voila.open_browser": False,
-    "Voila.log_level": "ERROR",
-    "VoilaConfiguration.template": _NAME,
-    "VoilaConfiguration.show_tracebacks": True,
-    "VoilaConfiguration.allow_template_override": "NO",
-    "KernelManager.transport": "ipc",
-    "MappingKernelManager.cull_idle_timeout": 600,
-}
+IDLE_KERNEL_S = 600  # a kernel is ended once its page has been closed for so long
+
+
+def _voila_flags(port: int, token: str) -> list[str]:
+    settings = {
+        "Voila.ip": HOST,
+        "Voila.port": port,
+        "Voila.port_retries": 0,
+        "Voila.token": token,
+        "Voila.open_browser": False,
+        "Voila.log_level": "ERROR",
+        "VoilaConfiguration.template": _NAME,
+        "VoilaConfiguration.show_tracebacks": True,
+        "VoilaConfiguration.allow_template_override": "NO",
+        "KernelManager.transport": "ipc",
+        "MappingKernelManager.cull_idle_timeout": IDLE_KERNEL_S,
+    }
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def _announce(port: int, token: str, edits: Path, browser: bool) -> None:
+    address = f"http://{HOST}:{port}/?token={token}"
+    print(f"Open {address}")
+    print(f"From another machine, first: ssh -L {port}:{HOST}:{port} {socket.gethostname()}")
+    print(f"Each change is saved in {edits}. Ctrl-C ends this.", flush=True)
+    if browser:
+        webbrowser.open(address)
 
 
 def serve(
@@ -94,24 +127,13 @@ def serve(
     from voila.app import Voila
 
     open_session(open_with(options), caches, edits)
-    port, token = free_port(port), secrets.token_hex(24)
-    with tempfile.TemporaryDirectory(prefix=f"{_NAME}-") as name:
-        prepare(folder := Path(name), options, edits, caches)
-        os.environ["JUPYTER_PATH"] = os.pathsep.join([name, *jupyter_path()])
-        settings = _SETTINGS | {"Voila.port": port, "Voila.token": token}
+    port = free_port(port)
+    token = secrets.token_hex(24)
+    with tempfile.TemporaryDirectory(prefix=f"{_NAME}-") as folder:
+        prepare_folder(Path(folder), options, edits, caches)
+        os.environ["JUPYTER_PATH"] = os.pathsep.join([folder, *jupyter_path()])
         logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Voilà's defaults
         app = Voila()
-        app.initialize([str(folder / "review.ipynb"), *(f"--{k}={v}" for k, v in settings.items())])
-        address = f"http://{HOST}:{port}/?token={token}"
-
-        def announce() -> None:
-            print(f"Open {address}")
-            print(
-                f"From another machine, first: ssh -L {port}:{HOST}:{port} {socket.gethostname()}"
-            )
-            print(f"Each change is saved in {edits}. Ctrl-C ends this.", flush=True)
-            if browser:
-                webbrowser.open(address)
-
-        IOLoop.current().add_callback(announce)  # once the server listens
+        app.initialize([str(Path(folder, "review.ipynb")), *_voila_flags(port, token)])
+        IOLoop.current().add_callback(_announce, port, token, edits, browser)  # once it listens
         app.start()

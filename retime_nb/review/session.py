@@ -8,141 +8,176 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from ..edits.edit import Edit
+from ..edits.edit import Edit, Flag
 from ..edits.edited_dataset import require_known_kind
 from ..edits.encodings import has_comments
 from ..edits.next_steps import config_line, copy_command
 from ..edits.splits import cuts_to_test, splits_of
 from ..files.errors import RetimeError, UsageError
 from ..motion.profile import Profile
-from .changes import changed
-from .listing import doubts_of, recorded_tasks, row_of, worst_first
-from .saving import EditFile, version
+from .changes import apply_change
+from .episode_lanes import lanes_of, robot_of
+from .lanes import draw_lanes
+from .listing import reasons_to_look, recorded_task, row_of, worst_first
+from .saving import EditFile, version_of
 from .scores import ScoreLanes
-from .timeline import drawn, lanes_of, robot_of
-from .video_frames import Film
+from .video_frames import VideoFrames
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
-__all__ = ['Answer', 'Session']
+__all__ = ['Answer', 'MAX_WAIT_S', 'ASSUMED_FPS', 'ListingSession', 'EditingSession', 'Session']
 
 # %% ../../nbs/review/session.ipynb #f7b9befb
 Answer = dict[str, Any]
+MAX_WAIT_S = 0.1  # for one answer with tasks; a key press waits behind it
 
 
-class _Listed:
+class ListingSession:
+    """The rows of the episodes of `recorded`, under the edit list at `path`."""
+
     def __init__(self, recorded: Dataset, path: Path | None) -> None:
-        self.dataset, self.file = recorded, EditFile(path, recorded)
+        self.dataset = recorded
+        self.file = EditFile(path, recorded)
         self.ids = [row.id for row in worst_first(self.file.edits, recorded)]
-        self._places, self._sent = {id: at for at, id in enumerate(self.ids)}, self.file.edits
-
-    def _rows(self, ids: Iterable[EpisodeId]) -> list[Answer]:
-        self.file.refresh()
-        if (edits := self.file.edits) is not self._sent:
-            ids = {*ids, *(id for id in self.ids if edits.get(id) != self._sent.get(id))}
-        self._sent = edits
-        return [
-            vars(row_of(self.file[id], self.dataset))
-            | {"at": self._places[id], "version": version(self.file[id])}
-            for id in ids
-        ]
-
-    def rows(self) -> Answer:
-        return {"rows": self._rows(self.ids)}
-
-    def tasks(self, start: int) -> Answer:
-        """The recorded tasks from a place on, for as long as the page may be kept waiting."""
-        tasks, deadline = list[str](), time.monotonic() + 0.1
-        while start + len(tasks) < len(self.ids) and time.monotonic() < deadline:
-            tasks += recorded_tasks(self.dataset, [self.ids[start + len(tasks)]])
-        return {"tasks": tasks}
+        self._indices = {id: index for index, id in enumerate(self.ids)}
+        self._edits_on_page = self.file.edits
 
     @cached_property
     def robot(self) -> Profile | str:
         return robot_of(self.file.edits, self.dataset)
 
-# %% ../../nbs/review/session.ipynb #549f7251
-_Step = tuple[list[Edit], dict[EpisodeId, str]]
+    def rows(self) -> Answer:
+        return {"rows": self._rows_to_send(self.ids)}
+
+    def tasks(self, start: int) -> Answer:
+        """The recorded tasks from an index on, as many as can be read in `MAX_WAIT_S`."""
+        deadline = time.monotonic() + MAX_WAIT_S
+        tasks = []
+        for id in self.ids[start:]:
+            tasks.append(recorded_task(self.dataset, id))
+            if time.monotonic() >= deadline:
+                break
+        return {"tasks": tasks}
+
+    def _rows_to_send(self, ids: Iterable[EpisodeId]) -> list[Answer]:
+        self.file.refresh()
+        edits = self.file.edits
+        if edits is not self._edits_on_page:
+            changed = [id for id in self.ids if edits.get(id) != self._edits_on_page.get(id)]
+            ids = {*ids, *changed}
+            self._edits_on_page = edits
+        rows = []
+        for id in ids:
+            edit = self.file[id]
+            row = vars(row_of(edit, self.dataset))
+            rows.append(row | {"index": self._indices[id], "version": version_of(edit)})
+        return rows
+
+# %% ../../nbs/review/session.ipynb #85aa34c6
+class _Step(NamedTuple):
+    edits: list[Edit]  # to put back
+    versions: dict[EpisodeId, str]  # which their episodes must still have
 
 
-class _Editing(_Listed):
+class EditingSession(ListingSession):
+    """A list whose edits can be changed. Each answer has rows, and a refusal or empty text."""
+
     def __init__(self, recorded: Dataset, path: Path | None) -> None:
         super().__init__(recorded, path)
-        self._done, self._undone = list[_Step](), list[_Step]()
+        self._undo_steps: list[_Step] = []
+        self._redo_steps: list[_Step] = []
 
-    def _step(
-        self, make: Callable[[], list[Edit]], seen: dict[EpisodeId, str], onto: list[_Step]
-    ) -> Answer:
-        refusal = ""
-        try:
-            self.file.refresh()
-            old, new = [self.file[id] for id in seen], make()
-            self.file.save(new, seen)
-            if new != old:
-                onto.append((old, {edit.id: version(edit) for edit in new}))
-        except (RetimeError, OSError) as error:
-            refusal = str(error)
-        return {"rows": self._rows(seen), "refusal": refusal}
+    def change(self, how: str, values: Answer, versions: Sequence[tuple[int, str]]) -> Answer:
+        """Make one change to some episodes, each given by its index and its version."""
+        versions_by_id = {self.ids[index]: version for index, version in versions}
 
-    def _changed(self, id: EpisodeId, how: str, values: Answer) -> Edit:
+        def make_edits() -> list[Edit]:
+            return [self._changed_edit(id, how, values) for id in versions_by_id]
+
+        answer = self._save(make_edits, versions_by_id, self._undo_steps)
+        if not answer["refusal"]:
+            self._redo_steps.clear()
+        return answer
+
+    def undo(self) -> Answer:
+        if not self._undo_steps:
+            raise UsageError("There is nothing to undo.")
+        step = self._undo_steps.pop()
+        return self._save(lambda: step.edits, step.versions, self._redo_steps)
+
+    def redo(self) -> Answer:
+        if not self._redo_steps:
+            raise UsageError("There is nothing to redo.")
+        step = self._redo_steps.pop()
+        return self._save(lambda: step.edits, step.versions, self._undo_steps)
+
+    def _changed_edit(self, id: EpisodeId, how: str, values: Answer) -> Edit:
         edit = self.file[id]
-        if edit.frames is None and how not in ("task", "review", "drop"):
+        needs_length = how not in ("task", "review", "drop")
+        if needs_length and edit.frames is None:
             edit = replace(edit, frames=self.dataset.reader.length(id))
         if how == "speed":
             if isinstance(self.robot, str):
                 raise UsageError(self.robot)
             require_known_kind(self.robot, self.dataset.name)
-        return changed(edit, how, **values)
+        return apply_change(edit, how, **values)
 
-    def change(self, how: str, values: Answer, seen: Sequence[tuple[int, str]]) -> Answer:
-        """Make one change to each episode in `seen`, which has its place and its version."""
-        versions = {self.ids[at]: own for at, own in seen}
-        answer = self._step(
-            lambda: [self._changed(id, how, values) for id in versions], versions, self._done
-        )
-        if not answer["refusal"]:
-            self._undone.clear()
-        return answer
+    def _save(
+        self,
+        make_edits: Callable[[], list[Edit]],
+        versions: dict[EpisodeId, str],
+        reverse_steps: list[_Step],
+    ) -> Answer:
+        refusal = ""
+        try:
+            self.file.refresh()
+            old_edits = [self.file[id] for id in versions]
+            new_edits = make_edits()
+            self.file.save(new_edits, versions)
+            if new_edits != old_edits:
+                new_versions = {edit.id: version_of(edit) for edit in new_edits}
+                reverse_steps.append(_Step(old_edits, new_versions))
+        except (RetimeError, OSError) as error:
+            refusal = str(error)
+        return {"rows": self._rows_to_send(versions), "refusal": refusal}
 
-    def _take_back(self, steps: list[_Step], onto: list[_Step], word: str) -> Answer:
-        if not steps:
-            raise UsageError(f"There is nothing to {word}.")
-        edits, versions = steps.pop()
-        return self._step(lambda: edits, versions, onto)
-
-    def undo(self) -> Answer:
-        return self._take_back(self._done, self._undone, "undo")
-
-    def redo(self) -> Answer:
-        return self._take_back(self._undone, self._done, "redo")
-
-# %% ../../nbs/review/session.ipynb #cb7c2e83
-def _reasons(session: Session, edit: Edit) -> list[tuple[str, int | None]]:
-    """Each reason, with the frame that it speaks of."""
-    reasons = [(text, getattr(text, "frames", (None,))[0]) for text in doubts_of(edit)]
-    if (cuts := cuts_to_test(edit)) and not isinstance(session.robot, str):
-        for frame in splits_of(session.dataset.episode(edit.id), cuts, session.robot):
+# %% ../../nbs/review/session.ipynb #7fdfcc12
+def _reasons_with_frames(
+    edit: Edit, dataset: Dataset, robot: Profile | str
+) -> list[tuple[str, int | None]]:
+    reasons: list[tuple[str, int | None]] = []
+    for reason in reasons_to_look(edit):
+        reasons.append((reason, reason.frames[0] if isinstance(reason, Flag) else None))
+    cuts = cuts_to_test(edit)
+    if cuts and not isinstance(robot, str):
+        for frame in splits_of(dataset.episode(edit.id), cuts, robot):
             text = f"The robot moves during the cut before frame {frame}"
             reasons.append((f"{text}, so a new episode begins there.", frame))
     return reasons
 
 
 def _why_no_video(dataset: Dataset) -> str:
-    if declared := [key for key, feature in dataset.features.items() if feature.is_camera]:
-        cause = "is chosen" if dataset.options.cameras == () else "has any files"
-        return f"There is no picture, since none of the cameras {cause}: {', '.join(declared)}."
-    return "There is no picture, since this dataset has no camera."
+    if dataset.cameras:
+        return ""
+    declared = [key for key, feature in dataset.features.items() if feature.is_camera]
+    if not declared:
+        return "There is no picture, since this dataset has no camera."
+    cause = "is chosen" if dataset.options.cameras == () else "has any files"
+    return f"There is no picture, since none of the cameras {cause}: {', '.join(declared)}."
 
-# %% ../../nbs/review/session.ipynb #041eb4d2
-class Session(_Editing):
+# %% ../../nbs/review/session.ipynb #80b5cb5c
+ASSUMED_FPS = 30  # for playing, where neither the dataset nor its robot states a rate
+
+
+class Session(EditingSession):
     """One person's view of `recorded`, through the edit list at `path`."""
 
     QUESTIONS = ("about", "rows", "tasks", "episode", "pictures", "change", "undo", "redo")
@@ -151,41 +186,56 @@ class Session(_Editing):
         if not len(recorded):
             raise UsageError(f"{recorded.name} has no episodes to look at.")
         super().__init__(recorded, path)
-        self._scores = ScoreLanes(recorded, caches)
-        self._film = lru_cache(1)(lambda at: Film(recorded.episode(self.ids[at])))
+        self._score_lanes = ScoreLanes(recorded, caches)
+        self._video: VideoFrames | None = None  # of the episode that was last played
 
     def about(self) -> Answer:
-        path, options = self.file.path, self.dataset.options
-        about = {"name": self.dataset.name, "ratios": self._scores.ratios(), "file": ""}
+        """What the page shows of the dataset and the list as a whole."""
+        answer: Answer = {"name": self.dataset.name, "ratios": self._score_lanes.ratios()}
+        path = self.file.path
         if path is None:
-            return about | {"note": 'To mark and save, add edits="edits.yaml" to rt.explore.'}
-        lines = {"command": copy_command(options, path), "config": config_line(options, path)}
-        note = f"{path.name} has comments, which the first change drops. Copy it to keep them."
-        return (
-            about
-            | lines
-            | {"file": path.name, "note": note * (path.exists() and has_comments(path))}
-        )
+            note = 'To mark and save, add edits="edits.yaml" to rt.explore.'
+            return answer | {"file": "", "note": note}
+        note = ""
+        if path.exists() and has_comments(path):
+            note = f"{path.name} has comments, which the first change drops. Copy it to keep them."
+        return answer | {
+            "file": path.name,
+            "note": note,
+            "command": copy_command(self.dataset.options, path),
+            "config": config_line(self.dataset.options, path),
+        }
 
-    def episode(self, at: int, method: str = "", ratio: float = 1) -> Answer:
-        """The timeline, and as a buffer each frame's duration."""
-        rows, episode = self._rows([self.ids[at]]), self.dataset.episode(self.ids[at])
-        edit, cameras = self.file[episode.id], self.dataset.cameras
-        reasons, no_video = _reasons(self, edit), "" if cameras else _why_no_video(self.dataset)
+    def episode(self, index: int, method: str = "", ratio: float = 1) -> Answer:
+        """An episode's lanes, and as a buffer each frame's duration."""
+        id = self.ids[index]
+        rows = self._rows_to_send([id])
+        episode = self.dataset.episode(id)
+        reasons = _reasons_with_frames(self.file[id], self.dataset, self.robot)
+        no_video = _why_no_video(self.dataset)
         try:
-            edit = replace(edit, frames=len(episode))
+            edit = replace(self.file[id], frames=len(episode))
         except RetimeError as error:
-            edit, no_video = Edit(edit.id, frames=0), str(error)
-        scores, heeds_ratio = self._scores.lanes(episode, method, ratio)
+            edit = Edit(id, frames=0)
+            no_video = str(error)
+        score_lanes, heeds_ratio = self._score_lanes.lanes(episode, method, ratio)
+        lanes = lanes_of(episode, edit, self.robot) + score_lanes
         return {
-            **{"at": at, "rows": rows, "frames": edit.frames, "reasons": reasons},
-            **{"cameras": cameras * bool(edit.frames), "noVideo": no_video},
-            "fps": self.dataset.fps or getattr(self.robot, "fps", 30),
-            "timeline": drawn(lanes_of(episode, edit, self.robot) + scores, edit.frames or 0),
+            "index": index,
+            "rows": rows,
+            "frames": edit.frames,
+            "reasons": reasons,
+            "cameras": self.dataset.cameras if edit.frames else [],
+            "noVideo": no_video,
+            "fps": self.dataset.fps or getattr(self.robot, "fps", ASSUMED_FPS),
+            "timeline": draw_lanes(lanes, edit.frames or 0),
             "heedsRatio": heeds_ratio,
             "buffers": [edit.durations.astype(np.float32).tobytes()],
         }
 
-    def pictures(self, at: int, start: int, count: int) -> Answer:
-        buffers, errors = self._film(at).read(start, count)
-        return {"buffers": buffers, "errors": errors}
+    def pictures(self, index: int, start: int, count: int) -> Answer:
+        id = self.ids[index]
+        if self._video is None or self._video.episode.id != id:
+            self._video = VideoFrames(self.dataset.episode(id))
+        jpegs, errors = self._video.read(start, count)
+        return {"buffers": jpegs, "errors": errors}

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,71 +15,93 @@ from numpy.typing import NDArray
 from ..dataset.episode import Episode
 from ..motion.paths import true_ranges
 from ..motion.profile import Floats
-from .timeline import Span
-from .video_frames import jpegs
+from .lanes import Span
+from .video_frames import encode_jpegs
 
 # %% auto #0
-__all__ = ['SHOTS', 'WIDTH', 'moments', 'lefts', 'Shot', 'shots_of']
+__all__ = ['THUMBNAIL_COUNT', 'MAX_FLAG_SHARE', 'EARLY_MOVES', 'THUMBNAIL_WIDTH', 'THUMBNAIL_PIXELS', 'choose_frames',
+           'left_edges', 'Thumbnail', 'thumbnails_of']
 
-# %% ../../nbs/review/thumbnails.ipynb #3f8c403a
-SHOTS = 8
+# %% ../../nbs/review/thumbnails.ipynb #5d4a4452
+THUMBNAIL_COUNT = 8  # what fits across a page
+MAX_FLAG_SHARE = 0.25  # of the episode; no single picture explains a longer flag
+EARLY_MOVES = 3  # gripper moves that rank above all cuts but the longest
 
 
-def _offers(kept: NDArray[np.bool_], spans: Sequence[Span]) -> Iterator[dict[int, str]]:
+def _candidate_groups(is_kept: NDArray[np.bool_], spans: Sequence[Span]) -> list[dict[int, str]]:
     """Groups of frames with their captions, the most telling first."""
-    last, gaps = len(kept) - 1, sorted(true_ranges(~kept).tolist(), key=lambda g: g[0] - g[1])
-    sides = [
-        {start: "left out", min(stop, last): "goes on" if stop <= last else "the end"}
-        for start, stop in gaps
-    ]
-    brief = [own for own in spans if own.kind == "flag" and 4 * (own.stop - own.start) < last]
-    yield from ({min(own.stop - 1, last): "flagged"} for own in brief[:1])
-    yield from sides[:1]
-    moves = [{min(own.stop, last): "gripper"} for own in spans if own.kind == "move"]
-    yield from (*moves[:3], *sides[1:], *moves[3:])
+    last_frame = len(is_kept) - 1
+    gaps = sorted(true_ranges(~is_kept).tolist(), key=lambda gap: gap[1] - gap[0], reverse=True)
+    sides = []
+    for start, stop in gaps:
+        if stop <= last_frame:
+            sides.append({start: "left out", stop: "goes on"})
+        else:
+            sides.append({start: "left out", last_frame: "the end"})
+    flags = []
+    moves = []
+    for span in spans:
+        if span.kind == "flag" and span.stop - span.start < MAX_FLAG_SHARE * last_frame:
+            flags.append({min(span.stop - 1, last_frame): "flagged"})
+        elif span.kind == "move":
+            moves.append({min(span.stop, last_frame): "gripper"})
+    return flags[:1] + sides[:1] + moves[:EARLY_MOVES] + sides[1:] + moves[EARLY_MOVES:]
 
 
-def moments(kept: NDArray[np.bool_], spans: Sequence[Span]) -> dict[int, str]:
-    """Eight ascending frames with their captions, given which are kept, and a timeline's spans."""
-    chosen: dict[int, str] = {}
-    for offer in _offers(kept, spans):
-        chosen = offer | chosen if len(offer | chosen) <= SHOTS else chosen
-    while len(chosen) < min(SHOTS, len(kept)):
-        known = np.array([-1, *sorted(chosen), len(kept)])
-        widest = int(np.diff(known).argmax())
-        frame = int(known[widest] + known[widest + 1]) // 2
-        chosen[frame] = "kept" if kept[frame] else "left out"
-    return dict(sorted(chosen.items()))
+def choose_frames(is_kept: NDArray[np.bool_], spans: Sequence[Span]) -> dict[int, str]:
+    """Eight ascending frames with their captions, given which are kept, and the lanes' spans."""
+    captions: dict[int, str] = {}
+    for group in _candidate_groups(is_kept, spans):
+        with_group = group | captions  # a frame keeps its first caption
+        if len(with_group) <= THUMBNAIL_COUNT:
+            captions = with_group
+    while len(captions) < min(THUMBNAIL_COUNT, len(is_kept)):
+        borders = np.array([-1, *sorted(captions), len(is_kept)])
+        widest = int(np.diff(borders).argmax())
+        frame = int(borders[widest] + borders[widest + 1]) // 2
+        captions[frame] = "kept" if is_kept[frame] else "left out"
+    return dict(sorted(captions.items()))
 
-# %% ../../nbs/review/thumbnails.ipynb #90e6044b
-WIDTH = 0.115  # of the axis; the rest is room to move
+# %% ../../nbs/review/thumbnails.ipynb #85fd5725
+THUMBNAIL_WIDTH = 0.115  # as a share of the axis; eight leave a little room to move
 
 
-def lefts(places: Floats) -> Floats:
-    """The left edges of pictures that belong at ascending `places`, all as shares of the axis."""
-    offsets = WIDTH * np.arange(len(places))
-    wanted = np.clip(places - WIDTH / 2 - offsets, 0, 1 - WIDTH * len(places))
-    pushed = np.maximum.accumulate(wanted), np.minimum.accumulate(wanted[::-1])[::-1]
-    return np.asarray(np.mean(pushed, axis=0) + offsets)
+def left_edges(positions: Floats) -> Floats:
+    """The left edges of pictures that belong at ascending `positions`, as shares of the axis."""
+    width_before = THUMBNAIL_WIDTH * np.arange(len(positions))
+    free_width = 1 - THUMBNAIL_WIDTH * len(positions)
+    # The empty space to the left of each picture. None overlap if it never decreases.
+    space_before = np.clip(positions - THUMBNAIL_WIDTH / 2 - width_before, 0, free_width)
+    pushed_right = np.maximum.accumulate(space_before)
+    pushed_left = np.minimum.accumulate(space_before[::-1])[::-1]
+    return np.asarray((pushed_right + pushed_left) / 2 + width_before)
+
+# %% ../../nbs/review/thumbnails.ipynb #24c5f277
+THUMBNAIL_PIXELS = 200  # on the longer side
 
 
 @dataclass(frozen=True)
-class Shot:
+class Thumbnail:
     frame: int
-    text: str
-    is_cut: bool
+    caption: str
+    is_left_out: bool
     image: str  # a data URL
-    place: float
-    left: float
+    position: float  # of its frame, as a share of the axis
+    left: float  # its left edge, likewise
 
 
-def shots_of(episode: Episode, kept: NDArray[np.bool_], spans: Sequence[Span]) -> list[Shot]:
+def thumbnails_of(
+    episode: Episode, is_kept: NDArray[np.bool_], spans: Sequence[Span]
+) -> list[Thumbnail]:
     """Thumbnails from an episode's first camera."""
-    captions = moments(kept, spans)
-    places = (np.array([*captions]) + 0.5) / len(kept)
-    pictures = jpegs(episode, episode.dataset.cameras[0], [*captions], side=200)
-    urls = (f"data:image/jpeg;base64,{base64.b64encode(own).decode()}" for own in pictures)
-    rows = zip(captions.items(), urls, places, lefts(places), strict=True)
-    return [
-        Shot(frame, text, not kept[frame], url, at, left) for (frame, text), url, at, left in rows
-    ]
+    captions = choose_frames(is_kept, spans)
+    frames = list(captions)
+    positions = (np.array(frames) + 0.5) / len(is_kept)
+    lefts = left_edges(positions)
+    jpegs = encode_jpegs(episode, episode.dataset.cameras[0], frames, THUMBNAIL_PIXELS)
+    thumbnails = []
+    for frame, jpeg, position, left in zip(frames, jpegs, positions, lefts, strict=True):
+        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        is_left_out = not is_kept[frame]
+        thumbnails.append(Thumbnail(frame, captions[frame], is_left_out, url, position, left))
+    return thumbnails

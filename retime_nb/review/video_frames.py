@@ -16,44 +16,57 @@ from ..files.errors import RetimeError
 from ..files.images import encode_image
 
 # %% auto #0
-__all__ = ['QUALITY', 'jpegs', 'Film']
+__all__ = ['JPEG_QUALITY', 'LARGE_PIXELS', 'SMALL_PIXELS', 'encode_jpegs', 'VideoFrames']
 
 # %% ../../nbs/review/video_frames.ipynb #6f7c218d
-QUALITY = 75
+JPEG_QUALITY = 75  # of 100; enough to judge a grasp
 
 
-def jpegs(episode: Episode, camera: str, rows: Sequence[int], side: int) -> Iterator[bytes]:
-    """The pictures at ascending rows, at most `side` pixels long, as they are decoded."""
+def encode_jpegs(
+    episode: Episode, camera: str, rows: Sequence[int], max_pixels: int
+) -> Iterator[bytes]:
+    """The pictures at ascending rows, at most `max_pixels` long, as they are decoded."""
     footage = episode.footage(camera).alone()
     numbers = footage.numbers(np.asarray(rows, np.intp))
-    height, width = next(footage.decode(numbers[:1].tolist())).shape[:2]
-    scale = min(1, side / max(height, width))
-    size = max(round(height * scale), 1), max(round(width * scale), 1)
-    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) < 0) + 1):  # time can jump back
-        distinct, counts = np.unique(run, return_counts=True)
+    first_frame = next(footage.decode(numbers[:1].tolist()))
+    height, width = first_frame.shape[:2]
+    scale = min(1, max_pixels / max(height, width))
+    size = (max(round(height * scale), 1), max(round(width * scale), 1))
+    # A decoder only runs forwards, but recorded timestamps can jump back.
+    jumps_back = np.flatnonzero(np.diff(numbers) < 0) + 1
+    for ascending in np.split(numbers, jumps_back):
+        distinct, counts = np.unique(ascending, return_counts=True)
         for frame, count in zip(footage.decode(distinct.tolist(), size), counts, strict=True):
-            yield from [encode_image(as_picture(frame), QUALITY)] * count
+            jpeg = encode_image(as_picture(frame), JPEG_QUALITY)
+            yield from itertools.repeat(jpeg, count)
 
 # %% ../../nbs/review/video_frames.ipynb #0c8c2130
-class Film:
-    """All cameras of one episode."""
+LARGE_PIXELS = 560  # the longer side of a picture, where one or two share the screen
+SMALL_PIXELS = 360  # where three or more do
+
+
+class VideoFrames:
+    """The JPEGs of all cameras of one episode."""
 
     def __init__(self, episode: Episode) -> None:
-        self._episode, self._next = episode, -1
-        self._reels: list[Iterator[bytes]] = []
+        self.episode = episode
+        self._decoders: list[Iterator[bytes]] = []  # one per camera
+        self._next_row: int | None = None  # where the decoders stand
 
     def read(self, start: int, count: int) -> tuple[list[bytes], list[str]]:
         """The pictures, by frame and then by camera, and each camera's error or nothing."""
-        episode, cameras = self._episode, self._episode.dataset.cameras
-        if start != self._next:
-            side = 560 if len(cameras) < 3 else 360
-            self._reels = [jpegs(episode, c, range(start, len(episode)), side) for c in cameras]
-        strips, errors = [[b""] * count for _ in cameras], [""] * len(cameras)
-        for at, reel in enumerate(self._reels):
+        cameras = self.episode.dataset.cameras
+        if start != self._next_row:
+            pixels = LARGE_PIXELS if len(cameras) < 3 else SMALL_PIXELS
+            rows = range(start, len(self.episode))
+            self._decoders = [encode_jpegs(self.episode, key, rows, pixels) for key in cameras]
+        jpegs = [b""] * (count * len(cameras))
+        errors = [""] * len(cameras)
+        for camera_index, decoder in enumerate(self._decoders):
             try:
-                for row, jpeg in enumerate(itertools.islice(reel, count)):
-                    strips[at][row] = jpeg
+                for offset, jpeg in enumerate(itertools.islice(decoder, count)):
+                    jpegs[offset * len(cameras) + camera_index] = jpeg
             except RetimeError as error:
-                errors[at] = str(error)
-        self._next = -1 if any(errors) else start + count
-        return [jpeg for frame in zip(*strips, strict=True) for jpeg in frame], errors
+                errors[camera_index] = str(error)
+        self._next_row = None if any(errors) else start + count
+        return jpegs, errors

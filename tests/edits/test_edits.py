@@ -70,6 +70,11 @@ def test_a_list_as_people_type_it(tmp_path, text):
         ("{1: {drop: a}, 01: {drop: b}}", "episode 1 is given twice"),
         ("{1: {cut: [[0, 2]], cut: [[5, 7]]}}", "cut is given twice under 1"),
         ("{1: {frames: 31, pace: eJwDAAAAAAE=}}", "pace is damaged"),
+        ("{1: {cut: [[0, 2]], Cut: [[5, 7]]}}", "episode 1: cut: it is given twice"),
+        ("{1: {cut: [[0, 2, too, dark]]}}", "episode 1: cut: Unknown author 'dark'"),
+        ("{1: {task: [a, b]}}", "episode 1: task: expected text"),
+        ("{1: {reviewed: maybe}}", "episode 1: reviewed: expected true or false; got 'maybe'"),
+        ("{1: {frames: 30, cut: [0, 2]}}", "episode 1: it has 31 frames, and the list says 30"),
         ("{1: drop}", "episode 1: expected keys"),
         ("[1, 2]", "take keys"),
         (
@@ -86,6 +91,38 @@ def test_a_mistake_is_named_and_nothing_is_written(tmp_path, retime, episodes, w
     done = retime("convert", dataset, tmp_path / "clean", "--to", "zarr", "--edits", path)
     assert done.status and words in done.err and str(path) in done.err
     assert not (tmp_path / "clean").exists()
+
+
+@pytest.mark.parametrize("number", [True, 2.0, -1, 10**30, None, [1]])
+def test_a_frame_in_json_is_an_integer(tmp_path, number):
+    path = tmp_path / "edits.json"
+    path.write_text(json.dumps({"episodes": {1: {"cut": [[0, number]]}}}))
+    with pytest.raises(rt.UsageError, match="episode 1: cut: expected a frame's number"):
+        rt.open_edits(path)
+
+
+@pytest.mark.parametrize("frames", [30, 32, None])
+def test_a_length_that_disagrees_with_the_data_is_refused(tmp_path, frames):
+    dataset, path = make_dataset(tmp_path / "d", camera=None), tmp_path / "edits.yaml"
+    edits = rt.curate(dataset, strength=0)
+    edits.save(path)
+    assert len(rt.open_dataset(dataset, edits=path).episode(1)) == edits[1].frames == 31
+
+    edits[1].frames = frames  # after the list has once been found to fit
+    edits.save(path)
+    with pytest.raises(rt.DataError, match="other data: the episodes 1 of"):
+        rt.open_dataset(dataset, edits=path)
+    with pytest.raises(rt.DataError, match="other data: the episodes 1 of"):
+        rt.open_edits(path, dataset)
+
+
+def test_a_list_is_compared_with_the_data_only_once(tmp_path, monkeypatch):
+    dataset, path = make_dataset(tmp_path / "d", camera=None), tmp_path / "edits.yaml"
+    rt.curate(dataset, strength=0).save(path)
+    reader = rt.open_dataset(dataset, edits=path).reader
+    for method in ("column", "length"):
+        monkeypatch.setattr(type(reader), method, lambda *_: pytest.fail("An episode was read."))
+    assert len(rt.open_dataset(dataset, edits=path)) == 3
 
 
 texts = st.text(st.characters(exclude_categories=["Cs"]), max_size=12)
@@ -158,14 +195,14 @@ def test_samples_name_and_show_their_recorded_frames(tmp_path, kind):
     for more in ({}, {"pack_path": tmp_path / "pack"}):
         batch = next(iter(rt.build_dataloader(run | more)))
         pictures = shown(batch[CAMERA].permute(0, 2, 3, 1).numpy())
-        for at, (id, frame) in enumerate(
+        for sample, (id, frame) in enumerate(
             zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
         ):
             episode, last = recorded.episode(id), 9 if (id, frame < 10) == (1, True) else 99
             rows = np.minimum(frame + np.arange(3), min(last, len(episode) - 1))
             assert id == 2 or (id == 1 and frame not in (0, 1, 2, *range(10, 20)))
-            assert np.allclose(batch["action"][at], episode.actions[rows])
-            assert pictures[at] == shown(episode.frames(CAMERA, [frame]))[0]
+            assert np.allclose(batch["action"][sample], episode.actions[rows])
+            assert pictures[sample] == shown(episode.frames(CAMERA, [frame]))[0]
 
 
 @pytest.mark.parametrize(
@@ -250,23 +287,23 @@ def test_a_changed_list_is_never_taken_for_the_old_one(tmp_path, retime):
 
 @pytest.mark.parametrize("kind", ["position", "velocity", "delta"])
 def test_the_loader_runs_its_windows_along_the_clock(tmp_path, kind):
-    own = take(0, kind)
-    dataset = written(tmp_path / "d", [own, take(1, kind)])
-    path = listed(tmp_path, {0: {"speed": [[0, len(own.action), 2]]}, 1: {"drop": "x"}})
+    recorded = take(0, kind)
+    dataset = written(tmp_path / "d", [recorded, take(1, kind)])
+    path = listed(tmp_path, {0: {"speed": [[0, len(recorded.action), 2]]}, 1: {"drop": "x"}})
     run = config(dataset, path, delta_timestamps={"action": [0, 1 / FPS, 2 / FPS]}, pad=False)
     batch = next(iter(rt.build_dataloader(run)))
     rows = batch["frame_index"].numpy()[:, None] + [0, 2, 4]
-    arm = np.pad(own.action[:, :5], ((0, 1), (0, 0)))
+    arm = np.pad(recorded.action[:, :5], ((0, 1), (0, 0)))
     expected = arm[rows] + (kind != "position") * arm[rows + 1]
     assert np.allclose(batch["action"][..., :5], expected, atol=1e-5) and (rows[:, 0] % 2).any()
-    assert np.allclose(batch["observation.state"], own.state[rows[:, 0]], atol=1e-6)
+    assert np.allclose(batch["observation.state"], recorded.state[rows[:, 0]], atol=1e-6)
 
     edited = rt.open_dataset(dataset, edits=path)
     largest = rt.compute_stats(edited)["action"]["max"][:5] / np.maximum(
-        own.action[:, :5].max(axis=0), 1e-9
+        recorded.action[:, :5].max(axis=0), 1e-9
     )
     assert largest.max() == pytest.approx(1 if kind == "position" else 2, rel=0.01)
-    assert len(evenly_spaced(edited).episode(0)) == len(own.action) // 2
+    assert len(evenly_spaced(edited).episode(0)) == len(recorded.action) // 2
 
 
 def test_windows_that_are_worked_out_ahead_are_the_same(tmp_path, monkeypatch):
@@ -281,8 +318,8 @@ def test_windows_that_are_worked_out_ahead_are_the_same(tmp_path, monkeypatch):
 
 def test_a_limit_slows_the_clock_and_the_robot_still_arrives(tmp_path):
     takes = [take(n, "velocity", steady=True) for n in range(2)]
-    for own in takes:
-        own.action[:, :5] = np.clip(own.action[:, :5] * 2.5, -1, 1)
+    for recorded in takes:
+        recorded.action[:, :5] = np.clip(recorded.action[:, :5] * 2.5, -1, 1)
     dataset = written(tmp_path / "d", takes)
     path = listed(tmp_path, {0: {"speed": [[0, len(takes[0].action), 4]]}})
     actions = evenly_spaced(rt.open_dataset(dataset, edits=path)).episode(0).actions[:, :5]
@@ -291,7 +328,8 @@ def test_a_limit_slows_the_clock_and_the_robot_still_arrives(tmp_path):
 
 
 def test_an_unsure_kind_is_not_retimed_until_it_is_settled(tmp_path, retime):
-    blind = [Take(own.action, np.zeros((len(own.action), 1)), None) for own in (take(0, "delta"),)]
+    action = take(0, "delta").action
+    blind = [Take(action, np.zeros((len(action), 1)), None)]
     call = [
         "info",
         written(tmp_path / "d", blind),

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -101,6 +103,14 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("seed:\N{NO-BREAK SPACE}1\npad: no", "Line 4 has a no-break space"),
         (LAUGHS, "aliases stand for"),
         (CHAIN, "nested"),
+        ("normalize:\n" + "- " * 100_000, "nested more than 20"),
+        ("normalize: &itself [*itself]", "nested"),
+        ("output_dir: *scratch", "Quote text that starts with"),
+        ("normalize: {action: quantile, action: min_max}", "action is given twice under normalize"),
+        ("normalize: {[a]: quantile}", "cannot be a key"),
+        ("normalize: !!map quantile", "!!map"),
+        ("seed: !!python/object/apply:os.getpid []", "is not read"),
+        ("---\nseed: 1", "several documents"),
         ("normalize: " + "[" * 100_000, "nest"),
     ],
     ids=lambda value: value[:25],
@@ -113,9 +123,20 @@ def test_refused_configs(tmp_path, arm, rest, words):
 values = st.none() | st.booleans() | st.integers() | st.text("01e.:_-+xNone~<' ", max_size=5)
 
 
-@given(st.recursive(values, lambda own: st.lists(own) | st.dictionaries(st.text("0N~a"), own)))
+@given(st.recursive(values, lambda item: st.lists(item) | st.dictionaries(st.text("0N~a"), item)))
 def test_what_is_written_is_read_back(value):
     assert read_yaml(yaml.dump(value, Dumper=Dumper)) == value
+
+
+def test_without_the_c_loader():
+    code = (
+        "import yaml; del yaml.CBaseLoader\n"
+        "from retime_nb.files.yaml_files import read_yaml\n"
+        "assert read_yaml('a: &a [010, \"010\"]\\nb: *a') == {'a': [10, '010'], 'b': [10, '010']}\n"
+        "read_yaml('- ' * 100_000)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ValueError: it is nested more than 20" in done.stderr
 
 
 def test_none_in_an_edit_list(tmp_path, arm):
@@ -169,5 +190,5 @@ def test_episodes_in_flags(arm, retime):
 def test_several_renames_in_one_flag(here, arm, retime):
     flags = ["--rename", "action=a,observation.state=s", "--concat", "b=action[0:2],action[6:7]"]
     assert retime("convert", arm, "out", "--to", "zarr", *flags).status == 0
-    shapes = {key: own.shape for key, own in rt.open_dataset("out").features.items()}
+    shapes = {key: feature.shape for key, feature in rt.open_dataset("out").features.items()}
     assert [shapes[key] for key in "asb"] == [(7,), (7,), (3,)]

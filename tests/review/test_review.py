@@ -1,4 +1,4 @@
-"""The review screen behind its page, and the report. `make browser` tests the page itself."""
+"""The review screen behind its page, and the report. test_in_a_browser.py tests the page itself."""
 
 import io
 import json
@@ -47,15 +47,15 @@ class Page:
         return answer | {"buffers": buffers}
 
     def change(self, ids, how, **values):
-        seen = [(self.rows[id]["at"], self.rows[id]["version"]) for id in ids]
-        return self.ask("change", how=how, values=values, seen=seen)["refusal"]
+        versions = [(self.rows[id]["index"], self.rows[id]["version"]) for id in ids]
+        return self.ask("change", how=how, values=values, versions=versions)["refusal"]
 
     def episode(self, id, **values):
-        answer = self.ask("episode", at=self.rows[id]["at"], **values)
+        answer = self.ask("episode", index=self.rows[id]["index"], **values)
         return answer | {"soup": BeautifulSoup(answer["timeline"], "html.parser")}
 
     def notes(self, id, **values):
-        return [own.text for own in self.episode(id, **values)["soup"].select(".scores small")]
+        return [note.text for note in self.episode(id, **values)["soup"].select(".scores small")]
 
 
 @pytest.fixture(scope="module")
@@ -75,14 +75,14 @@ ranges = st.lists(st.integers(0, 60), min_size=2, max_size=2, unique=True).map(s
 @given(st.lists(st.tuples(st.sampled_from(["cut", "keep", 0.5, 1, 3]), ranges), max_size=8))
 def test_changes_are_strokes_on_the_durations(strokes):
     edit = Edit(0, [Cut(0, 10, "lead-in", TOOL)], frames=61)
-    edit.seal = edit.proposal
+    edit.seal = edit.expected_seal
     kept, speeds = np.arange(61) >= 10, np.ones(61)
     for how, (start, stop) in strokes:
         if isinstance(how, str):
-            edit = changes.changed(edit, how, start=start, stop=stop)
+            edit = changes.apply_change(edit, how, start=start, stop=stop)
             kept[start:stop] = how == "keep"
         else:
-            edit = changes.changed(edit, "speed", start=start, stop=stop, speed=how)
+            edit = changes.apply_change(edit, "speed", start=start, stop=stop, speed=how)
             speeds[start:stop] = how
     assert np.allclose(edit.durations, kept / speeds) and edit.reviewed == bool(strokes)
     assert all(cut[:2] == (0, 10) for cut in edit.cut if cut.by == TOOL)
@@ -137,10 +137,11 @@ def test_two_pages_never_overwrite_each_other(arm, path):
         for frame in range(61, 81):
             page.change([id], "start_at", frame=frame)
 
-    threads = [threading.Thread(target=work, args=own) for own in ((left, 2), (right, 3))]
-    for step in ("start", "join"):
-        for thread in threads:
-            getattr(thread, step)()
+    threads = [threading.Thread(target=work, args=args) for args in ((left, 2), (right, 3))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     assert [rt.open_edits(path)[id].cut[0].stop for id in (2, 3)] == [80, 80]
 
 
@@ -160,7 +161,7 @@ def test_a_change_that_is_not_saved_is_not_shown(arm, path, monkeypatch):
     path.write_text(path.read_text() + "# ask about 3\n")
     assert "has comments" in page.ask("about")["note"]
     path.write_text("episodes: {0: {cutt: [[0, 5]]}}")
-    answer = page.ask("change", how="drop", values={"dropped": True}, seen=[[0, ""]])
+    answer = page.ask("change", how="drop", values={"dropped": True}, versions=[[0, ""]])
     assert "cutt" in answer["error"] and "cutt" in path.read_text()
     assert "name a file" in Page(arm).change([0], "drop", dropped=True)
 
@@ -176,7 +177,7 @@ def test_a_cut_through_motion_is_said_to_split(arm, tmp_path):
 
 
 def numbers_in(jpegs):
-    return shown(np.stack([np.asarray(Image.open(io.BytesIO(own))) for own in jpegs]))
+    return shown(np.stack([np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs]))
 
 
 def test_each_picture_is_its_rows_and_a_broken_episode_opens(tmp_path):
@@ -185,9 +186,11 @@ def test_each_picture_is_its_rows_and_a_broken_episode_opens(tmp_path):
     set_value(data_file(root, 2), "action", 3, float("nan"))
     page, episode = Page(root), rt.open_dataset(root).episode(0)
     for start in (0, 10, 20, 5):
-        pictures = page.ask("pictures", at=page.rows[0]["at"], start=start, count=10)["buffers"]
+        pictures = page.ask("pictures", index=page.rows[0]["index"], start=start, count=10)[
+            "buffers"
+        ]
         assert numbers_in(pictures) == shown(episode.frames("top", range(start, start + 10)))
-    broken = page.ask("pictures", at=page.rows[1]["at"], start=0, count=2)
+    broken = page.ask("pictures", index=page.rows[1]["index"], start=0, count=2)
     assert broken["buffers"] == [b"", b""] and "cannot be read" in broken["errors"][0]
     soup = page.episode(2)["soup"]
     assert "NaN" in soup.text and soup.select(".action path") and "nan" not in str(soup)
@@ -229,10 +232,11 @@ def test_a_method_on_trial_keeps_the_grippers_and_says_if_it_has_no_ratio(arm, t
     assert page.episode(0, method="events", ratio=0.5)["heedsRatio"]
 
 
-@given(st.lists(st.floats(0, 1), min_size=1, max_size=thumbnails.SHOTS).map(sorted))
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=thumbnails.THUMBNAIL_COUNT).map(sorted))
 def test_thumbnails_keep_their_order_and_never_overlap(places):
-    lefts = thumbnails.lefts(np.array(places))
-    assert (np.diff([-thumbnails.WIDTH, *lefts, 1]) >= thumbnails.WIDTH - 1e-9).all()
+    lefts = thumbnails.left_edges(np.array(places))
+    width = thumbnails.THUMBNAIL_WIDTH
+    assert (np.diff([-width, *lefts, 1]) >= width - 1e-9).all()
 
 
 @pytest.mark.parametrize("subject", ["edits", "cache"])
@@ -243,7 +247,7 @@ def test_the_report_opens_with_every_broken_take_of_cr5(real, tmp_path, retime, 
         source, after = [cr5, "--edits", edits.path], edits.totals()["frames_after"]
     else:
         cache = rt.score(cr5, tmp_path / "cache", method="idle")
-        source, after = [cache.path], sum(len(own.keep_indices) for own in cache.values())
+        source, after = [cache.path], sum(len(record.keep_indices) for record in cache.values())
     assert retime("report", *source, "-o", report, "--episodes", "3,24").status == 0
     soup = BeautifulSoup(report.read_text(), "html.parser")
     first, *_, every = ([row.td.text for row in t.select("tr:has(td)")] for t in soup("table"))
@@ -251,8 +255,8 @@ def test_the_report_opens_with_every_broken_take_of_cr5(real, tmp_path, retime, 
     assert {"11", "15", "27", "28", "34", "37"} < set(first) and len(first) <= 14
     before = sum(map(len, rt.open_dataset(cr5)))
     assert f"or {1 - after / before:.0%}" in soup.select_one(".lead").text
-    assert [own.h3.text for own in soup("article")] == ["Episode 24", "Episode 3"]
-    assert all(own.select(".action path") and own.select(".move") for own in soup("article"))
+    assert [panel.h3.text for panel in soup("article")] == ["Episode 24", "Episode 3"]
+    assert all(panel.select(".action path") and panel.select(".move") for panel in soup("article"))
 
 
 def test_the_report_shows_both_sides_of_a_cut_and_all_black_cameras(tmp_path, retime):
@@ -266,9 +270,37 @@ def test_the_report_shows_both_sides_of_a_cut_and_all_black_cameras(tmp_path, re
     soup = BeautifulSoup(report.read_text(), "html.parser")
     assert not soup("script") and soup.text.count(MARKUP) >= 7
     assert [row.td.text for row in soup.table.select("tr:has(td)")] == ["1", "3"]
-    assert {"8: left out", "14: goes on"} < {own.text for own in soup("figcaption")}
+    assert {"8: left out", "14: goes on"} < {caption.text for caption in soup("figcaption")}
     assert retime("report", root, "--edits", path, "-o", path).status == 2
 
     cache = rt.score(root, tmp_path / "cache", method="uniform")
     done = retime("report", cache.path, "-o", report, "--max-episodes", 0, "--cameras", "top")
     assert done.status == 0 and "is black in the episodes 1, 3," in done.err
+
+
+def test_the_report_lists_only_the_chosen_episodes(arm, path, tmp_path):
+    report = tmp_path / "report.html"
+    rt.write_report(rt.open_dataset(arm, exclude_episodes=[1]), report, 0, edits=path)
+    every = BeautifulSoup(report.read_text(), "html.parser")("table")[-1]
+    assert sorted(row.td.text for row in every.select("tr:has(td)")) == ["0", "2", "3"]
+
+
+def test_the_report_shows_only_scores_where_the_data_has_changed_or_moved(tmp_path):
+    def panels():
+        rt.write_report(cache, tmp_path / "report.html")
+        soup = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
+        return {panel.h3.text: panel for panel in soup("article")}
+
+    root = make_dataset(tmp_path / "arm", (20, 20))
+    cache = rt.score(root, tmp_path / "cache", method="uniform")
+    set_value(data_file(root, 1), "action", 0, 5.0)
+    with pytest.warns(rt.RetimeWarning, match="the episodes 1 have changed"):
+        by_title = panels()
+    assert by_title["Episode 0"].img and by_title["Episode 0"].select(".action")
+    assert "has changed" in by_title["Episode 1"].text and not by_title["Episode 1"].img
+
+    root.rename(tmp_path / "moved")
+    by_title = panels()
+    assert len(by_title) == 2
+    for panel in by_title.values():
+        assert panel.select(".scores path") and not panel.select(".action, img")

@@ -1,4 +1,7 @@
-"""The review screen in headless Chromium: on its own page, and in a real JupyterLab."""
+"""The review screen in headless Chromium: on its own page, and in a real JupyterLab.
+
+They are skipped without Chromium or Playwright, unless RETIME_REQUIRE_BROWSER is set.
+"""
 
 import json
 import os
@@ -10,27 +13,55 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import nbformat
 import numpy as np
 import psutil
 import pytest
 from builders import make_dataset, write_lines
-from playwright.sync_api import expect, sync_playwright
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
 from retime_nb.demo.dataset import write_raw_dataset
+from retime_nb.review.serving import free_port
 
-expect.set_options(timeout=90_000)
+try:
+    from playwright.sync_api import expect, sync_playwright
+except ImportError:
+    expect = sync_playwright = None
+
+TIMEOUT_S = 120  # a kernel starts slowly on a busy machine; no test that passes waits this long
 
 
 @pytest.fixture(scope="module")
-def browser():
+def chromium():
+    executable = shutil.which("chromium") or shutil.which("chromium-browser")
+    if sync_playwright is None or executable is None:
+        reason = "chromium is not on the path" if sync_playwright else "playwright is not installed"
+        if os.environ.get("RETIME_REQUIRE_BROWSER"):
+            pytest.fail(f"RETIME_REQUIRE_BROWSER is set, but {reason}", pytrace=False)
+        pytest.skip(reason)
+    expect.set_options(timeout=1000 * TIMEOUT_S)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=executable)
+
+
+@pytest.fixture
+def browser(chromium):
+    """Closes a test's pages, which would go on calling their server during the next test."""
+    yield chromium
+    for context in chromium.contexts:
+        context.close()
+
+
+def stop(server):
+    server.terminate()
+    try:
+        server.wait(TIMEOUT_S)
+    finally:
+        server.kill()
 
 
 @pytest.fixture
@@ -42,9 +73,11 @@ def review(retime_command):
         command = [*retime_command, "review", "--no-browser", "--port=0", *map(str, arguments)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
-                yield server, server.stdout.readline().split()[-1]
+                first_line = server.stdout.readline()
+                assert first_line.startswith("Open "), "The server did not start."
+                yield server, first_line.split()[-1]
             finally:
-                server.terminate()
+                stop(server)
 
     return run
 
@@ -52,7 +85,9 @@ def review(retime_command):
 class Screen:
     def __init__(self, browser, address, width=1400, height=900, **options):
         self.page = browser.new_page(viewport={"width": width, "height": height}, **options)
-        self.faults, origin = [], address.split("/")[2]
+        self.page.set_default_timeout(1000 * TIMEOUT_S)
+        self.faults = []
+        origin = address.split("/")[2]
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("dialog", lambda dialog: self.faults.append(dialog.message))
         elsewhere = re.compile(rf"https?://(?!{re.escape(origin)}/)")
@@ -92,24 +127,25 @@ class Screen:
     def watch(self):
         """Plays to the end, and gives the frames that were painted."""
         self["cameras"].evaluate(
-            "box => { window.seen = []; new MutationObserver(() => seen.push(+box.dataset.frame))"
+            "box => { window.painted = [];"
+            "new MutationObserver(() => painted.push(+box.dataset.frame))"
             ".observe(box, {attributeFilter: ['data-frame']}) }"
         )
         self.press("Space")
         last = int(self["length"].inner_text().split()[0]) - 1
         expect(self["cameras"]).to_have_attribute("data-frame", str(last))
-        return self.page.evaluate("seen")
+        return self.page.evaluate("painted")
 
 
 def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
     cr5, path = real / "cr5_v30", tmp_path / "edits.yaml"
     (proposed := rt.curate(cr5)).save(path)
-    cache = rt.score(rt.open_dataset(cr5, episodes=[0]), tmp_path / "scores", visual_frames=4)
+    cache = rt.score(rt.open_dataset(cr5, episodes=[0]), tmp_path / "scores", vision=False)
     with review(cr5, "--edits", path, "--cache", cache.path) as (server, address):
         screen = Screen(browser, address, width=1200)
         screen.open(0)
         expect(screen["timeline"]).to_contain_text(f"{len(cache['cr5_v30', 0].keep_indices)} of")
-        screen.press("e", "f")
+        screen.press("e")  # at recorded speed, so that even a slow machine paints many frames
         painted, kept = screen.watch(), proposed[0].durations > 0
         assert painted == sorted(painted) and kept[painted[:-1]].all() and len(painted) > 50
 
@@ -139,7 +175,8 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
         expect(screen.page.locator(".row", has_text="lift the cup")).to_have_count(2)
 
         for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
     edits = rt.open_edits(path)
     assert edits[0].cut[0].stop == lead_in + 10 and edits[0].speed[0][:3] == (120, 140, 3)
     assert screen.faults == []
@@ -165,7 +202,7 @@ def test_every_format_plays(browser, review, real, tmp_path, name):
         screen.press("f", "f")
         assert max(screen.watch()) == len(dataset.episode(dataset.episode_ids[1])) - 1
         expect(screen.page.locator("figcaption")).to_have_text(dataset.cameras)
-        rights = "all => all.map(own => own.getBoundingClientRect().right)"
+        rights = "all => all.map(control => control.getBoundingClientRect().right)"
         assert max(screen.page.locator(".retime :is(button, select)").evaluate_all(rights)) <= 900
         assert screen.faults == []
 
@@ -188,14 +225,15 @@ def test_two_pages_a_reload_the_token_and_a_datasets_text(browser, review, tmp_p
         expect(left["totals"]).to_contain_text("1 dropped")
         assert left.faults == right.faults == [] and rt.open_edits(path)[0].drop
 
-        family = [own := psutil.Process(server.pid), *own.children(recursive=True)]
+        parent = psutil.Process(server.pid)
+        family = [parent, *parent.children(recursive=True)]
         sockets = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
-        assert {own.laddr.ip for own in sockets} == {"127.0.0.1"}
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
         plain = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert "/login" in plain.open(address.split("?")[0]).url
         with pytest.raises(urllib.error.HTTPError):
             plain.open(address.split("?")[0] + f"api/kernels/{'-'.join('aaaaa')}")
-    assert server.returncode == 0 and not psutil.wait_procs(family[1:], timeout=20)[1]
+    assert server.returncode == 0 and not psutil.wait_procs(family[1:], timeout=TIMEOUT_S)[1]
 
 
 def test_ten_thousand_episodes(browser, review, tmp_path):
@@ -231,20 +269,21 @@ def lab(tmp_path):
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "try.ipynb")
     homes = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     flags = ["--ip=127.0.0.1", "--no-browser", "--allow-root", "--expose-app-in-browser"]
+    flags += [f"--port={free_port(0)}"]
     flags += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     flags += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     token = secrets.token_hex()
     env = os.environ | homes | {"JUPYTER_TOKEN": token}
     server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], cwd=tmp_path, env=env)
     try:
+        deadline = time.monotonic() + TIMEOUT_S
         while not list(tmp_path.glob("RUNTIME/jpserver-*.html")):  # written after the JSON
-            assert server.poll() is None
+            assert server.poll() is None and time.monotonic() < deadline
             time.sleep(0.2)
         (info,) = tmp_path.glob("RUNTIME/jpserver-*.json")
         yield f"{json.loads(info.read_text())['url']}lab/tree/try.ipynb?token={token}"
     finally:
-        server.terminate()
-        server.wait()
+        stop(server)
 
 
 def test_in_jupyterlab_the_keys_are_the_screens(browser, lab, tmp_path):
