@@ -6,239 +6,78 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import pydantic
-
-from .faults import UNUSABLE, Fault, other_units
-from .pace import Pacing, excess, fit_pacing
-from .ranking import compared
-from .takes import Take, take_of
+from .listing import list_edits
+from .rule import CurateSettings as CurateSettings  # TEMPORARY
+from .rule import fit_rule
+from .shard_job import CurateJob, CurateParameters, gather_takes, threads_for
+from .shard_job import run_in_shards as run_in_shards  # TEMPORARY
 from ..dataset.changes import note_unchanged
 from ..dataset.dataset import Dataset
-from ..dataset.episode import Episode
-from ..dataset.features import EpisodeId
 from ..dataset.options import DatasetOptions
-from ..edits.edit import TOOL, Edit, Flag
 from ..edits.edit_list import EditList, keep_persons_edits, read_edits
-from ..edits.edited_dataset import require_known_kind
 from ..edits.matching import list_inputs
-from ..files.atomic import write_json
-from ..files.build_once import built_once
-from ..files.errors import RetimeError, RetimeWarning, UsageError
-from ..files.hashing import hash_of
-from ..files.json_files import read_json
-from ..files.options import AnyCase, Options, PathText
-from ..files.paths import require_outside, user_cache
+from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
-from ..migrations.fingerprints import temporary_stamp  # TEMPORARY
-from ..motion.fitting import fit_profile, sample_of
-from ..motion.paths import Motion
-from ..motion.profile import Profile
-from ..shards.assignment import Key, Shard
-from ..shards.job import Job, Sharding, claim
-from ..shards.log import Results
+from ..shards.job import Sharding
 from ..shards.progress import counting
-from ..shards.threads import decoding_threads, map_ahead
+from ..shards.threads import map_ahead
 
 # %% auto #0
-__all__ = ['CurateSettings', 'Rule', 'fit_rule', 'CurateParameters', 'CurateJob', 'gathered', 'run_in_shards', 'curate',
-           'curated']
+__all__ = ['curated', 'curate']
 
 # %% ../../nbs/curation/job.ipynb #eb0e2eb2
-class CurateSettings(Options):
-    pace: Annotated[Literal["recorded", "even"], AnyCase] = "recorded"
-    speed: Annotated[float, pydantic.Field(ge=1, le=10)] | None = None
-    strength: Annotated[float, pydantic.Field(ge=0, le=10)] = 1
+def _curate_recordings(
+    dataset: Dataset,
+    settings: CurateSettings,
+    work_dir: str | os.PathLike[str] | None,
+    sharding: Sharding,
+) -> EditList:
+    if not len(dataset):
+        raise UsageError("No episodes are selected, so there is nothing to curate.")
+    job = None
+    if sharding.in_process and work_dir is None:
+        rule = fit_rule(dataset, settings)
+    else:
+        job = CurateJob(CurateParameters.of(dataset, settings, work_dir))
+        rule = job.rule
+    inputs_before_reading = list_inputs(dataset, rule.profile.keys)
 
-    @classmethod
-    def of(cls, pace: str | None, speed: float | None, strength: float) -> CurateSettings:
-        own = cls.parse(
-            {
-                "pace": pace or ("even" if speed else "recorded"),
-                "speed": speed,
-                "strength": strength,
-            }
-        )
-        if own.speed and own.pace == "recorded":
-            raise UsageError("--speed changes the pace, so leave out --pace recorded.")
-        return own
+    if job is None:
+        episodes = dataset.read_ahead(dataset.episode_ids)
+        takes_in_order = map_ahead(rule.judge, episodes, threads_for(dataset))
+    else:
+        job.run(sharding)
+        takes_in_order = gather_takes(job)
+    takes = {}
+    with counting(len(dataset), "episode") as tick:
+        for id, take in zip(dataset.episode_ids, takes_in_order, strict=True):
+            takes[id] = take
+            tick()
+    note_unchanged(inputs_before_reading, {id: take.content for id, take in takes.items()})
+    return list_edits(dataset, takes, rule, settings)
 
 # %% ../../nbs/curation/job.ipynb #1ae6bcbb
-class Rule(Options):
-    profile: Profile
-    strength: float
-    pacing: Pacing | None = None
-    excess: tuple[float, float] = (1, 1)  # of the top speed and acceleration, over the recorded
-
-
-def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
-    rule = Rule(profile=(profile := fit_profile(dataset)), strength=settings.strength)
-    if settings.pace == "recorded":
-        return rule
-    require_known_kind(profile, dataset.name)
-    sample = sample_of(dataset, profile.keys, (len(profile.action), len(profile.state)))
-    motions = [Motion(profile, matrix) for matrix in sample]
-    motions = [own for own in motions if not any(other_units(own))] or motions
-    pacing = fit_pacing(motions, settings.strength, settings.speed)
-    return rule.model_copy(
-        update={"pacing": pacing, "excess": (*excess(motions, pacing).tolist(),)}
-    )
-
-
-def _takes(dataset: Dataset, ids: Sequence[EpisodeId], rule: Rule) -> Iterator[Take]:
-    def take(episode: Episode) -> Take:
-        return take_of(episode, rule.profile, rule.strength, rule.pacing)
-
-    return map_ahead(take, dataset.read_ahead(ids), decoding_threads() if dataset.cameras else 0)
-
-# %% ../../nbs/curation/job.ipynb #f277c99c
-class CurateParameters(Options):
-    """The parameters of the notebook `jobs/curate_shard.ipynb`, but for the shard."""
-
-    dataset: Annotated[
-        DatasetOptions, pydantic.BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)
-    ]
-    work_dir: PathText
-    settings: CurateSettings = pydantic.Field(default_factory=CurateSettings)
-
-
-def _stored_rule(dataset: Dataset, asked: CurateParameters, stamp: str) -> Rule:
-    def build(path: Path) -> dict[str, Any]:
-        write_json(path, fit_rule(dataset, asked.settings).model_dump(mode="json"))
-        return read_json(path)
-
-    name = hash_of([stamp, dataset.options.model_dump(), asked.settings.model_dump()])
-    return Rule.parse(built_once(Path(asked.work_dir, f"rule_{name}.json"), read_json, build))
-
-# %% ../../nbs/curation/job.ipynb #40aa88e1
-class CurateJob(Job[Any]):
-    """Stores a take per episode in a work folder."""
-
-    notebook = "curate_shard"
-
-    def __init__(self, asked: CurateParameters) -> None:
-        self.asked, self.folder, self.dataset = (
-            asked,
-            Path(asked.work_dir),
-            open_with(asked.dataset),
-        )
-        self.episodes = {self.dataset.name: self.dataset.episode_ids}
-        require_outside(self.folder, [self.dataset.path])
-        claim(self.folder / "retime_curate.json", {"format_version": 1})
-        self._files = self.dataset.stamp()
-        self.rule = _stored_rule(self.dataset, asked, self._files)
-        self._common = hash_of([self.rule.model_dump(), self.dataset.cameras, asked.dataset.align])
-
-    def parameters(self) -> dict[str, Any]:
-        return self.asked.model_copy(update={"dataset": self.dataset.options}).model_dump(
-            mode="json"
-        )
-
-    def stamp(self) -> object:
-        return [self._common, self._files]
-
-    def _present(self, id: EpisodeId) -> str:
-        return hash_of([self._common, temporary_stamp(self.dataset, id, self.dataset.cameras)])
-
-    def _lacking(self, results: Results, keys: Sequence[Key]) -> list[Key]:
-        return [key for key in keys if results.fingerprint(key) != self._present(key[1])]
-
-    def missing(self, keys: Sequence[Key]) -> list[Key]:
-        return self._lacking(Results(self.folder), keys)
-
-    def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        with Results(self.folder, shard).writing() as log:
-            lacking = self._lacking(log.results, keys)
-            yield from ["completed_before"] * (len(keys) - len(lacking))
-            takes = _takes(self.dataset, [id for _, id in lacking], self.rule)
-            for key, take in zip(lacking, takes, strict=True):
-                log.add(key, {"fingerprint": self._present(key[1]), "take": take.as_json()})
-                yield "written"
-
-# %% ../../nbs/curation/job.ipynb #089870fb
-def gathered(job: CurateJob) -> Iterator[Take]:
-    results = Results(job.folder)
-    for key in job.assigned(Shard(0, 1)):
-        if (latest := results.get(key)) is None:
-            raise RetimeError(f"{job.folder} lacks episode {key[1]}. Run all shards first.")
-        try:
-            yield Take.from_json(latest.line.read()["take"])
-        except (KeyError, TypeError) as error:
-            raise latest.line.damaged(repr(error)) from error
-
-
-def run_in_shards(
-    dataset: Dataset, settings: CurateSettings, work_dir: object, sharding: Sharding
-) -> CurateJob:
-    """Run the job on a dataset's recordings, and return it to be gathered."""
-    options = dataset.options.model_copy(update={"edits": None})
-    folder = work_dir or user_cache() / "curate" / hash_of(options.model_dump())
-    job = CurateJob(
-        CurateParameters.parse({"dataset": options, "work_dir": folder, "settings": settings})
-    )
-    job.run(sharding)
-    return job
-
-# %% ../../nbs/curation/job.ipynb #0a8ba19d
-def _edit(id: EpisodeId, take: Take, faults: list[Fault]) -> Edit:
-    flags = [Flag(*fault[1:]) for fault in faults]
-    edit = Edit(
-        id, take.cuts, pace=take.pace, flags=flags, frames=take.frames, fingerprint=take.content
-    )
-    if faults and faults[0].weight == UNUSABLE:
-        edit.drop, edit.drop_by = faults[0].reason, TOOL
-    edit.seal = edit.proposal
-    return edit
-
-# %% ../../nbs/curation/job.ipynb #f4a160f1
-def _warn_of_pace(edits: EditList, rule: Rule, wanted: float | None) -> None:
-    kept = sum(edit.frames or 0 for edit in edits.values() if not edit.drop)
-    reached = kept / max(edits.totals()["frames_after"], 1)
-    edits.notes.append(
-        f"Episodes are {reached:.2f} times as short. Shorten the policy's chunk with them: "
-        f"{edits.chunk_length(100)} actions in place of 100."
-    )
-    messages = []
-    if wanted and reached < 0.95 * wanted:
-        messages.append(
-            f"--speed {wanted:g} reaches only {reached:.2f}, since gripper moves and waiting keep "
-            "their pace, and commands stay within their limits."
-        )
-    if max(rule.excess) > 1.1:
-        messages.append(
-            "At their top, speeds are {:.1f} and accelerations {:.1f} times the recorded ones. "
-            "Make sure that the robot can follow.".format(*rule.excess)
-        )
-    for message in messages:
-        warnings.warn(message, RetimeWarning, stacklevel=5)
-
-
-def _proposed(
-    dataset: Dataset, takes: Mapping[EpisodeId, Take], rule: Rule, settings: CurateSettings
+def curated(
+    options: DatasetOptions,
+    settings: CurateSettings,
+    work_dir: str | os.PathLike[str] | None,
+    sharding: Sharding,
+    opened: Dataset | None = None,
 ) -> EditList:
-    faults, notes = compared(takes)
-    if waiting := sum(take.waiting for take in takes.values()):
-        notes.append(
-            f"{waiting:,} frames in which the robot rests are kept, since a picture moves."
-        )
-    if not dataset.cameras:
-        notes.append("No video was looked at, so waiting for something unseen counts as a pause.")
-    edits = EditList(
-        (_edit(id, take, faults[id]) for id, take in takes.items()),
-        rule.profile,
-        settings.model_dump(exclude_none=True),
-        dataset.recorded,
-    )
-    edits.notes = notes
-    if rule.pacing:
-        _warn_of_pace(edits, rule, settings.speed)
+    """The edit list for the dataset of these options. `opened` spares opening it again."""
+    earlier_edits = read_edits(Path(options.edits)) if options.edits else None
+    if opened is None or earlier_edits is not None:
+        opened = open_with(options.model_copy(update={"edits": None}))
+    edits = _curate_recordings(opened, settings, work_dir, sharding)
+    if earlier_edits is not None:
+        keep_persons_edits(edits, earlier_edits)
     return edits
 
-# %% ../../nbs/curation/job.ipynb #aa104405
+# %% ../../nbs/curation/job.ipynb #a6f6d19c
 def curate(
     dataset: Dataset | str | os.PathLike[str],
     pace: str | None = None,
@@ -258,37 +97,6 @@ def curate(
     dataset that was opened with `edits`.
     """
     settings = CurateSettings.of(pace, speed, strength)
-    given, sharding = as_dataset(dataset), Sharding.of(shard_count, slurm=slurm)
-    return curated(given.options, settings, work_dir, sharding, given)
-
-# %% ../../nbs/curation/job.ipynb #766489d7
-def curated(
-    options: DatasetOptions,
-    settings: CurateSettings,
-    work_dir: object,
-    sharding: Sharding,
-    opened: Dataset | None = None,
-) -> EditList:
-    """What `curate` does. A list in the options may be one for data that has changed."""
-    old = read_edits(Path(options.edits)) if options.edits else None
-    if opened is None or old is not None:
-        opened = open_with(options.model_copy(update={"edits": None}))
-    if not len(opened):
-        raise UsageError("No episodes are selected, so there is nothing to curate.")
-    if sharding.in_process and work_dir is None:
-        takes = _takes(opened, opened.episode_ids, rule := fit_rule(opened, settings))
-    else:
-        job = run_in_shards(opened, settings, work_dir, sharding)
-        rule, takes = job.rule, gathered(job)
-    with counting(len(opened), "episode") as tick:
-        found = {}
-        for id, take in zip(opened.episode_ids, takes, strict=True):
-            found[id] = take
-            tick()
-    edits = _proposed(opened, found, rule, settings)
-    note_unchanged(
-        list_inputs(opened, rule.profile.keys), {id: t.content for id, t in found.items()}
-    )
-    if old is not None:
-        keep_persons_edits(edits, old)
-    return edits
+    opened = as_dataset(dataset)
+    sharding = Sharding.of(shard_count, slurm=slurm)
+    return curated(opened.options, settings, work_dir, sharding, opened)

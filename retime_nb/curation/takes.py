@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -27,71 +27,102 @@ from ..motion.paths import Motion, events_of
 from ..motion.profile import Floats, Profile
 
 # %% auto #0
-__all__ = ['POSES', 'OUTLINE', 'Take', 'outline_of', 'take_of']
+__all__ = ['OUTLINE_POSES', 'OUTLINE_SIZE', 'Take', 'outline_of', 'take_of']
 
 # %% ../../nbs/curation/takes.ipynb #ffa294ba
 @dataclass
 class Take:
+    """What curating knows of one episode."""
+
     content: str  # the fingerprint that an edit list stores
     frames: int = 0
     task: str = ""
     cuts: list[Cut] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    actions: str = ""  # a hash, if the robot moves
+    actions: str = ""  # a hash, to find duplicates; empty if it cannot be compared
     events: list[int] = field(default_factory=list)  # the frames at which a gripper moves
     outline: list[float] = field(default_factory=list)  # empty if it cannot be compared
-    pace: str = ""
+    pace: str = ""  # each frame's new duration, as an edit list stores it
     waiting: int = 0  # frames that are kept only because a picture moves
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"cuts": [*map(list, self.cuts)], "faults": [*map(list, self.faults)]}
+        stored = dict(vars(self))
+        stored["cuts"] = [list(cut) for cut in self.cuts]
+        stored["faults"] = [list(fault) for fault in self.faults]
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Take:
-        cuts, own = [Cut(*cut) for cut in stored["cuts"]], [Fault(*f) for f in stored["faults"]]
-        return replace(cls(**stored), cuts=cuts, faults=own)
+        take = cls(**stored)
+        take.cuts = [Cut(*cut) for cut in stored["cuts"]]
+        take.faults = [Fault(*fault) for fault in stored["faults"]]
+        return take
 
-# %% ../../nbs/curation/takes.ipynb #23b09ee0
-POSES, OUTLINE = 8, 32
+# %% ../../nbs/curation/takes.ipynb #3f69264c
+OUTLINE_POSES = 8  # enough for a reach, a grasp and a placing
+OUTLINE_SIZE = 32  # numbers; few enough to compare 100,000 episodes in memory
 
 
 @lru_cache(maxsize=4)
 def _projection(width: int) -> Floats:
-    return np.random.RandomState(0).normal(0, (OUTLINE * POSES) ** -0.5, (width, OUTLINE))
+    spread = (OUTLINE_SIZE * OUTLINE_POSES) ** -0.5
+    return np.random.RandomState(0).normal(0, spread, (width, OUTLINE_SIZE))
 
 
 def outline_of(motion: Motion) -> list[float]:
-    """32 numbers, whose distance to another outline is that of the two paths, in scales."""
-    way = np.cumsum(motion.speeds)
-    rows = np.minimum(np.searchsorted(way, np.linspace(0, way[-1], POSES)), len(way) - 1)
+    """32 numbers, whose distance to another outline is that of the two paths."""
+    travelled = np.cumsum(motion.speeds)
+    distances = np.linspace(0, travelled[-1], OUTLINE_POSES)
+    rows = np.minimum(np.searchsorted(travelled, distances), len(travelled) - 1)
     poses = motion.path[rows, : len(motion.arm)].ravel()
-    return list((poses @ _projection(len(poses))).round(3).tolist())
+    outline = poses @ _projection(len(poses))
+    return list(outline.round(3).tolist())
 
-# %% ../../nbs/curation/takes.ipynb #1486c04b
-def _look(take: Take, episode: Episode, motion: Motion, rests: Rests) -> list[dict[int, Picture]]:
-    rows = [row for own in rows_in_doubt(rests, motion.profile.fps) for row in own]
-    cameras = []
-    colour = [key for key in episode.dataset.cameras if not episode.dataset.features[key].depth]
-    for camera in colour or episode.dataset.cameras:  # depth flickers, also in a still scene
+# %% ../../nbs/curation/takes.ipynb #31f796ab
+_SEE_CHECK = "`retime check` says why"
+
+
+def _look_at_cameras(
+    episode: Episode, motion: Motion, rests: Rests
+) -> tuple[list[dict[int, Picture]], list[Fault]]:
+    """The pictures of each camera that can be read, by row, and the faults of all."""
+    dataset = episode.dataset
+    # Depth flickers even in a still scene, so it is used only where there is no colour.
+    cameras = [key for key in dataset.cameras if not dataset.features[key].depth]
+    if not cameras:
+        cameras = dataset.cameras
+    rows = [row for of_rest in rows_in_doubt(rests, motion.profile.fps) for row in of_rest]
+    rows += checked_rows(len(episode)).tolist()
+    pictures_by_camera = []
+    camera_faults: list[Fault] = []
+    for camera in cameras:
         try:
             footage = episode.footage(camera).alone()
-            take.faults += faults.short_video(footage)
-            pictures = small_pictures(footage, [*rows, *checked_rows(len(episode)).tolist()])
-        except DataError as error:
-            reason = f"{camera} cannot be read: {_shortened(error, episode)}"
-            take.faults.append(Fault(f"missing {camera}", reason, 0, len(episode), UNUSABLE))
+            camera_faults += faults.short_video(footage)
+            pictures = small_pictures(footage, rows)
+        except DataError:
+            reason = f"{camera} cannot be read; {_SEE_CHECK}"
+            camera_faults.append(Fault(f"missing {camera}", reason, 0, len(episode), UNUSABLE))
         else:
-            take.faults += faults.bad_picture(camera, pictures, motion)
-            cameras.append(pictures)
-    return cameras
+            camera_faults += faults.bad_picture(camera, pictures, motion)
+            pictures_by_camera.append(pictures)
+    return pictures_by_camera, camera_faults
 
+# %% ../../nbs/curation/takes.ipynb #85558e7a
+def _why_unusable(episode: Episode, profile: Profile) -> str:
+    with contextlib.suppress(DataError):
+        if not len(episode):
+            return "the episode has no rows"
+        values = episode.joined(profile.keys)
+        width = values.shape[1]
+        if width != len(profile.values):
+            return f"it has {width} values a row; the other episodes have {len(profile.values)}"
+        is_finite = np.isfinite(values[:, : len(profile.action)]).all(axis=1)
+        if not is_finite.all():
+            return f"the action is NaN or infinite in row {is_finite.argmin()}"
+    return f"its action or state cannot be read; {_SEE_CHECK}"
 
-def _shortened(error: DataError, episode: Episode) -> str:
-    """The error's first sentence, without the place of the dataset."""
-    text = str(error).split(f", episode {episode.id}: ")[-1].replace(f"{episode.dataset.path}/", "")
-    return text.split(". ")[0].rstrip(".")
-
-# %% ../../nbs/curation/takes.ipynb #c28717f3
+# %% ../../nbs/curation/takes.ipynb #319a4c2a
 def take_of(
     episode: Episode, profile: Profile, strength: float = 1, pacing: Pacing | None = None
 ) -> Take:
@@ -100,25 +131,35 @@ def take_of(
     try:
         take.frames = len(episode)
         motion = Motion(profile, profile.read(episode))
-    except DataError as error:
-        take.faults = [Fault("", _shortened(error, episode), 0, take.frames, UNUSABLE)]
+    except DataError:
+        take.faults = [Fault("", _why_unusable(episode, profile), 0, take.frames, UNUSABLE)]
         return take
     with contextlib.suppress(DataError):  # a damaged table of tasks is for `check` to report
         take.task = episode.task
-    odd = [*faults.other_units(motion)] or [*faults.no_motion(motion)]
-    take.faults = [
-        *faults.missing_numbers(episode, profile.state_keys),
-        *(odd or faults.jumps(motion)),
-    ]
-    rests = rests_of(motion, 0 if odd else strength)
-    take.cuts = unseen = list(cuts_of(motion, rests, (), strength))
-    if episode.dataset.cameras and (cameras := _look(take, episode, motion, rests)):
-        take.cuts = list(cuts_of(motion, rests, cameras, strength))
-    waits = covered(unseen, len(motion)) & ~covered(take.cuts, len(motion))
-    take.waiting = int(waits.sum())
-    if pacing and not odd:
-        take.pace = packed(Paced(motion).durations(pacing, waits))
-    if not odd:
+
+    motion_faults = list(faults.other_units(motion))
+    if not motion_faults:
+        motion_faults = list(faults.no_motion(motion))
+    is_comparable = not motion_faults
+    if is_comparable:
+        motion_faults = list(faults.jumps(motion))
+    take.faults = [*faults.missing_numbers(episode, profile.state_keys), *motion_faults]
+
+    rests = rests_of(motion, strength if is_comparable else 0)
+    cuts_without_pictures = list(cuts_of(motion, rests, (), strength))
+    take.cuts = cuts_without_pictures
+    if episode.dataset.cameras:
+        pictures, camera_faults = _look_at_cameras(episode, motion, rests)
+        take.faults += camera_faults
+        if pictures:
+            take.cuts = list(cuts_of(motion, rests, pictures, strength))
+    is_waiting = covered(cuts_without_pictures, len(motion)) & ~covered(take.cuts, len(motion))
+    take.waiting = int(is_waiting.sum())
+
+    if is_comparable:
+        if pacing:
+            take.pace = packed(Paced(motion).durations(pacing, is_waiting))
         take.actions = hash_arrays(motion.matrix[:, : len(profile.action)])[:16]
-        take.events, take.outline = events_of(motion)[:, 1].tolist(), outline_of(motion)
+        take.events = events_of(motion)[:, 1].tolist()
+        take.outline = outline_of(motion)
     return take

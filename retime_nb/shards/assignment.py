@@ -22,7 +22,7 @@ def shard_of(name: str, episode: EpisodeId, count: int) -> int:
     return int.from_bytes(hashed[:8], "little") % count
 
 # %% ../../nbs/shards/assignment.ipynb #6a6d65dc
-MAX_SHARDS = 10_000
+MAX_SHARDS = 10_000  # each has several files in one folder
 Key = tuple[str, EpisodeId]  # a dataset's name, and the id of one of its episodes
 
 
@@ -47,21 +47,25 @@ class Shard:
         """The stem of the shard's files."""
         return f"shard_{self.index:02d}_of_{self.count:02d}"
 
-    def may_be_in(self, name: str) -> bool:
-        """Whether the files of the shard `name` can hold our episodes. A sibling's cannot."""
-        index, count = (int(number) for number in re.findall(r"\d+", name)[:2])
-        return count != self.count or index == self.index
+    def may_be_in(self, file_name: str) -> bool:
+        """Whether a file can hold this shard's episodes. Another's of its split cannot."""
+        index, count = re.findall(r"\d+", file_name)[:2]
+        return int(count) != self.count or int(index) == self.index
 
     def owns(self, name: str, episode: EpisodeId) -> bool:
+        """Whether an episode of the dataset `name` is assigned to this shard."""
         return self.count == 1 or shard_of(name, episode, self.count) == self.index
 
     def parts(self, count: int) -> list[Shard]:
         """Shards of a `count` times finer split, which together have this one's episodes."""
-        return [Shard(self.index + k * self.count, count * self.count) for k in range(count)]
+        return [Shard(self.index + part * self.count, count * self.count) for part in range(count)]
 
 
 def shards_to_run(count: int | None, index: int | None = None) -> list[Shard]:
     """The shard `index`, or all of them. No count is a count of 1."""
-    count = 1 if count is None else count
-    first = Shard(index or 0, count)
-    return [first] if index is not None else [Shard(i, count) for i in range(count)]
+    if count is None:
+        count = 1
+    if index is not None:
+        return [Shard(index, count)]
+    first = Shard(0, count)  # refuses a count of 0, which would give no shards
+    return [first, *(Shard(number, count) for number in range(1, count))]

@@ -27,8 +27,9 @@ from .assignment import Key, Shard, shard_of, shards_to_run
 from .local import run_locally
 from .log import ResultLog, Results, exclusive
 from .progress import counting
+from .resources import Slurm
 from .runner import job_notebook, shard_runs
-from .slurm import Slurm, run_on_slurm
+from .slurm import run_on_slurm
 from .threads import map_ahead
 
 # %% auto #0
@@ -102,26 +103,13 @@ class Sharding:
         slurm: Mapping[str, Any] | None = None,
     ) -> Sharding:
         shards = shards_to_run(shard_count, shard_index)
-        return cls(shards, Slurm.of(slurm), shard_count is None and slurm is None)
+        in_process = shard_count is None and slurm is None
+        return cls(shards, Slurm.of(slurm), in_process)
 
     @property
     def scope(self) -> Shard:
         """One shard that has all the episodes of this call."""
         return self.shards[0] if len(self.shards) == 1 else Shard(0, 1)
-
-# %% ../../nbs/shards/job.ipynb #4a7cbc82
-def _launch(job: Job[Any], sharding: Sharding) -> None:
-    job.records.mkdir(parents=True, exist_ok=True)
-    runs = shard_runs(job_notebook(job.notebook), job.parameters(), sharding.shards, job.records)
-    total = len(job.assigned(sharding.scope))
-    if sharding.slurm is None:
-        run_locally(runs, total, "episode", job.gpus)
-    else:
-        missing = job.missing(job.assigned(sharding.scope))
-        unfinished = {shard_of(*key, sharding.shards[0].count) for key in missing}
-        lacking = [shard.index in unfinished for shard in sharding.shards]
-        gpus = (sharding.slurm.gpus or 0) * job.takes_any_gpu
-        run_on_slurm(runs, lacking, hash_of(job.stamp()), total, sharding.slurm, gpus)
 
 # %% ../../nbs/shards/job.ipynb #fb6f29f3
 Result = TypeVar("Result")
@@ -188,8 +176,15 @@ class Job(ABC, Generic[Result]):
             yield LogStore(log)
 
     def missing(self, keys: Sequence[Key]) -> Iterable[Key]:
-        """Those of the episodes that have no stored result."""
-        return Results(self.folder).missing(keys)
+        """Those of the episodes that have no stored result, or one of another recipe."""
+        results = Results(self.folder)
+        missing = []
+        for name, id in keys:
+            made_from = results.made_from((name, id))
+            # A result that names no recipe is left for `work` to judge.
+            if made_from is None or made_from.recipe not in ("", self.inputs[name].recipe):
+                missing.append((name, id))
+        return missing
 
     def to_visit(self, keys: Sequence[Key]) -> Iterator[Episode]:
         """The episodes of a shard, in order."""
@@ -203,13 +198,18 @@ class Job(ABC, Generic[Result]):
 
             def is_current(episode: Episode) -> bool:
                 key = episode.dataset.name, episode.id
-                verdict, under_way[key] = self.inputs[key[0]].compare(episode, store.made_from(key))
+                inputs = self.inputs[episode.dataset.name]
+                verdict, made_from = inputs.compare(episode, store.made_from(key))
+                under_way[key] = made_from
                 return verdict is Verdict.HOLDS
 
             for episode, result in self.compute_all(self.to_visit(keys), is_current):
                 key = episode.dataset.name, episode.id
                 made_from = under_way.pop(key)
-                yield "completed_before" if result is None else store.add(key, made_from, result)
+                if result is None:
+                    yield "completed_before"
+                else:
+                    yield store.add(key, made_from, result)
 
     def stamp(self) -> object:
         """JSON values that change if a result that is not `missing` may be stale."""
@@ -226,11 +226,15 @@ class Job(ABC, Generic[Result]):
 
     def assigned(self, shard: Shard) -> list[Key]:
         """A shard's episodes, in the order of their datasets."""
-        return [(n, id) for n, ids in self.episodes.items() for id in ids if shard.owns(n, id)]
+        keys: list[Key] = []
+        for name, ids in self.episodes.items():
+            keys += [(name, id) for id in ids if shard.owns(name, id)]
+        return keys
 
     def run_shard(self, shard: Shard) -> Counter[str]:
         """Do one shard's work in this process, and count the outcomes."""
-        keys, counts = self.assigned(shard), Counter[str]()
+        keys = self.assigned(shard)
+        counts: Counter[str] = Counter()
         with filling(self.folder), self.holding(shard), counting(len(keys), "episode") as tick:
             remove_leftovers(self.folder / shard.name)
             with closing(self.work(shard, keys)) as outcomes:  # it ends while the lock is held
@@ -246,6 +250,29 @@ class Job(ABC, Generic[Result]):
         else:
             _launch(self, sharding)
 
+# %% ../../nbs/shards/job.ipynb #272bbabd
+def _shards_with_missing(job: Job[Any], sharding: Sharding) -> set[Shard]:
+    count = sharding.shards[0].count
+    missing = job.missing(job.assigned(sharding.scope))
+    return {Shard(shard_of(name, id, count), count) for name, id in missing}
+
+
+def _launch(job: Job[Any], sharding: Sharding) -> None:
+    job.records.mkdir(parents=True, exist_ok=True)
+    runs = shard_runs(job_notebook(job.notebook), job.parameters(), sharding.shards, job.records)
+    episode_count = len(job.assigned(sharding.scope))
+    if sharding.slurm is None:
+        run_locally(runs, episode_count, "episode", job.gpus)
+        return
+    unfinished = _shards_with_missing(job, sharding)
+    lacks_results = [shard in unfinished for shard in sharding.shards]
+    gpus = 0
+    if job.takes_any_gpu and sharding.slurm.gpus:
+        gpus = sharding.slurm.gpus
+    run_on_slurm(runs, lacks_results, hash_of(job.stamp()), episode_count, sharding.slurm, gpus)
+
 # %% ../../nbs/shards/job.ipynb #6470a5e8
 def records_of(output: Path) -> Path:
-    return user_cache() / "shards" / f"{output.resolve().name}-{hash_of(str(output.resolve()))}"
+    """A folder in the user's cache for the executed notebooks and logs of an output's shards."""
+    resolved = output.resolve()
+    return user_cache() / "shards" / f"{resolved.name}-{hash_of(str(resolved))}"

@@ -24,46 +24,62 @@ __all__ = ['slots', 'run_in_slots', 'run_locally']
 def slots(shards: int, gpus: int) -> list[dict[str, str]]:
     """The environment variables of each shard that may run at the same time."""
     cores = usable_cores()
-    count = max(1, min(shards, gpus or cores))
-    share = str(max(1, cores // count))
-    common = dict.fromkeys(("RETIME_CORES", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), share)
+    most_at_once = gpus if gpus else cores
+    slot_count = max(1, min(shards, most_at_once))
+    cores_per_slot = str(max(1, cores // slot_count))
+    variables = dict.fromkeys(
+        ("RETIME_CORES", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), cores_per_slot
+    )
     if gpus < 2:  # nothing to spread over, and a name like cuda:3 keeps its meaning
-        return [common] * count
+        return [variables] * slot_count
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else [str(gpu) for gpu in range(gpus)]
-    return [common | {"CUDA_VISIBLE_DEVICES": name.strip()} for name in names[:count]]
+    devices = visible.split(",") if visible else [str(gpu) for gpu in range(gpus)]
+    return [variables | {"CUDA_VISIBLE_DEVICES": device.strip()} for device in devices[:slot_count]]
 
 # %% ../../nbs/shards/local.ipynb #0c27ab0d
+_WATCH_S = 0.2  # how often the progress bar is updated
+_MOST_MESSAGES = 10  # thousands of shards may fail, each with another episode in its message
+
+
+def _raise_together(errors: Sequence[BaseException]) -> None:
+    messages = list(dict.fromkeys(str(error) for error in errors))
+    if len(messages) == 1:
+        raise errors[0]
+    if messages:
+        raise RetimeError("\n".join(messages[:_MOST_MESSAGES]))
+
+
 def run_in_slots(
-    runs: Sequence[NotebookRun], gpus: int, ticks: Path, watch: Callable[[], object] = lambda: None
+    runs: Sequence[NotebookRun],
+    gpus: int,
+    progress_file: Path,
+    watch: Callable[[], object] = lambda: None,
 ) -> None:
     """Run notebooks in parallel, then raise their errors. `watch` is called now and then."""
-    free: SimpleQueue[dict[str, str]] = SimpleQueue()
+    free_slots: SimpleQueue[dict[str, str]] = SimpleQueue()
     for slot in slots(len(runs), gpus):
-        free.put(slot)
+        free_slots.put(slot)
 
-    def work(run: NotebookRun) -> None:
-        slot = free.get()
+    def run_in_free_slot(run: NotebookRun) -> None:
+        slot = free_slots.get()
         try:
-            run_notebook(run, lifeline, slot | {PROGRESS_VARIABLE: str(ticks)})
+            run_notebook(run, lifeline, slot | {PROGRESS_VARIABLE: str(progress_file)})
         finally:
-            free.put(slot)
+            free_slots.put(slot)
 
     with Lifeline() as lifeline:
-        pool = ThreadPoolExecutor(free.qsize())
+        pool = ThreadPoolExecutor(free_slots.qsize())
         try:
-            futures = [pool.submit(work, run) for run in runs]
-            running = True
-            while running:
-                running = bool(wait(futures, timeout=0.2).not_done)
+            futures = [pool.submit(run_in_free_slot, run) for run in runs]
+            while wait(futures, timeout=_WATCH_S).not_done:
                 watch()
-        finally:
+            watch()
+        finally:  # after Ctrl-C: start no more kernels, stop the running ones, and wait for them
             pool.shutdown(wait=False, cancel_futures=True)
             lifeline.cut()
             pool.shutdown()
-    if failures := [error for future in futures if (error := future.exception())]:
-        messages = list(dict.fromkeys(map(str, failures)))
-        raise failures[0] if len(messages) == 1 else RetimeError("\n".join(messages[:10]))
+    outcomes = [future.exception() for future in futures]
+    _raise_together([error for error in outcomes if error is not None])
 
 # %% ../../nbs/shards/local.ipynb #a9d34f7c
 def run_locally(runs: Sequence[NotebookRun], total: int, unit: str, gpus: int = 0) -> None:
@@ -72,5 +88,9 @@ def run_locally(runs: Sequence[NotebookRun], total: int, unit: str, gpus: int = 
         tempfile.NamedTemporaryFile(prefix="retime-progress-") as file,
         progress_bar(total, unit) as bar,
     ):
-        ticks = Path(file.name)
-        run_in_slots(runs, gpus, ticks, lambda: bar.update(ticks.stat().st_size - bar.n))
+        progress_file = Path(file.name)
+
+        def update_bar() -> None:
+            bar.update(progress_file.stat().st_size - bar.n)
+
+        run_in_slots(runs, gpus, progress_file, update_bar)

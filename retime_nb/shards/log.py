@@ -10,7 +10,6 @@ import json
 import os
 import re
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -26,9 +25,12 @@ from ..files.errors import DataError, RetimeError
 from .assignment import Key, Shard
 
 # %% auto #0
-__all__ = ['Line', 'read_log', 'appending', 'exclusive', 'logs_in', 'Latest', 'Results', 'ResultLog']
+__all__ = ['LOCK_WAIT_S', 'Line', 'read_log', 'appending', 'exclusive', 'logs_in', 'Latest', 'Results', 'ResultLog']
 
 # %% ../../nbs/shards/log.ipynb #9681912c
+_LONG_LINE_BYTES = 2**23  # orjson is faster than json, but sets aside twelve times a line's size
+
+
 @dataclass(frozen=True, slots=True)
 class Line:
     """Where an entry stands in a log."""
@@ -49,9 +51,8 @@ class Line:
             return self.parse(file.readline())
 
     def parse(self, text: bytes) -> dict[str, Any]:
+        loads = orjson.loads if len(text) < _LONG_LINE_BYTES else json.loads
         try:
-            # orjson is faster, but sets aside twelve times a line's size.
-            loads = orjson.loads if len(text) < 2**23 else json.loads
             entry = loads(text.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
             raise self.damaged(f"not JSON: {getattr(error, 'msg', error)}") from error
@@ -60,6 +61,9 @@ class Line:
         return entry
 
 # %% ../../nbs/shards/log.ipynb #b170b211
+_BUFFER_BYTES = 2**18  # a line may be tens of kilobytes long
+
+
 def _is_torn(text: bytes) -> bool:
     if text.endswith(b"\n"):
         return False
@@ -71,55 +75,68 @@ def _is_torn(text: bytes) -> bool:
 
 
 def read_log(path: Path) -> Iterator[tuple[Line, dict[str, Any]]]:
-    """Each whole entry with its place. Blank lines and a torn end are passed over."""
+    """Each whole entry with its line. Blank lines and a torn end are skipped."""
     offset = 0
-    with path.open("rb", buffering=2**18) as file:
+    with path.open("rb", buffering=_BUFFER_BYTES) as file:
         for number, text in enumerate(file, 1):
             if _is_torn(text):
                 return  # a running writer may be adding the rest, which is no new line
-            if not (text.removeprefix(codecs.BOM_UTF8) or b" ").isspace():
+            content = text.removeprefix(codecs.BOM_UTF8)
+            if content and not content.isspace():
                 line = Line(path, number, offset)
                 yield line, line.parse(text)
             offset += len(text)
 
 # %% ../../nbs/shards/log.ipynb #82578360
+_SYNC_S = 1  # the most work that a power cut can lose
+
+
 def _repair_end(path: Path) -> int:
     """End the file with a whole line, and count its lines."""
-    with path.open("a+b", buffering=2**18) as file:
+    with path.open("a+b", buffering=_BUFFER_BYTES) as file:
         file.seek(0)
-        ((count, last),) = deque(enumerate(file, 1), maxlen=1) or [(0, b"\n")]
-        if _is_torn(last):
-            file.truncate(file.tell() - len(last))
-            return count - 1
-        if not last.endswith(b"\n"):
+        line_count = 0
+        last_line = b"\n"
+        for text in file:
+            line_count += 1
+            last_line = text
+        if _is_torn(last_line):
+            file.truncate(file.tell() - len(last_line))
+            return line_count - 1
+        if not last_line.endswith(b"\n"):
             file.write(b"\n")
-        return count
+        return line_count
 
 
 @contextmanager
 def appending(path: Path) -> Iterator[Callable[[Mapping[str, Any]], Line]]:
     """Give a function that appends an entry, whose values may be arrays. Hold a lock around it."""
-    count, synced = _repair_end(path), time.monotonic()
+    line_count = _repair_end(path)
+    last_sync = time.monotonic()
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     with path.open("ab") as file:
         offset = file.tell()
 
         def append(entry: Mapping[str, Any]) -> Line:
-            nonlocal count, offset, synced
-            line = Line(path, count := count + 1, offset)
+            nonlocal line_count, offset, last_sync
+            line_count += 1
+            line = Line(path, line_count, offset)
             offset += file.write(orjson.dumps(entry, option=options))
             file.flush()
-            if time.monotonic() - synced > 1:
+            if time.monotonic() - last_sync > _SYNC_S:
                 os.fsync(file.fileno())
-                synced = time.monotonic()
+                last_sync = time.monotonic()
             return line
 
         yield append
         os.fsync(file.fileno())
 
 # %% ../../nbs/shards/log.ipynb #0f36819e
+LOCK_WAIT_S = 10
+
+
 @contextmanager
-def exclusive(path: Path, wait_s: float = 10) -> Iterator[None]:
+def exclusive(path: Path, wait_s: float = LOCK_WAIT_S) -> Iterator[None]:
     """Be the only process that works on `path`."""
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
@@ -134,21 +151,23 @@ def exclusive(path: Path, wait_s: float = 10) -> Iterator[None]:
         lock.release()
 
 # %% ../../nbs/shards/log.ipynb #492c374f
-_RESULTS, _FAILURES = ".jsonl", ".failures.ndjson"
+_RESULTS = ".jsonl"
+_FAILURES = ".failures.ndjson"
 
 
 def logs_in(folder: Path, shard: Shard | None = None) -> Iterator[Path]:
     """The logs in a folder, or those that can hold the episodes of one shard."""
     for path in sorted(folder.glob("shard_*")):
-        match = re.fullmatch(r"shard_\d+_of_\d+(.*)", path.name)
-        is_log = match and match[1] in (_RESULTS, _FAILURES)
-        if is_log and (shard is None or shard.may_be_in(path.name)):
+        match = re.fullmatch(r"shard_\d+_of_\d+(?P<suffix>.*)", path.name)
+        if not match or match["suffix"] not in (_RESULTS, _FAILURES):
+            continue
+        if shard is None or shard.may_be_in(path.name):
             yield path
 
 # %% ../../nbs/shards/log.ipynb #ec7106f6
 @dataclass(frozen=True, slots=True)
 class Latest:
-    """The newest word on an episode: a result, or else the cause of a failure."""
+    """An episode's latest result, or the cause of its latest failure."""
 
     episode: EpisodeId
     line: Line
@@ -164,28 +183,14 @@ class Latest:
 
     @property
     def rank(self) -> tuple[int, bool, int]:
-        return self.revision, self.cause is None, self.attempt
+        is_result = self.cause is None
+        return self.revision, is_result, self.attempt
 
-# %% ../../nbs/shards/log.ipynb #87a7f28f
+
 def _made_from(entry: Mapping[str, Any]) -> MadeFrom | None:
     if not entry.get("fingerprint"):
         return None
-    return MadeFrom(*(entry.get(field) or "" for field in MadeFrom._fields))
-
-
-def _parsed(results: Results, line: Line, entry: Mapping[str, Any]) -> tuple[str, Latest]:
-    try:
-        name, id = (entry[field] for field in results.key_fields)
-        if not isinstance(name, str) or not isinstance(id, int | str):
-            raise ValueError("the dataset's name must be text, and the id a whole number or text")
-        revision = int(entry.get("revision") or 0)
-        if line.path.name.endswith(_FAILURES):
-            cause, attempt = str(entry["cause"]), int(entry["attempt"])
-            return name, Latest(id, line, revision, cause=cause, attempt=attempt)
-        noted = results.check(entry)
-    except (KeyError, TypeError, ValueError) as error:
-        raise line.damaged(f"it lacks {error}" if isinstance(error, KeyError) else error) from error
-    return name, Latest(id, line, revision, _made_from(entry), noted=noted)
+    return MadeFrom(entry["fingerprint"], entry.get("recipe") or "", entry.get("stamp") or "")
 
 # %% ../../nbs/shards/log.ipynb #48737dc1
 class Results:
@@ -194,26 +199,46 @@ class Results:
     key_fields = "dataset", "episode"
 
     def __init__(self, folder: Path, shard: Shard | None = None) -> None:
-        self.folder, self.shard = folder, shard or Shard(0, 1)
+        self.folder = folder
+        self.shard = shard or Shard(0, 1)
         self.latest: dict[tuple[str, str], Latest] = {}  # by dataset name, and id as text
         for path in logs_in(folder, shard):
             for line, entry in read_log(path):
-                name, latest = _parsed(self, line, entry)
+                try:
+                    name, latest = self._parse(line, entry)
+                except KeyError as error:
+                    raise line.damaged(f"it lacks {error}") from error
+                except (TypeError, ValueError) as error:
+                    raise line.damaged(error) from error
                 key = name, str(latest.episode)
-                is_newest = latest.rank >= self.latest.get(key, latest).rank
-                if is_newest and (shard is None or shard.owns(*key)):
+                is_later = key not in self.latest or latest.rank >= self.latest[key].rank
+                if is_later and self.shard.owns(*key):
                     self.latest[key] = latest
+
+    def _parse(self, line: Line, entry: Mapping[str, Any]) -> tuple[str, Latest]:
+        name_field, id_field = self.key_fields
+        name = entry[name_field]
+        id = entry[id_field]
+        if not isinstance(name, str) or not isinstance(id, int | str):
+            raise ValueError("the dataset's name must be text, and the id a whole number or text")
+        revision = int(entry.get("revision") or 0)
+        if line.path.name.endswith(_FAILURES):
+            cause = str(entry["cause"])
+            return name, Latest(id, line, revision, cause=cause, attempt=int(entry["attempt"]))
+        noted = self.check(entry)
+        return name, Latest(id, line, revision, _made_from(entry), noted=noted)
 
     def check(self, entry: Mapping[str, Any]) -> object:
         """Raise KeyError, TypeError or ValueError for a damaged result, or give what to note."""
         return None
 
     def get(self, key: Key) -> Latest | None:
-        return self.latest.get((key[0], str(key[1])))
+        """An episode's latest result or failure; None if it has neither."""
+        name, id = key
+        return self.latest.get((name, str(id)))
 
-    def fingerprint(self, key: Key) -> str | None:
-        """That of the episode as its result was made from it; None if it has no result."""
-        made_from = self.made_from(key)  # TEMPORARY
+    def fingerprint(self, key: Key) -> str | None:  # TEMPORARY
+        made_from = self.made_from(key)
         return made_from.fingerprint if made_from else None
 
     def made_from(self, key: Key) -> MadeFrom | None:
@@ -223,39 +248,55 @@ class Results:
 
     def missing(self, keys: Iterable[Key]) -> list[Key]:
         """Those of the episodes that have no result, or whose last attempt failed."""
-        return [key for key in keys if not (at := self.get(key)) or at.cause is not None]
+        missing = []
+        for key in keys:
+            latest = self.get(key)
+            if latest is None or latest.cause is not None:
+                missing.append(key)
+        return missing
 
     @contextmanager
     def writing(self) -> Iterator[ResultLog]:
-        """The shard's own log, open for one new line per episode. Hold the shard's lock."""
+        """The shard's log, open for one new line per episode. Hold the shard's lock."""
         with ExitStack() as files:
             yield ResultLog(self, files)
 
-# %% ../../nbs/shards/log.ipynb #d94d3cb2
+# %% ../../nbs/shards/log.ipynb #66cfb914
 class ResultLog:
     """Appends to one shard's files. `Results.writing` makes one."""
 
     def __init__(self, results: Results, files: ExitStack) -> None:
-        self.results, stem = results, results.folder / results.shard.name
-        self._append = files.enter_context(appending(stem.with_suffix(_RESULTS)))
+        self.results = results
+        stem = results.folder / results.shard.name
+        self._append_result = files.enter_context(appending(stem.with_suffix(_RESULTS)))
         self._append_failure = files.enter_context(appending(stem.with_suffix(_FAILURES)))
-
-    def _head(self, key: Key) -> dict[str, Any]:
-        latest = self.results.get(key)
-        revision = 1 if latest is None else latest.revision + (latest.cause is None)
-        return dict(zip(self.results.key_fields, key, strict=True), revision=revision)
 
     def add(self, key: Key, result: Mapping[str, Any]) -> None:
         """Store a result, which should have a `fingerprint`. Its values may be arrays."""
-        line = self._append({**result, **(head := self._head(key))})
-        self._note(key, Latest(key[1], line, head["revision"], _made_from(result)))
+        name, id = key
+        revision = self._next_revision(key)
+        line = self._append_result({**result, **self._identify(key, revision)})
+        self.results.latest[name, str(id)] = Latest(id, line, revision, _made_from(result))
 
     def fail(self, key: Key, cause: str) -> None:
+        """Store why an episode has no result."""
+        name, id = key
         latest = self.results.get(key)
-        if latest is None or latest.cause != cause:
-            head, attempt = self._head(key), latest.attempt + 1 if latest else 1
-            line = self._append_failure(head | {"attempt": attempt, "cause": cause})
-            self._note(key, Latest(key[1], line, head["revision"], cause=cause, attempt=attempt))
+        if latest is not None and latest.cause == cause:
+            return
+        revision = self._next_revision(key)
+        attempt = 1 if latest is None else latest.attempt + 1
+        entry = self._identify(key, revision) | {"attempt": attempt, "cause": cause}
+        line = self._append_failure(entry)
+        self.results.latest[name, str(id)] = Latest(id, line, revision, None, cause, attempt)
 
-    def _note(self, key: Key, latest: Latest) -> None:
-        self.results.latest[key[0], str(key[1])] = latest
+    def _next_revision(self, key: Key) -> int:
+        latest = self.results.get(key)
+        if latest is None:
+            return 1
+        if latest.cause is not None:  # a failure holds the place of the next result
+            return latest.revision
+        return latest.revision + 1
+
+    def _identify(self, key: Key, revision: int) -> dict[str, Any]:
+        return dict(zip(self.results.key_fields, key, strict=True), revision=revision)

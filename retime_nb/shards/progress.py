@@ -18,42 +18,62 @@ from tqdm import tqdm
 # %% auto #0
 __all__ = ['PROGRESS_VARIABLE', 'progress_bar', 'counting']
 
-# %% ../../nbs/shards/progress.ipynb #6004c9d6
+# %% ../../nbs/shards/progress.ipynb #7265bbc1
 PROGRESS_VARIABLE = "RETIME_PROGRESS_FILE"
+_REDRAW_S = 0.2
+_LOG_LINE_S = 30  # a job of a day then logs about 3,000 lines
+_LOG_LINE = "progress: {n_fmt} of {total_fmt} ({percentage:.0f}%), {elapsed} elapsed, {rate_fmt}"
 
 
-class _Lines:
-    """Takes what tqdm would draw over and over, and prints each new state as a line."""
+class _LinePrinter:
+    """A file for tqdm, which prints each new state of the bar as a line."""
 
-    last = ""
+    def __init__(self) -> None:
+        self._last_line = ""
 
     def write(self, text: str) -> None:
-        if (line := text.strip()) and line != self.last:
+        line = text.strip()
+        if line and line != self._last_line:
             print(line, file=sys.stderr, flush=True)
-            self.last = line
+            self._last_line = line
 
 
-def progress_bar(total: int, unit: str, delay_s: float = 0, **more: Any) -> tqdm[NoReturn]:
+def progress_bar(total: int, unit: str, delay_s: float = 0, **tqdm_options: Any) -> tqdm[NoReturn]:
     """Progress, shown after `delay_s`: a bar in Jupyter or a terminal, and lines in a log."""
-    style: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": unit == "B"}
-    style |= {"delay": delay_s, "mininterval": 0.2, "miniters": 0, "smoothing": 0} | more
+    options: dict[str, Any] = {
+        "total": total,
+        "unit": unit,
+        "unit_scale": unit == "B",
+        "delay": delay_s,
+        "mininterval": _REDRAW_S,
+        "miniters": 0,
+        "smoothing": 0,
+        **tqdm_options,
+    }
     in_jupyter = type(sys.stderr).__module__.startswith("ipykernel")
-    if in_jupyter and find_spec("ipywidgets") and PROGRESS_VARIABLE not in os.environ:
+    is_shard = PROGRESS_VARIABLE in os.environ
+    if in_jupyter and find_spec("ipywidgets") and not is_shard:
         from tqdm.notebook import tqdm as widget
 
-        return widget(**style)
-    if not (in_jupyter or sys.stderr.isatty()):
-        line = "progress: {n_fmt} of {total_fmt} ({percentage:.0f}%), {elapsed} elapsed, {rate_fmt}"
-        style |= {"file": _Lines(), "bar_format": line, "mininterval": 30, "maxinterval": 300}
-    return tqdm(**style)
+        return widget(**options)
+    if not in_jupyter and not sys.stderr.isatty():
+        options["file"] = _LinePrinter()
+        options["bar_format"] = _LOG_LINE
+        options["mininterval"] = _LOG_LINE_S
+        options["maxinterval"] = 10 * _LOG_LINE_S
+    return tqdm(**options)
 
 # %% ../../nbs/shards/progress.ipynb #8037ccff
+_QUICK_JOB_S = 0.5  # a job that ends sooner shows no bar
+
+
 @contextmanager
 def counting(total: int, unit: str) -> Iterator[Callable[[], object]]:
     """Give a function to call once per finished item."""
-    if shared := os.environ.get(PROGRESS_VARIABLE):
-        with Path(shared).open("ab", buffering=0) as file:
+    shared_file = os.environ.get(PROGRESS_VARIABLE)
+    if shared_file:
+        with Path(shared_file).open("ab", buffering=0) as file:
             yield lambda: file.write(b".")
     else:
-        with progress_bar(total, unit, delay_s=0.5) as bar:
+        with progress_bar(total, unit, delay_s=_QUICK_JOB_S) as bar:
             yield bar.update

@@ -50,27 +50,24 @@ def shard_runs(
     template: Path, parameters: Mapping[str, Any], shards: Sequence[Shard], folder: Path
 ) -> list[NotebookRun]:
     """A run per shard, whose record lies in `folder` under the shard's name."""
-    return [
-        NotebookRun(
-            template,
-            {**parameters, "shard_index": shard.index, "shard_count": shard.count},
-            folder / f"{shard.name}.ipynb",
-        )
-        for shard in shards
-    ]
+    runs = []
+    for shard in shards:
+        of_shard = {**parameters, "shard_index": shard.index, "shard_count": shard.count}
+        runs.append(NotebookRun(template, of_shard, folder / f"{shard.name}.ipynb"))
+    return runs
 
-# %% ../../nbs/shards/runner.ipynb #45e761ff
+# %% ../../nbs/shards/runner.ipynb #5bc5007b
 def run_kernel() -> None:
     """Be an IPython kernel until standard input closes. Takes its folder, then IPython's flags."""
     folder, *arguments = sys.argv[1:]
     lifeline = os.dup(0)
 
-    def watch() -> None:
-        os.read(lifeline, 1)
+    def exit_with_parent() -> None:
+        os.read(lifeline, 1)  # returns when the other end of the pipe is closed
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     from ipykernel.ipkernel import IPythonKernel
     from ipykernel.kernelapp import IPKernelApp
 
@@ -87,7 +84,7 @@ def write_kernel_spec(folder: Path) -> None:
     """Describe a `python3` kernel of this interpreter in `folder`, which it removes if orphaned."""
     # Like Jupyter's own launcher, keep files in the working folder from hiding real modules.
     code = (
-        "import sys; sys.path = [p for p in sys.path if p]; "
+        "import sys; sys.path = [entry for entry in sys.path if entry]; "
         "from retime_nb.shards.runner import run_kernel; run_kernel()"
     )
     command = [sys.executable, "-c", code, str(folder), "-f", "{connection_file}"]
@@ -100,13 +97,14 @@ class Lifeline:
     """Kernels that are started with this end when it is cut, or when this process ends."""
 
     def __init__(self) -> None:
-        read, write = os.pipe()
-        self.kernel_end, self._own_end = os.fdopen(read, "rb"), os.fdopen(write, "wb")
+        read_end, write_end = os.pipe()
+        self.kernel_end = os.fdopen(read_end, "rb")
+        self._parent_end = os.fdopen(write_end, "wb")
         self.is_cut = threading.Event()
 
     def cut(self) -> None:
         self.is_cut.set()
-        self._own_end.close()
+        self._parent_end.close()
 
     def __enter__(self) -> Lifeline:
         return self
@@ -115,9 +113,17 @@ class Lifeline:
         self.cut()
         self.kernel_end.close()
 
-# %% ../../nbs/shards/runner.ipynb #cc95f022
-def _worth_logging(record: logging.LogRecord) -> bool:
-    """A kernel's death is either wanted, or explained by our own error."""
+# %% ../../nbs/shards/runner.ipynb #cf6bc13d
+_KERNEL_START_S = 300  # imports are slow on a cluster's shared disk
+
+
+def _escape_braces(path: Path) -> str:
+    """papermill reads `{…}` in a path as a template."""
+    return str(path).replace("{", "{{").replace("}", "}}")
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """papermill need not log a kernel's death, which is either wanted or raised as an error."""
     return not record.getMessage().startswith("Kernel died")
 
 
@@ -140,37 +146,44 @@ def _execute(run: NotebookRun, folder: Path, lifeline: Lifeline, env: Mapping[st
                 **options,
             )
 
-    logging.getLogger("papermill").addFilter(_worth_logging)
+    logging.getLogger("papermill").addFilter(_is_worth_logging)
     write_kernel_spec(folder)
-    paths = (run.template, folder / run.record.name)
-    source, target = (str(path).replace("{", "{{").replace("}", "}}") for path in paths)
     papermill.execute_notebook(
-        source,
-        target,
+        _escape_braces(run.template),
+        _escape_braces(folder / run.record.name),
         dict(run.parameters),
         kernel_name="python3",
         progress_bar=False,
-        start_timeout=300,  # imports are slow on a cluster's shared disk
+        start_timeout=_KERNEL_START_S,
         kernel_manager_class=Manager,
     )
 
-# %% ../../nbs/shards/runner.ipynb #c137279b
+# %% ../../nbs/shards/runner.ipynb #6f6041ae
+_OUR_ERRORS = {
+    kind.__name__: kind for kind in (errors.UsageError, errors.DataError, errors.RetimeError)
+}
+_MAX_TEMP_PATH_BYTES = 60  # a socket's path holds about 100, and a cluster's TMPDIR can use them up
+
+
 def _explain(error: Exception, record: Path) -> errors.RetimeError:
-    name, message = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", error)
-    for kind in (errors.UsageError, errors.DataError, errors.RetimeError):
-        if name == kind.__name__:
-            return kind(message)
-    if name == "OSError" and os.strerror(errno.ENOSPC) in str(message):  # there is no record then
-        return errors.RetimeError(f"{record.stem} stopped: {message}. Make room, and run it again.")
-    if name == "DeadKernelError":
-        name, message = "its process was killed", "is the machine out of memory?"
-    return errors.RetimeError(f"{record.stem} stopped ({name}: {message}). See {record}.")
+    type_name = getattr(error, "ename", type(error).__name__)
+    text = str(getattr(error, "evalue", error))
+    if type_name in _OUR_ERRORS:
+        return _OUR_ERRORS[type_name](text)
+    # The system's error number does not leave the kernel. A full disk has no room for a record.
+    if type_name == "OSError" and os.strerror(errno.ENOSPC) in text:
+        return errors.RetimeError(f"{record.stem} stopped: {text}. Make room, and run it again.")
+    cause = f"{type_name}: {text}"
+    if type_name == "DeadKernelError":
+        cause = "its process was killed: is the machine out of memory?"
+    return errors.RetimeError(f"{record.stem} stopped ({cause}). See {record}.")
 
 
 def run_notebook(run: NotebookRun, lifeline: Lifeline, env: Mapping[str, str]) -> None:
     """Execute a notebook with extra environment variables, and store its record atomically."""
-    # A socket's path holds about 100 bytes, which a cluster's TMPDIR can use up.
-    base = None if len(os.fsencode(tempfile.gettempdir())) < 60 else "/tmp"
+    base = tempfile.gettempdir()
+    if len(os.fsencode(base)) >= _MAX_TEMP_PATH_BYTES:
+        base = "/tmp"
     private = tempfile.TemporaryDirectory(prefix="retime-", dir=base, ignore_cleanup_errors=True)
     with private as folder, exclusive(run.record):
         executed = Path(folder) / run.record.name

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 # %% auto #0
-__all__ = ['map_ahead', 'usable_cores', 'decoding_threads']
+__all__ = ['MAX_DECODING_THREADS', 'map_ahead', 'usable_cores', 'decoding_threads']
 
 # %% ../../nbs/shards/threads.ipynb #4db3b43d
 _Item = TypeVar("_Item")
@@ -39,13 +39,19 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 # %% ../../nbs/shards/threads.ipynb #895d74bd
+MAX_DECODING_THREADS = 16  # each holds an episode's frames, so this bounds the memory
+
+
 def usable_cores() -> int:
     """The cores that this process may use: its slot's share, or all that it is allowed on."""
-    if (share := os.environ.get("RETIME_CORES", "")).isdecimal():
+    share = os.environ.get("RETIME_CORES", "")
+    if share.isdecimal():
         return max(1, int(share))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def decoding_threads() -> int:
     """How many episodes a job decodes at once."""
-    return min(usable_cores(), 16)
+    return min(usable_cores(), MAX_DECODING_THREADS)

@@ -5,204 +5,85 @@
 # %% ../../nbs/stats/computing.ipynb #196d3e98
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
 import warnings
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import compress
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import numpy as np
-import pydantic
-
-from ..dataset.columns import Column
 from ..dataset.dataset import Dataset, by_name
-from ..dataset.episode import Episode
 from ..dataset.mixtures import mixture_shares
-from ..dataset.options import DatasetOptions, PathsAreDatasets
-from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError
-from ..files.hashing import hash_of
-from ..files.options import Options, PathText
-from ..files.paths import require_outside, user_cache
-from ..formats.opening import as_dataset, open_with
-from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
-from ..migrations.fingerprints import old_stats_fingerprint
-from ..shards.assignment import Key, Shard
-from ..shards.job import Job, Sharding, claim
-from ..shards.log import Line, Results
-from ..shards.threads import decoding_threads, map_ahead
-from .matching import Picked, Values, matched
-from .measuring import Measured, Measurements, StatsPlan, measure, measure_all
+from ..files.errors import RetimeWarning, UsageError
+from ..formats.opening import as_dataset
+from ..shards.job import Sharding
+from ..shards.threads import decoding_threads
+from .job import gather
+from .job import measure_in_shards as measure_in_shards  # TEMPORARY
+from .matching import Values, matched
+from .measuring import Measurements, StatsPlan, measure_all
 from .normalizers import Normalizer, outlier
-from .pixels import Pixels
-from .relative import ChunkPlan, chunk_plan, relations, with_chunks
-from .results import Stats, alike, dataset_stats, weighted_stats
+from .relations import relations
+from .relative import ChunkPlan, chunk_plan, with_chunks
+from .results import Stats, dataset_stats, keep_shared_columns, weighted_stats
 
 # %% auto #0
-__all__ = ['StatsParameters', 'StatsJob', 'gather', 'measure_in_shards', 'warn_of_outliers', 'relative_action', 'compute_stats',
-           'by_embodiment', 'combine', 'mixture_stats']
+__all__ = ['MAX_WORKERS', 'MAX_CHUNK_STEPS', 'PlanChunks', 'MAX_WEIGHT', 'relative_action', 'compute_stats', 'by_embodiment',
+           'combine', 'mixture_stats']
 
 # %% ../../nbs/stats/computing.ipynb #aa820eb8
-def _fingerprint(plan: StatsPlan, episode: Episode, stored: str | None) -> str | None:
-    """The present fingerprint, or the `stored` one if that is an older form of it."""
-    present = None
-    with contextlib.suppress(DataError):
-        matrix = plan.matrix(episode)
-        columns = {key: matrix[place] for key, place in plan.places.items()}
-        columns |= dict.fromkeys(plan.cameras, np.empty(0))  # histograms are stored by name
-        shown = [episode.footage(camera) for camera in plan.cameras if len(episode)]
-        present = fingerprint(len(episode), columns=columns, cameras=shown)
-        if stored not in (None, present):
-            cameras = {camera: episode.footage(camera) for camera in plan.cameras}
-            if stored == old_stats_fingerprint(list(plan.columns), matrix, cameras):
-                return stored
-    return present
+MAX_WORKERS = 1024  # more threads than any machine has cores are a typing mistake
 
 
-def _new_result(plan: StatsPlan, episode: Episode, stored: str | None) -> dict[str, Any] | None:
-    """What to store for an episode; None if the result with the `stored` fingerprint holds."""
-    if (present := _fingerprint(plan, episode, stored)) and present == stored:
-        return None
-    own = measure(plan, episode)
-    pixels = {camera: counted.to_json() for camera, counted in own.pixels.items()}
-    return {"fingerprint": present, "count": own.count, "table": own.table, "pixels": pixels}
-
-# %% ../../nbs/stats/computing.ipynb #345996f3
-def _read_result(line: Line, plan: StatsPlan, columns: Mapping[str, Column]) -> Measured:
-    def own(table: Any, key: str) -> Any:
-        order = list(column.order) if isinstance(column := columns[key], Picked) else slice(None)
-        return table[:, plan.places[key]][:, order]
-
-    entry = line.read()
-    try:
-        table = np.array(entry["table"], np.float64).reshape(-1, plan.width)
-        pixels = {camera: Pixels.from_json(own) for camera, own in entry["pixels"].items()}
-        wanted = np.hstack([own(table, key) for key in columns])
-        return Measured(int(entry["count"]), wanted, pixels)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise line.damaged(repr(error)) from error
-
-# %% ../../nbs/stats/computing.ipynb #54e827de
-class StatsParameters(Options):
-    """The parameters of the notebook `jobs/stats_shard.ipynb`, but for the shard."""
-
-    datasets: Annotated[list[DatasetOptions], PathsAreDatasets, pydantic.Field(min_length=1)]
-    work_dir: PathText
-    images: Literal["sampled", "all", "none"] = "sampled"
-    columns: dict[str, dict[str, Column]] | None = None  # by dataset; by default, they are found
-
-    def plan(self, dataset: Dataset) -> StatsPlan:
-        if self.columns and dataset.name in self.columns:
-            return StatsPlan(dataset, dataset.episode_ids, self.columns[dataset.name], self.images)
-        return StatsPlan.of(dataset, self.images)
-
-# %% ../../nbs/stats/computing.ipynb #541ba069
-class StatsJob(Job[Any]):
-    """Measures episodes into a work folder. Making one claims that folder."""
-
-    notebook = "stats_shard"
-
-    def __init__(self, asked: StatsParameters) -> None:
-        datasets = by_name([open_with(options) for options in asked.datasets])
-        self.asked, self.folder = asked, Path(asked.work_dir)
-        self.plans = {name: asked.plan(dataset) for name, dataset in datasets.items()}
-        self.episodes = {name: plan.ids for name, plan in self.plans.items()}
-        require_outside(self.folder, [dataset.path for dataset in datasets.values()])
-        claim(self.folder / "retime_stats.json", {"format_version": 1, "images": asked.images})
-
-    def parameters(self) -> dict[str, Any]:
-        columns = {name: dict(plan.columns) for name, plan in self.plans.items()}
-        return self.asked.model_copy(update={"columns": columns}).model_dump(mode="json")
-
-    def stamp(self) -> object:
-        return [plan.dataset.stamp() for plan in self.plans.values()]
-
-    def missing(self, keys: Sequence[Key]) -> list[Key]:
-        results = Results(self.folder)
-        return [key for key in keys if results.fingerprint(key) is None]
-
-    def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        def new_result(key: Key) -> tuple[Key, dict[str, Any] | None]:
-            plan, stored = self.plans[key[0]], log.results.fingerprint(key)
-            return key, _new_result(plan, plan.dataset.episode(key[1]), stored)
-
-        threads = 0 if self.asked.images == "none" else decoding_threads()
-        with Results(self.folder, shard).writing() as log:
-            for key, result in map_ahead(new_result, keys, threads):
-                if result:
-                    log.add(key, result)
-                yield "written" if result else "completed_before"
-
-# %% ../../nbs/stats/computing.ipynb #4cd6dfb5
-def gather(job: StatsJob, wanted: StatsPlan) -> Measurements:
-    """What the shards measured, for a plan that may have fewer columns than theirs."""
-    name, results, gathered = wanted.dataset.name, Results(job.folder), Measurements(wanted)
-    for id in wanted.ids:
-        if (latest := results.get((name, id))) is None:
-            raise RetimeError(f"{job.folder} lacks {name}, episode {id}. Run all shards first.")
-        gathered.add(_read_result(latest.line, job.plans[name], wanted.columns))
-    return gathered
-
-# %% ../../nbs/stats/computing.ipynb #9f6c3444
-def measure_in_shards(
-    datasets: Sequence[Dataset], images: str, work_dir: object, sharding: Sharding
-) -> StatsJob:
-    """Run the job on open datasets, and return it to be gathered."""
-    name = hash_of([images, [[dataset.name, str(dataset.path)] for dataset in datasets]])
-    asked = {"datasets": [dataset.options for dataset in datasets], "images": images}
-    folder = work_dir or user_cache() / "stats" / name
-    job = StatsJob(StatsParameters.parse(asked | {"work_dir": folder}))
-    if sharding.slurm:
-        print(f"The shards work in {job.folder}.", file=sys.stderr)
-    job.run(sharding)
-    return job
-
-# %% ../../nbs/stats/computing.ipynb #419042fc
-def _measurer(
-    datasets: Sequence[Dataset],
-    images: str,
+def _measure_plans(
+    plans: Sequence[StatsPlan],
     num_workers: int | None,
     work_dir: str | os.PathLike[str] | None,
     sharding: Sharding,
-) -> Callable[[StatsPlan], Measurements]:
-    """A function that gives the measurements of any of these datasets."""
-    if num_workers is not None and not 0 <= num_workers <= 1024:
-        raise UsageError(f"--num-workers is {num_workers}; expected 0 to 1024.")
+) -> list[Measurements]:
+    if num_workers is not None and not 0 <= num_workers <= MAX_WORKERS:
+        raise UsageError(f"--num-workers is {num_workers}; expected 0 to {MAX_WORKERS}.")
     if sharding.in_process and work_dir is None:
         threads = decoding_threads() if num_workers is None else num_workers
-        return partial(measure_all, threads=threads)
-    return partial(gather, measure_in_shards(datasets, images, work_dir, sharding))
+        return [measure_all(plan, threads) for plan in plans]
+    datasets = [plan.dataset for plan in plans]
+    job = measure_in_shards(datasets, plans[0].images, work_dir, sharding)
+    return [gather(job, plan) for plan in plans]
 
-# %% ../../nbs/stats/computing.ipynb #4da00a2e
-def warn_of_outliers(stats: Stats) -> Stats:
-    for key in [key for key in ("action", "observation.state") if key in stats]:
-        normalizer = Normalizer.from_stats(stats[key], "quantile")
-        if words := outlier(key, stats[key], normalizer, ["quantile"]):
-            remedy = "Cut such rows, or clip what is normalized (`clip: 5` in a run config)."
-            warnings.warn(f"{stats.title}: {words} {remedy}", RetimeWarning, stacklevel=3)
-    return stats
+# %% ../../nbs/stats/computing.ipynb #345996f3
+MAX_CHUNK_STEPS = 10_000  # every step of every chunk is a row, so the memory grows with this
+PlanChunks = Callable[[StatsPlan], Sequence[ChunkPlan]]
 
 
 def relative_action(plan: StatsPlan, steps: int) -> ChunkPlan:
-    """The whole chunks of so many actions, relative to the state."""
-    if not 1 <= steps <= 10_000:
-        raise UsageError(f"relative is {steps}; expected the steps of a chunk, 1 to 10,000.")
+    """The unpadded chunks of `steps` actions, relative to the state."""
+    if not 1 <= steps <= MAX_CHUNK_STEPS:
+        raise UsageError(
+            f"relative is {steps}; expected the steps of a chunk, 1 to {MAX_CHUNK_STEPS:,}."
+        )
     values = Values(plan.dataset, plan.columns)
     relation = relations(values, {"action": "observation.state"})["action"]
     return chunk_plan(values, "action", relation, range(steps), whole=True)
 
 
-def _chunks(plan: StatsPlan, relative: Any) -> Sequence[ChunkPlan]:
-    """`relative` is a number of steps, or for a trainer's file a function that makes the plans."""
+def _chunk_plans(plan: StatsPlan, relative: int | PlanChunks | None) -> Sequence[ChunkPlan]:
+    if relative is None:
+        return []
     if callable(relative):
-        return list(relative(plan))
-    return [] if relative is None else [relative_action(plan, relative)]
+        return relative(plan)
+    return [relative_action(plan, relative)]
 
-# %% ../../nbs/stats/computing.ipynb #9dcf6ff7
+# %% ../../nbs/stats/computing.ipynb #5682ea46
+def _warn_of_outliers(stats: Stats) -> None:
+    for key in ("action", "observation.state"):
+        if key not in stats:
+            continue
+        normalizer = Normalizer.from_stats(stats[key], "quantile")
+        description = outlier(key, stats[key], normalizer, ["quantile"])
+        if description:
+            remedy = "Cut such rows, or clip what is normalized (`clip: 5` in a run config)."
+            warnings.warn(f"{stats.title}: {description} {remedy}", RetimeWarning, stacklevel=3)
+
+
 def compute_stats(
     dataset: Dataset | str | os.PathLike[str],
     *,
@@ -219,13 +100,13 @@ def compute_stats(
     threads decode video. A NaN or an infinity raises `DataError`. With `relative`, the action's
     statistics are those of whole chunks of so many steps, relative to the state at their start.
     """
-    plan, sharding = (
-        StatsPlan.of(as_dataset(dataset), images),
-        Sharding.of(shard_count, slurm=slurm),
-    )
-    chunks = _chunks(plan, relative)
-    stats = dataset_stats(_measurer([plan.dataset], images, num_workers, work_dir, sharding)(plan))
-    return warn_of_outliers(with_chunks(stats, [chunks], [1]))
+    plan = StatsPlan.of(as_dataset(dataset), images)
+    sharding = Sharding.of(shard_count, slurm=slurm)
+    chunks = _chunk_plans(plan, relative)
+    (measurements,) = _measure_plans([plan], num_workers, work_dir, sharding)
+    stats = with_chunks(dataset_stats(measurements), [chunks], [1])
+    _warn_of_outliers(stats)
+    return stats
 
 # %% ../../nbs/stats/computing.ipynb #20ae7eb0
 def by_embodiment(
@@ -236,17 +117,9 @@ def by_embodiment(
     """The plans of each embodiment, which must agree in the `needed` columns."""
     groups: dict[str, list[StatsPlan]] = {}
     for plan, embodiment in zip(plans, embodiments, strict=True):
-        thrifty = replace(plan, keep_bytes=plan.keep_bytes // len(plans))
-        groups.setdefault(embodiment, []).append(thrifty)
-    return {embodiment: alike(group, needed) for embodiment, group in groups.items()}
-
-
-def _matched_plans(
-    datasets: Sequence[Dataset], tags: Sequence[str], images: str
-) -> list[StatsPlan]:
-    plans = [StatsPlan.of(dataset, images) for dataset in datasets]
-    columns = matched([Values(plan.dataset, plan.columns) for plan in plans], tags)
-    return [replace(plan, columns=own) for plan, own in zip(plans, columns, strict=True)]
+        with_less_memory = replace(plan, keep_bytes=plan.keep_bytes // len(plans))
+        groups.setdefault(embodiment, []).append(with_less_memory)
+    return {embodiment: keep_shared_columns(group, needed) for embodiment, group in groups.items()}
 
 
 def combine(
@@ -254,16 +127,46 @@ def combine(
     shares: Mapping[str, float],
     chunks: Mapping[str, Sequence[ChunkPlan]],
 ) -> dict[str, Stats]:
-    """Statistics per embodiment, given shares and chunks by name. One dataset is no mixture."""
+    """Statistics per embodiment, given each dataset's share and chunk plans under its name."""
     results = {}
     for embodiment, parts in groups.items():
         names = [part.plan.dataset.name for part in parts]
-        own, is_one = [shares[name] for name in names], len(shares) == 1
-        stats = dataset_stats(parts[0]) if is_one else weighted_stats(embodiment, parts, own)
-        results[embodiment] = with_chunks(stats, [chunks.get(name, ()) for name in names], own)
+        group_shares = [shares[name] for name in names]
+        if len(shares) == 1:  # one dataset is no mixture, and keeps its episodes' statistics
+            stats = dataset_stats(parts[0])
+        else:
+            stats = weighted_stats(embodiment, parts, group_shares)
+        group_chunks = [chunks.get(name, ()) for name in names]
+        results[embodiment] = with_chunks(stats, group_chunks, group_shares)
     return results
 
 # %% ../../nbs/stats/computing.ipynb #53ff51ba
+MAX_WEIGHT = 1e300  # so that a weight times a number of frames is finite
+
+
+def _mixture_plans(
+    datasets: Sequence[Dataset], weights: Sequence[float], embodiments: Sequence[str], images: str
+) -> dict[str, list[StatsPlan]]:
+    is_complete = len(datasets) == len(weights) == len(embodiments)
+    if not is_complete or not all(0 <= weight < MAX_WEIGHT for weight in weights):
+        raise UsageError(
+            f"Give each of the {len(datasets)} datasets one embodiment and one weight ≥ 0."
+        )
+    mixture_shares(weights, [1] * len(datasets), True)  # refuses weights that are all 0
+    plans = []
+    used_embodiments = []
+    for dataset, weight, embodiment in zip(datasets, weights, embodiments, strict=True):
+        if weight > 0:
+            plans.append(StatsPlan.of(dataset, images))
+            used_embodiments.append(embodiment)
+    values = [Values(plan.dataset, plan.columns) for plan in plans]
+    matched_plans = [
+        replace(plan, columns=columns)
+        for plan, columns in zip(plans, matched(values, used_embodiments), strict=True)
+    ]
+    return by_embodiment(matched_plans, used_embodiments)
+
+# %% ../../nbs/stats/computing.ipynb #f81956b2
 def mixture_stats(
     datasets: Sequence[Dataset],
     weights: Sequence[float] | None = None,
@@ -275,7 +178,7 @@ def mixture_stats(
     shard_count: int | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
-    relative: int | Callable[[StatsPlan], Sequence[ChunkPlan]] | None = None,
+    relative: int | PlanChunks | None = None,
 ) -> dict[str, Stats]:
     """Weighted statistics per embodiment. Quantiles are NumPy's `inverted_cdf`.
 
@@ -283,23 +186,26 @@ def mixture_stats(
     `compute_stats`.
     """
     names = list(by_name(datasets))
-    weights = [1] * len(names) if weights is None else weights
-    embodiments = ["new_embodiment"] * len(names) if embodiments is None else embodiments
-    is_complete = len(names) == len(weights) == len(embodiments)
-    if not is_complete or not all(0 <= weight < 1e300 for weight in weights):
-        raise UsageError(
-            f"Give each of the {len(names)} datasets one embodiment and one weight ≥ 0."
-        )
-    mixture_shares(weights, [1] * len(names), balance)  # refuses weights that are all 0
-    used, tags = list(compress(datasets, weights)), list(compress(embodiments, weights))
-    plans = by_embodiment(_matched_plans(used, tags, images), tags)
-    chunks = {
-        plan.dataset.name: _chunks(plan, relative) for group in plans.values() for plan in group
-    }
-    measurer = _measurer(used, images, num_workers, work_dir, Sharding.of(shard_count, slurm=slurm))
-    groups = {embodiment: list(map(measurer, group)) for embodiment, group in plans.items()}
-    frames = {m.plan.dataset.name: int(m.counts.sum()) for group in groups.values() for m in group}
-    ordered = [weights[names.index(name)] for name in frames]
-    shares = mixture_shares(ordered, list(frames.values()), balance)
-    results = combine(groups, dict(zip(frames, map(float, shares), strict=True)), chunks)
-    return {embodiment: warn_of_outliers(stats) for embodiment, stats in results.items()}
+    if weights is None:
+        weights = [1] * len(names)
+    if embodiments is None:
+        embodiments = ["new_embodiment"] * len(names)
+    groups = _mixture_plans(datasets, weights, embodiments, images)
+    plans = {plan.dataset.name: plan for group in groups.values() for plan in group}
+    chunks = {name: _chunk_plans(plan, relative) for name, plan in plans.items()}
+
+    sharding = Sharding.of(shard_count, slurm=slurm)
+    parts = _measure_plans(list(plans.values()), num_workers, work_dir, sharding)
+    measured = dict(zip(plans, parts, strict=True))
+    measured_groups = {}
+    for embodiment, group in groups.items():
+        measured_groups[embodiment] = [measured[plan.dataset.name] for plan in group]
+
+    weight_of = dict(zip(names, weights, strict=True))
+    frame_counts = [part.row_count for part in parts]
+    shares = mixture_shares([weight_of[name] for name in plans], frame_counts, balance)
+    share_of = {name: float(share) for name, share in zip(plans, shares, strict=True)}
+    results = combine(measured_groups, share_of, chunks)
+    for stats in results.values():
+        _warn_of_outliers(stats)
+    return results

@@ -5,14 +5,13 @@
 # %% ../../nbs/stats/matching.ipynb #b8c4d0dd
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -22,29 +21,32 @@ from ..dataset.episode import Episode
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 # %% auto #0
-__all__ = ['Place', 'Naming', 'WIDEST_NAMED', 'Picked', 'picked', 'Values', 'positions', 'matched']
+__all__ = ['Place', 'MAX_NAMED_WIDTH', 'Picked', 'picked', 'Values', 'Names', 'names_of', 'find_by_name', 'matched']
 
 # %% ../../nbs/stats/matching.ipynb #2c8a8bc4
 @dataclass(frozen=True)
 class Picked(Column):
-    """Some values of sources that are `width` wide when they lie side by side."""
+    """The values at `order`, among the `width` values of the joined sources."""
 
     order: tuple[int, ...] = ()
     width: int = 0
 
     def read(self, episode: Episode) -> NDArray[Any]:
-        return Column(self.sources, (self.width,), joined=True).read(episode)[:, list(self.order)]
+        all_values = Column(self.sources, (self.width,), joined=True).read(episode)
+        return all_values[:, list(self.order)]
 
 
 def picked(column: Column, order: Sequence[int]) -> Picked:
     """The values of a column at these positions."""
+    shape = (len(order),)
     if isinstance(column, Picked):
-        return replace(column, shape=(len(order),), order=tuple(column.order[at] for at in order))
-    return Picked(column.sources, (len(order),), True, True, tuple(order), math.prod(column.shape))
+        return replace(column, shape=shape, order=tuple(column.order[index] for index in order))
+    width = math.prod(column.shape)
+    return Picked(column.sources, shape, joined=True, order=tuple(order), width=width)
 
 # %% ../../nbs/stats/matching.ipynb #4968cedb
 Place = tuple[str, int]
-Naming = list[str]  # a name for each value; empty where there is none
+_KEY_WITH_RANGE = re.compile(r"(?P<key>.+)\[(?P<start>\d{0,9}):(?P<stop>\d{0,9})\]")
 
 
 @dataclass(frozen=True)
@@ -53,87 +55,136 @@ class Values:
 
     dataset: Dataset
     columns: Mapping[str, Column]
-    known: Mapping[str, Column] | None = None  # the stored columns, if they have been found
+    known: Mapping[str, Column] | None = None  # the stored columns, if the caller has them
 
     @cached_property
     def stored(self) -> Mapping[str, Column]:
-        return self.known or stored_columns(self.dataset)
+        """The dataset's stored columns."""
+        if self.known:
+            return self.known
+        return stored_columns(self.dataset)
 
     def places(self, key: str) -> list[Place]:
         """Where each value of a column, a stored column or a named slice is stored."""
         column = self.columns.get(key)
-        found = origins(self.dataset, column.sources if column else [key], self.stored)
-        return [found[at] for at in column.order] if isinstance(column, Picked) else found
+        places = origins(self.dataset, column.sources if column else [key], self.stored)
+        if isinstance(column, Picked):
+            return [places[index] for index in column.order]
+        return places
 
     def named(self, name: str) -> list[Place]:
-        """The same, also for a range such as `action[0:6]`; none if the dataset lacks it."""
-        ranged = re.fullmatch(r"(.+)\[(\d{0,9}):(\d{0,9})\]", name.replace(" ", ""))
-        with contextlib.suppress(UsageError, DataError):
-            found = self.places(ranged[1] if ranged else name)
-            stop = int(ranged[3]) if ranged and ranged[3] else len(found)
-            return found[int(ranged[2] or 0) if ranged else 0 : stop] if stop <= len(found) else []
-        return []
+        """The same, also for a range such as `action[0:6]`; empty if the dataset lacks it."""
+        with_range = _KEY_WITH_RANGE.fullmatch(name.replace(" ", ""))
+        try:
+            places = self.places(with_range["key"] if with_range else name)
+        except (UsageError, DataError):
+            return []
+        if not with_range:
+            return places
+        start = int(with_range["start"] or 0)
+        stop = int(with_range["stop"] or len(places))
+        return places[start:stop] if stop <= len(places) else []
 
-    def declared(self, places: Sequence[Place]) -> Naming:
-        def name(key: str, dim: int) -> str:
-            names = feature.names if (feature := self.dataset.features.get(key)) else ()
-            is_whole = len(names) == math.prod(self.stored[key].shape)
-            return names[dim].strip().lower() if is_whole else ""
-
-        return [name(*place) for place in places]
-
-    def namings(self, places: Sequence[Place]) -> list[Naming]:
-        is_joined = len({key for key, _ in places}) > 1
-
-        def group(key: str, dim: int) -> tuple[str, int]:
-            for name, part in self.dataset.reader.slices.items():
-                if part.key == key and part.start <= dim < part.end:
-                    return name.partition(".")[2], dim - part.start
-            return key.rpartition(".")[2] * is_joined, dim
-
-        groups, names = [group(*place) for place in places], self.declared(places)
-        both = [own and n and f"{own}.{n}" for (own, _), n in zip(groups, names, strict=True)]
-        return [both, [own and f"{own}.{at}" for own, at in groups], names]
+    def declared(self, places: Sequence[Place]) -> list[str]:
+        """Each value's declared name, in lower case; empty unless its whole column is named."""
+        names = []
+        for key, dim in places:
+            feature = self.dataset.features.get(key)
+            if feature and len(feature.names) == math.prod(self.stored[key].shape):
+                names.append(feature.names[dim].strip().lower())
+            else:
+                names.append("")
+        return names
 
 # %% ../../nbs/stats/matching.ipynb #3347cd16
-def positions(wanted: Sequence[Naming], among: Sequence[Naming]) -> list[int] | None:
+class Names(NamedTuple):
+    """Three ways to name a value. Each is empty where the metadata does not give it."""
+
+    group_and_declared: str  # "left_arm.elbow"
+    group_and_number: str  # "left_arm.3"
+    declared: str  # "elbow"
+
+
+def _group_of(dataset: Dataset, place: Place, is_joined: bool) -> tuple[str, int]:
+    """A value's group, or "" if it has none, and its number in that group."""
+    key, dim = place
+    for name, part in dataset.reader.slices.items():
+        if part.key == key and part.start <= dim < part.end:
+            return name.partition(".")[2], dim - part.start
+    if is_joined:
+        return key.rpartition(".")[2], dim
+    return "", dim
+
+
+def names_of(values: Values, places: Sequence[Place]) -> list[Names]:
+    """The names of each of the values that make up one column."""
+    is_joined = len({key for key, _ in places}) > 1
+    names = []
+    for place, declared in zip(places, values.declared(places), strict=True):
+        group, number = _group_of(values.dataset, place, is_joined)
+        group_and_declared = f"{group}.{declared}" if group and declared else ""
+        group_and_number = f"{group}.{number}" if group else ""
+        names.append(Names(group_and_declared, group_and_number, declared))
+    return names
+
+# %% ../../nbs/stats/matching.ipynb #82d98fb8
+def find_by_name(wanted: Sequence[Names], among: Sequence[Names]) -> list[int] | None:
     """Where each wanted value is among the others; None if their names do not say."""
-    for names, others in zip(wanted, among, strict=True):
-        if all(name and names.count(name) == 1 == others.count(name) for name in names):
+    for way in range(len(Names._fields)):
+        names = [value[way] for value in wanted]
+        others = [value[way] for value in among]
+        are_unique = all(names.count(name) == 1 and others.count(name) == 1 for name in names)
+        if all(names) and are_unique:
             return [others.index(name) for name in names]
     return None
 
-# %% ../../nbs/stats/matching.ipynb #82d98fb8
-WIDEST_NAMED = 1024  # wider columns are images or clouds, whose values have no names
+# %% ../../nbs/stats/matching.ipynb #b244e0b6
+MAX_NAMED_WIDTH = 1024  # wider columns are images or point clouds, whose values have no names
 
 
-def _match(key: str, first: Values, other: Values) -> Column:
-    column, wanted, own = other.columns[key], first.places(key), other.places(key)
-    order = positions(first.namings(wanted), other.namings(own))
-    a, b = first.dataset.name, other.dataset.name
+def _has_named_values(values: Values, key: str) -> bool:
+    column = values.columns[key]
+    is_vector = len(column.shape) == 1 and 1 < column.shape[0] <= MAX_NAMED_WIDTH
+    if not is_vector or not column.numeric:
+        return False
+    names = names_of(values, values.places(key))
+    return all(name.declared for name in names) or all(name.group_and_number for name in names)
+
+
+def _match_column(key: str, first: Values, other: Values) -> Column:
+    """The other dataset's column, in the order of the first's."""
+    first_name = first.dataset.name
+    other_name = other.dataset.name
+    order = find_by_name(names_of(first, first.places(key)), names_of(other, other.places(key)))
     if order and order != sorted(order):
-        message = f"{b} has the values of {key} in another order than {a}. They are taken in {a}'s."
-        warnings.warn(message, RetimeWarning, stacklevel=4)
-        return picked(column, order)
-    there, here = first.declared(wanted), other.declared(own)
-    if not order and there != here and all(there + here):
         message = (
-            f"{key} is {listing(there, 8)} in {a}, but {listing(here, 8)} in {b}. They are one "
-            "embodiment, so they are pooled by position. If they are two robots, give each its "
-            "own `embodiment`."
+            f"{other_name} has the values of {key} in another order than {first_name}. They are "
+            f"taken in {first_name}'s."
         )
         warnings.warn(message, RetimeWarning, stacklevel=4)
-    return column
+        return picked(other.columns[key], order)
+    in_first = first.declared(first.places(key))
+    in_other = other.declared(other.places(key))
+    if not order and in_first != in_other and all(in_first + in_other):
+        message = (
+            f"{key} is {listing(in_first, 8)} in {first_name}, but {listing(in_other, 8)} in "
+            f"{other_name}. They are one embodiment, so they are pooled by position. If they are "
+            "two robots, give each its own `embodiment`."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=4)
+    return other.columns[key]
 
 
-def matched(every: Sequence[Values], embodiments: Sequence[object]) -> list[dict[str, Column]]:
+def matched(datasets: Sequence[Values], embodiments: Sequence[object]) -> list[dict[str, Column]]:
     """Each dataset's columns, with their values in the order of its embodiment."""
-    firsts: dict[object, Values] = {}
-    result = [dict(values.columns) for values in every]
-    for values, embodiment, columns in zip(every, embodiments, result, strict=True):
-        for key, column in values.columns.items() if embodiments.count(embodiment) > 1 else ():
-            is_vector = len(column.shape) == 1 and 1 < column.shape[0] <= WIDEST_NAMED
-            if is_vector and column.numeric and any(map(all, values.namings(values.places(key)))):
-                first = firsts.setdefault((embodiment, key, column.shape), values)
-                columns[key] = _match(key, first, values)
-    return result
+    first_with_names: dict[object, Values] = {}  # by embodiment, key and shape
+    matched_columns = []
+    for values, embodiment in zip(datasets, embodiments, strict=True):
+        columns = dict(values.columns)
+        is_shared = embodiments.count(embodiment) > 1
+        for key, column in values.columns.items():
+            if is_shared and _has_named_values(values, key):
+                first = first_with_names.setdefault((embodiment, key, column.shape), values)
+                columns[key] = _match_column(key, first, values)
+        matched_columns.append(columns)
+    return matched_columns

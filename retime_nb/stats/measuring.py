@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,16 +22,27 @@ from ..shards.progress import counting
 from ..shards.threads import map_ahead
 from .pixels import Pixels, count_pixels, sampled_frames
 from .quantiles import Rows
-from .summaries import TABLE_ROWS, Floats, Summary, named, table_of
+from .summaries import TABLE_ROWS, Floats, Summary, as_summary, table_of
 
 # %% auto #0
-__all__ = ['IMAGE_MODES', 'finite_rows', 'StatsPlan', 'Measured', 'measure', 'Measurements', 'measure_all']
+__all__ = ['IMAGE_MODES', 'places_in_matrix', 'finite_rows', 'StatsPlan', 'Measured', 'measure', 'Measurements', 'measure_all']
 
 # %% ../../nbs/stats/measuring.ipynb #dcd6ee0a
+def places_in_matrix(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, slice]:
+    """The place of each column, given the shape of one of its rows."""
+    places = {}
+    start = 0
+    for key, shape in shapes.items():
+        stop = start + math.prod(shape)
+        places[key] = slice(start, stop)
+        start = stop
+    return places
+
+# %% ../../nbs/stats/measuring.ipynb #f94b96af
 _LARGEST = 1e150  # the square of anything smaller is finite
 
 
-def _usable(values: Floats) -> NDArray[np.bool_]:
+def _is_usable(values: Floats) -> NDArray[np.bool_]:
     return (values > -_LARGEST) & (values < _LARGEST)
 
 
@@ -41,13 +50,13 @@ def finite_rows(values: Floats) -> Floats:
     """A matrix of shape (width, rows), without the rows that hold a NaN or a huge value."""
     if values.min(initial=0) > -_LARGEST and values.max(initial=0) < _LARGEST:  # a NaN fails both
         return values
-    return values[:, _usable(values).all(axis=0)]
+    return values[:, _is_usable(values).all(axis=0)]
 
 
-def _not_finite(episode: Episode, values: Floats, places: Mapping[str, slice]) -> DataError:
-    row, at = np.argwhere(~_usable(values).T)[0]
-    key = next(key for key, place in places.items() if at < place.stop)
-    value = str(values[at, row]).replace("nan", "NaN")
+def _not_finite_error(episode: Episode, values: Floats, places: Mapping[str, slice]) -> DataError:
+    row, dim = np.argwhere(~_is_usable(values).T)[0]
+    key = next(key for key, place in places.items() if dim < place.stop)
+    value = "NaN" if np.isnan(values[dim, row]) else values[dim, row]
     return DataError(f"{episode.place}, row {row}: {key!r} is {value}; expected finite numbers.")
 
 # %% ../../nbs/stats/measuring.ipynb #11778330
@@ -62,9 +71,8 @@ class StatsPlan:
     ids: Sequence[EpisodeId]
     columns: Mapping[str, Column]
     images: str = "none"
-    finite_only: bool = False  # pass over rows with a NaN, instead of refusing them
-    keep_bytes: int = 192 * 2**20  # rows up to this size are read only once
-    is_by_row: ClassVar[bool] = True  # whether the matrix has the rows, each for itself
+    finite_only: bool = False  # skip rows with a NaN, instead of refusing them
+    keep_bytes: int = 192 * 2**20  # rows up to this size stay in memory, and are read only once
 
     @classmethod
     def of(cls, dataset: Dataset, images: str) -> StatsPlan:
@@ -72,15 +80,13 @@ class StatsPlan:
         if images not in IMAGE_MODES:
             raise UsageError(unknown("choice of images", images, IMAGE_MODES))
         columns = with_action_and_state(dataset, stored_columns(dataset))
-        return cls(
-            dataset, dataset.episode_ids, {k: c for k, c in columns.items() if c.numeric}, images
-        )
+        numeric = {key: column for key, column in columns.items() if column.numeric}
+        return cls(dataset, dataset.episode_ids, numeric, images)
 
     @cached_property
     def places(self) -> dict[str, slice]:
         """Where each column's values lie in the matrix."""
-        ends = [0, *accumulate(math.prod(column.shape) for column in self.columns.values())]
-        return {key: slice(*ends[at : at + 2]) for at, key in enumerate(self.columns)}
+        return places_in_matrix({key: column.shape for key, column in self.columns.items()})
 
     @cached_property
     def width(self) -> int:
@@ -92,34 +98,43 @@ class StatsPlan:
 
     def matrix(self, episode: Episode) -> Floats:
         """The episode's values, of shape (width, rows)."""
-        values = np.empty((self.width, len(episode)))
-        for key, place in self.places.items() if len(episode) else ():
-            values[place] = self.columns[key].read(episode).reshape(len(episode), -1).T
-        if (finite := finite_rows(values)) is not values and not self.finite_only:
-            raise _not_finite(episode, values, self.places)
+        length = len(episode)
+        values = np.empty((self.width, length))
+        if not length:
+            return values
+        for key, place in self.places.items():
+            values[place] = self.columns[key].read(episode).reshape(length, -1).T
+        finite = finite_rows(values)
+        if finite.shape != values.shape and not self.finite_only:
+            raise _not_finite_error(episode, values, self.places)
         return finite
 
     def summaries(self, table: Floats, count: int) -> dict[str, Summary]:
         """A table of the matrix, as the statistics of each column."""
-        columns = self.columns
-        return {k: named(table[:, at], count, columns[k].shape) for k, at in self.places.items()}
+        return {
+            key: as_summary(table[:, place], count, self.columns[key].shape)
+            for key, place in self.places.items()
+        }
 
-# %% ../../nbs/stats/measuring.ipynb #f983f1ab
+# %% ../../nbs/stats/measuring.ipynb #854aba24
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """One episode's statistics. An episode without rows has a count of 0, and is passed over."""
+    """One episode's statistics. An episode without rows has a count of 0."""
 
     count: int
     table: Floats
     pixels: dict[str, Pixels]
-    values: Floats | None = None
+    values: Floats | None = None  # the matrix, unless the statistics were read from a work folder
 
 
 def measure(plan: StatsPlan, episode: Episode) -> Measured:
+    """The statistics of a plan's columns and cameras in one episode."""
     try:
-        values, pixels = plan.matrix(episode), {}
-        if not (count := values.shape[1]):
+        values = plan.matrix(episode)
+        count = values.shape[1]
+        if not count:
             return Measured(0, np.zeros((TABLE_ROWS, plan.width)), {}, values)
+        pixels = {}
         for camera in plan.cameras:
             rows = np.arange(len(episode)) if plan.images == "all" else sampled_frames(len(episode))
             pixels[camera] = count_pixels(episode.footage(camera), rows)
@@ -128,67 +143,72 @@ def measure(plan: StatsPlan, episode: Episode) -> Measured:
     return Measured(count, table_of(values), pixels, values)
 
 # %% ../../nbs/stats/measuring.ipynb #b897fdce
-@dataclass
 class Measurements:
     """The statistics of each episode of a plan, in the plan's order."""
 
-    plan: StatsPlan
-    pixels: list[dict[str, Pixels]] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.counts = np.zeros(len(self.plan.ids), np.int64)
-        self.tables = np.zeros((len(self.plan.ids), TABLE_ROWS, self.plan.width))
-        lengths = self.plan.dataset.declared_lengths
-        declared, self._filled = sum(lengths[id] or 0 for id in self.plan.ids), 0
-        self._room = self.plan.keep_bytes // max(8 * self.plan.width, 1)  # in rows
-        self._kept = np.empty((self.plan.width, declared)) if declared <= self._room else None
+    def __init__(self, plan: StatsPlan) -> None:
+        self.plan = plan
+        self.counts = np.zeros(len(plan.ids), np.int64)
+        self.tables = np.zeros((len(plan.ids), TABLE_ROWS, plan.width))
+        self.pixels: list[dict[str, Pixels]] = []
+        self.row_count = 0
+        self._most_kept_rows = plan.keep_bytes // max(8 * plan.width, 1)
+        declared_rows = sum(plan.dataset.declared_lengths[id] or 0 for id in plan.ids)
+        self._kept: Floats | None = None
+        if declared_rows <= self._most_kept_rows:
+            self._kept = np.empty((plan.width, declared_rows))
 
     def add(self, measured: Measured) -> None:
         """Take in the next episode."""
-        at, start = len(self.pixels), self._filled
-        self.counts[at], self.tables[at] = measured.count, measured.table
+        position = len(self.pixels)
+        self.counts[position] = measured.count
+        self.tables[position] = measured.table
         self.pixels.append(measured.pixels)
-        self._filled += measured.count
-        if self._kept is None or measured.values is None or self._filled > self._room:
+        self._keep(measured.values, self.row_count, self.row_count + measured.count)
+        self.row_count += measured.count
+
+    def _keep(self, values: Floats | None, start: int, stop: int) -> None:
+        if self._kept is None or values is None or stop > self._most_kept_rows:
             self._kept = None
             return
-        if self._filled > (before := self._kept).shape[1]:  # more rows than were declared
-            self._kept = np.empty((len(before), min(2 * self._filled, self._room)))
-            self._kept[:, :start] = before[:, :start]
-        self._kept[:, start : self._filled] = measured.values
+        if stop > self._kept.shape[1]:  # there are more rows than the metadata declared
+            larger = np.empty((self.plan.width, min(2 * stop, self._most_kept_rows)))
+            larger[:, :start] = self._kept[:, :start]
+            self._kept = larger
+        self._kept[:, start:stop] = values
 
     @property
     def rows(self) -> Rows:
-        if (kept := self._kept) is None:
-            return Rows(self.blocks, self._filled)
-        return Rows(lambda: [kept[:, : self._filled]], self._filled, are_kept=True)
+        """All rows, for their quantiles."""
+        if self._kept is None:
+            return Rows(self.blocks, self.row_count)
+        kept = self._kept[:, : self.row_count]
+        return Rows(lambda: [kept], self.row_count, are_kept=True)
 
     def blocks(self) -> Iterator[Floats]:
         """Each episode's matrix, from memory if all were kept."""
         if self._kept is not None:
             yield from np.split(self._kept, self.counts.cumsum(), axis=1)[:-1]
             return
+        episodes = self.plan.dataset.read_ahead(self.plan.ids)
         with counting(len(self.counts), "episode") as tick:
-            plan = self.plan
-            matrices = map(plan.matrix, plan.dataset.read_ahead(plan.ids))
-            for id, count in zip(plan.ids, self.counts, strict=True):
-                if (values := next(matrices)).shape[1] != count:
-                    place = plan.dataset.episode(id).place
-                    raise DataError(f"{place} changed while it was read. Run this again.")
+            for episode, count in zip(episodes, self.counts, strict=True):
+                values = self.plan.matrix(episode)
+                if values.shape[1] != count:
+                    raise DataError(f"{episode.place} changed while it was read. Run this again.")
                 yield values
-                del values  # before the next is read
+                del values  # so that two long episodes are never in memory together
                 tick()
 
 # %% ../../nbs/stats/measuring.ipynb #838cc710
 def measure_all(plan: StatsPlan, threads: int = 0) -> Measurements:
-    """Measure a plan's episodes in this process. Threads help only where there is video."""
-    result, alone = Measurements(plan), partial(measure, plan)
-    if plan.cameras and threads:
-        each = map_ahead(alone, map(plan.dataset.episode, plan.ids), threads)
-    else:
-        each = map(alone, plan.dataset.read_ahead(plan.ids))
+    """Measure a plan's episodes in this process. Threads are used only where there is video."""
+    if not plan.cameras:
+        threads = 0
+    measurements = Measurements(plan)
+    episodes = plan.dataset.read_ahead(plan.ids)
     with counting(len(plan.ids), "episode") as tick:
-        for measured in each:
-            result.add(measured)
+        for measured in map_ahead(partial(measure, plan), episodes, threads):
+            measurements.add(measured)
             tick()
-    return result
+    return measurements

@@ -10,55 +10,70 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ..files.errors import UsageError, unknown
+from .summaries import Floats
 
 # %% auto #0
-__all__ = ['MODES', 'FAR', 'mode_named', 'Normalizer', 'outlier']
+__all__ = ['MODES', 'MIN_SPREAD', 'FAR', 'mode_named', 'Normalizer', 'outlier']
 
 # %% ../../nbs/stats/normalizers.ipynb #11954818
-_ENDS = {"min_max": ("min", "max"), "quantile": ("q01", "q99")}
-MODES = ("mean_std", *_ENDS, "binary", "none")
+_RANGE_OF_MODE = {"min_max": ("min", "max"), "quantile": ("q01", "q99")}
+MODES = ("mean_std", *_RANGE_OF_MODE, "binary", "none")
 # LeRobot's and starVLA's spellings
 _OTHER_NAMES = {"quantiles": "quantile", "q99": "quantile", "identity": "none"}
 
 
 def mode_named(name: object) -> str:
     """A mode, from its name in any letter case or in another tool's spelling."""
-    mode = str(name).strip().lower().replace("-", "_").replace("/", "_")
-    if (mode := _OTHER_NAMES.get(mode, mode)) not in MODES:
+    spelling = str(name).strip().lower().replace("-", "_").replace("/", "_")
+    mode = _OTHER_NAMES.get(spelling, spelling)
+    if mode not in MODES:
         raise UsageError(unknown("normalization", name, MODES))
     return mode
 
+# %% ../../nbs/stats/normalizers.ipynb #8a419f0e
+def _centre_and_spread(stats: Mapping[str, ArrayLike], mode: str) -> tuple[Floats, Floats]:
+    needed = _RANGE_OF_MODE.get(mode, ("mean", "std"))
+    if not set(needed) <= set(stats):
+        raise UsageError(f"{mode} needs {' and '.join(needed)}; compute_stats gives them.")
+    if mode == "mean_std":
+        return np.asarray(stats["mean"], np.float64), np.asarray(stats["std"], np.float64)
+    low, high = (np.asarray(stats[name], np.float64) for name in needed)
+    return (low + high) / 2, (high - low) / 2
+
 # %% ../../nbs/stats/normalizers.ipynb #8c21b283
-def _apply(formula: Callable[..., Any], values: Any, *constants: Any) -> Any:
-    if hasattr(values, "new_tensor"):  # a tensor, without importing torch
+def _apply(formula: Callable[..., Any], values: Any, *constants: Floats) -> Any:
+    """`formula(values, *constants)`, for an array or a tensor."""
+    if hasattr(values, "new_tensor"):  # a tensor, recognized without importing torch
         is_float = values.is_floating_point()
         wide = values if is_float and values.element_size() >= 4 else values.float()
-        result = formula(wide, *(wide.new_tensor(own) for own in constants))
+        result = formula(wide, *(wide.new_tensor(constant) for constant in constants))
         return result.to(values.dtype) if is_float else result
     array = np.asarray(values)
     result = formula(array, *constants)
     return result.astype(array.dtype if array.dtype.kind == "f" else np.float64)
 
 
-def _switched(values: Any, binary: Any) -> Any:
+def _threshold(values: Any, binary: Any) -> Any:
+    """0 or 1 where `binary` is 1. Arithmetic is what arrays and tensors have in common."""
     return values * (1 - binary) + (values > 0.5) * binary
 
-# %% ../../nbs/stats/normalizers.ipynb #c0650c39
-_Values = TypeVar("_Values")
+# %% ../../nbs/stats/normalizers.ipynb #6c24828a
+MIN_SPREAD = 1e-6  # times the centre, if that is over 1; about ten steps of a float32
 _UNLIMITED = 1e38  # JSON has no infinity
+_Values = TypeVar("_Values")
 
 
 @dataclass(frozen=True, eq=False)
 class Normalizer:
     """(x − offset) / scale, on NumPy arrays and torch tensors whose last axes are the feature's."""
 
-    offset: NDArray[np.float64]
-    scale: NDArray[np.float64]
-    limit: NDArray[np.float64] | None = None  # of each normalized value's size
-    binary: NDArray[np.float64] | None = None  # 1 for the values of that mode
+    offset: Floats
+    scale: Floats
+    limit: Floats | None = None  # of each normalized value's size
+    binary: Floats | None = None  # 1 for the values of that mode
 
     @classmethod
     def from_stats(
@@ -68,36 +83,44 @@ class Normalizer:
 
         With `clip`, values that are scaled are kept between −clip and clip.
         """
-        modes = [mode_named(name) for name in ([mode] if isinstance(mode, str) else mode)]
+        names = [mode] if isinstance(mode, str) else mode
+        modes = [mode_named(name) for name in names]
         shape = np.shape(next(value for name, value in stats.items() if name != "count"))
-        offset, scale = np.zeros(shape), np.ones(shape)
+        offset = np.zeros(shape)
+        scale = np.ones(shape)
         if len(modes) not in (1, offset.size):
             raise UsageError(f"There are {len(modes)} modes for {offset.size} values.")
+        mode_of_value = np.resize(modes, shape)
         for name in set(modes) - {"binary", "none"}:
-            needed = _ENDS.get(name, ("mean", "std"))
-            if not set(needed) <= set(stats):
-                raise UsageError(f"{name} needs {' and '.join(needed)}; compute_stats gives them.")
-            a, b = (np.asarray(stats[key], np.float64) for key in needed)
-            centre, spread = ((a + b) / 2, (b - a) / 2) if name in _ENDS else (a, b)
-            own = np.resize(np.array(modes) == name, shape)
-            offset = np.where(own, centre, offset)
-            scale = np.where(own & (spread > 1e-6 * np.maximum(1, np.abs(centre))), spread, scale)
-        is_raw, binary = (np.resize(np.array(modes) == own, shape) for own in ("none", "binary"))
-        limit = np.where(is_raw | binary, _UNLIMITED, clip) if clip else None
-        return cls(offset, scale, limit, binary * 1.0 if binary.any() else None)
+            centre, spread = _centre_and_spread(stats, name)
+            has_mode = mode_of_value == name
+            has_spread = spread > MIN_SPREAD * np.maximum(1, np.abs(centre))
+            offset = np.where(has_mode, centre, offset)
+            scale = np.where(has_mode & has_spread, spread, scale)
+        is_binary = mode_of_value == "binary"
+        is_unscaled = is_binary | (mode_of_value == "none")
+        limit = np.where(is_unscaled, _UNLIMITED, clip) if clip else None
+        binary = is_binary.astype(np.float64) if is_binary.any() else None
+        return cls(offset, scale, limit, binary)
 
     def __call__(self, values: _Values) -> _Values:
-        result = _apply(lambda x, a, b: (x - a) / b, values, self.offset, self.scale)
+        result = _apply(
+            lambda x, offset, scale: (x - offset) / scale, values, self.offset, self.scale
+        )
         if self.limit is not None:
             result = _apply(lambda x, limit: x.clip(-limit, limit), result, self.limit)
-        return cast(_Values, self._thresholded(result))
+        if self.binary is not None:
+            result = _apply(_threshold, result, self.binary)
+        return cast(_Values, result)
 
     def inverse(self, values: _Values) -> _Values:
-        result = _apply(lambda x, a, b: x * b + a, values, self.offset, self.scale)
-        return cast(_Values, self._thresholded(result))
-
-    def _thresholded(self, values: Any) -> Any:
-        return values if self.binary is None else _apply(_switched, values, self.binary)
+        """Normalized values, back in the units of the recordings."""
+        result = _apply(
+            lambda x, offset, scale: x * scale + offset, values, self.offset, self.scale
+        )
+        if self.binary is not None:
+            result = _apply(_threshold, result, self.binary)
+        return cast(_Values, result)
 
 # %% ../../nbs/stats/normalizers.ipynb #75ff02a8
 FAR = 20  # a normalized value of this size has 400 times the squared error of a usual one
@@ -106,16 +129,19 @@ FAR = 20  # a normalized value of this size has 400 times the squared error of a
 def outlier(
     key: str, stats: Mapping[str, Any], normalizer: Normalizer, modes: Sequence[str]
 ) -> str:
-    """Words for the value that is normalized furthest out, if that is far."""
+    """A sentence on the value that is normalized furthest out; empty unless that is `FAR`."""
     ends = np.array([stats["min"], stats["max"]], np.float64)
-    scaled, ends = normalizer(ends).reshape(2, -1), ends.reshape(2, -1)
-    scaled[:, np.resize(np.array(modes) == "none", ends.shape[1])] = 0
-    end, at = np.unravel_index(np.abs(scaled).argmax(), scaled.shape)
-    if abs(scaled[end, at]) <= FAR:
+    normalized = normalizer(ends).reshape(2, -1)
+    ends = ends.reshape(2, -1)
+    mode_of_value = np.resize(modes, ends.shape[1])
+    normalized[:, mode_of_value == "none"] = 0
+    end, dim = np.unravel_index(np.abs(normalized).argmax(), normalized.shape)
+    if abs(normalized[end, dim]) <= FAR:
         return ""
-    low, high = (np.ravel(stats[name])[at] for name in ("q01", "q99"))
+    low = np.ravel(stats["q01"])[dim]
+    high = np.ravel(stats["q99"])[dim]
     return (
-        f"{key}[{at}] lies between {low:.6g} and {high:.6g} in 98% of the rows, but reaches "
-        f"{ends[end, at]:.6g}, which {np.resize(modes, ends.shape[1])[at]} normalizes to "
-        f"{scaled[end, at]:,.0f}."
+        f"{key}[{dim}] lies between {low:.6g} and {high:.6g} in 98% of the rows, but reaches "
+        f"{ends[end, dim]:.6g}, which {mode_of_value[dim]} normalizes to "
+        f"{normalized[end, dim]:,.0f}."
     )

@@ -5,19 +5,23 @@
 # %% ../../nbs/stats/quantiles.ipynb #527b6362
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..shards.threads import decoding_threads, map_ahead
-from .summaries import LEVELS, Floats, between
+from .summaries import LEVELS, Floats, interpolate, quantile_ranks
 
 # %% auto #0
-__all__ = ['CHUNK_VALUES', 'Rows', 'exact_quantiles', 'weighted_quantiles']
+__all__ = ['BATCH_VALUES', 'JUST_UNDER', 'Rows', 'exact_quantiles', 'weighted_quantiles']
 
 # %% ../../nbs/stats/quantiles.ipynb #7f3698da
-CHUNK_VALUES = 2**23  # 64 MB
+BATCH_VALUES = 2**23  # the numbers in a batch, which take 64 MB
+_THREADED_SORT_VALUES = 2**18  # fewer numbers are sorted before threads would have started
+_Weighted = tuple[Floats, float]  # some numbers, and the weight of each
 
 
 @dataclass(frozen=True)
@@ -30,99 +34,134 @@ class Rows:
     are_kept: bool = False  # whether all blocks are in memory
 
 
-def _sorted(chunk: Floats) -> Floats:
-    """A chunk, sorted in its place. Threads share a large one."""
-    threads = decoding_threads() * (chunk.size > 2**18)
-    list(map_ahead(lambda own: own.sort(), np.array_split(chunk, threads or 1), threads))
-    return chunk
+def _sort_in_place(batch: Floats) -> Floats:
+    if batch.size <= _THREADED_SORT_VALUES:
+        batch.sort()
+    else:
+        threads = decoding_threads()
+        list(map_ahead(lambda part: part.sort(), np.array_split(batch, threads), threads))
+    return batch
 
 
-def _sorted_chunks(parts: Sequence[Rows], width: int, size: int) -> Iterator[tuple[Floats, float]]:
-    """Chunks of one part each, with its weight. They share one buffer, so copy what you keep."""
-    buffer = np.empty((width, size))
+def _sorted_batches(parts: Sequence[Rows], width: int, batch_rows: int) -> Iterator[_Weighted]:
+    """Batches of one part each, with its weight. They share one buffer, so copy what you keep."""
+    buffer = np.empty((width, batch_rows))
     for part in parts:
         filled = 0
         for block in part.blocks():
             while block.shape[1]:
-                piece, block = block[:, : size - filled], block[:, size - filled :]
-                buffer[:, filled : filled + piece.shape[1]] = piece
-                filled = (filled + piece.shape[1]) % size
-                if not filled:
-                    yield _sorted(buffer), part.weight
-        yield _sorted(buffer[:, :filled]), part.weight
+                taken = min(batch_rows - filled, block.shape[1])
+                buffer[:, filled : filled + taken] = block[:, :taken]
+                block = block[:, taken:]
+                filled += taken
+                if filled == batch_rows:
+                    yield _sort_in_place(buffer), part.weight
+                    filled = 0
+        yield _sort_in_place(buffer[:, :filled]), part.weight
 
 # %% ../../nbs/stats/quantiles.ipynb #5c8f35ef
-def _running(pieces: Sequence[tuple[Floats, float]]) -> tuple[Floats, Floats]:
-    """Values in ascending order, and the weight up to and including each."""
-    values = np.concatenate([piece for piece, _ in pieces])
+_SUM_ERROR = 1e-9  # relative; more than rounding adds to a sum of weights
+
+
+def _cumulative_weights(pieces: Sequence[_Weighted]) -> tuple[Floats, Floats]:
+    """All numbers in ascending order, and the weight up to and including each."""
+    numbers = np.concatenate([piece for piece, _ in pieces])
     weights = np.repeat([weight for _, weight in pieces], [len(piece) for piece, _ in pieces])
-    order = np.argsort(values)
-    return values[order], np.cumsum(weights[order])
+    order = np.argsort(numbers)
+    return numbers[order], np.cumsum(weights[order])
 
 
-def _enclose(chunks: Iterable[tuple[Floats, float]], stride: int, targets: Floats) -> Floats:
+def _find_bounds(batches: Iterable[_Weighted], stride: int, targets: Floats) -> Floats:
     """Bounds (width, 2, targets) between which each answer lies, ends included."""
-    samples = [(chunk[:, stride - 1 :: stride].copy(), stride * weight) for chunk, weight in chunks]
-    doubt = sum(weight for _, weight in samples)  # what the samples can have passed over
+    samples = []
+    for batch, weight in batches:
+        samples.append((batch[:, stride - 1 :: stride].copy(), stride * weight))
+    unseen_weight = sum(weight for _, weight in samples)  # up to one stride of each batch
+    width = len(samples[0][0])
     bounds = []
-    for dim in range(len(samples[0][0])):
-        values, reached = _running([(sample[dim], weight) for sample, weight in samples])
-        padded = np.concatenate([[-np.inf], values, [np.inf]])
-        low, high = np.searchsorted(reached, [targets - doubt, targets * (1 + 1e-9)])
+    for dim in range(width):
+        numbers, reached = _cumulative_weights([(kept[dim], weight) for kept, weight in samples])
+        padded = np.concatenate([[-np.inf], numbers, [np.inf]])
+        low = np.searchsorted(reached, targets - unseen_weight)
+        high = np.searchsorted(reached, targets * (1 + _SUM_ERROR))
         bounds.append([padded[low], padded[high + 1]])
     return np.array(bounds)
 
 # %% ../../nbs/stats/quantiles.ipynb #a9963dd8
-def _select(parts: Sequence[Rows], width: int, targets: Floats, chunk_values: int) -> Floats:
-    size = max(1, min(chunk_values // width, max(part.count for part in parts)))
-    bounds = _enclose(_sorted_chunks(parts, width, size), int((size / 20) ** 0.5) + 1, targets)
-    below = np.zeros((width, len(targets)))
-    inside: dict[tuple[int, int], list[tuple[Floats, float]]] = {}
-    for chunk, weight in _sorted_chunks(parts, width, size):
-        for dim, (values, (low, high)) in enumerate(zip(chunk, bounds, strict=True)):
-            starts, stops = np.searchsorted(values, low, "right"), np.searchsorted(values, high)
-            below[dim] += starts * weight
+_KEPT_PER_STRIDE = 20  # of each batch, the second pass keeps about two strides for ten targets
+
+
+def _search_bands(batches: Iterable[_Weighted], bounds: Floats, targets: Floats) -> Floats:
+    """The answers, of shape (width, targets)."""
+    weight_below = np.zeros((len(bounds), len(targets)))
+    bands: dict[tuple[int, int], list[_Weighted]] = defaultdict(list)  # by value and target
+    for batch, weight in batches:
+        for dim, numbers in enumerate(batch):
+            low, high = bounds[dim]
+            starts = np.searchsorted(numbers, low, "right")
+            stops = np.searchsorted(numbers, high)
+            weight_below[dim] += starts * weight
             for target in np.flatnonzero(stops > starts).tolist():
-                piece = values[starts[target] : stops[target]].copy()
-                inside.setdefault((dim, target), []).append((piece, weight))
-    answers = np.where(below >= targets, bounds[:, 0], bounds[:, 1])
-    for (dim, target), pieces in inside.items():
-        values, reached = _running(pieces)
-        rest = targets[target] - below[dim, target]
-        if 0 < rest <= reached[-1]:
-            answers[dim, target] = values[np.searchsorted(reached, rest)]
-    return answers.T
+                bands[dim, target].append((numbers[starts[target] : stops[target]].copy(), weight))
+    # An answer that does not lie strictly inside its band is one of the two bounds.
+    answers = np.where(weight_below >= targets, bounds[:, 0], bounds[:, 1])
+    for (dim, target), pieces in bands.items():
+        numbers, reached = _cumulative_weights(pieces)
+        remaining = targets[target] - weight_below[dim, target]
+        if 0 < remaining <= reached[-1]:
+            answers[dim, target] = numbers[np.searchsorted(reached, remaining)]
+    return answers
 
-# %% ../../nbs/stats/quantiles.ipynb #f5bbbe59
-def _at_ranks(rows: Rows, width: int, targets: Floats, chunk_values: int) -> Floats:
-    blocks, ranks = list(rows.blocks()), targets.astype(np.intp) - 1
-    step = max(1, chunk_values // (8 * rows.count))
 
-    def ranked(start: int) -> Floats:
-        values = np.concatenate([block[start : start + step] for block in blocks], axis=1)
-        values.partition(np.unique(ranks))
-        return values[:, ranks]
+def _select_in_two_passes(
+    parts: Sequence[Rows], width: int, targets: Floats, batch_values: int
+) -> Floats:
+    """The number at which the weight reaches each target, of shape (targets, width)."""
+    most_rows = max(part.count for part in parts)
+    batch_rows = max(1, min(batch_values // width, most_rows))
+    stride = int((batch_rows / _KEPT_PER_STRIDE) ** 0.5) + 1
+    bounds = _find_bounds(_sorted_batches(parts, width, batch_rows), stride, targets)
+    return _search_bands(_sorted_batches(parts, width, batch_rows), bounds, targets).T
 
-    threads = decoding_threads() * (step < width)
-    return np.vstack(list(map_ahead(ranked, range(0, width, step), threads))).T
+# %% ../../nbs/stats/quantiles.ipynb #c523cc82
+_COPIES_PER_BATCH = 8  # so that eight threads together take the memory of one batch
+
+
+def _select_in_memory(rows: Rows, width: int, ranks: NDArray[np.intp], batch_values: int) -> Floats:
+    """The numbers of some ranks, counted from 0, of shape (ranks, width)."""
+    blocks = list(rows.blocks())
+    dims_per_copy = max(1, batch_values // (_COPIES_PER_BATCH * rows.count))
+
+    def select(first_dim: int) -> Floats:
+        dims = slice(first_dim, first_dim + dims_per_copy)
+        numbers = np.concatenate([block[dims] for block in blocks], axis=1)
+        numbers.partition(np.unique(ranks))
+        return numbers[:, ranks]
+
+    threads = decoding_threads() if dims_per_copy < width else 0
+    return np.vstack(list(map_ahead(select, range(0, width, dims_per_copy), threads))).T
 
 # %% ../../nbs/stats/quantiles.ipynb #5ad333ce
-def exact_quantiles(rows: Rows, width: int, chunk_values: int = CHUNK_VALUES) -> Floats:
+JUST_UNDER = 1 - 1e-12  # keeps a target that falls exactly on a row from being rounded past it
+
+
+def exact_quantiles(rows: Rows, width: int, batch_values: int = BATCH_VALUES) -> Floats:
     """The five quantiles of each value, shape (5, width), equal to `numpy.quantile`."""
-    fraction, rank = np.modf((rows.count - 1) * LEVELS)
-    targets = np.concatenate([rank + 1, np.minimum(rank + 2, rows.count)])
+    below, above, fraction = quantile_ranks(rows.count)
+    ranks = np.concatenate([below, above])
     if rows.are_kept and width:
-        found = _at_ranks(rows, width, targets, chunk_values)
+        neighbours = _select_in_memory(rows, width, ranks, batch_values)
     else:
-        found = _select([Rows(rows.blocks, rows.count)], width, targets, chunk_values)
-    low, high = np.split(found, 2)
-    return between(low, high, fraction[:, None])
+        unweighted = Rows(rows.blocks, rows.count)
+        targets = (ranks + 1).astype(np.float64)
+        neighbours = _select_in_two_passes([unweighted], width, targets, batch_values)
+    low, high = np.split(neighbours, 2)
+    return interpolate(low, high, fraction[:, None])
 
 
 def weighted_quantiles(
-    parts: Sequence[Rows], width: int, chunk_values: int = CHUNK_VALUES
+    parts: Sequence[Rows], width: int, batch_values: int = BATCH_VALUES
 ) -> Floats:
     """The least value at or under which each level's share of the weight lies, shape (5, width)."""
-    total = sum(part.count * part.weight for part in parts)
-    # A target that falls exactly on a row must not slip past it by a rounding error.
-    return _select(parts, width, LEVELS * total * (1 - 1e-12), chunk_values)
+    total_weight = sum(part.count * part.weight for part in parts)
+    return _select_in_two_passes(parts, width, LEVELS * total_weight * JUST_UNDER, batch_values)

@@ -5,101 +5,27 @@
 # %% ../../nbs/stats/relative.ipynb #37f52dc3
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..dataset.columns import Column, joined_column, stored_columns
 from ..dataset.episode import Episode, window_rows
-from ..dataset.windows import by_index
-from ..files.errors import RetimeWarning, UsageError, listing, unknown
-from .matching import Place, Values, positions
+from ..dataset.windows import WindowRows, by_index
+from ..files.errors import UsageError, listing
+from .matching import Values, find_by_name, names_of
 from .measuring import StatsPlan, finite_rows, measure_all
+from .relations import Relation as Relation  # TEMPORARY
+from .relations import relations as relations  # TEMPORARY
 from .results import Stats, dataset_stats, weighted_stats
 from .summaries import Floats
 
 # %% auto #0
-__all__ = ['CHUNK_LENGTHS', 'UNEXPLAINED', 'Relation', 'relations', 'ChunkPlan', 'chunk_plan', 'by_group_and_step', 'with_chunks',
-           'is_relative']
-
-# %% ../../nbs/stats/relative.ipynb #a12915ce
-def _arm(values: Values, key: str) -> list[Place]:
-    """The values of a column that are positions, and no gripper's."""
-    from retime_nb.motion.fitting import fit_profile  # absolute actions do without this layer
-
-    robot, name = fit_profile(values.dataset), values.dataset.name
-    for doubt in [doubt for doubt in robot.doubts if "--gripper-dims" in doubt]:
-        message = f"{name}: grippers stay absolute, but {doubt} In a config, that is gripper_dims."
-        warnings.warn(message, RetimeWarning, stacklevel=2)
-    absolute = {
-        (v.column, v.index) for v in robot.values if v.grips or (v.is_rate and robot.is_sure)
-    }
-    if not (arm := [place for place in values.places(key) if place not in absolute]):
-        raise UsageError(
-            f"{name}: {key} holds only velocities, deltas or grippers, which cannot be relative "
-            "to a state. Give this dataset `relative: {}`; or, if they are positions, say so with "
-            "action_type: position (--action-type position)."
-        )
-    return arm
-
-# %% ../../nbs/stats/relative.ipynb #72e97030
-def _partners(values: Values, key: str, state: str) -> dict[Place, Place]:
-    own, theirs, name = values.named(key), values.named(state), values.dataset.name
-    if key not in values.columns:
-        if len(own) > len(theirs):
-            raise UsageError(f"{name}: {key} has {len(own)} values, and {state} {len(theirs)}.")
-        return dict(zip(own, theirs, strict=False))
-    arm = [own.index(place) for place in _arm(values, key)]
-    names = [[naming[at] for at in arm] for naming in values.namings(own)]
-    if (found := positions(names, values.namings(theirs))) is None:
-        found, remedy = arm, f"Name the parts, as in relative: {{'{key}[0:6]': '{state}[0:6]'}}."
-        if arm[-1] >= len(theirs):
-            raise UsageError(f"{name}: {state} has fewer values than {key}. {remedy}")
-        if len(own) != len(theirs):
-            message = f"{name}: {key} is paired with the first values of {state}. Not so? {remedy}"
-            warnings.warn(message, RetimeWarning, stacklevel=2)
-    return {own[at]: theirs[partner] for at, partner in zip(arm, found, strict=True)}
-
-# %% ../../nbs/stats/relative.ipynb #f03f32e3
-@dataclass(frozen=True)
-class Relation:
-    """The values at `own` of a column are relative to those at `theirs` of the column `state`."""
-
-    state: str
-    own: list[int]
-    theirs: list[int]
-
-
-def _holder(values: Values, name: str) -> str:
-    """The column that has all the values of a name."""
-    places, columns = set(values.named(name)), values.columns
-    vectors = [k for k, column in columns.items() if column.numeric and len(column.shape) == 1]
-    for key in [name.partition("[")[0].strip(), "action", "observation.state", *vectors]:
-        if key in vectors and places and places <= set(values.named(key)):
-            return key
-    advice = " Name the state's columns with state_keys." * ("state" in name)
-    raise UsageError(f"{values.dataset.name}: relative: {unknown('key', name, vectors)}{advice}")
-
-
-def relations(values: Values, asked: Mapping[str, str]) -> dict[str, Relation]:
-    """What `relative` of a config means for one dataset, by column."""
-    found: dict[str, Relation] = {}
-    for name, state_name in asked.items():
-        key, state = _holder(values, name), _holder(values, state_name)
-        relation = found.setdefault(key, Relation(state, [], []))
-        own, theirs = values.places(key), values.places(state)
-        for place, partner in _partners(values, name, state_name).items():
-            if relation.state != state or state in found or own.index(place) in relation.own:
-                raise UsageError(
-                    f"relative: each value of {key} takes one value of one other column, which "
-                    "is not relative itself. Join the state's columns with state_keys."
-                )
-            relation.own.append(own.index(place))
-            relation.theirs.append(theirs.index(partner))
-    return found
+__all__ = ['USUAL_CHUNK_LENGTHS', 'DISAGREEMENT_STDS', 'DISAGREEMENT_FLOOR', 'MAX_UNEXPLAINED', 'ChunkPlan', 'chunk_plan',
+           'by_group_and_step', 'with_chunks', 'is_relative']
 
 # %% ../../nbs/stats/relative.ipynb #bf2578c1
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +37,7 @@ class ChunkPlan(StatsPlan):
     relation: Relation
     offsets: Sequence[float]  # in frames; in seconds if there is a tolerance
     tolerance_s: float | None = None
-    whole: bool = False
-    is_by_row = False
+    whole: bool = False  # leave out the chunks that are padded
 
     def related(self, chunks: Floats, is_pad: Any, episode: Episode) -> Floats:
         """Chunks of shape (anchors, steps, width), made relative."""
@@ -120,47 +45,77 @@ class ChunkPlan(StatsPlan):
         chunks[..., self.relation.own] -= state[:, None, self.relation.theirs]
         return chunks
 
+    def _window(self, episode: Episode) -> WindowRows:
+        anchors = np.arange(len(episode))
+        if self.tolerance_s is not None:
+            return window_rows(episode, anchors, self.offsets, "time", self.tolerance_s)
+        return by_index(anchors, np.array(self.offsets, int), len(episode), episode.timeline.clock)
+
     def matrix(self, episode: Episode) -> Floats:
-        if not len(anchors := np.arange(len(episode))):
+        if not len(episode):
             return np.empty((self.width, 0))
-        if self.tolerance_s is None:
-            window = by_index(
-                anchors, np.array(self.offsets, int), len(episode), episode.timeline.clock
-            )
-        else:
-            window = window_rows(episode, anchors, self.offsets, "time", self.tolerance_s)
+        window = self._window(episode)
         if window.times is None:
             chunks = self.action.read(episode)[window.rows]
-        else:
-            between = self.action.read(episode.at_times(window.times.ravel()))
-            chunks = between.reshape(*window.rows.shape, -1)
+        else:  # a re-timed episode, whose steps fall between its rows
+            steps = self.action.read(episode.at_times(window.times.ravel()))
+            chunks = steps.reshape(*window.rows.shape, -1)
         chunks = self.related(chunks.astype(np.float64), window.is_pad, episode)
-        counts = ~(window.out_of_sync | window.is_pad & self.whole).any(axis=1)
-        return finite_rows(np.ascontiguousarray(chunks[counts].reshape(-1, self.width).T))
+        is_left_out = window.out_of_sync.any(axis=1)
+        if self.whole:
+            is_left_out |= window.is_pad.any(axis=1)
+        rows = chunks[~is_left_out].reshape(-1, self.width)
+        return finite_rows(np.ascontiguousarray(rows.T))
 
 
 def chunk_plan(
-    values: Values, key: str, relation: Relation, offsets: Sequence[float], **more: Any
+    values: Values,
+    key: str,
+    relation: Relation,
+    offsets: Sequence[float],
+    tolerance_s: float | None = None,
+    whole: bool = False,
 ) -> ChunkPlan:
     """The chunks of a column in all episodes."""
-    dataset, action, state = values.dataset, values.columns[key], values.columns[relation.state]
-    more |= {"action": action, "state": state, "relation": relation, "offsets": offsets}
-    return ChunkPlan(dataset, dataset.episode_ids, {key: action}, **more)
+    return ChunkPlan(
+        values.dataset,
+        values.dataset.episode_ids,
+        {key: values.columns[key]},
+        action=values.columns[key],
+        state=values.columns[relation.state],
+        relation=relation,
+        offsets=offsets,
+        tolerance_s=tolerance_s,
+        whole=whole,
+    )
 
 # %% ../../nbs/stats/relative.ipynb #1260d457
 def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
     """A plan for each named slice of the action that has a relative value."""
-    dataset, stored = plan.dataset, stored_columns(plan.dataset)
-    values = Values(dataset, {"": plan.action}, stored)
-    relative, plans = {values.places("")[at] for at in plan.relation.own}, []
-    for name in [name for name in dataset.reader.slices if name.startswith("action.")]:
-        own, state = values.named(name), name.replace("action.", "state.", 1)
-        if relative.intersection(own) and len(values.named(state)) == len(own):
-            action, every = joined_column(dataset, [name], stored), list(range(len(own)))
-            columns = {name: replace(action, shape=(len(plan.offsets), len(own)))}
-            parts: dict[str, Any] = {"action": action, "relation": Relation(state, every, every)}
-            parts["state"] = joined_column(dataset, [state], stored)
-            plans.append(replace(plan, columns=columns, whole=True, **parts))
+    dataset = plan.dataset
+    stored = stored_columns(dataset)
+    values = Values(dataset, {"action": plan.action}, stored)
+    action_places = values.places("action")
+    relative_places = {action_places[dim] for dim in plan.relation.own}
+    plans = []
+    for group in dataset.reader.slices:
+        if not group.startswith("action."):
+            continue
+        state_group = group.replace("action.", "state.", 1)
+        places = values.named(group)
+        if relative_places.isdisjoint(places) or len(values.named(state_group)) != len(places):
+            continue
+        action = joined_column(dataset, [group], stored)
+        all_dims = list(range(len(places)))
+        group_plan = replace(
+            plan,
+            columns={group: replace(action, shape=(len(plan.offsets), len(places)))},
+            action=action,
+            state=joined_column(dataset, [state_group], stored),
+            relation=Relation(state_group, all_dims, all_dims),
+            whole=True,
+        )
+        plans.append(group_plan)
     if not plans:
         raise UsageError(
             f"{dataset.name}: GR00T's relative statistics are by group, and need a "
@@ -168,64 +123,104 @@ def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
         )
     return plans
 
-# %% ../../nbs/stats/relative.ipynb #cbd4a14b
+# %% ../../nbs/stats/relative.ipynb #b3767eaf
+def _relative_dims(plans: Sequence[ChunkPlan]) -> list[tuple[list[str], list[int]]]:
+    return [(list(plan.columns), sorted(plan.relation.own)) for plan in plans]
+
+
 def with_chunks(
     stats: Stats, plans: Sequence[Sequence[ChunkPlan]], shares: Sequence[float]
 ) -> Stats:
     """The statistics of an embodiment, given the plans and the share of each of its datasets."""
-    if len({repr([(*p.columns, sorted(p.relation.own)) for p in own]) for own in plans}) > 1:
+    if any(_relative_dims(of_dataset) != _relative_dims(plans[0]) for of_dataset in plans):
         raise UsageError(
             f"The datasets of {stats.title} share their statistics, but differ in which values are "
             "relative. Give them the same `relative` and `gripper_dims`, or each its `embodiment`."
         )
-    for group in zip(*plans, strict=True):
-        parts = list(map(measure_all, group))
-        if empty := [part.plan.dataset.name for part in parts if not part.counts.any()]:
-            raise UsageError(f"No episode of {listing(empty)} is as long as one chunk.")
-        own = weighted_stats("", parts, shares) if len(parts) > 1 else dataset_stats(parts[0])
-        stats = replace(stats, features=stats.features | own.features)
-        stats = replace(stats, binary=stats.binary | own.binary, relative=(*stats.relative, *own))
+    for of_column in zip(*plans, strict=True):
+        parts = [measure_all(plan) for plan in of_column]
+        too_short = [part.plan.dataset.name for part in parts if not part.row_count]
+        if too_short:
+            raise UsageError(f"No episode of {listing(too_short)} is as long as one chunk.")
+        of_chunks = weighted_stats("", parts, shares) if len(parts) > 1 else dataset_stats(parts[0])
+        stats = replace(
+            stats,
+            features=stats.features | of_chunks.features,
+            binary=stats.binary | of_chunks.binary,
+            relative=(*stats.relative, *of_chunks.features),
+        )
     return stats
 
 # %% ../../nbs/stats/relative.ipynb #1235a052
-CHUNK_LENGTHS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 150, 256)
-UNEXPLAINED = 0.25  # the share of the disagreement that may remain
+USUAL_CHUNK_LENGTHS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 150, 256)
+_LONGEST_GUESS = 1000  # steps; no policy predicts more
 
 
-def _lengths(count: Any, rows: Any) -> list[int]:
-    """Lengths of chunks to try. First come those whose steps, whole or padded, number `count`."""
-    lengths = np.arange(1, min(int(np.median(rows)), 1000) + 1)
-    steps = [(np.maximum(rows - own + 1, 0).sum() * own, rows.sum() * own) for own in lengths]
-    fits = [
-        int(own) for own, both in zip(lengths, steps, strict=True) if count in [[n] for n in both]
-    ]
-    return list(dict.fromkeys([*fits, *CHUNK_LENGTHS]))
+def _likely_chunk_lengths(stored_count: object, episode_lengths: NDArray[np.int64]) -> list[int]:
+    """Lengths to try. First come those whose steps, whole or padded, number `stored_count`."""
+    longest = min(int(np.median(episode_lengths)), _LONGEST_GUESS)
+    fitting = []
+    for length in range(1, longest + 1):
+        whole_steps = np.maximum(episode_lengths - length + 1, 0).sum() * length
+        padded_steps = episode_lengths.sum() * length
+        if stored_count in ([whole_steps], [padded_steps]):
+            fitting.append(length)
+    return fitting + [length for length in USUAL_CHUNK_LENGTHS if length not in fitting]
+
+# %% ../../nbs/stats/relative.ipynb #9d905468
+DISAGREEMENT_STDS = 0.05  # of the true standard deviation; less can be rounding or a few frames
+DISAGREEMENT_FLOOR = 1e-6  # for a value that never moves
+MAX_UNEXPLAINED = 0.25  # the share of the disagreement that may remain, since this is a sample
+_SAMPLED_EPISODES = 16
+_MAX_CHUNK_VALUES = 2**23  # of one episode, which is 64 MB
+
+
+def _relation_by_name(values: Values, dims: list[int]) -> Relation:
+    action_names = names_of(values, values.places("action"))
+    state_names = names_of(values, values.places("observation.state"))
+    partners = find_by_name([action_names[dim] for dim in dims], state_names)
+    return Relation("observation.state", dims, dims if partners is None else partners)
+
+
+def _mean_and_std(plan: ChunkPlan, episodes: Sequence[Episode]) -> Floats | None:
+    """Those of the chunks in some episodes, of shape (2, width); None if there are no chunks."""
+    matrices = [np.empty((plan.width, 0))]
+    for episode in episodes:
+        if len(episode) * len(plan.offsets) * plan.width < _MAX_CHUNK_VALUES:
+            matrices.append(plan.matrix(episode))
+    steps = np.hstack(matrices)
+    if not steps.size:
+        return None
+    return np.array([steps.mean(axis=1), steps.std(axis=1)])
 
 
 def is_relative(stored: Mapping[str, Any], stats: Stats) -> bool:
     """Whether a dataset's stored statistics of `action` are those of relative chunks."""
     try:
-        moments = np.array([stored["action"][name] for name in ("mean", "std")], np.float64)
-        true = np.array([stats["action"][name] for name in ("mean", "std")])
-        width = min(true.shape[1], len(stats["observation.state"]["mean"]))
+        claimed = np.array([stored["action"]["mean"], stored["action"]["std"]], np.float64)
+        absolute = np.array([stats["action"]["mean"], stats["action"]["std"]])
+        state_width = len(stats["observation.state"]["mean"])
     except (KeyError, TypeError, ValueError):
         return False
-    if stats.measurements is None or moments.shape != true.shape or true.ndim != 2:
+    if stats.measurements is None or claimed.shape != absolute.shape or absolute.ndim != 2:
         return False
-    plan, distance = stats.measurements.plan, np.abs(moments - true).sum(axis=0)
-    if not len(off := np.flatnonzero((distance > 0.05 * true[1] + 1e-6)[:width])):
+    disagreement = np.abs(claimed - absolute).sum(axis=0)
+    disagrees = disagreement > DISAGREEMENT_STDS * stats["action"]["std"] + DISAGREEMENT_FLOOR
+    dims = np.flatnonzero(disagrees[:state_width]).tolist()
+    if not dims:
         return False
+
+    plan = stats.measurements.plan
     values = Values(plan.dataset, plan.columns)
-    names = [values.namings(values.places(key)) for key in ("action", "observation.state")]
-    partners = positions([[naming[at] for at in off] for naming in names[0]], names[1])
-    relation = Relation("observation.state", off.tolist(), partners or off.tolist())
+    relation = _relation_by_name(values, dims)
     ids = list(stats.episodes)
-    episodes = [plan.dataset.episode(id) for id in ids[:: len(ids) // 16 + 1]]
-    for length in _lengths(stored["action"].get("count"), stats.measurements.counts):
+    episodes = [plan.dataset.episode(id) for id in ids[:: len(ids) // _SAMPLED_EPISODES + 1]]
+    for length in _likely_chunk_lengths(stored["action"].get("count"), stats.measurements.counts):
         chunks = chunk_plan(values, "action", relation, range(length), whole=True)
-        small = [own for own in episodes if len(own) * length * chunks.width < 2**23]
-        if small and (rows := np.hstack([chunks.matrix(own) for own in small])).size:
-            left = np.abs(moments - [rows.mean(axis=1), rows.std(axis=1)]).sum(axis=0)
-            if np.median(left[off] / distance[off]) < UNEXPLAINED:
-                return True
+        relative = _mean_and_std(chunks, episodes)
+        if relative is None:
+            continue
+        unexplained = np.abs(claimed - relative).sum(axis=0)
+        if np.median(unexplained[dims] / disagreement[dims]) < MAX_UNEXPLAINED:
+            return True
     return False

@@ -6,12 +6,9 @@
 from __future__ import annotations
 
 import json
-import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,44 +18,51 @@ from ..dataset.columns import BOOKKEEPING
 from ..dataset.dataset import require_one_depth_unit
 from ..dataset.features import EpisodeId
 from ..dataset.overview import depth_units
-from ..files.errors import DataError, RetimeWarning, UsageError, listing
+from ..files.errors import DataError, UsageError, listing
 from ..files.tables import Table, Tabular
-from .measuring import Measurements, StatsPlan, finite_rows
+from .measuring import Measurements, StatsPlan
 from .pixels import NO_PIXELS, Pixels
-from .quantiles import CHUNK_VALUES, Rows, exact_quantiles, weighted_quantiles
-from retime_nb.stats.summaries import (
-    TABLE_ROWS,
-    Floats,
-    Summary,
-    is_binary,
-    merged,
-    named,
-    table_of,
-)
+from .quantiles import BATCH_VALUES, Rows, exact_quantiles, weighted_quantiles
+from .running import RunningStats as RunningStats  # TEMPORARY
+from .summaries import QUANTILE_ROWS, Floats, Summary, is_binary, merge_tables
+
+CHUNK_VALUES = BATCH_VALUES  # TEMPORARY
 
 # %% auto #0
-__all__ = ['Stats', 'dataset_stats', 'alike', 'weighted_stats', 'RunningStats', 'plain', 'json_lines']
+__all__ = ['CHUNK_VALUES', 'EpisodeStats', 'Stats', 'dataset_stats', 'keep_shared_columns', 'weighted_stats', 'plain',
+           'json_lines']
 
 # %% ../../nbs/stats/results.ipynb #bd414fb6
-class _EpisodeStats(Mapping[EpisodeId, dict[str, Summary]]):
+class EpisodeStats(Mapping[EpisodeId, dict[str, Summary]]):
+    """The statistics of each episode that has rows, by its id and then by feature."""
+
     def __init__(self, measurements: Measurements) -> None:
-        self._all = measurements
-        self._places = {
-            id: at for at, id in enumerate(measurements.plan.ids) if measurements.counts[at]
-        }
+        self._measurements = measurements
+        self._positions = {}
+        for position, id in enumerate(measurements.plan.ids):
+            if measurements.counts[position]:
+                self._positions[id] = position
 
     def __getitem__(self, id: EpisodeId) -> dict[str, Summary]:
-        at = self._places[id]
-        own = self._all.plan.summaries(self._all.tables[at], int(self._all.counts[at]))
-        return own | {camera: pixels.summary() for camera, pixels in self._all.pixels[at].items()}
+        measurements = self._measurements
+        position = self._positions[id]
+        count = int(measurements.counts[position])
+        features = measurements.plan.summaries(measurements.tables[position], count)
+        for camera, pixels in measurements.pixels[position].items():
+            features[camera] = pixels.summary()
+        return features
 
     def __iter__(self) -> Iterator[EpisodeId]:
-        return iter(self._places)
+        return iter(self._positions)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._positions)
 
 # %% ../../nbs/stats/results.ipynb #ea528e3c
+_SHOWN_STATISTICS = ("min", "q01", "q50", "q99", "max", "mean", "std")
+_SHOWN_VALUES = 64  # of one feature; a humanoid's state fits, and a point cloud does not
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Stats(Tabular, Mapping[str, Summary]):
     """Min, max, mean, std, count and five quantiles of each feature."""
@@ -82,175 +86,120 @@ class Stats(Tabular, Mapping[str, Summary]):
 
     @cached_property
     def episodes(self) -> Mapping[EpisodeId, dict[str, Summary]]:
-        """Each episode's own statistics, by its id. A mixture has none."""
-        return _EpisodeStats(self.measurements) if self.measurements else {}
+        """The statistics of each episode, by its id. A mixture has none."""
+        if self.measurements is None:
+            return {}
+        return EpisodeStats(self.measurements)
 
-    def _table(self, most: int = 64) -> Table:
-        shown, rows = ("min", "q01", "q50", "q99", "max", "mean", "std"), []
-        for key in [key for key in self if key not in BOOKKEEPING]:
-            values = np.stack([self[key][name].ravel() for name in shown], axis=1)
-            rows += [
-                [f"{key}[{dim}]", *(f"{v + 0.0:.4g}" for v in row)]
-                for dim, row in enumerate(values[:most])
-            ]
-            rows += [[f"and {len(values) - most} more"]] * (len(values) > most)
+    def _table(self) -> Table:
+        rows = []
+        for key, summary in self.features.items():
+            if key in BOOKKEEPING:
+                continue
+            values = np.stack([summary[name].ravel() for name in _SHOWN_STATISTICS], axis=1)
+            for dim, numbers in enumerate(values[:_SHOWN_VALUES]):
+                cells = [f"{number + 0.0:.4g}" for number in numbers]  # adding 0 turns -0 into 0
+                rows.append([f"{key}[{dim}]", *cells])
+            if len(values) > _SHOWN_VALUES:
+                rows.append([f"and {len(values) - _SHOWN_VALUES} more"])
         title = f"{self.title}: {self.frame_count:,} frames in {self.episode_count:,} episodes"
-        title += f"; relative to the state: {listing(self.relative)}" * bool(self.relative)
-        return Table(title, rows, ["value", *shown])
+        if self.relative:
+            title += f"; relative to the state: {listing(self.relative)}"
+        return Table(title, rows, ["value", *_SHOWN_STATISTICS])
 
-# %% ../../nbs/stats/results.ipynb #bfde136e
-def _moments(measurements: Measurements) -> Floats:
-    counts = measurements.counts
-    if not counts.any():
-        raise DataError(
-            f"{measurements.plan.dataset.name} has no finite row to take statistics of."
-        )
-    tables = measurements.tables if counts.all() else measurements.tables[counts > 0]
-    return merged(tables, counts[counts > 0].astype(np.float64))
-
-
-def _pixels(measurements: Measurements, camera: str) -> Pixels:
-    return sum((own[camera] for own in measurements.pixels if own), NO_PIXELS)
+# %% ../../nbs/stats/results.ipynb #cfba76d3
+def _merge_episodes(measurements: Measurements) -> Floats:
+    has_rows = measurements.counts > 0
+    if not has_rows.any():
+        name = measurements.plan.dataset.name
+        raise DataError(f"{name} has no finite row to take statistics of.")
+    tables = measurements.tables
+    if not has_rows.all():  # selecting copies the tables, which are large
+        tables = tables[has_rows]
+    return merge_tables(tables, measurements.counts[has_rows].astype(np.float64))
 
 
-def _stats(
-    title: str, parts: Sequence[Measurements], table: Floats, pixels: Mapping[str, Pixels]
+def _sum_pixels(measurements: Measurements, camera: str) -> Pixels:
+    total = NO_PIXELS
+    for by_camera in measurements.pixels:
+        total += by_camera.get(camera, NO_PIXELS)
+    return total
+
+
+def _make_stats(
+    title: str, parts: Sequence[Measurements], table: Floats, cameras: Mapping[str, Pixels]
 ) -> Stats:
-    plan, counts = parts[0].plan, np.concatenate([part.counts for part in parts])
-    frames, cameras = int(counts.sum()), {key: own.summary() for key, own in pixels.items()}
-    features = plan.summaries(table, frames) | cameras
-    binary = {key: is_binary(table)[place] for key, place in plan.places.items()}
-    return Stats(title, features, binary, frames, int(np.count_nonzero(counts)))
+    plan = parts[0].plan
+    frame_count = sum(part.row_count for part in parts)
+    episode_count = sum(int(np.count_nonzero(part.counts)) for part in parts)
+    features = plan.summaries(table, frame_count)
+    for camera, pixels in cameras.items():
+        features[camera] = pixels.summary()
+    binary = {key: is_binary(table[:, place]) for key, place in plan.places.items()}
+    return Stats(title, features, binary, frame_count, episode_count)
 
-# %% ../../nbs/stats/results.ipynb #50cf0a4a
+
 def dataset_stats(measurements: Measurements) -> Stats:
     """The statistics of all rows of one dataset."""
-    plan, table = measurements.plan, _moments(measurements)
-    table[4:-1] = exact_quantiles(measurements.rows, plan.width)
-    pixels = {camera: _pixels(measurements, camera) for camera in plan.cameras}
-    whole = _stats(plan.dataset.name, [measurements], table, pixels)
-    return replace(whole, measurements=measurements)
+    plan = measurements.plan
+    table = _merge_episodes(measurements)
+    table[QUANTILE_ROWS] = exact_quantiles(measurements.rows, plan.width)
+    cameras = {camera: _sum_pixels(measurements, camera) for camera in plan.cameras}
+    stats = _make_stats(plan.dataset.name, [measurements], table, cameras)
+    return replace(stats, measurements=measurements)
 
-# %% ../../nbs/stats/results.ipynb #fb0de8f6
-def alike(plans: Sequence[StatsPlan], needed: Sequence[str]) -> list[StatsPlan]:
-    """The plans of one embodiment, cut down to the columns that they share, in one order."""
-    require_one_depth_unit({p.dataset.name: depth_units(p.dataset) for p in plans if p.cameras})
+# %% ../../nbs/stats/results.ipynb #6160533b
+def keep_shared_columns(plans: Sequence[StatsPlan], needed: Sequence[str]) -> list[StatsPlan]:
+    """The plans of one embodiment, with only the columns that they share, in one order."""
+    units = {plan.dataset.name: depth_units(plan.dataset) for plan in plans if plan.cameras}
+    require_one_depth_unit(units)
+    all_keys = dict.fromkeys(key for plan in plans for key in plan.columns)
     shared = []
-    for key in dict.fromkeys(key for plan in plans for key in plan.columns):
-        shapes = {
-            p.dataset.name: p.columns[key].shape if key in p.columns else "absent" for p in plans
-        }
+    for key in all_keys:
+        shapes: dict[str, object] = {}
+        for plan in plans:
+            shapes[plan.dataset.name] = plan.columns[key].shape if key in plan.columns else "absent"
         if len(set(shapes.values())) == 1:
             shared.append(key)
         elif key in needed:
-            found = listing(f"{shape} in {name}" for name, shape in shapes.items())
+            differing = listing(f"{shape} in {name}" for name, shape in shapes.items())
             raise UsageError(
-                f"Datasets of one embodiment share their statistics, but {key} is {found}. Give "
-                "each robot its own `embodiment` in the config, or --embodiment once per dataset."
+                f"Datasets of one embodiment share their statistics, but {key} is {differing}. "
+                "Give each robot its own `embodiment` in the config, or --embodiment once per "
+                "dataset."
             )
     return [replace(plan, columns={key: plan.columns[key] for key in shared}) for plan in plans]
 
 # %% ../../nbs/stats/results.ipynb #7bfea1c1
 def weighted_stats(title: str, parts: Sequence[Measurements], shares: Sequence[float]) -> Stats:
-    """The statistics of a mixture of alike datasets, each with its share of the draws."""
-    pairs = list(zip(parts, shares, strict=True))
-    table = merged(np.stack([_moments(part) for part in parts]), np.array(shares, np.float64))
-    rows = [Rows(part.blocks, n := int(part.counts.sum()), share / n) for part, share in pairs]
-    table[4:-1] = weighted_quantiles(rows, parts[0].plan.width)
-    cameras = [c for c in parts[0].plan.cameras if all(c in part.plan.cameras for part in parts)]
-    pixels = {
-        c: sum((_pixels(part, c).weighing(s) for part, s in pairs), NO_PIXELS) for c in cameras
-    }
-    return _stats(title, parts, table, pixels)
-
-# %% ../../nbs/stats/results.ipynb #ffa53bbb
-_Columns = Mapping[str, NDArray[Any]]
-
-
-def _finite_matrix(columns: _Columns, keys: Iterable[str]) -> Floats:
-    own = [columns[key].reshape(len(columns[key]), -1).T for key in keys]
-    return finite_rows(np.vstack(own, dtype=np.float64))
-
-
-def _fill_quantiles(
-    tables: Mapping[str, Floats], again: Callable[[], Iterable[_Columns]], count: int
-) -> None:
-    """Complete the tables of features that have the same `count` finite rows."""
-    ends = np.cumsum([table.shape[1] for table in tables.values()])
-    rows = Rows(lambda: (_finite_matrix(columns, tables) for columns in again()), count)
-    quantiles = np.split(exact_quantiles(rows, int(ends[-1])), ends[:-1], axis=1)
-    for table, own in zip(tables.values(), quantiles, strict=True):
-        table[4:-1] = own
-
-# %% ../../nbs/stats/results.ipynb #9d064496
-class RunningStats:
-    """The statistics of the episodes added so far. `shapes` has the numeric columns."""
-
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.shapes, self.rows = shapes, 0
-        ends = [0, *accumulate(map(math.prod, shapes.values()))]
-        self._places = {key: slice(*ends[at : at + 2]) for at, key in enumerate(shapes)}
-        self._table = np.zeros((TABLE_ROWS, ends[-1]))
-        self._counts = dict.fromkeys(shapes, 0)
-        self._pixels: dict[str, Pixels] = {}
-        self._kept: list[Floats] = []  # all rows, while they are few and have no flaw
-
-    def _merge(self, keys: Sequence[str], values: Floats) -> Floats:
-        """Take in the matrix of neighbouring columns of equal counts, and return its table."""
-        place = slice(self._places[keys[0]].start, self._places[keys[-1]].stop)
-        before, count = self._counts[keys[0]], values.shape[1]
-        if not count:
-            return np.zeros((TABLE_ROWS, len(values)))
-        table = table_of(values)
-        both = np.stack([self._table[:, place] if before else table, table])
-        self._table[:, place] = merged(both, np.array([before, count], np.float64))
-        self._counts |= dict.fromkeys(keys, before + count)
-        return table
-
-    def add(self, columns: _Columns, pixels: Mapping[str, Pixels]) -> dict[str, Summary]:
-        """Take in an episode, and return its own statistics."""
-        own = {key: counted.summary() for key, counted in pixels.items()}
-        self._pixels |= {k: self._pixels.get(k, NO_PIXELS) + p for k, p in pixels.items()}
-        before, values = dict(self._counts), _finite_matrix(columns, self.shapes)
-        self.rows += len(columns["index"])
-        self._kept.append(values)
-        is_sound = min(before.values()) + values.shape[1] == self.rows  # and all before it
-        if not is_sound or self.rows * len(values) > CHUNK_VALUES:
-            self._kept.clear()
-        if is_sound:
-            table = self._merge(list(self.shapes), values)
-        else:
-            table = np.hstack([self._merge([k], _finite_matrix(columns, [k])) for k in self.shapes])
-        return own | {
-            key: named(table[:, at], self._counts[key] - before[key], self.shapes[key])
-            for key, at in self._places.items()
-        }
-
-    def whole(self, again: Callable[[], Iterable[_Columns]]) -> dict[str, Summary]:
-        """The statistics of all rows. `again` gives the episodes' columns once more."""
-        flawed = [key for key, count in self._counts.items() if count < self.rows]
-        if flawed:
-            message = f"{listing(flawed)}: rows with NaN or infinity are in no statistics."
-            warnings.warn(f"{message} `retime check` finds them.", RetimeWarning, stacklevel=2)
-        tables = {key: self._table[:, place] for key, place in self._places.items()}
-        sound = {key: table for key, table in tables.items() if key not in flawed}
-        if self._kept:
-            rows = Rows(lambda: self._kept, self.rows, are_kept=True)
-            self._table[4:-1] = exact_quantiles(rows, self._table.shape[1])
-        else:
-            _fill_quantiles(sound, again, self.rows)
-        for key in filter(self._counts.get, flawed):
-            _fill_quantiles({key: tables[key]}, again, self._counts[key])
-        columns = {k: named(tables[k], self._counts[k], s) for k, s in self.shapes.items()}
-        return {key: pixels.summary() for key, pixels in self._pixels.items()} | columns
+    """The statistics of datasets with the same columns, each with its share of the draws."""
+    tables = np.stack([_merge_episodes(part) for part in parts])
+    table = merge_tables(tables, np.array(shares, np.float64))
+    rows = [
+        Rows(part.blocks, part.row_count, weight=share / part.row_count)
+        for part, share in zip(parts, shares, strict=True)
+    ]
+    table[QUANTILE_ROWS] = weighted_quantiles(rows, parts[0].plan.width)
+    cameras = {}
+    for camera in parts[0].plan.cameras:
+        if all(camera in part.plan.cameras for part in parts):
+            cameras[camera] = NO_PIXELS
+            for part, share in zip(parts, shares, strict=True):
+                cameras[camera] += _sum_pixels(part, camera).with_share(share)
+    return _make_stats(title, parts, table, cameras)
 
 # %% ../../nbs/stats/results.ipynb #4c3fad17
 def plain(features: Mapping[str, Summary]) -> dict[str, dict[str, Any]]:
     """Statistics as JSON values, which is LeRobot's layout."""
-    return {k: {name: value.tolist() for name, value in own.items()} for k, own in features.items()}
+    as_lists = {}
+    for key, summary in features.items():
+        as_lists[key] = {name: values.tolist() for name, values in summary.items()}
+    return as_lists
 
 # %% ../../nbs/stats/results.ipynb #707ec98a
-def json_lines(entries: Mapping[Any, Mapping[str, Any]]) -> bytes:
-    """`episodes_stats.jsonl`, from plain statistics by episode."""
-    lines = (json.dumps({"episode_index": id, "stats": own}) + "\n" for id, own in entries.items())
+def json_lines(episodes: Mapping[Any, Mapping[str, Any]]) -> bytes:
+    """`episodes_stats.jsonl`, from the statistics of each episode as JSON values."""
+    lines = []
+    for id, features in episodes.items():
+        lines.append(json.dumps({"episode_index": id, "stats": features}) + "\n")
     return "".join(lines).encode()

@@ -5,90 +5,100 @@
 # %% ../../nbs/stats/summaries.ipynb #943d91e7
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['QUANTILES', 'LEVELS', 'STATISTICS', 'TABLE_ROWS', 'Floats', 'Summary', 'between', 'tables_of', 'table_of', 'merged',
-           'is_binary', 'named', 'summarize_rows']
+__all__ = ['QUANTILES', 'LEVELS', 'STATISTICS', 'MIN', 'MAX', 'MEAN', 'STD', 'MOMENT_ROWS', 'QUANTILE_ROWS', 'HAS_BETWEEN',
+           'TABLE_ROWS', 'Floats', 'Summary', 'quantile_ranks', 'interpolate', 'table_of', 'merge_tables', 'is_binary',
+           'as_summary']
 
 # %% ../../nbs/stats/summaries.ipynb #5f598c1c
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 LEVELS = np.array(list(QUANTILES.values()))
 STATISTICS = ("min", "max", "mean", "std", *QUANTILES)
-TABLE_ROWS = len(STATISTICS) + 1  # the last is 1 where there are more than two distinct values
+
+# The rows of a table.
+MIN, MAX, MEAN, STD = range(4)
+MOMENT_ROWS = slice(MIN, STD + 1)
+QUANTILE_ROWS = slice(STD + 1, len(STATISTICS))
+HAS_BETWEEN = len(STATISTICS)  # 1 if any number lies strictly between the minimum and the maximum
+TABLE_ROWS = len(STATISTICS) + 1
+
 Floats = NDArray[np.float64]
-Summary = dict[str, NDArray[Any]]
+Summary = dict[str, NDArray[Any]]  # one feature's statistics, by their names
+
+# %% ../../nbs/stats/summaries.ipynb #09cc0d45
+@lru_cache(maxsize=4096)  # many episodes have the same length
+def quantile_ranks(count: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+    """For each quantile of `count` numbers: the ranks below and above it, and the way between."""
+    fraction, whole = np.modf((count - 1) * LEVELS)
+    below = whole.astype(np.intp)
+    return below, np.minimum(below + 1, count - 1), fraction
 
 
-def between(low: Floats, high: Floats, fraction: Floats) -> Floats:
+def interpolate(low: Floats, high: Floats, fraction: Floats) -> Floats:
     """Linear interpolation in NumPy's two forms, so that quantiles agree to the last bit."""
     step = high - low
     return np.where(fraction < 0.5, low + step * fraction, high - step * (1 - fraction))
 
-# %% ../../nbs/stats/summaries.ipynb #09cc0d45
-_AT_ONCE = 2**21  # values; the work takes a few copies of them, so a long episode goes in parts
-
-
-def tables_of(values: Floats, bounds: Sequence[int]) -> Floats:
-    """The tables (episodes, TABLE_ROWS, width) of finite values (width, rows), cut at `bounds`."""
-    if values.size > _AT_ONCE and len(values) > 1:
-        return np.dstack([tables_of(half, bounds) for half in np.array_split(values, 2)])
-    ordered, firsts, counts = np.array(values, order="C"), np.array(bounds[:-1]), np.diff(bounds)
-    for start, stop in pairwise(bounds):
-        ordered[:, start:stop].sort()
-    table = np.empty((TABLE_ROWS, len(values), len(counts)))
-    table[0], table[1] = ordered[:, firsts], ordered[:, firsts + counts - 1]
-    fraction, rank = np.modf((counts - 1) * LEVELS[:, None])
-    low, high = (firsts + np.minimum(rank.astype(np.intp) + k, counts - 1) for k in (0, 1))
-    table[4:-1] = between(ordered[:, low], ordered[:, high], fraction).swapaxes(0, 1)
-    above = np.subtract(ordered, table[0].repeat(counts, 1), out=ordered)  # a constant becomes 0
-    is_between = (above != 0) & (above != (table[1] - table[0]).repeat(counts, 1))
-    table[-1] = np.logical_or.reduceat(is_between, firsts, 1)
-    mean = np.add.reduceat(above, firsts, 1) / counts
-    above -= mean.repeat(counts, 1)
-    table[2] = table[0] + mean
-    table[3] = np.sqrt(np.add.reduceat(np.square(above, out=above), firsts, 1) / counts)
-    return table.transpose(2, 0, 1)
+# %% ../../nbs/stats/summaries.ipynb #714894e3
+_AT_ONCE = 2**21  # numbers; sorting copies them, so a very long episode is done in parts
 
 
 def table_of(values: Floats) -> Floats:
-    """The table (TABLE_ROWS, width) of one episode."""
-    return np.asarray(tables_of(values, [0, values.shape[1]])[0])
+    """The table (TABLE_ROWS, width) of finite values of the shape (width, rows)."""
+    width, count = values.shape
+    if values.size > _AT_ONCE and width > 1:
+        return np.hstack([table_of(half) for half in np.array_split(values, 2)])
+    ordered = np.array(values, order="C")
+    ordered.sort()
+    table = np.empty((TABLE_ROWS, width))
+    table[MIN] = ordered[:, 0]
+    table[MAX] = ordered[:, -1]
+    below, above, fraction = quantile_ranks(count)
+    table[QUANTILE_ROWS] = interpolate(ordered[:, below], ordered[:, above], fraction).T
+    table[HAS_BETWEEN] = ((ordered != ordered[:, :1]) & (ordered != ordered[:, -1:])).any(axis=1)
 
-# %% ../../nbs/stats/summaries.ipynb #714894e3
-def merged(tables: Floats, weights: Floats) -> Floats:
+    distances = ordered  # the same memory is used again
+    distances -= table[MIN, :, None]
+    mean_distance = distances.sum(axis=1) / count
+    table[MEAN] = table[MIN] + mean_distance
+    distances -= mean_distance[:, None]
+    table[STD] = np.sqrt(np.square(distances, out=distances).sum(axis=1) / count)
+    return table
+
+# %% ../../nbs/stats/summaries.ipynb #20718a20
+def merge_tables(tables: Floats, weights: Floats) -> Floats:
     """One table from many, of shape (episodes, TABLE_ROWS, width). Its quantiles are NaN."""
-    table = np.full(tables.shape[1:], np.nan)
     shares = weights / weights.sum()
-    low, high = table[0], table[1] = tables[:, 0].min(axis=0), tables[:, 1].max(axis=0)
-    above = tables[:, 2] - low
-    mean = shares @ above
-    table[2], table[3] = low + mean, np.sqrt(shares @ (tables[:, 3] ** 2 + (above - mean) ** 2))
-    ends = tables[:, :2]
-    table[-1] = tables[:, -1].any(axis=0) | ((ends != low) & (ends != high)).any(axis=(0, 1))
+    table = np.full(tables.shape[1:], np.nan)
+    table[MIN] = tables[:, MIN].min(axis=0)
+    table[MAX] = tables[:, MAX].max(axis=0)
+
+    distances = tables[:, MEAN] - table[MIN]
+    mean_distance = shares @ distances
+    table[MEAN] = table[MIN] + mean_distance
+    table[STD] = np.sqrt(shares @ (tables[:, STD] ** 2 + (distances - mean_distance) ** 2))
+
+    ends = tables[:, MIN : MAX + 1]
+    is_between = (ends != table[MIN]) & (ends != table[MAX])
+    table[HAS_BETWEEN] = tables[:, HAS_BETWEEN].any(axis=0) | is_between.any(axis=(0, 1))
     return table
 
 
 def is_binary(table: Floats) -> NDArray[np.bool_]:
     """Which values take exactly two levels, as a gripper's open and closed do."""
-    return np.asarray((table[-1] == 0) & (table[0] != table[1]))
+    return np.asarray((table[HAS_BETWEEN] == 0) & (table[MIN] != table[MAX]))
 
-# %% ../../nbs/stats/summaries.ipynb #35291441
-def named(table: Floats, count: int, shape: tuple[int, ...]) -> Summary:
+# %% ../../nbs/stats/summaries.ipynb #b34373e6
+def as_summary(table: Floats, count: int, shape: tuple[int, ...]) -> Summary:
     """A table as LeRobot's statistics. A column of scalars gets the shape (1,)."""
-    rows = [
-        (name, row.reshape(shape or (1,))) for name, row in zip(STATISTICS, table, strict=False)
-    ]
-    return dict([*rows[:4], ("count", np.array([count])), *rows[4:]])
-
-
-def summarize_rows(rows: NDArray[Any]) -> Summary:
-    """The statistics of an array in memory, over its first axis."""
-    values = np.ascontiguousarray(rows.reshape(len(rows), -1).T, np.float64)
-    with np.errstate(invalid="ignore"):  # what is not finite has statistics that are not
-        return named(table_of(values), len(rows), rows.shape[1:])
+    rows = table.reshape(len(table), *(shape or (1,)))
+    summary: Summary = dict(zip(STATISTICS[MOMENT_ROWS], rows[MOMENT_ROWS], strict=True))
+    summary["count"] = np.array([count])
+    summary.update(zip(QUANTILES, rows[QUANTILE_ROWS], strict=True))
+    return summary

@@ -1,15 +1,29 @@
 """What `curate` cuts and flags, on simulated takes with known faults and on real robots."""
 
 import json
+import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import yaml
-from builders import data_file, make_dataset, snapshot, video_file, writable_copy
+from builders import (
+    CAMERA,
+    data_file,
+    edit_columns,
+    make_dataset,
+    rows_of,
+    set_value,
+    snapshot,
+    video_file,
+    writable_copy,
+    write_table,
+)
 from robots import GRASP, LEAD_IN, PAUSE, TAIL, Take, take, written
 
 import retime_nb as rt
-from retime_nb.curation import job
+from retime_nb.curation import rule
+from retime_nb.dataset import changes
 
 NAMES = ["pan", "lift", "elbow", "flex", "roll", "gripper"]
 
@@ -28,18 +42,17 @@ def test_dead_time_goes_and_work_stays(tmp_path, kind):
     takes = [take(n, kind, steady=kind == "delta") for n in range(3)]
     edits = rt.curate(written(tmp_path / "d", takes))
     gone = cut(edits, 0)
-    assert [own.reason for own in edits[0].cut] == [
-        "lead-in",
-        "pause",
-        "tail",
-    ] and not edits.flagged
+    assert [removed.reason for removed in edits[0].cut] == ["lead-in", "pause", "tail"]
+    assert not edits.flagged
     assert gone[: LEAD_IN[-6]].all() and gone[PAUSE[8] : PAUSE[-4]].all() and gone[TAIL[20] :].all()
     assert not gone[GRASP.start - 15 : GRASP.stop + 15].any() and not gone[TAIL[:10]].any()
     assert gone[takes[0].travelling].mean() <= (0 if kind == "delta" else 0.02)
 
 
 def test_strength_says_how_much_is_cut(arm):
-    left = [rt.curate(arm, strength=own).totals()["frames_after"] for own in (0, 0.5, 1, 3)]
+    left = [
+        rt.curate(arm, strength=strength).totals()["frames_after"] for strength in (0, 0.5, 1, 3)
+    ]
     assert left[0] == 6 * len(take(0).action) and left == sorted(set(left), reverse=True)
 
 
@@ -74,11 +87,11 @@ def test_short_stops_of_a_settling_robot_go_unless_something_passes(tmp_path, ba
     assert len(rt.open_dataset(path, edits=edits.path)) == 3
 
 
-def scene(own, ball=range(0)):
+def scene(recording, ball=range(0)):
     """A camera that sees the first joint, and in the frames `ball` something that rolls."""
-    frames = np.full((len(own.state), 64, 96, 3), 180, np.uint8)
+    frames = np.full((len(recording.state), 64, 96, 3), 180, np.uint8)
     for row, frame in enumerate(frames):
-        left = int(20 * own.state[row, 0] + 0.5) % 80
+        left = int(20 * recording.state[row, 0] + 0.5) % 80
         frame[5:25, left : left + 12] = 30
         left = np.clip(row - ball.start, 0, len(ball))
         frame[50:56, left : left + 6] = 220, 40, 40
@@ -93,9 +106,9 @@ def test_waiting_for_something_that_moves_is_kept(tmp_path):
     assert cut(edits, 2)[:20].all() and not cut(edits, 2)[LEAD_IN[32:]].any()
     assert "a picture moves" in edits.notes[0]
 
-    for own, rolls in zip(takes, (0, 1, 0), strict=True):
-        ball = np.clip(np.arange(len(own.state)) - PAUSE.start, 0, len(PAUSE)) / 100 * rolls
-        own.state = np.column_stack([own.state, ball])
+    for recording, rolls in zip(takes, (0, 1, 0), strict=True):
+        ball = np.clip(np.arange(len(recording.state)) - PAUSE.start, 0, len(PAUSE)) / 100 * rolls
+        recording.state = np.column_stack([recording.state, ball])
     edits = rt.curate(written(tmp_path / "measured", takes))
     assert cut(edits, 0)[PAUSE[10]] and not cut(edits, 1)[PAUSE].any()
 
@@ -110,12 +123,14 @@ def test_each_bad_take_is_flagged_with_its_frames_and_only_the_unusable_is_dropp
     takes[5] = Take(np.degrees(takes[5].action), np.degrees(takes[5].state), None)
     takes[6] = takes[0]
     takes[7].action[200, 3] = np.nan
-    takes[8] = Take(*(np.repeat(own, 3, axis=0) for own in (takes[8].action, takes[8].state)), None)
+    takes[8] = Take(
+        *(np.repeat(rows, 3, axis=0) for rows in (takes[8].action, takes[8].state)), None
+    )
     takes[9].action[:, :5], takes[9].state[:, :5] = (
         3 - takes[9].action[:, :5],
         3 - takes[9].state[:, :5],
     )
-    takes[10] = Take(*(own[:40] for own in (takes[10].action, takes[10].state)), None)
+    takes[10] = Take(*(rows[:40] for rows in (takes[10].action, takes[10].state)), None)
     edits = rt.curate(written(tmp_path / "d", takes, NAMES))
 
     expected = [
@@ -141,7 +156,7 @@ def test_each_bad_take_is_flagged_with_its_frames_and_only_the_unusable_is_dropp
 
 def test_black_frozen_and_missing_video(tmp_path):
     takes = [take(n) for n in range(5)]
-    cameras = [scene(own) for own in takes]
+    cameras = [scene(recording) for recording in takes]
     cameras[1][200:], cameras[2][:] = 0, cameras[2][0]
     rt.convert(
         written(tmp_path / "v3", takes, NAMES, cameras), path := tmp_path / "d", "lerobot-v2.1"
@@ -177,7 +192,9 @@ def test_an_even_pace_is_never_faster_than_the_recordings(tmp_path, kind):
 
     rt.convert(path, tmp_path / "clean", "zarr", edits=listed)
     new = rt.open_dataset(tmp_path / "clean").episode(0)["observation.state"][:, :5]
-    tops = np.max([np.abs(np.diff(own.state[:, :5], axis=0)).max(axis=0) for own in takes], axis=0)
+    tops = np.max(
+        [np.abs(np.diff(recording.state[:, :5], axis=0)).max(axis=0) for recording in takes], axis=0
+    )
     assert abs(len(new) - durations.sum()) <= 1 and np.allclose(
         new[-1], takes[0].state[-1, :5], atol=0.01
     )
@@ -199,10 +216,10 @@ def test_a_speed_is_reached_or_said_to_be_missed(arm, tmp_path, retime):
 
 def test_waiting_and_pushing_keep_their_pace(tmp_path):
     takes, pushed = [take(n) for n in range(3)], range(PAUSE.stop + 2, PAUSE.stop + 20)
-    for own in takes:
-        rows = np.arange(len(own.state))[:, None]
+    for recording in takes:
+        rows = np.arange(len(recording.state))[:, None]
         things = np.clip(rows - [PAUSE.start, pushed.start], 0, [len(PAUSE) - 5, len(pushed)]) / 200
-        own.state = np.hstack([own.state, things])
+        recording.state = np.hstack([recording.state, things])
     durations = rt.curate(written(tmp_path / "d", takes), pace="even")[0].durations
     assert (durations[PAUSE[5] : PAUSE[-8]] == 1).all() and (durations[pushed] == 1).all()
     assert durations[LEAD_IN.stop + 2] < 0.5
@@ -305,14 +322,59 @@ def test_shards_give_the_same_list_and_resume(arm, tmp_path, retime, monkeypatch
     assert done.status == 0 and not (tmp_path / "no.yaml").exists()
     assert (tmp_path / "work/shard_01_of_02.ipynb").exists()
 
-    read, take_of = [], job.take_of
-    monkeypatch.setattr(job, "take_of", lambda e, *more: read.append(e.id) or take_of(e, *more))
+    read, take_of = [], rule.take_of
+    monkeypatch.setattr(rule, "take_of", lambda e, *more: read.append(e.id) or take_of(e, *more))
     assert json.loads(retime(*call, tmp_path / "sharded.yaml").out)["episodes"] == 6
     assert 0 < len(read) < 6
     retime("curate", arm, "-o", tmp_path / "whole.yaml")
     assert (tmp_path / "sharded.yaml").read_bytes() == (tmp_path / "whole.yaml").read_bytes()
     bolder = rt.curate(arm, strength=2, work_dir=tmp_path / "work")
     assert dict(bolder) == dict(rt.curate(arm, strength=2))
+
+
+@pytest.mark.parametrize("in_shards", [False, True])
+def test_a_new_list_opens_without_reading_the_data_again(arm, tmp_path, monkeypatch, in_shards):
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "cache"))
+    rt.curate(arm, work_dir=tmp_path / "work" if in_shards else None).save(tmp_path / "edits.yaml")
+    monkeypatch.setattr(changes, "fingerprint", None)
+    assert len(rt.open_dataset(arm, edits=tmp_path / "edits.yaml")) == 6
+
+
+@pytest.mark.parametrize("in_shards", [False, True])
+def test_a_file_that_changes_while_curating_is_not_vouched_for(tmp_path, monkeypatch, in_shards):
+    root, take_of = make_dataset(tmp_path / "arm", camera=None), rule.take_of
+    dataset = rt.open_dataset(root)
+    # With this, only the moment at which the stamp is taken can tell that a file has changed.
+    dataset.opened_ns = time.time_ns() + 10**12
+
+    def change_the_first_at_the_last(episode, *more):
+        if episode.id == 2:
+            set_value(data_file(root, 0), "action", 3, 7.0)
+        return take_of(episode, *more)
+
+    monkeypatch.setattr(rule, "take_of", change_the_first_at_the_last)
+    edits = rt.curate(dataset, work_dir=tmp_path / "work" if in_shards else None)
+    edits.save(tmp_path / "edits.yaml")
+    with pytest.raises(rt.DataError, match="other data: the episodes 0 "):
+        rt.open_dataset(root, edits=tmp_path / "edits.yaml")
+
+
+def test_why_an_episode_is_unusable_is_said_without_any_path(tmp_path):
+    root = make_dataset(tmp_path / "arm", [20] * 12)
+    set_value(data_file(root, 0), "action", 3, float("nan"))
+    write_table(data_file(root, 1), pa.table(rows_of(1, 0)))
+    edit_columns(data_file(root, 9), action=lambda rows: [[*row, 0.0] for row in rows])
+    data_file(root, 3).write_bytes(b"PAR1")
+    video_file(root, 4).unlink()
+    edits = rt.curate(root)
+    assert {id: edit.drop for id, edit in edits.items() if edit.drop} == {
+        0: "the action is NaN or infinite in row 3",
+        1: "the episode has no rows",
+        9: "it has 15 values a row; the other episodes have 14",
+        3: "its action or state cannot be read; `retime check` says why",
+        4: f"{CAMERA} cannot be read; `retime check` says why",
+    }
+    assert dict(rt.curate(root, work_dir=tmp_path / "work")) == dict(edits)
 
 
 # Real robots
@@ -356,12 +418,12 @@ def test_no_motion_is_cut_between_the_ends(real, name):
         k for k in ("observation.state", "state", "obs.qpos", "states") if k in dataset.features
     )
     states = {e.id: e[key][:, slice(1, 10) if key == "states" else slice(None)] for e in dataset}
-    speeds = {id: np.linalg.norm(np.diff(own, axis=0), axis=1) for id, own in states.items()}
+    speeds = {id: np.linalg.norm(np.diff(state, axis=0), axis=1) for id, state in states.items()}
     median = np.median(np.concatenate(list(speeds.values())))
-    grippers = [at for at, value in enumerate(edits.robot.action) if value.grips]
+    grippers = [dim for dim, value in enumerate(edits.robot.action) if value.grips]
     travel = np.ptp(np.vstack([episode.actions[:, grippers] for episode in dataset]), axis=0)
     for episode in dataset:
-        for start, stop, *_ in (own for own in edits[episode.id].cut if own.reason == "pause"):
+        for start, stop, *_ in (gone for gone in edits[episode.id].cut if gone.reason == "pause"):
             assert speeds[episode.id][start - 1 : stop].max() <= median
             assert (
                 np.ptp(episode.actions[start - 1 : stop + 1, grippers], axis=0) <= travel / 30

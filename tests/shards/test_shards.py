@@ -24,7 +24,7 @@ from retime_nb.scoring.job import ScoreJob, ScoreParameters
 from retime_nb.shards.assignment import shard_of, shards_to_run
 from retime_nb.shards.job import Sharding
 from retime_nb.shards.runner import Lifeline, NotebookRun, job_notebook, run_notebook
-from retime_nb.stats.computing import StatsJob, StatsParameters
+from retime_nb.stats.job import StatsJob, StatsParameters
 
 
 @pytest.mark.parametrize(
@@ -132,15 +132,15 @@ def test_shards_one_by_one_then_under_another_count(tmp_path, retime, monkeypatc
     (tmp_path / "kernels/python3/kernel.json").write_text('{"argv": ["false"], "display_name": ""}')
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
     set_value(data_file(root, 2), "action", 3, float("nan"))
-    own = shard_of(name, 2, 2)
-    ids = [id for id in range(6) if shard_of(name, id, 2) == own]
+    index = shard_of(name, 2, 2)
+    ids = [id for id in range(6) if shard_of(name, id, 2) == index]
     score = ("score", root, "-o", cache, "--no-vision")
 
-    first = retime(*score, "--shard-count", 2, "--shard-index", own)
+    first = retime(*score, "--shard-count", 2, "--shard-index", index)
     assert first.status == 1 and "NaN" in first.err and "--exclude-episodes" in first.err
     counts = json.loads(retime("status", cache, "--json").out)
     assert [counts[k] for k in ("done", "failed", "missing")] == [len(ids) - 1, 1, 6 - len(ids)]
-    record = shown_text(cache / f"shard_0{own}_of_02.ipynb")
+    record = shown_text(cache / f"shard_0{index}_of_02.ipynb")
     assert all(part in record for part in ("gripper_boost", "written", "NaN", "image/png"))
 
     set_value(data_file(root, 2), "action", 3, 0.0)

@@ -19,7 +19,6 @@ from builders import (
     set_value,
     snapshot,
     writable_copy,
-    write_lines,
     write_table,
 )
 from hypothesis import given
@@ -28,14 +27,20 @@ from hypothesis.extra.numpy import arrays
 
 import retime_nb as rt
 from retime_nb.dataset.footage import Footage
-from retime_nb.migrations.fingerprints import old_stats_fingerprint
 from retime_nb.shards.assignment import Shard
 from retime_nb.stats import measuring
-from retime_nb.stats.computing import StatsJob, StatsParameters
+from retime_nb.stats.job import StatsJob, StatsParameters
 from retime_nb.stats.quantiles import Rows, exact_quantiles, weighted_quantiles
 from retime_nb.stats.results import dataset_stats
 from retime_nb.stats.stored import stored_episode_stats
-from retime_nb.stats.summaries import LEVELS, QUANTILES, is_binary, merged, table_of
+from retime_nb.stats.summaries import (
+    LEVELS,
+    QUANTILES,
+    as_summary,
+    is_binary,
+    merge_tables,
+    table_of,
+)
 
 
 def assert_summarizes(summary, rows):
@@ -95,17 +100,21 @@ def test_weighted_quantiles(blocks, data, chunk):
 def test_merged_in_any_order_equals_the_whole(blocks, random):
     whole = np.hstack(blocks)
     random.shuffle(blocks)
-    table = merged(
+    table = merge_tables(
         np.stack([table_of(b) for b in blocks]), np.array([b.shape[1] for b in blocks], float)
     )
     expected = [whole.min(1), whole.max(1), whole.mean(1), whole.std(1)]
     np.testing.assert_allclose(
         table[:4], expected, rtol=1e-9, atol=1e-13 * np.abs(whole).max() + 1e-150
     )
-    for row, own in zip(whole, table.T, strict=True):
+    for row, column in zip(whole, table.T, strict=True):
         if len(set(row)) == 1:
-            assert own[:4].tolist() == [row[0], row[0], row[0], 0]
+            assert column[:4].tolist() == [row[0], row[0], row[0], 0]
     assert is_binary(table).tolist() == [len(set(row)) == 2 for row in whole]
+
+
+def test_a_third_level_is_seen_however_close_to_another():
+    assert not is_binary(table_of(np.array([[-1, 0, 1e-30]])))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +169,8 @@ def test_camera_statistics_agree_with_lerobots(real):
 def test_a_mixture_per_embodiment(tmp_path, balance, row_weights):
     shapes = {"a": ((20,), 7), "b": ((25, 35), 7), "c": ((9,), 3)}
     roots = [
-        make_dataset(tmp_path / n, own, camera=None, width=w) for n, (own, w) in shapes.items()
+        make_dataset(tmp_path / name, lengths, camera=None, width=width)
+        for name, (lengths, width) in shapes.items()
     ]
     datasets = list(map(rt.open_dataset, roots))
     stats = rt.mixture_stats(datasets, [2, 3, 50], ["arm", "arm", "base"], balance=balance)
@@ -203,21 +213,7 @@ def outcomes(root, work):
     return job.run_shard(Shard(0, 1))
 
 
-def test_a_result_with_an_older_fingerprint_holds_until_its_episode_changes(tmp_path):
-    root, log = make_dataset(tmp_path / "arm"), tmp_path / "work/shard_00_of_01.jsonl"
-    assert outcomes(root, log.parent) == {"written": 3}
-    plan = measuring.StatsPlan.of(rt.open_dataset(root), "sampled")
-    entries = list(map(json.loads, log.read_text().splitlines()))
-    for entry, episode in zip(entries, plan.dataset, strict=True):
-        cameras = {CAMERA: episode.footage(CAMERA)}
-        entry["fingerprint"] = old_stats_fingerprint(plan.columns, plan.matrix(episode), cameras)
-    write_lines(log, entries)
-    assert outcomes(root, log.parent) == {"completed_before": 3}
-    set_value(data_file(root, 1), "observation.state", 3, 7.0)
-    assert outcomes(root, log.parent) == {"completed_before": 2, "written": 1}
-
-
-def test_an_episode_without_a_fingerprint_is_never_taken_as_done(tmp_path, monkeypatch):
+def test_a_camera_without_checksums_hides_no_change_of_the_rows(tmp_path, monkeypatch):
     def unreadable(footage):
         raise rt.DataError("A frame that is not sampled cannot be read.")
 
@@ -225,9 +221,28 @@ def test_an_episode_without_a_fingerprint_is_never_taken_as_done(tmp_path, monke
     root, work = make_dataset(tmp_path / "arm"), tmp_path / "work"
     assert outcomes(root, work) == {"written": 3}
     set_value(data_file(root, 1), "action", 3, 7.0)
+    assert outcomes(root, work) == {"completed_before": 2, "written": 1}
     assert rt.compute_stats(root, work_dir=work)["action"]["max"][0] == 7
-    job = StatsJob(StatsParameters.parse({"datasets": root, "work_dir": work}))
-    assert len(job.missing(job.assigned(Shard(0, 1)))) == 3
+
+
+def test_results_of_other_columns_count_as_missing(tmp_path):
+    root, work = make_dataset(tmp_path / "arm", camera=None), tmp_path / "work"
+    outcomes(root, work)
+    for options, missing in (({}, 0), ({"action_keys": ["action", "timestamp"]}, 3)):
+        datasets = [{"path": root} | options]
+        job = StatsJob(StatsParameters.parse({"datasets": datasets, "work_dir": work}))
+        assert len(job.missing(job.assigned(Shard(0, 1)))) == missing
+
+
+def test_statistics_of_edited_data_are_never_written_into_the_dataset(tmp_path, retime):
+    root, edits = make_dataset(tmp_path / "arm", camera=None), tmp_path / "edits.yaml"
+    edits.write_text("episodes: {1: {cut: [[0, 5]]}}")
+    before = snapshot(root)
+    done = retime("stats", root, "--write", "--edits", edits)
+    assert done.status == 2 and "edited data" in done.err
+    with pytest.raises(rt.UsageError, match="edited data"):
+        rt.write_stats(rt.compute_stats(rt.open_dataset(root, edits=edits)))
+    assert snapshot(root) == before
 
 
 def test_a_renamed_camera_is_measured_again(tmp_path):
@@ -273,7 +288,10 @@ def test_other_tools_formats(real, tmp_path, retime):
         tmp_path / "n.json",
     )
     openpi = json.loads((tmp_path / "n.json").read_text())["norm_stats"]
-    assert {key: len(own["q01"]) for key, own in openpi.items()} == {"state": 7, "actions": 8}
+    assert {key: len(summary["q01"]) for key, summary in openpi.items()} == {
+        "state": 7,
+        "actions": 8,
+    }
     retime("stats", cr5, "--no-images", "-o", tmp_path / "e.jsonl")
     assert json.loads((tmp_path / "e.jsonl").read_text().splitlines()[2])["stats"]["action"][
         "count"
@@ -290,9 +308,11 @@ def test_writing_keeps_the_old_files(real, tmp_path, retime, name):
         assert content in (after[path], after.get(path.with_name(path.name + ".bak")))
     stored = json.loads((root / "meta/stats.json").read_text())
     assert_summarizes(stored["action"], np.concatenate([episode.actions for episode in dataset]))
-    for episode, (_, id, own) in zip(dataset, stored_episode_stats(root), strict=True):
-        assert_summarizes(own["action"], episode.actions)
-        assert id == episode.id and ("observation.images.top" in own) == name.startswith("cr5")
+    for episode, (_, id, of_episode) in zip(dataset, stored_episode_stats(root), strict=True):
+        assert_summarizes(of_episode["action"], episode.actions)
+        assert id == episode.id and ("observation.images.top" in of_episode) == name.startswith(
+            "cr5"
+        )
     assert retime("stats", root, "--write", "--no-images").status == 0 and snapshot(root) == after
 
 
@@ -317,7 +337,7 @@ def test_v20_refuses_stored_statistics_that_disagree(real, tmp_path, retime, sta
     st.sampled_from(["mean_std", "min_max", "quantile"]),
 )
 def test_normalizers_are_finite_and_invertible_on_numpy_and_torch(rows, mode):
-    summary = measuring.named(table_of(rows.T.astype(float)), 9, (3,))
+    summary = as_summary(table_of(rows.T.astype(float)), 9, (3,))
     normalizer = rt.Normalizer.from_stats(summary, mode)
     scaled, tensor = normalizer(rows), normalizer(torch.from_numpy(rows)[None])
     assert scaled.dtype == np.float32 and np.abs(scaled).max() < 3 and tensor.shape == (1, 9, 3)
@@ -383,7 +403,9 @@ def test_named_slices_are_normalized_where_they_land(real):
         "num_workers": 0,
     }
     modes = {"action.right_arm": "min_max", "state": "mean_std"}
-    raw, scaled = (rt.build_dataloader(run | {"normalize": own}).dataset[3] for own in ({}, modes))
+    raw, scaled = (
+        rt.build_dataloader(run | {"normalize": asked}).dataset[3] for asked in ({}, modes)
+    )
     stats = rt.compute_stats(real / "gr1_v20", images="none")
     low, high = (stats["action"][end][22:29] for end in ("min", "max"))
     assert np.array_equal(scaled["action"][0, :6], raw["action"][0, :6])
