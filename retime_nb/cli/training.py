@@ -41,18 +41,21 @@ def plan(
     from retime_nb.sampling.config import load_config
     from retime_nb.sampling.plan import DrawPlan
 
-    require_output_file(output, [config, *(run := load_config(config)).inputs])
-    run = run.model_copy(update={"temporal_proposal_path": None})
-    if (steps := steps or run.max_steps) is None:
+    run = load_config(config)
+    require_output_file(output, [config, *run.inputs])
+    if steps is None:
+        steps = run.max_steps
+    if steps is None:
         raise UsageError("Give --steps, or set max_steps in the config.")
-    drawn = DrawPlan(run, world_size)
-    touched = drawn.required_episodes(steps)
+    draw_plan = DrawPlan(run.model_copy(update={"temporal_proposal_path": None}), world_size)
+    touched = draw_plan.required_episodes(steps)
     write_output(output, json_bytes({"format_version": 1, "steps": steps, "datasets": touched}))
+
     rows = []
-    for (name, ids), anchors in zip(touched.items(), drawn.stream.anchors, strict=True):
+    for (name, ids), anchors in zip(touched.items(), draw_plan.stream.anchors, strict=True):
         total = len(anchors.used)
         rows.append([name, f"{len(ids):,} of {total:,} ({len(ids) / max(total, 1):.0%})"])
-    title = f"Updates: {steps:,}, of {drawn.global_batch:,} draws each"
+    title = f"Updates: {steps:,}, of {draw_plan.global_batch:,} draws each"
     print(Table(title, rows, ["dataset", "training episodes touched"]))
 
 # %% ../../nbs/cli/training.ipynb #b03839f9
@@ -75,30 +78,38 @@ def pack(
 
     if lossless and quality is not None:
         raise UsageError("--lossless and --quality exclude each other.")
-    storage: dict[str, Any] = {"lossless": lossless, "quality": 95 if quality is None else quality}
-    print(packing.pack(config, output_dir, all_frames=all_frames, **(storage | shards.arguments())))
+    options: dict[str, Any] = {"all_frames": all_frames, "lossless": lossless}
+    if quality is not None:
+        options["quality"] = quality
+    print(packing.pack(config, output_dir, **options, **shards.arguments()))
 
 # %% ../../nbs/cli/training.ipynb #7c39fea5
-def _traced(config: Path, step: int, world_size: int | None, as_written: bool) -> DrawPlan:
-    from retime_nb.sampling.config import load_config
-    from retime_nb.sampling.plan import DrawPlan
+def _config_to_trace(config: Path, as_written: bool) -> Path:
     from retime_nb.trainers.launching import launched
 
-    if len(runs := [] if as_written else launched(config)) > 1:
+    runs = [] if as_written else launched(config)
+    if not runs:
+        return config
+    if len(runs) > 1:
         raise UsageError(f"Several runs were launched with {config}. Trace one of {listing(runs)}.")
-    if runs:
-        warn(f"A launcher has filled in {config}, so its run's {runs[0]} is traced.")
-    run = load_config(runs[0] if runs else config)
-    if unset := [
-        key for key in ("seed", "per_device_batch_size") if key not in run.model_fields_set
-    ]:
-        values = " and ".join(f"{key} {getattr(run, key)}" for key in unset)
-        warn(f"This assumes {values}. For a launcher's run, trace its retime_config.yaml.")
+    warn(f"A launcher has filled in {config}, so its run's {runs[0]} is traced.")
+    return Path(runs[0])
+
+
+def _plan_to_trace(config: Path, step: int, world_size: int | None) -> DrawPlan:
+    from retime_nb.sampling.config import load_config
+    from retime_nb.sampling.plan import DrawPlan
+
+    run = load_config(config)
+    unset = [key for key in ("seed", "per_device_batch_size") if key not in run.model_fields_set]
+    if unset:
+        defaults = " and ".join(f"{key} {getattr(run, key)}" for key in unset)
+        warn(f"This assumes {defaults}. For a launcher's run, trace its retime_config.yaml.")
     if run.max_steps and step >= run.max_steps:
         warn(f"The run ends before update {step:,}: max_steps is {run.max_steps:,}.")
     return DrawPlan(run, world_size)
 
-# %% ../../nbs/cli/training.ipynb #f7b36d76
+# %% ../../nbs/cli/training.ipynb #dbe7def3
 def trace(
     config: _Config,
     step: Annotated[int, typer.Option(min=0, help="The optimizer update, from 0.")],
@@ -111,30 +122,30 @@ def trace(
     """Show the draws of one update."""
     import numpy as np
 
-    drawn = _traced(config, step, world_size, as_written)
-    update = drawn.update(step)
-    batch, rank, _ = np.indices(update.number.shape)
+    draw_plan = _plan_to_trace(_config_to_trace(config, as_written), step, world_size)
+    update = draw_plan.update(step)
+    micro_batch, rank, _ = np.indices(update.number.shape)
     arrays = {
         "draw": update.number,
-        "micro_batch": batch,
+        "micro_batch": micro_batch,
         "rank": rank,
-        "dataset": np.array(drawn.names)[update.dataset],
+        "dataset": np.array(draw_plan.names)[update.dataset],
         "episode": update.episode,
         "base_frame": update.base_frame,
         "frame": update.frame,
     }
-    rows = list(
-        zip(*(np.asarray(array).ravel().tolist() for array in arrays.values()), strict=True)
-    )
-    pruned, stayed = bool(update.pruned.any()), int(update.stayed.sum())
+    columns = [np.asarray(array).ravel().tolist() for array in arrays.values()]
+    rows = list(zip(*columns, strict=True))
+    is_pruned = bool(update.pruned.any())
+    stayed = int(update.stayed.sum())
     if as_json:
         draws = [dict(zip(arrays, row, strict=True)) for row in rows]
-        print_json({"step": step, "pruned": pruned, "stayed": stayed, "draws": draws})
-    else:
-        title = f"Update {step:,}, on {'pruned' if pruned else 'all'} frames"
-        print(
-            Table(title + f"; {stayed} had no frame to move to" * bool(stayed), rows, list(arrays))
-        )
+        print_json({"step": step, "pruned": is_pruned, "stayed": stayed, "draws": draws})
+        return
+    title = f"Update {step:,}, on {'pruned' if is_pruned else 'all'} frames"
+    if stayed:
+        title += f"; {stayed} had no frame to move to"
+    print(Table(title, rows, list(arrays)))
 
 # %% ../../nbs/cli/training.ipynb #c45800b6
 _Arguments = Annotated[
@@ -142,14 +153,16 @@ _Arguments = Annotated[
 ]
 
 
-def _launch(
+def _split_arguments(
     trainer: str, arguments: list[str] | None, flags: DatasetFlags
 ) -> tuple[Launch, list[str]]:
     from retime_nb.trainers.launching import Launch
 
-    rest = list(arguments or ())
-    config = rest.pop(0) if rest and not rest[0].startswith("-") else None
-    return Launch(trainer, config, flags.options), rest
+    for_trainer = list(arguments or ())
+    config = None
+    if for_trainer and not for_trainer[0].startswith("-"):
+        config = for_trainer.pop(0)
+    return Launch(trainer, config, flags.options), for_trainer
 
 
 @with_flags
@@ -157,7 +170,7 @@ def lerobot_train(arguments: _Arguments = None, *, flags: DatasetFlags) -> None:
     """Run LeRobot's trainer on ReTime's draws and edits."""
     from retime_nb.trainers import lerobot_launcher
 
-    lerobot_launcher.lerobot_train(*_launch("LeRobot", arguments, flags))
+    lerobot_launcher.lerobot_train(*_split_arguments("LeRobot", arguments, flags))
 
 
 @with_flags
@@ -165,7 +178,7 @@ def starvla_train(arguments: _Arguments = None, *, flags: DatasetFlags) -> None:
     """Run starVLA's trainer on ReTime's draws and edits."""
     from retime_nb.trainers import starvla_launcher
 
-    starvla_launcher.starvla_train(*_launch("starVLA", arguments, flags))
+    starvla_launcher.starvla_train(*_split_arguments("starVLA", arguments, flags))
 
 # %% ../../nbs/cli/training.ipynb #d3903372
 _Droid = Annotated[str, typer.Argument(help="DROID, or a dataset with its episodes' metadata.")]
@@ -187,8 +200,11 @@ def export_ranges(
 
     (options,) = flags.options([dataset])
     require_output_file(output, options.inputs)
-    write_output(output, json_bytes(ranges := ranges_of(open_with(options), trim)))
-    steps = sum(stop - start for own in ranges.values() for start, stop in own)
+    ranges = ranges_of(open_with(options), trim)
+    write_output(output, json_bytes(ranges))
+    steps = 0
+    for episode_ranges in ranges.values():
+        steps += sum(stop - start for start, stop in episode_ranges)
     print(f"Kept {steps:,} steps of {len(ranges):,} episodes, in {output} for filter_dict_path.")
 
 
@@ -209,5 +225,6 @@ def import_ranges(
     require_output_file(output, [ranges, *options.inputs])
     if options.edits or output.exists():
         raise UsageError("This makes a new edit list. Name a new file, and give no --edits.")
-    (edits := edits_of(open_with(options), ranges)).save(output)
+    edits = edits_of(open_with(options), ranges)
+    edits.save(output)
     print(edits)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -41,10 +41,11 @@ def _known_trainer(name: str) -> str:
     return name
 
 
-def _square(value: Any) -> Any:
+def _as_height_and_width(value: Any) -> Any:
     return (value, value) if isinstance(value, int) else value
 
 
+# The upper limits lie far beyond any real run. They keep a slip from filling the memory.
 _Positive = Annotated[int, pydantic.Field(ge=1, le=2**40)]
 _Count = Annotated[int, pydantic.Field(ge=0, le=2**40)]
 _Side = Annotated[int, pydantic.Field(ge=1, le=16384)]
@@ -72,14 +73,15 @@ class DatasetConfig(DatasetOptions):
     def _from_open_dataset(cls, entry: Any) -> Any:
         """An open `Dataset` stands for all its options. Keys beside it overrule them."""
         keys = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-        if isinstance(options := getattr(keys.get("path"), "options", None), DatasetOptions):
+        options = getattr(keys.get("path"), "options", None)
+        if isinstance(options, DatasetOptions):
             return options.model_dump() | keys | {"path": options.path}
         return entry
 
     def options(self) -> DatasetOptions:
         return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
 
-# %% ../../nbs/sampling/config.ipynb #480417d9
+# %% ../../nbs/sampling/config.ipynb #5d912edf
 class RunConfig(Options):
     """Everything that decides a run's batches."""
 
@@ -96,7 +98,9 @@ class RunConfig(Options):
     drop_n_last_frames: _Count = 0
     exclude_keys: Names = None  # columns that samples do without
 
-    image_size: Annotated[tuple[_Side, _Side] | None, pydantic.BeforeValidator(_square)] = None
+    image_size: Annotated[
+        tuple[_Side, _Side] | None, pydantic.BeforeValidator(_as_height_and_width)
+    ] = None
     image_dtype: Annotated[Literal["float32", "uint8"], AnyCase] = "float32"
     relative: _ByKey[str]
     normalize: _ByKey[str | None]
@@ -127,7 +131,7 @@ class RunConfig(Options):
     pack_path: PathText | None = None
 
     @pydantic.model_validator(mode="after")
-    def _consistent(self) -> RunConfig:
+    def _require_consistent(self) -> RunConfig:
         if not (self.replacement or self.balance_trajectory_weights):
             raise ValueError(
                 "replacement: false draws every frame once per pass, so it needs "
@@ -138,33 +142,44 @@ class RunConfig(Options):
     @property
     def inputs(self) -> list[str | Path | None]:
         """What no output may replace."""
-        manifests = self.valid_anchor_manifest_path, self.valid_anchor_manifest_migration_path
-        stored = *job_files(self.temporal_proposal_path), *job_files(self.pack_path)
-        return [*(path for entry in self.datasets for path in entry.inputs), *manifests, *stored]
+        paths: list[str | Path | None] = []
+        for entry in self.datasets:
+            paths += entry.inputs
+        paths += [self.valid_anchor_manifest_path, self.valid_anchor_manifest_migration_path]
+        paths += job_files(self.temporal_proposal_path)
+        paths += job_files(self.pack_path)
+        return paths
 
 # %% ../../nbs/sampling/config.ipynb #39cf3a1a
 ConfigLike = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
+def _read_config_file(path: Path) -> Any:
+    with reading(path):
+        text = path.read_text(encoding="utf-8-sig")
+        values = read_yaml(text) or {}
+    if "${" in text and isinstance(values, dict):
+        return OmegaConf.create(values, flags={"allow_objects": True})
+    return values
+
+
 def config_values(config: ConfigLike) -> tuple[Any, str]:
     """A config's plain values before they are checked, and what to call it in a message."""
-    source, values = "config", config
+    source = "config"
+    values: Any = config
     try:
         if isinstance(config, str | os.PathLike):
-            source = str(path := typed_path(config))
-            with reading(path):
-                values = read_yaml(text := path.read_text(encoding="utf-8-sig")) or {}
-            if "${" in text and isinstance(values, dict):
-                values = OmegaConf.create(values, flags={"allow_objects": True})
-        plain = (
-            OmegaConf.to_container(values, resolve=True) if OmegaConf.is_config(values) else values
-        )
+            path = typed_path(config)
+            source = str(path)
+            values = _read_config_file(path)
+        if OmegaConf.is_config(values):
+            values = OmegaConf.to_container(values, resolve=True)
     except UsageError:
         raise
     except (ValueError, OmegaConfBaseException) as error:
         cause = " ".join(str(error).split())
         raise UsageError(f"{source} is not a valid YAML mapping: {cause}.") from None
-    return plain, source
+    return values, source
 
 
 def load_config(config: ConfigLike) -> RunConfig:
@@ -183,7 +198,12 @@ class _Dumper(Dumper):
     pass
 
 
-_Dumper.add_representer(str, lambda own, text: own.represent_text(text.replace("${", "\\${")))
+def _represent_escaped(dumper: _Dumper, text: str) -> yaml.Node:
+    node: yaml.Node = dumper.represent_text(text.replace("${", "\\${"))
+    return node
+
+
+_Dumper.add_representer(str, _represent_escaped)
 
 
 def write_config(path: Path, config: RunConfig) -> None:
@@ -191,7 +211,8 @@ def write_config(path: Path, config: RunConfig) -> None:
     values = config.model_dump(mode="json")
     for entry in values["datasets"]:
         for key in ("episodes", "exclude_episodes"):  # one line each, however many episodes
-            entry[key] = entry[key] and ",".join(entry[key])
+            if entry[key]:
+                entry[key] = ",".join(entry[key])
     text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     write_atomically(path, text.encode())
 
@@ -214,6 +235,10 @@ class SampleSettings:
     pad_to: dict[str, int]
     sample_format: str
 
+    @classmethod
+    def of(cls, config: RunConfig) -> SampleSettings:
+        return cls(**{key.name: getattr(config, key.name) for key in fields(cls)})
+
     @cached_property
     def trainer(self) -> Trainer:
         trainer: Trainer = TRAINERS[self.sample_format]()
@@ -221,10 +246,11 @@ class SampleSettings:
 
     def as_json(self, *keys: str) -> dict[str, Any]:
         """Some of the settings, as a stored file holds them."""
-        values = {key: getattr(self, key) for key in keys}
-        return {
-            k: list(value) if isinstance(value, tuple) else value for k, value in values.items()
-        }
+        values = {}
+        for key in keys:
+            value = getattr(self, key)
+            values[key] = list(value) if isinstance(value, tuple) else value
+        return values
 
 # %% ../../nbs/sampling/config.ipynb #ea631373
 def __getattr__(name: str) -> Any:  # TEMPORARY: this cell; the name is in sampling.run_datasets

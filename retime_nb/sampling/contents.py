@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,36 +16,28 @@ from numpy.typing import NDArray
 from ..dataset.columns import BOOKKEEPING, Column, stored_columns
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode, window_rows
-from ..dataset.windows import WindowRows, by_index, row_offsets
+from ..dataset.windows import BetweenFramesError, WindowRows, by_index, row_offsets
 from ..files.errors import UsageError, listing, unknown
-
-if TYPE_CHECKING:
-    from retime_nb.sampling.config import DatasetConfig, SampleSettings
-    from retime_nb.sampling.trainer import Trainer
+from .config import DatasetConfig, SampleSettings
+from .trainer import Trainer
 
 # %% auto #0
 __all__ = ['SampleContents', 'camera_deltas', 'sample_contents']
 
 # %% ../../nbs/sampling/contents.ipynb #31b391d0
-def _bookkeeping(episode: Episode, key: str) -> NDArray[Any]:
+def _bookkeeping_column(episode: Episode, key: str) -> NDArray[Any]:
     if key == "timestamp":
         return episode.timestamps
-    rows = np.arange(len(episode))
-    if episode.origin and (
-        key in ("frame_index", "episode_index") or key not in episode.stored_keys
-    ):
-        return _bookkeeping(episode.origin.recorded, key)[episode.origin.frames]  # as recorded
+    if key in ("index", "task_index") and key in episode.stored_keys:
+        return episode[key].reshape(len(episode), -1)[:, 0]
+    recording = episode.recording
     if key == "frame_index":
-        return rows
+        return episode.timeline.frames
+    if key == "index":
+        return episode.timeline.frames + episode.dataset.first_rows[recording.id]
     if key == "episode_index":
-        return np.full(len(rows), episode.id if isinstance(episode.id, int) else -1)
-    if key in episode.stored_keys:
-        return episode[key].reshape(len(rows), -1)[:, 0]
-    return (
-        rows + episode.dataset.first_rows[episode.recording.id]
-        if key == "index"
-        else np.zeros_like(rows)
-    )
+        return np.full(len(episode), recording.id if isinstance(recording.id, int) else -1)
+    return np.zeros(len(episode), np.int64)
 
 # %% ../../nbs/sampling/contents.ipynb #6994f9df
 @dataclass(frozen=True)
@@ -78,84 +70,112 @@ class SampleContents:
 
     def key(self, name: str) -> str:
         """A config's key or range as samples have it, where the state may be called `state`."""
-        key, *rest = name.partition("[")
+        key, bracket, value_range = name.partition("[")
         if key not in self.columns:
-            key = "state" if key == "observation.state" and "state" in self.columns else key
+            if key == "observation.state" and "state" in self.columns:
+                key = "state"
             key = self.names.get(key, key)
-        return "".join([key, *rest])
+        return key + bracket + value_range
 
     def read(
         self, episode: Episode, keys: Sequence[str] = (), uncast: Collection[str] = ()
     ) -> dict[str, NDArray[Any]]:
         """All rows of each column, or of those of some `keys`, in the trainer's types."""
-        columns = {
-            key: _bookkeeping(episode, key)
-            if key in BOOKKEEPING
-            else self.columns[key].read(episode)
-            for key in keys or self.columns
-        }
+        columns = {}
+        for key in keys or self.columns:
+            if key in BOOKKEEPING:
+                columns[key] = _bookkeeping_column(episode, key)
+            else:
+                columns[key] = self.columns[key].read(episode)
         with np.errstate(over="ignore"):  # what overflows is not finite, and so not an anchor
-            return {k: own if k in uncast else self.trainer.cast(own) for k, own in columns.items()}
+            for key, values in columns.items():
+                if key not in uncast:
+                    columns[key] = self.trainer.cast(values)
+        return columns
 
     def windows(self, episode: Episode, anchors: NDArray[np.intp]) -> dict[str, WindowRows]:
         """The rows of each window around some anchors."""
         if self.offsets:
             return {
-                key: by_index(anchors, own, len(episode), episode.timeline.clock)
-                for key, own in self.offsets.items()
+                key: by_index(anchors, offsets, len(episode), episode.timeline.clock)
+                for key, offsets in self.offsets.items()
             }
-        align, tolerance_s = self.settings.window_align, self.settings.tolerance_s
+        settings = self.settings
         return {
-            k: window_rows(episode, anchors, d, align, tolerance_s) for k, d in self.deltas.items()
+            key: window_rows(episode, anchors, deltas, settings.window_align, settings.tolerance_s)
+            for key, deltas in self.deltas.items()
         }
 
 # %% ../../nbs/sampling/contents.ipynb #28a33c16
-def _names(
-    dataset: Dataset, rename: Mapping[str, str], offered: Mapping[str, Column]
+def _new_names(
+    dataset: Dataset, rename: Mapping[str, str], columns: Mapping[str, Column]
 ) -> dict[str, str]:
     names = {}
     for old, new in rename.items():
-        if dataset.key(old) in offered:
+        if dataset.key(old) in columns:
             names[dataset.key(old)] = new
             continue
         try:
             camera = dataset.camera_key(old)
         except UsageError:
-            message = unknown("column or camera", old, [*offered, *dataset.cameras])
+            message = unknown("column or camera", old, [*columns, *dataset.cameras])
             raise UsageError(f"{dataset.name}: rename: {message}") from None
-        is_short = "." not in new and camera != old and "." in camera
-        names[camera] = f"{camera.rpartition('.')[0]}.{new}" if is_short else new
-    if fixed := {*names, *names.values()}.intersection(BOOKKEEPING):
-        raise UsageError(
-            f"{dataset.name}: rename: every sample keeps its {listing(sorted(fixed))}."
-        )
+        prefix, dot, _ = camera.rpartition(".")
+        is_short = "." not in new and camera != old
+        names[camera] = prefix + dot + new if is_short else new
+    fixed = sorted({*names, *names.values()}.intersection(BOOKKEEPING))
+    if fixed:
+        raise UsageError(f"{dataset.name}: rename: every sample keeps its {listing(fixed)}.")
     return names
 
 
-def _renamed(
+def _rename_columns(
     dataset: Dataset, columns: Mapping[str, Column], names: Mapping[str, str]
 ) -> dict[str, Column]:
-    owners: dict[str, object] = {}
+    source_of: dict[str, object] = {}
     for key in [*columns, *dataset.cameras]:
         source = columns[key].sources if key in columns else key
-        if owners.setdefault(new := names.get(key, key), source) != source:
+        new = names.get(key, key)
+        if source_of.setdefault(new, source) != source:
             raise UsageError(
                 f"{dataset.name}: rename: two things would be called {new!r}. Rename the other "
                 "too, or leave it out with exclude_keys or cameras."
             )
-    return dict(sorted({names.get(key, key): column for key, column in columns.items()}.items()))
+    renamed = {names.get(key, key): column for key, column in columns.items()}
+    return dict(sorted(renamed.items()))
 
-# %% ../../nbs/sampling/contents.ipynb #160089c2
-def _offsets(dataset: Dataset, deltas: Sequence[float], is_mixed: bool) -> NDArray[np.intp]:
-    fps = dataset.require_fps()
+# %% ../../nbs/sampling/contents.ipynb #60589d11
+def _dataset_deltas(
+    entry: DatasetConfig,
+    settings: SampleSettings,
+    names: Mapping[str, str],
+    columns: Collection[str],
+    cameras: Sequence[str],
+) -> dict[str, list[float]]:
+    stored_under = {key: key for key in columns}  # a sample's key, to its key in the result
+    if settings.trainer.camera_windows:
+        stored_under |= {names.get(camera, camera): camera for camera in cameras}
+    deltas = {}
+    for key, seconds in settings.delta_timestamps.items():
+        if key in stored_under:
+            deltas[stored_under[key]] = seconds
+    for key, seconds in entry.delta_timestamps.items():
+        sample_key = key if key in stored_under else names.get(key, key)
+        if sample_key not in stored_under:
+            message = unknown("key", key, stored_under)
+            raise UsageError(f"{entry.dataset_name}: delta_timestamps: {message}")
+        deltas[stored_under[sample_key]] = seconds
+    return deltas
+
+
+def _row_offsets(dataset: Dataset, deltas: Sequence[float], is_mixed: bool) -> NDArray[np.intp]:
     try:
-        return row_offsets(deltas, fps)
-    except UsageError as error:
+        return row_offsets(deltas, dataset.require_fps())
+    except BetweenFramesError as error:
         if not is_mixed:
             raise
-        found = str(error).removesuffix(" Or set window_align: time.")
         raise UsageError(
-            f"{dataset.name}: {found} Give this dataset's entry its own delta_timestamps."
+            f"{dataset.name}: {error.problem} Give this dataset's entry its own delta_timestamps."
         ) from None
 
 
@@ -163,45 +183,57 @@ def camera_deltas(
     dataset: Dataset, entry: DatasetConfig, settings: SampleSettings
 ) -> dict[str, list[float]]:
     """The cameras' part of `SampleContents.deltas`, for a job that must read no rows for it."""
+    if not settings.trainer.camera_windows:
+        return {}
     names: dict[str, str] = {}
     for old, new in entry.rename.items():
-        with suppress(UsageError):  # a column's
-            names |= _names(dataset, {old: new}, {})
-    found = {}
-    for camera in dataset.cameras if settings.trainer.camera_windows else ():
-        name, own = names.get(camera, camera), entry.delta_timestamps
-        found[camera] = own.get(name) or own.get(camera) or settings.delta_timestamps.get(name)
-    return {camera: deltas for camera, deltas in found.items() if deltas}
+        with suppress(UsageError):  # it is a column's name
+            names |= _new_names(dataset, {old: new}, {})
+    deltas = {}
+    for camera in dataset.cameras:
+        sample_key = names.get(camera, camera)
+        if sample_key in entry.delta_timestamps:
+            deltas[camera] = entry.delta_timestamps[sample_key]
+        elif camera in entry.delta_timestamps:
+            deltas[camera] = entry.delta_timestamps[camera]
+        elif sample_key in settings.delta_timestamps:
+            deltas[camera] = settings.delta_timestamps[sample_key]
+    return deltas
 
-
-def _contents(
+# %% ../../nbs/sampling/contents.ipynb #5f2d69ff
+def _contents_of(
     dataset: Dataset, entry: DatasetConfig, settings: SampleSettings, is_mixed: bool
 ) -> SampleContents:
-    trainer, stored = settings.trainer, stored_columns(dataset)
-    asked = [*settings.delta_timestamps, *entry.delta_timestamps, *entry.rename]
-    offered, excluded = trainer.columns(dataset, stored, asked), settings.exclude_keys or ()
-    names = _names(dataset, entry.rename, offered)
-    columns = _renamed(dataset, {k: c for k, c in offered.items() if k not in excluded}, names)
-    keys = {key: key for key in columns}
-    keys |= {names.get(key, key): key for key in dataset.cameras if trainer.camera_windows}
-    deltas = {keys[key]: own for key, own in settings.delta_timestamps.items() if key in keys}
-    for key, own in entry.delta_timestamps.items():
-        if (name := key if key in keys else names.get(key)) not in keys:
-            raise UsageError(f"{dataset.name}: delta_timestamps: {unknown('key', key, keys)}")
-        deltas[keys[name]] = own
-    in_rows = deltas if settings.window_align == "index" else {}
-    offsets = {key: _offsets(dataset, own, is_mixed) for key, own in in_rows.items()}
+    trainer = settings.trainer
+    stored = stored_columns(dataset)
+    asked_for = [*settings.delta_timestamps, *entry.delta_timestamps, *entry.rename]
+    offered = trainer.columns(dataset, stored, asked_for)
+    names = _new_names(dataset, entry.rename, offered)
+    excluded = settings.exclude_keys or ()
+    included = {key: column for key, column in offered.items() if key not in excluded}
+    columns = _rename_columns(dataset, included, names)
+    deltas = _dataset_deltas(entry, settings, names, columns, dataset.cameras)
+    offsets = {}
+    if settings.window_align == "index":
+        offsets = {key: _row_offsets(dataset, seconds, is_mixed) for key, seconds in deltas.items()}
     return SampleContents(
         dataset, entry, settings, trainer, stored, names, columns, deltas, offsets
     )
 
-# %% ../../nbs/sampling/contents.ipynb #c6974327
-def _require_paddable(contents: Sequence[SampleContents], key: str, width: int) -> None:
-    shapes = {own.dataset.name: own.shapes.get(own.key(key)) for own in contents}
-    if not (shapes := {name: shape for name, shape in shapes.items() if shape is not None}):
-        known = dict.fromkeys(key for own in contents for key in own.columns)
+
+def _require_paddable(mixture: Sequence[SampleContents], key: str, width: int) -> None:
+    shapes = {}
+    for contents in mixture:
+        if contents.key(key) in contents.columns:
+            shapes[contents.dataset.name] = contents.shapes[contents.key(key)]
+    if not shapes:
+        known = dict.fromkeys(key for contents in mixture for key in contents.columns)
         raise UsageError(f"pad_to: {unknown('column', key, known)}")
-    if unfit := [f"{s} in {n}" for n, s in shapes.items() if len(s or ()) != 1 or s > (width,)]:
+    unfit = []
+    for name, shape in shapes.items():
+        if len(shape) != 1 or shape[0] > width:
+            unfit.append(f"{shape} in {name}")
+    if unfit:
         raise UsageError(f"pad_to: {key} is {listing(unfit)}; expected up to {width} values.")
 
 
@@ -209,18 +241,20 @@ def sample_contents(
     datasets: Sequence[Dataset], entries: Sequence[DatasetConfig], settings: SampleSettings
 ) -> list[SampleContents]:
     """What the samples of each of a run's datasets hold."""
-    pairs = zip(datasets, entries, strict=True)
-    contents = [_contents(*pair, settings, is_mixed=len(datasets) > 1) for pair in pairs]
-    known = [key for own in contents for key in own.columns]
+    mixture = [
+        _contents_of(dataset, entry, settings, is_mixed=len(datasets) > 1)
+        for dataset, entry in zip(datasets, entries, strict=True)
+    ]
+    sample_keys = [key for contents in mixture for key in contents.columns]
     if settings.trainer.camera_windows:
-        known += [camera for own in contents for camera in own.cameras.values()]
+        sample_keys += [key for contents in mixture for key in contents.cameras.values()]
     for key in settings.delta_timestamps:
-        if key not in known:
-            raise UsageError(f"delta_timestamps: {unknown('key', key, dict.fromkeys(known))}")
+        if key not in sample_keys:
+            raise UsageError(f"delta_timestamps: {unknown('key', key, dict.fromkeys(sample_keys))}")
     for key, width in settings.pad_to.items():
-        _require_paddable(contents, key, width)
-    stored = sorted({key for own in contents for key in (*own.stored, *BOOKKEEPING)})
+        _require_paddable(mixture, key, width)
+    stored_keys = set(BOOKKEEPING).union(*(contents.stored for contents in mixture))
     for key in settings.exclude_keys or ():
-        if key not in stored:
-            raise UsageError(f"exclude_keys: {unknown('column', key, stored)}")
-    return contents
+        if key not in stored_keys:
+            raise UsageError(f"exclude_keys: {unknown('column', key, sorted(stored_keys))}")
+    return mixture

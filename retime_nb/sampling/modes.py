@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ..dataset.columns import BOOKKEEPING
@@ -20,72 +20,108 @@ __all__ = ['values_of', 'in_one_order', 'modes_of']
 
 # %% ../../nbs/sampling/modes.ipynb #8284692a
 def values_of(contents: SampleContents) -> Values:
+    """Where each value of a sample's columns is stored, and what it is called."""
     return Values(contents.dataset, contents.columns, contents.stored)
 
 
-def in_one_order(every: Sequence[SampleContents]) -> list[SampleContents]:
-    groups = [own.entry.embodiment if own.entry.weight else at for at, own in enumerate(every)]
-    columns = matched(list(map(values_of, every)), groups)
-    return [replace(contents, columns=own) for contents, own in zip(every, columns, strict=True)]
+def in_one_order(mixture: Sequence[SampleContents]) -> list[SampleContents]:
+    """The contents, with the values of each embodiment in the order of its first dataset."""
+    groups = [
+        contents.entry.embodiment if contents.entry.weight else index
+        for index, contents in enumerate(mixture)
+    ]
+    reordered = matched([values_of(contents) for contents in mixture], groups)
+    return [
+        replace(contents, columns=columns)
+        for contents, columns in zip(mixture, reordered, strict=True)
+    ]
 
-# %% ../../nbs/sampling/modes.ipynb #b481b209
-def _winners(
-    contents: SampleContents, asked: Mapping[str, object]
-) -> tuple[dict[Place, str], set[str]]:
-    """The narrowest key that speaks of each value, and all keys that speak of a sample's."""
+# %% ../../nbs/sampling/modes.ipynb #56e6979a
+def _scalable_keys(contents: SampleContents) -> list[str]:
+    numeric = [key for key, column in contents.columns.items() if column.numeric]
+    return [key for key in numeric if key not in BOOKKEEPING]
+
+
+def _places_named(contents: SampleContents, name: str) -> Sequence[Place]:
     values = values_of(contents)
-    named = {name: values.named(name) or values.named(contents.key(name)) for name in asked}
-    held = {place for key in _scalable(contents) for place in values.places(key)}
-    widest_first = sorted(named, key=lambda name: -len(named[name]))
-    used = {name for name in named if held.intersection(named[name])}
-    return {place: name for name in widest_first for place in named[name]}, used
+    return values.named(name) or values.named(contents.key(name))
 
 
-def _scalable(contents: SampleContents) -> list[str]:
-    return [key for key, own in contents.columns.items() if own.numeric and key not in BOOKKEEPING]
+def _deciding_names(contents: SampleContents, names: Iterable[str]) -> dict[Place, str]:
+    """For each stored value, the narrowest of the names that cover it."""
+    places = {name: _places_named(contents, name) for name in names}
+    deciding = {}
+    for name in sorted(places, key=lambda name: -len(places[name])):
+        for place in places[name]:
+            deciding[place] = name
+    return deciding
 
-
-def _require_used(
-    asked: Mapping[str, object], used: set[str], every: Sequence[SampleContents]
-) -> None:
-    offered = [key for own in every for key in (*_scalable(own), *own.dataset.reader.slices)]
-    if unused := [name for name in asked if name not in used]:
-        message = unknown("feature or slice", unused[0], dict.fromkeys(offered))
+# %% ../../nbs/sampling/modes.ipynb #5578f549
+def _require_in_samples(names: Collection[str], mixture: Sequence[SampleContents]) -> None:
+    unused = list(names)
+    known: list[str] = []
+    for contents in mixture:
+        in_sample: set[Place] = set()
+        for key in _scalable_keys(contents):
+            in_sample.update(values_of(contents).places(key))
+        unused = [name for name in unused if in_sample.isdisjoint(_places_named(contents, name))]
+        known += [*_scalable_keys(contents), *contents.dataset.reader.slices]
+    if unused:
+        message = unknown("feature or slice", unused[0], dict.fromkeys(known))
         raise UsageError(
             f"normalize: {message} Cameras are not normalized; image_dtype scales them."
         )
 
-# %% ../../nbs/sampling/modes.ipynb #9c8d3a6e
+
 def _warn_if_unlike(name: str, reached: Sequence[SampleContents]) -> None:
-    meanings, key = {}, name.partition("[")[0].strip()
+    if "[" not in name:
+        return
+    key = name.partition("[")[0].strip()
+    dataset_by_meaning = {}
     for contents in reached:
         values = values_of(contents)
-        names = listing(filter(None, values.declared(values.named(contents.key(name)))), 3)
-        what = f"a part of {contents.entry.embodiment}" if names == "none" else names
-        meanings[f"{what} (of {len(values.named(contents.key(key)))} values)"] = values.dataset.name
-    if "[" in name and len(meanings) > 1:
-        found = listing(f"{what} in {dataset}" for what, dataset in meanings.items())
-        message = f"normalize: {name} is {found}. Move it to the entry that it is meant for."
+        declared = values.declared(values.named(contents.key(name)))
+        if any(declared):
+            meaning = listing(filter(None, declared), 3)
+        else:
+            meaning = f"a part of {contents.entry.embodiment}"
+        width = len(values.named(contents.key(key)))
+        dataset_by_meaning[f"{meaning} (of {width} values)"] = contents.dataset.name
+    if len(dataset_by_meaning) > 1:
+        meanings = listing(f"{what} in {dataset}" for what, dataset in dataset_by_meaning.items())
+        message = f"normalize: {name} is {meanings}. Move it to the entry that it is meant for."
         warnings.warn(message, RetimeWarning, stacklevel=2)
 
-
-def modes_of(every: Sequence[SampleContents]) -> list[dict[str, list[str]]]:
+# %% ../../nbs/sampling/modes.ipynb #7b7e8d61
+def modes_of(mixture: Sequence[SampleContents]) -> list[dict[str, list[str]]]:
     """Per dataset and key of its samples, a mode for each value. Untouched keys are left out."""
-    asked, result, used = every[0].settings.normalize, [], set()
-    reached: dict[str, list[SampleContents]] = {name: [] for name in asked}
-    for contents in every:
-        runs, named = _winners(contents, asked)
-        own, own_named = _winners(contents, contents.entry.normalize)
-        _require_used(contents.entry.normalize, own_named, [contents])
-        used |= named
-        for name in {name for place, name in runs.items() if place not in own}:
+    run_modes = mixture[0].settings.normalize
+    reached: dict[str, list[SampleContents]] = {name: [] for name in run_modes}
+    all_modes = []
+    for contents in mixture:
+        dataset_modes = contents.entry.normalize
+        _require_in_samples(dataset_modes, [contents])
+        mode_at = {}
+        for place, name in _deciding_names(contents, dataset_modes).items():
+            mode_at[place] = dataset_modes[name]
+        deciding_here = set()
+        for place, name in _deciding_names(contents, run_modes).items():
+            if place not in mode_at:
+                mode_at[place] = run_modes[name]
+                deciding_here.add(name)
+        for name in deciding_here:
             reached[name].append(contents)
-        chosen = {place: asked[name] for place, name in runs.items()}
-        chosen |= {place: contents.entry.normalize[name] for place, name in own.items()}
-        places = {key: values_of(contents).places(key) for key in _scalable(contents)}
-        modes = {k: [mode_named(chosen.get(at)) for at in held] for k, held in places.items()}
-        result.append({key: own for key, own in modes.items() if set(own) - {"none"}})
-    _require_used({name: mode_named(mode) for name, mode in asked.items()}, used, every)
+
+        modes_by_key = {}
+        for key in _scalable_keys(contents):
+            modes = [mode_named(mode_at.get(place)) for place in values_of(contents).places(key)]
+            if any(mode != "none" for mode in modes):
+                modes_by_key[key] = modes
+        all_modes.append(modes_by_key)
+
+    for mode in run_modes.values():
+        mode_named(mode)  # a mistyped mode is refused also where another key overrules it
+    _require_in_samples(run_modes, mixture)
     for name, datasets in reached.items():
         _warn_if_unlike(name, datasets)
-    return result
+    return all_modes

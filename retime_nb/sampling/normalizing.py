@@ -5,15 +5,15 @@
 # %% ../../nbs/sampling/normalizing.ipynb #963dfde7
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 
 from ..files.atomic import write_json
 from ..files.build_once import built_once
@@ -39,129 +39,177 @@ __all__ = ['chunk_plans', 'training_stats', 'Scaling', 'write_statistics']
 # %% ../../nbs/sampling/normalizing.ipynb #81f56de9
 def chunk_plans(contents: SampleContents) -> list[ChunkPlan]:
     """A plan for each relative key of a dataset's samples."""
-    settings, values, plans = contents.settings, values_of(contents), []
+    settings = contents.settings
+    values = values_of(contents)
     asked = settings.relative if contents.entry.relative is None else contents.entry.relative
-    named = {contents.key(key): contents.key(state) for key, state in asked.items()}
-    for key, relation in relations(values, named).items():
+    state_of = {contents.key(key): contents.key(state) for key, state in asked.items()}
+    plans = []
+    for key, relation in relations(values, state_of).items():
         if 0 not in contents.deltas.get(relation.state, [0]):
             raise UsageError(f"{key} is relative to {relation.state}, so its window needs a 0.")
-        is_timed = key in contents.deltas and key not in contents.offsets
-        offsets = contents.deltas[key] if is_timed else contents.offsets.get(key, [0])
-        how = {"tolerance_s": settings.tolerance_s if is_timed else None, "whole": not settings.pad}
-        plans.append(chunk_plan(values, key, relation, list(map(float, offsets)), **how))
+        tolerance_s = None
+        if key in contents.offsets:
+            offsets = [float(rows) for rows in contents.offsets[key]]
+        elif key in contents.deltas:
+            offsets = contents.deltas[key]
+            tolerance_s = settings.tolerance_s
+        else:
+            offsets = [0.0]
+        whole = not settings.pad
+        plans.append(
+            chunk_plan(values, key, relation, offsets, tolerance_s=tolerance_s, whole=whole)
+        )
     return plans
 
 # %% ../../nbs/sampling/normalizing.ipynb #32c13b7a
 def _to_json(stats: Stats) -> dict[str, Any]:
-    binary = {key: mask.tolist() for key, mask in stats.binary.items()}
     return {
         "features": plain(stats),
-        "binary": binary,
+        "binary": {key: mask.tolist() for key, mask in stats.binary.items()},
         "counts": [stats.frame_count, stats.episode_count],
     }
 
 
-def _from_json(title: str, stored: dict[str, Any]) -> Stats:
-    features = {
-        k: {n: np.array(v) for n, v in own.items()} for k, own in stored["features"].items()
-    }
+def _from_json(embodiment: str, stored: dict[str, Any]) -> Stats:
+    features = {}
+    for key, summary in stored["features"].items():
+        features[key] = {name: np.array(values) for name, values in summary.items()}
     binary = {key: np.array(mask, bool) for key, mask in stored["binary"].items()}
-    return Stats(title, features, binary, *stored["counts"])
+    return Stats(embodiment, features, binary, *stored["counts"])
 
 
-def _load(path: Path) -> dict[str, Stats] | None:
-    with contextlib.suppress(DataError, KeyError, TypeError):  # a damaged file is made again
-        return {title: _from_json(title, own) for title, own in read_json(path).items()}
-    return None
+def _load_cached(path: Path) -> dict[str, Stats] | None:
+    try:
+        return {name: _from_json(name, stored) for name, stored in read_json(path).items()}
+    except (DataError, KeyError, TypeError):  # a damaged file is made again
+        return None
 
 # %% ../../nbs/sampling/normalizing.ipynb #8cf76979
+def _settings_of(value: Any) -> object:
+    """JSON values for a dataclass, which `orjson` asks for."""
+    names = [field.name for field in fields(value) if field.repr]
+    settings = {name: getattr(value, name) for name in names if name not in ("dataset", "ids")}
+    return [type(value).__name__, settings]
+
+
+def _settings_hash(plans: Sequence[StatsPlan]) -> str:
+    options = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_SERIALIZE_NUMPY
+    return hash_of(orjson.dumps(list(plans), _settings_of, options))
+
+# %% ../../nbs/sampling/normalizing.ipynb #4319e6d7
 def training_stats(
     plan: DrawPlan,
     measured: Mapping[int, StatsPlan],
     chunks: Mapping[int, Sequence[ChunkPlan]],
 ) -> dict[str, Stats]:
     """Per embodiment, the statistics of some datasets' training episodes, by their index."""
-    plans, embodiments, shares, made_of = [], [], {}, []
-    chunked: dict[str, list[ChunkPlan]] = {}
-    for at, own in measured.items():
-        anchors, name, share = plan.stream.anchors[at], plan.names[at], plan.stream.shares[at]
-        ids, shares[name] = anchors.ids_at(anchors.used), float(share)
-        plans.append(replace(own, ids=ids, finite_only=True))
-        chunked[name] = [replace(chunk, ids=ids) for chunk in chunks.get(at, ())]
-        embodiments.append(plan.datasets.entries[at].embodiment)
-        episodes = plan.manifest_entries[at].rows_hash(anchors.used)
-        how = [repr(replace(chunk, dataset=None, ids=())) for chunk in chunked[name]]  # type: ignore[arg-type]
-        made_of.append([embodiments[-1], str(share), repr(own.columns), episodes, *how])
-    groups = by_embodiment(plans, embodiments, needed=[key for p in plans for key in p.columns])
+    stats_plans = []
+    embodiments = []
+    shares = {}
+    chunks_by_name = {}
+    made_from = []
+    for index, stats_plan in measured.items():
+        name = plan.names[index]
+        anchors = plan.stream.anchors[index]
+        ids = anchors.ids_at(anchors.used)
+        embodiment = plan.datasets.entries[index].embodiment
+        stats_plans.append(replace(stats_plan, ids=ids, finite_only=True))
+        embodiments.append(embodiment)
+        shares[name] = float(plan.stream.shares[index])
+        chunks_by_name[name] = [replace(chunk, ids=ids) for chunk in chunks.get(index, ())]
+        settings = _settings_hash([stats_plan, *chunks_by_name[name]])
+        rows = plan.manifest_entries[index].rows_hash(anchors.used)
+        made_from.append([embodiment, shares[name], settings, rows])
+
+    needed = [key for stats_plan in stats_plans for key in stats_plan.columns]
+    groups = by_embodiment(stats_plans, embodiments, needed=needed)
     if not all(group[0].columns for group in groups.values()):
         raise UsageError("There is no action to take statistics of. Set the dataset's action_keys.")
 
     def build(path: Path) -> dict[str, Stats]:
-        parts = {name: list(map(measure_all, group)) for name, group in groups.items()}
-        stored = {title: _to_json(own) for title, own in combine(parts, shares, chunked).items()}
+        parts = {embodiment: list(map(measure_all, group)) for embodiment, group in groups.items()}
+        combined = combine(parts, shares, chunks_by_name)
+        stored = {embodiment: _to_json(stats) for embodiment, stats in combined.items()}
         write_json(path, stored)
-        return {title: _from_json(title, own) for title, own in stored.items()}
+        return {embodiment: _from_json(embodiment, stats) for embodiment, stats in stored.items()}
 
-    return built_once(user_cache() / "statistics" / f"{hash_of([1, made_of])}.json", _load, build)
+    path = user_cache() / "statistics" / f"{hash_of(made_from)}.json"
+    return built_once(path, _load_cached, build)
 
 # %% ../../nbs/sampling/normalizing.ipynb #25a9a907
 def _stats_key(contents: SampleContents, key: str) -> str:
     """Statistics call the state `observation.state`, also where samples call it `state`."""
-    own = contents.columns[key]
-    is_state = (
-        key == "state" and contents.columns.get("observation.state", own).sources == own.sources
-    )
-    return "observation.state" if is_state else key
+    if key != "state":
+        return key
+    other = contents.columns.get("observation.state")
+    if other is None or other.sources == contents.columns["state"].sources:
+        return "observation.state"
+    return key
 
 
 class Scaling:
     """How a run changes the values of its samples."""
 
-    def __init__(self, plan: DrawPlan, every: Sequence[SampleContents]) -> None:
-        self._plan, self._modes = plan, modes_of(every)
-        self._drawn = {at: own for at, own in enumerate(every) if plan.stream.shares[at]}
-        self._chunks = {at: chunk_plans(contents) for at, contents in self._drawn.items()}
-        self.transforms = [
-            self._transform(at) if at in self._drawn else Transform() for at in range(len(every))
-        ]
+    def __init__(self, plan: DrawPlan, mixture: Sequence[SampleContents]) -> None:
+        self._plan = plan
+        self._modes = modes_of(mixture)
+        shares = plan.stream.shares
+        self._drawn = {index: contents for index, contents in enumerate(mixture) if shares[index]}
+        self._chunks = {index: chunk_plans(contents) for index, contents in self._drawn.items()}
+        self.transforms = [self._transform(index) for index in range(len(mixture))]
 
     @cached_property
     def stats(self) -> dict[str, Stats]:
+        """By embodiment."""
         wanted = {"action", "observation.state"}
-        wanted |= {_stats_key(c, key) for at, c in self._drawn.items() for key in self._modes[at]}
+        for index, contents in self._drawn.items():
+            wanted.update(_stats_key(contents, key) for key in self._modes[index])
         measured = {}
-        for at, contents in self._drawn.items():
-            own = {_stats_key(contents, key): column for key, column in contents.columns.items()}
-            columns = {key: own[key] for key in sorted(wanted) if key in own}
-            measured[at] = StatsPlan(contents.dataset, [], columns)
+        for index, contents in self._drawn.items():
+            offered = {
+                _stats_key(contents, key): column for key, column in contents.columns.items()
+            }
+            columns = {key: offered[key] for key in sorted(wanted) if key in offered}
+            measured[index] = StatsPlan(contents.dataset, [], columns)
         return training_stats(self._plan, measured, self._chunks)
 
     def _normalizer(self, contents: SampleContents, key: str, modes: list[str]) -> Normalizer:
-        summary = self.stats[contents.entry.embodiment][_stats_key(contents, key)]
+        embodiment = contents.entry.embodiment
+        summary = self.stats[embodiment][_stats_key(contents, key)]
         normalizer = Normalizer.from_stats(summary, modes, contents.settings.clip)
-        if not contents.settings.clip and (words := outlier(key, summary, normalizer, modes)):
-            message = f"{contents.entry.embodiment}: {words} Set `clip: 5`, or cut such rows."
-            warnings.warn(message, RetimeWarning, stacklevel=2)
+        if not contents.settings.clip:
+            problem = outlier(key, summary, normalizer, modes)
+            if problem:
+                message = f"{embodiment}: {problem} Set `clip: 5`, or cut such rows."
+                warnings.warn(message, RetimeWarning, stacklevel=2)
         return normalizer
 
-    def _transform(self, at: int) -> Transform:
-        contents = self._drawn[at]
-        related = {key: chunks.relation for chunks in self._chunks[at] for key in chunks.columns}
-        states = {relation.state for relation in related.values()} & contents.deltas.keys()
-        return Transform(
-            contents.names,
-            {k: list(c.order) for k, c in contents.columns.items() if isinstance(c, Picked)},
-            related,
-            {state: contents.deltas[state].index(0) for state in states},
-            {key: self._normalizer(contents, key, own) for key, own in self._modes[at].items()},
-            {key: (contents.shapes[key][0], width) for key, width in contents.pad_to.items()},
-        )
+    def _transform(self, index: int) -> Transform:
+        if index not in self._drawn:
+            return Transform()
+        contents = self._drawn[index]
+        transform = Transform(names=contents.names)
+        for key, column in contents.columns.items():
+            if isinstance(column, Picked):
+                transform.orders[key] = list(column.order)
+        for chunks in self._chunks[index]:
+            transform.relations.update(dict.fromkeys(chunks.columns, chunks.relation))
+            state = chunks.relation.state
+            if state in contents.deltas:
+                transform.now[state] = contents.deltas[state].index(0)
+        for key, modes in self._modes[index].items():
+            transform.normalizers[key] = self._normalizer(contents, key, modes)
+        for key, width in contents.pad_to.items():
+            transform.widths[key] = contents.shapes[key][0], width
+        return transform
 
 # %% ../../nbs/sampling/normalizing.ipynb #9b30b9b6
 def write_statistics(scaling: Scaling, folder: Path) -> None:
-    for trainer in (kind() for kind in TRAINERS.values() if kind.run_statistics):
-        path = folder / trainer.run_statistics
+    for trainer_type in TRAINERS.values():
+        if not trainer_type.run_statistics:
+            continue
+        path = folder / trainer_type.run_statistics
         try:
-            write_json(path, trainer.statistics(scaling.stats))
+            write_json(path, trainer_type().statistics(scaling.stats))
         except UsageError as error:
             warnings.warn(f"{path} is not written. {error}", RetimeWarning, stacklevel=3)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -28,8 +28,7 @@ class RunDatasets:
 
     @classmethod
     def of(cls, config: RunConfig) -> RunDatasets:
-        values = {key.name: getattr(config, key.name) for key in fields(SampleSettings)}
-        return cls(config.datasets, SampleSettings(**values))
+        return cls(config.datasets, SampleSettings.of(config))
 
     @property
     def names(self) -> list[str]:

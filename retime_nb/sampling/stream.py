@@ -17,65 +17,53 @@ from ..files.randomness import Words, hashed, permuted
 from .anchors import Anchors, Integers
 
 # %% auto #0
-__all__ = ['MOVE', 'DRAW_LIMIT', 'CHUNK', 'interleave', 'Stream']
+__all__ = ['DRAW_LIMIT', 'MOVE', 'CHUNK', 'interleave', 'Stream']
 
 # %% ../../nbs/sampling/stream.ipynb #b52d92c9
-def _taken(numbers: Integers, share: Fraction) -> Integers:
-    """⌈numbers × share⌉, in steps that stay inside 64 bits."""
-    top, bottom = share.numerator, share.denominator
-    whole, rest = np.divmod(numbers, bottom)
-    return np.asarray(whole * top + (rest * top + bottom - 1) // bottom)
+DRAW_LIMIT = 2**62  # draw numbers stay below it, so that their sums fit in 64 bits
+_LARGEST_DENOMINATOR = 3 * 10**9  # of a share; its square fits in 64 bits
+
+
+def _turns_among_first(counts: Integers, share: Fraction) -> Integers:
+    """⌈counts × share⌉, in steps that stay inside 64 bits."""
+    periods, rest = np.divmod(counts, share.denominator)
+    turns_in_rest = (rest * share.numerator + share.denominator - 1) // share.denominator
+    return np.asarray(periods * share.numerator + turns_in_rest)
 
 
 def interleave(
     numbers: Integers, shares: Sequence[Fraction]
 ) -> Iterator[tuple[int, Integers, Integers]]:
-    """For each dataset that has any of the draws: its index, their places, and its own count."""
-    groups = [([d for d, share in enumerate(shares) if share], np.arange(len(numbers)), numbers)]
+    """Per dataset drawn: its index, its draws' places in `numbers`, and its turns before each."""
+    drawn = [dataset for dataset, share in enumerate(shares) if share]
+    groups = [(drawn, np.arange(len(numbers)), numbers)]
     while groups:
-        datasets, places, counts = groups.pop()
-        if len(datasets) == 1 and len(places):
-            yield datasets[0], places, counts
-        elif len(places):
-            left, right = datasets[: len(datasets) // 2], datasets[len(datasets) // 2 :]
-            exact = Fraction(sum(shares[d] for d in left), sum(shares[d] for d in datasets))
-            share = exact.limit_denominator(3 * 10**9)
-            before = _taken(counts, share)
-            goes_left = _taken(counts + 1, share) > before
-            groups.append((left, places[goes_left], before[goes_left]))
-            groups.append((right, places[~goes_left], (counts - before)[~goes_left]))
+        datasets, places, turns = groups.pop()
+        if not len(places):
+            continue
+        if len(datasets) == 1:
+            yield datasets[0], places, turns
+            continue
+        left = datasets[: len(datasets) // 2]
+        right = datasets[len(datasets) // 2 :]
+        left_weight = sum(shares[dataset] for dataset in left)
+        whole_weight = sum(shares[dataset] for dataset in datasets)
+        left_share = Fraction(left_weight, whole_weight).limit_denominator(_LARGEST_DENOMINATOR)
+        left_turns = _turns_among_first(turns, left_share)
+        goes_left = _turns_among_first(turns + 1, left_share) > left_turns
+        groups.append((left, places[goes_left], left_turns[goes_left]))
+        groups.append((right, places[~goes_left], (turns - left_turns)[~goes_left]))
 
 # %% ../../nbs/sampling/stream.ipynb #78637cdb
 _PASS, _DATASET, _EPISODE, _ANCHOR, MOVE = range(1, 6)  # 0 chooses the validation episodes
-DRAW_LIMIT = 2**62  # draw numbers stay below it, so that their sums fit in 64 bits
 CHUNK = 2**14  # draws computed at once: few enough to stay in the processor's cache
+_SHARE_STEPS = 2**62  # the resolution of a dataset's chance
 
 
-def _below(luck: Words, limit: int | Integers) -> Integers:
-    return (luck % np.asarray(limit, np.uint64)).astype(np.int64)
+def _below(random_words: Words, limit: int | Integers) -> Integers:
+    return (random_words % np.asarray(limit, np.uint64)).astype(np.int64)
 
 
-def _in_passes(stream: Stream, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
-    for dataset, places, counts in interleave(numbers, stream.shares):
-        size = len(stream.anchors[dataset])
-        passes, steps = np.divmod(counts, size)
-        yield dataset, places, permuted(steps, size, hashed(stream.seed, _PASS, dataset, passes))
-
-
-def _independently(stream: Stream, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
-    seed, ends = stream.seed, [int(share * 2**62) for share in accumulate(stream.shares)]
-    datasets = np.searchsorted(ends, _below(hashed(seed, _DATASET, numbers), 2**62), "right")
-    for dataset in np.flatnonzero(np.bincount(datasets)).tolist():
-        anchors, places = stream.anchors[dataset], np.flatnonzero(datasets == dataset)
-        luck = hashed(seed, _ANCHOR, numbers[places])
-        if stream.by_length:
-            yield dataset, places, _below(luck, len(anchors))
-        else:
-            at = anchors.used[_below(hashed(seed, _EPISODE, numbers[places]), len(anchors.used))]
-            first = anchors.bounds[at]
-            yield dataset, places, first + _below(luck, anchors.bounds[at + 1] - first)
-
-# %% ../../nbs/sampling/stream.ipynb #d869fafd
 @dataclass(frozen=True, eq=False)
 class Stream:
     """Base frames for any draw numbers."""
@@ -88,21 +76,46 @@ class Stream:
 
     def base(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers, Integers]]:
         """Per dataset drawn: its index, the draws' places in `numbers`, positions and frames."""
-        choose = _independently if self.replacement else _in_passes
-        for dataset, places, chosen in choose(self, numbers):
-            yield dataset, places, *self.anchors[dataset].locate(chosen)
+        choose = self._with_replacement if self.replacement else self._without_replacement
+        for dataset, places, anchor_numbers in choose(numbers):
+            positions, frames = self.anchors[dataset].locate(anchor_numbers)
+            yield dataset, places, positions, frames
+
+    def _without_replacement(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
+        for dataset, places, turns in interleave(numbers, self.shares):
+            size = len(self.anchors[dataset])
+            passes, steps = np.divmod(turns, size)
+            yield dataset, places, permuted(steps, size, hashed(self.seed, _PASS, dataset, passes))
+
+    def _with_replacement(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
+        share_ends = [int(share * _SHARE_STEPS) for share in accumulate(self.shares)]
+        points = _below(hashed(self.seed, _DATASET, numbers), _SHARE_STEPS)
+        datasets = np.searchsorted(share_ends, points, "right")
+        for dataset in np.flatnonzero(np.bincount(datasets)).tolist():
+            anchors = self.anchors[dataset]
+            places = np.flatnonzero(datasets == dataset)
+            for_anchor = hashed(self.seed, _ANCHOR, numbers[places])
+            if self.by_length:
+                yield dataset, places, _below(for_anchor, len(anchors))
+            else:
+                for_episode = hashed(self.seed, _EPISODE, numbers[places])
+                positions = anchors.used[_below(for_episode, len(anchors.used))]
+                first = anchors.bounds[positions]
+                counts = anchors.bounds[positions + 1] - first
+                yield dataset, places, first + _below(for_anchor, counts)
 
     def drawable(self) -> list[NDArray[np.bool_]]:
         """Per dataset, the episodes that an endless run would touch."""
-        pairs = zip(self.anchors, self.shares, strict=True)
-        return [(anchors.range_counts > 0) & bool(share) for anchors, share in pairs]
+        datasets = zip(self.anchors, self.shares, strict=True)
+        return [(anchors.range_counts > 0) & (share > 0) for anchors, share in datasets]
 
-    def touched(self, draws: int) -> list[NDArray[np.bool_]]:
-        """Per dataset, the episodes of the first `draws` draws. Stops once that is all of them."""
-        unseen = self.drawable()
-        for start in range(0, draws, CHUNK):
-            for dataset, _, positions, _ in self.base(np.arange(start, min(start + CHUNK, draws))):
-                unseen[dataset][positions] = False
-            if not any(mask.any() for mask in unseen):
+    def touched(self, draw_count: int) -> list[NDArray[np.bool_]]:
+        """Per dataset, the episodes of the first so many draws. Stops once that is all of them."""
+        untouched = self.drawable()
+        for start in range(0, draw_count, CHUNK):
+            numbers = np.arange(start, min(start + CHUNK, draw_count))
+            for dataset, _, positions, _ in self.base(numbers):
+                untouched[dataset][positions] = False
+            if not any(mask.any() for mask in untouched):
                 break
-        return [every & ~rest for every, rest in zip(self.drawable(), unseen, strict=True)]
+        return [drawable & ~mask for drawable, mask in zip(self.drawable(), untouched, strict=True)]

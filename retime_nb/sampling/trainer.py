@@ -95,9 +95,11 @@ def sized_frames(
     trainer: Trainer, footage: Footage, rows: NDArray[np.intp], size: tuple[int, int] | None
 ) -> Iterator[tuple[int, Frame]]:
     """Each of some distinct rows with its frame, in the order in which they are decoded."""
-    shown_by: dict[int, list[int]] = {}
-    for number, row in sorted(zip(footage.numbers(rows).tolist(), rows.tolist(), strict=True)):
-        shown_by.setdefault(number, []).append(row)
-    frames = trainer.decode(footage, list(shown_by), size)
-    for frame, own in zip(frames, shown_by.values(), strict=True):
-        yield from ((row, frame) for row in own)
+    numbered_rows = zip(footage.numbers(rows).tolist(), rows.tolist(), strict=True)
+    rows_by_number: dict[int, list[int]] = {}
+    for number, row in sorted(numbered_rows):
+        rows_by_number.setdefault(number, []).append(row)
+    frames = trainer.decode(footage, list(rows_by_number), size)
+    for frame, rows_of_frame in zip(frames, rows_by_number.values(), strict=True):
+        for row in rows_of_frame:
+            yield row, frame

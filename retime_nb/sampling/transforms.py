@@ -23,32 +23,39 @@ from ..stats.relative import Relation
 __all__ = ['FILE_NAME', 'FORMAT_VERSION', 'Transform', 'write_transforms', 'open_transform']
 
 # %% ../../nbs/sampling/transforms.ipynb #17167514
-def _floats(values: Any) -> Any:
+def _is_tensor(values: Any) -> bool:
+    return hasattr(values, "new_tensor")  # without importing torch
+
+
+def _as_floats(values: Any) -> Any:
     """A copy, in at least single precision."""
-    if hasattr(values, "new_tensor"):  # a tensor, without importing torch
-        is_wide = values.is_floating_point() and values.element_size() >= 4
-        return values.clone() if is_wide else values.float()
-    array = np.asarray(values)
-    return array.astype(np.result_type(array.dtype, np.float32))
+    if not _is_tensor(values):
+        array = np.asarray(values)
+        return array.astype(np.result_type(array.dtype, np.float32))
+    if values.is_floating_point() and values.element_size() >= 4:
+        return values.clone()
+    return values.float()
 
 
-def _padded(values: Any, width: int) -> Any:
-    shape = *values.shape[:-1], width
-    wide = (
-        values.new_zeros(shape) if hasattr(values, "new_zeros") else np.zeros(shape, values.dtype)
-    )
-    wide[..., : values.shape[-1]] = values
-    return wide
+def _pad_with_zeros(values: Any, width: int) -> Any:
+    shape = (*values.shape[:-1], width)
+    padded = values.new_zeros(shape) if _is_tensor(values) else np.zeros(shape, values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded
 
 
-def _shifted(action: Any, state: Any, relation: Relation, now: int | None, sign: int) -> Any:
-    """The action, with the state at the anchor added to or taken from each step."""
-    action, state = _floats(action), _floats(state)
-    state = (state if now is None else state[..., now, :])[..., relation.theirs]
-    if hasattr(state, "new_tensor") != hasattr(action, "new_tensor"):
+def _add_state(action: Any, state: Any, relation: Relation, now: int | None, sign: int) -> Any:
+    """The action, with `sign` times the state at the anchor added to each of its steps."""
+    action = _as_floats(action)
+    state = _as_floats(state)
+    if now is not None:
+        state = state[..., now, :]
+    state = state[..., relation.theirs]
+    if _is_tensor(action) and not _is_tensor(state):
+        state = action.new_tensor(np.array(state.tolist()))
+    elif _is_tensor(state) and not _is_tensor(action):
         state = np.array(state.tolist())
-        state = action.new_tensor(state) if hasattr(action, "new_tensor") else state
-    while 1 < state.ndim < action.ndim:
+    while 1 < state.ndim < action.ndim:  # a batch of states, and a chunk of actions for each
         state = state[..., None, :]
     action[..., relation.own] += sign * state
     return action
@@ -59,7 +66,7 @@ class Transform:
     """Turns one dataset's values into those that a policy trained on, and its output back."""
 
     names: dict[str, str] = field(default_factory=dict)  # a sample's key, by the dataset's
-    orders: dict[str, list[int]] = field(default_factory=dict)
+    orders: dict[str, list[int]] = field(default_factory=dict)  # each value's recorded place
     relations: dict[str, Relation] = field(default_factory=dict)
     now: dict[str, int] = field(default_factory=dict)  # the anchor's place in a state's window
     normalizers: dict[str, Normalizer] = field(default_factory=dict)
@@ -73,25 +80,30 @@ class Transform:
 
     def arranged(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Recorded values under a sample's keys, and in its order."""
-        named = {self.names.get(key, key): own for key, own in values.items()}
-        orders = {key: order for key, order in self.orders.items() if key in named}
-        return named | {key: _floats(named[key])[..., order] for key, order in orders.items()}
+        result = {self.names.get(key, key): array for key, array in values.items()}
+        for key in self.orders.keys() & result.keys():
+            result[key] = _as_floats(result[key])[..., self.orders[key]]
+        return result
 
     def scaled(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Arranged values made relative, normalized and padded."""
         result = dict(values)
         for key in self.relations.keys() & values.keys():
-            result[key] = self._related(key, values[key], values, -1)
+            result[key] = self._with_state(key, values[key], values, sign=-1)
         for key in self.normalizers.keys() & values.keys():
             result[key] = self.normalizers[key](result[key]).reshape(np.shape(values[key]))
         for key in self.widths.keys() & values.keys():
-            result[key] = _padded(_floats(result[key]), self.widths[key][1])
+            _, padded_width = self.widths[key]
+            result[key] = _pad_with_zeros(_as_floats(result[key]), padded_width)
         return result
 
-    def _related(self, key: str, action: Any, states: Mapping[str, Any], sign: int) -> Any:
-        if (state := self.relations[key].state) not in states:
-            raise UsageError(f"{key} is relative to {state}, so give that too.")
-        return _shifted(action, states[state], self.relations[key], self.now.get(state), sign)
+    def _with_state(self, key: str, action: Any, states: Mapping[str, Any], sign: int) -> Any:
+        relation = self.relations[key]
+        if relation.state not in states:
+            raise UsageError(f"{key} is relative to {relation.state}, so give that too.")
+        return _add_state(
+            action, states[relation.state], relation, self.now.get(relation.state), sign
+        )
 
     def __call__(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """What the policy expects for some of the robot's values. Cameras are only renamed."""
@@ -105,56 +117,63 @@ class Transform:
         A relative action needs the state. It is the robot's own `observation` if that is given,
         and otherwise the sample's, which clipping may have changed.
         """
-        return _inverse(self, sample, observation or {})
-
-# %% ../../nbs/sampling/transforms.ipynb #7d061924
-def _inverse(
-    transform: Transform, sample: Mapping[str, Any], observation: Mapping[str, Any]
-) -> dict[str, Any]:
-    values = dict(sample)
-    for key in transform.changed & values.keys():
-        own = _floats(values[key])
-        own = own[..., : transform.widths[key][0]] if key in transform.widths else own
-        normalizer = transform.normalizers.get(key)
-        values[key] = normalizer.inverse(own).reshape(own.shape) if normalizer else own
-    states = values | transform.arranged(observation)
-    for key in transform.relations.keys() & values.keys():
-        values[key] = transform._related(key, values[key], states, +1)
-    for key in transform.orders.keys() & values.keys():
-        values[key] = _floats(values[key])[..., np.argsort(transform.orders[key]).tolist()]
-    names = {new: old for old, new in transform.names.items()}
-    return {names.get(key, key): own for key, own in values.items()}
+        values = dict(sample)
+        for key in self.changed & values.keys():
+            array = _as_floats(values[key])
+            if key in self.widths:
+                recorded_width, _ = self.widths[key]
+                array = array[..., :recorded_width]
+            if key in self.normalizers:
+                array = self.normalizers[key].inverse(array).reshape(array.shape)
+            values[key] = array
+        states = values | self.arranged(observation or {})
+        for key in self.relations.keys() & values.keys():
+            values[key] = self._with_state(key, values[key], states, sign=+1)
+        for key in self.orders.keys() & values.keys():
+            values[key] = _as_floats(values[key])[..., np.argsort(self.orders[key]).tolist()]
+        recorded_names = {new: old for old, new in self.names.items()}
+        return {recorded_names.get(key, key): array for key, array in values.items()}
 
 # %% ../../nbs/sampling/transforms.ipynb #fb9158a6
-FILE_NAME, FORMAT_VERSION = "retime_transforms.json", 1
+FILE_NAME = "retime_transforms.json"
+FORMAT_VERSION = 1
 
 
 def write_transforms(folder: Path, transforms: Mapping[str, Transform]) -> None:
-    stored = {name: asdict(transform) for name, transform in transforms.items()}
-    for normalizer in (n for own in stored.values() for n in own["normalizers"].values()):
-        normalizer.update({key: np.asarray(value).tolist() for key, value in normalizer.items()})
-    write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, "datasets": stored})
+    datasets = {name: asdict(transform) for name, transform in transforms.items()}
+    for stored in datasets.values():
+        for normalizer in stored["normalizers"].values():
+            for name, values in normalizer.items():
+                normalizer[name] = np.asarray(values).tolist()
+    write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, "datasets": datasets})
 
 
-def _parsed(stored: dict[str, Any]) -> Transform:
-    stored["relations"] = {key: Relation(**own) for key, own in stored["relations"].items()}
-    stored["normalizers"] = {
-        key: Normalizer(**{name: np.array(v) for name, v in own.items() if v is not None})
-        for key, own in stored["normalizers"].items()
-    }
+def _parse_transform(stored: dict[str, Any]) -> Transform:
+    relations = {key: Relation(**relation) for key, relation in stored["relations"].items()}
+    normalizers = {}
+    for key, normalizer in stored["normalizers"].items():
+        arrays = {
+            name: np.array(values) for name, values in normalizer.items() if values is not None
+        }
+        normalizers[key] = Normalizer(**arrays)
+    stored.update(relations=relations, normalizers=normalizers)
     return Transform(**stored)
 
 
 def open_transform(path: str | os.PathLike[str], dataset: str | None = None) -> Transform:
     """The transform of one dataset of a run, from its `output_dir` or `retime_transforms.json`."""
-    file = given / FILE_NAME if (given := Path(path).expanduser()).is_dir() else given
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file /= FILE_NAME
     stored = read_versioned(file, FORMAT_VERSION)
     try:
-        every = {name: _parsed(own) for name, own in stored["datasets"].items()}
+        transforms = {name: _parse_transform(entry) for name, entry in stored["datasets"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{file} is damaged ({error!r}). Build the run's loader again.") from error
-    if dataset is None and len(every) != 1:
-        raise UsageError(f"The run has several datasets. Name one of {listing(every)}.")
-    if dataset is not None and dataset not in every:
-        raise UsageError(unknown("dataset", dataset, every))
-    return every[dataset or next(iter(every))]
+    if dataset is None:
+        if len(transforms) != 1:
+            raise UsageError(f"The run has several datasets. Name one of {listing(transforms)}.")
+        (dataset,) = transforms
+    if dataset not in transforms:
+        raise UsageError(unknown("dataset", dataset, transforms))
+    return transforms[dataset]

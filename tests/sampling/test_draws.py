@@ -486,6 +486,24 @@ def test_a_state_follows_the_rows_and_not_the_files(tmp_path):
         restore_state(plan_of([copy]), state)
 
 
+def test_normalization_follows_the_rows_and_what_is_measured(tmp_path):
+    root = make_dataset(tmp_path / "arm", camera=None)
+
+    def spread(**keys):
+        run = {"datasets": [root], "normalize": {"action": "mean_std"}, "num_workers": 0}
+        batch = next(iter(rt.build_dataloader(run | {"per_device_batch_size": 76} | keys)))
+        return batch["action"].reshape(-1, 7)[:, 0].std(correction=0).item()
+
+    assert spread() == pytest.approx(1, abs=1e-3)
+    edit_columns(data_file(root, 1), action=lambda rows: (np.array(rows) * 57.3).tolist())
+    assert spread() == pytest.approx(1, abs=1e-3)
+    for steps in ([0, 0.1], [0, 0.9]):
+        relative = {"action[:6]": "observation.state[:6]"}
+        assert spread(relative=relative, delta_timestamps={"action": steps}) == pytest.approx(
+            1, abs=1e-3
+        )
+
+
 def test_a_config_in_each_form(roots, tmp_path):
     text = (
         f"seed: 5\r\n\r\ndatasets:\r\n  - path: {roots[0]}\r\nwindow_align: Time\r\nnormalize:\r\n"

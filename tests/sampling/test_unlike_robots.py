@@ -42,9 +42,9 @@ def loader_of(*datasets, **keys):
 
 def recorded(loader, draw, steps):
     """The episode of a draw, its frame, and the rows of its chunk."""
-    at = loader.plan.draws(int(draw))
-    episode = loader.plan.datasets.opened[at.dataset].episode(at.episode.item())
-    return episode, at.frame.item(), np.minimum(at.frame + np.array(steps), len(episode) - 1)
+    drawn = loader.plan.draws(int(draw))
+    episode = loader.plan.datasets.opened[drawn.dataset].episode(drawn.episode.item())
+    return episode, drawn.frame.item(), np.minimum(drawn.frame + np.array(steps), len(episode) - 1)
 
 
 def chunks_of(root, steps, whole, arm=slice(0, 6)):
@@ -126,7 +126,8 @@ def test_reversed_joints_are_matched_by_name(tmp_path):
         assert all(np.allclose(pooled["action"][name], alone[name]) for name in ("mean", "max"))
     with pytest.warns(rt.RetimeWarning, match="in another order"):
         loader = loader_of(a, b, normalize={"action[:6]": "min_max"}, relative=RELATIVE)
-    sample = next(own for own in map(loader.dataset.__getitem__, range(4)) if own["dataset_index"])
+    samples = [loader.dataset[draw] for draw in range(4)]
+    sample = next(sample for sample in samples if sample["dataset_index"])
     episode, frame, _ = recorded(loader, sample["draw"], [0])
     assert np.array_equal(sample[STATE], episode[STATE][frame, ::-1])
     undone = loader.transforms["b"].inverse(sample)
@@ -267,7 +268,7 @@ def test_stored_relative_statistics_are_neither_stale_nor_replaced(demo, retime,
     assert snapshot(root) == before
 
     stored = json.loads((path := root / "meta/stats.json").read_text())
-    stored["action"] = {name: (2 * np.array(own)).tolist() for name, own in stored[STATE].items()}
+    stored["action"] = {name: (2 * np.array(row)).tolist() for name, row in stored[STATE].items()}
     path.write_text(json.dumps(stored))
     assert "stale_statistics" in {finding.kind for finding in rt.check(root).findings}
     assert "stay as they are" not in retime("stats", root, "--no-images", "--write").err
@@ -296,18 +297,20 @@ def test_an_episode_without_weights_points_to_drop(tmp_path):
     st.integers(0, 99),
 )
 def test_a_transform_has_an_exact_inverse(order, relative, width, as_tensor, seed):
-    rng, own = np.random.default_rng(seed), sorted(relative)
+    rng = np.random.default_rng(seed)
+    positions = sorted(relative)
     normalizers = {k: rt.Normalizer(rng.normal(size=5), rng.uniform(0.1, 9, 5)) for k in ("a", "s")}
     transform = rt.Transform(
         {"joints": "s"},
         {key: list(order) for key in "as"},
-        {"a": Relation("s", own, own[::-1])},
+        {"a": Relation("s", positions, positions[::-1])},
         {"s": 1},
         normalizers,
         dict.fromkeys("as", (5, width)),
     )
     values = {"a": rng.normal(size=(3, 4, 5)), "joints": rng.normal(size=(3, 2, 5))}
-    values = {key: torch.tensor(own) if as_tensor else own for key, own in values.items()}
+    if as_tensor:
+        values = {key: torch.tensor(array) for key, array in values.items()}
     sample = transform(values)
     assert sample["a"].shape == (3, 4, width)
     for key, undone in transform.inverse(sample).items():

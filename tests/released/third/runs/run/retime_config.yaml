@@ -1,0 +1,53 @@
+datasets:
+- path: $FOLDER/arm
+  name: null
+  align: auto
+  action_keys: null
+  cameras: null
+  fps: null
+  split: train
+  episodes: null
+  exclude_episodes: null
+  state_keys: null
+  edits: $FOLDER/edits.json
+  action_type: position
+  weight: 1.0
+  embodiment: new_embodiment
+  rename: {}
+  delta_timestamps: {}
+  normalize: {}
+  relative: null
+seed: 42
+output_dir: $FOLDER/run
+validation_fraction: 0.25
+delta_timestamps: {}
+window_align: index
+tolerance_s: 0.04
+pad: true
+drop_n_last_frames: 0
+exclude_keys: null
+image_size: null
+image_dtype: float32
+relative: {}
+normalize:
+  action: mean_std
+clip: null
+pad_to: {}
+sample_format: lerobot
+per_device_batch_size: 8
+gradient_accumulation_steps: 1
+expected_world_size: 1
+max_steps: null
+num_workers: 0
+prefetch_factor: 4
+balance_dataset_weights: true
+balance_trajectory_weights: true
+replacement: false
+traceable_sampling: true
+valid_anchor_manifest_path: $FOLDER/run/valid_anchor_manifest.json
+valid_anchor_manifest_migration_path: null
+temporal_proposal_path: null
+remap: null
+warmup_steps: 0
+pruned_per_full: 5
+pack_path: null
