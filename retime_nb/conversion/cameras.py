@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,11 @@ import numpy as np
 import pyarrow as pa
 
 from .frames import frames_by_row
+from .packets import decoding_lead, header_hash
 from .parts import Facts, write_arrow
 from .splicing import is_whole_file, splice
-from .stored_pixels import Claim, confirmed
-from .video import DEPTH_PIXELS, Encoding, encode_video, kind_of, lead_of
+from .stored_pixels import StoredMoments, confirm_moments
+from .video import DEPTH_PIXELS, Encoding, encode_video
 from ..dataset.footage import Footage
 from ..files.depth import Depth, is_depth
 from ..files.errors import DataError
@@ -30,31 +31,36 @@ from ..files.video import FrameIndex, VideoFile, holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
-__all__ = ['stage_images', 'video_facts', 'stage_video', 'blosc', 'stage_chunks']
+__all__ = ['MAX_IMAGE_BYTES', 'stage_images', 'video_facts', 'stage_video', 'blosc', 'stage_chunks']
 
 # %% ../../nbs/conversion/cameras.ipynb #38671826
-def _pixel_facts(sampled: Iterable[Frame]) -> Facts:
-    first = next(rest := iter(sampled))
-    pixels = pixels_of(itertools.chain([first], rest))
+MAX_IMAGE_BYTES = 2**31 - 1  # of one episode's camera; Arrow counts a column's bytes in 32 bits
+
+
+def _pixel_facts(frames: Iterator[Frame]) -> Facts:
+    first = next(frames)
+    pixels = pixels_of(itertools.chain([first], frames))
     return {"shape": first.shape, "pixels": pixels.to_json()}
 
 
-def _as_file(image: StoredImage, footage: Footage, place: str) -> bytes:
+def _as_image_file(image: StoredImage, has_depth: bool, place: str) -> bytes:
     """A stored file as it is, unless LeRobot would take its colours or its 8-bit depth wrongly."""
-    if type(image) is bytes and not footage.depth:
+    if type(image) is bytes and not has_depth:
         return image
-    frame = decode_image(image, place, bool(footage.depth))
-    return image if type(image) is bytes and frame.dtype != np.uint8 else encode_image(frame)
+    frame = decode_image(image, place, has_depth)
+    if type(image) is bytes and frame.dtype != np.uint8:
+        return image
+    return encode_image(frame)
 
 
 def stage_images(footage: Footage, path: Path) -> Facts:
-    rows = range(len(footage.episode))
-    stored = frames_by_row(footage) if footage.span else footage.images(rows)
-    place = f"{footage.episode.place}: a frame of {footage.camera!r}"
-    images = [_as_file(image, footage, place) for image in stored]
-    if sum(map(len, images)) >= 2**31 - 1:
+    episode = footage.episode
+    stored = frames_by_row(footage) if footage.span else footage.images(range(len(episode)))
+    place = f"{episode.place}: a frame of {footage.camera!r}"
+    images = [_as_image_file(image, footage.depth is not None, place) for image in stored]
+    if sum(map(len, images)) >= MAX_IMAGE_BYTES:
         raise DataError(
-            f"{footage.episode.place}: {footage.camera!r} is over 2 GiB as images. Use --resize, "
+            f"{episode.place}: {footage.camera!r} is over 2 GiB as images. Use --resize, "
             "or for colour --codec av1."
         )
     write_arrow(path, {"bytes": pa.array(images, pa.binary())})
@@ -66,33 +72,53 @@ def video_facts(
     video: VideoFile,
     form: str = "encoded",
     depth: Depth | None = None,
-    claim: Claim | None = None,
+    stored: StoredMoments | None = None,
     index: FrameIndex | None = None,
 ) -> Facts:
-    index = index or video.index(VideoSpan(video.path))
-    decode, codec = partial(video.decode, index, depth=depth), video.stream.codec_context
-    if claim and (pixels := confirmed(claim, index, decode)):
-        facts = {"shape": (codec.height, codec.width, 3), "pixels": pixels.to_json()}
+    if index is None:
+        index = video.index(VideoSpan(video.path))
+    frame_count = len(index.pts)
+    decode = partial(video.decode, index, depth=depth)
+    pixels = confirm_moments(stored, index, decode) if stored else None
+    if pixels is None:
+        facts = _pixel_facts(decode(sampled_frames(frame_count).tolist()))
     else:
-        facts = _pixel_facts(decode(sampled_frames(len(index.pts)).tolist()))
-    is_in_order = video.codec == "av1"  # whose packets hold the later frames that they refer to
-    lead = 0 if is_in_order else lead_of(video.packets(int(index.pts[0]), len(index.pts)))
+        codec = video.stream.codec_context
+        facts = {"shape": (codec.height, codec.width, 3), "pixels": pixels.to_json()}
+    lead = 0
+    if video.codec != "av1":  # whose packets hold the later frames that they refer to
+        lead = decoding_lead(video.packets(int(index.pts[0]), frame_count))
     return facts | {
         "dtype": "video",
         "codec": video.codec,
         "pix_fmt": video.pixel_format,
-        "kind": kind_of(video),
+        "kind": header_hash(video),
         "lead": lead,
         "bytes": video.path.stat().st_size,
         "form": form,
     }
 
-# %% ../../nbs/conversion/cameras.ipynb #f66edb0b
+# %% ../../nbs/conversion/cameras.ipynb #97f58a0a
 def _has_encoding(footage: Footage, encoding: Encoding) -> bool:
     video = footage.video
+    if video.codec != encoding.codec:
+        return False
     if encoding.depth:
-        return (video.codec, video.pixel_format) == (encoding.codec, DEPTH_PIXELS)
-    return video.codec == encoding.codec and not holds_depth(video.pixel_format, footage.depth)
+        return video.pixel_format == DEPTH_PIXELS
+    return not holds_depth(video.pixel_format, footage.depth)
+
+
+def _copy_video(
+    footage: Footage, path: Path, fps: float, encoding: Encoding, stored: StoredMoments | None
+) -> Facts | None:
+    is_edited = footage.episode.timeline.changes_frames
+    if not is_edited and is_whole_file(footage, fps):
+        shutil.copyfile(footage.video.path, path)
+        return video_facts(footage.video, "copied", encoding.depth, stored, footage.index)
+    form = splice(footage, path, fps, encoding, may_patch=is_edited)
+    if form is None:
+        return None
+    return video_facts(VideoFile(path), form, encoding.depth, stored)
 
 
 def stage_video(
@@ -100,18 +126,15 @@ def stage_video(
     path: Path,
     fps: float,
     encoding: Encoding,
-    copy: bool,
-    claim: Claim | None = None,
+    may_copy: bool,
+    stored: StoredMoments | None = None,
 ) -> Facts:
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
-    if copy and footage.span and _has_encoding(footage, encoding):
-        patch = footage.episode.timeline.changes_frames
+    if may_copy and footage.span and _has_encoding(footage, encoding):
         with suppress(DataError):  # if the source is at fault, decoding it says where
-            if not patch and is_whole_file(footage, fps):
-                shutil.copyfile(footage.span.path, path)
-                return video_facts(footage.video, "copied", encoding.depth, claim, footage.index)
-            if form := splice(footage, path, fps, encoding, patch):
-                return video_facts(VideoFile(path), form, encoding.depth, claim)
+            facts = _copy_video(footage, path, fps, encoding, stored)
+            if facts is not None:
+                return facts
     with closing(frames_by_row(footage)) as frames:  # it holds the source's decoder
         first = next(frames)
         if encoding.fits(*first.shape[:2]) and is_depth(first) == bool(encoding.depth):
@@ -121,10 +144,10 @@ def stage_video(
 
 # %% ../../nbs/conversion/cameras.ipynb #48553c85
 def blosc() -> Any:
-    """The compressor of Unified World Models. Its own threads would order blocks by chance."""
+    """The compressor of Unified World Models."""
     import numcodecs
 
-    numcodecs.blosc.use_threads = False
+    numcodecs.blosc.use_threads = False  # its threads would order a chunk's blocks by chance
     return numcodecs.Blosc("lz4", 5, numcodecs.Blosc.NOSHUFFLE)
 
 
@@ -134,6 +157,8 @@ def stage_chunks(footage: Footage, path: Path) -> Facts:
     for row, frame in enumerate(frames_by_row(footage)):
         with open(f"{path}/{row}", "wb") as file:  # noqa: PTH123, a Path per frame takes longer
             file.write(compressor.encode(np.ascontiguousarray(frame)))
-    is_flat = is_depth(frame) and len(footage.episode.dataset.features[footage.camera].shape) == 2
-    shape = frame.shape[:2] if is_flat else frame.shape
+    shape = frame.shape
+    declared_shape = footage.episode.dataset.features[footage.camera].shape
+    if is_depth(frame) and len(declared_shape) == 2:
+        shape = shape[:2]
     return {"dtype": frame.dtype.name, "form": "chunks", "shape": shape}

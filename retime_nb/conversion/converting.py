@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from .job import ConvertJob, finish
+from .filters import Filters
+from .job import ConvertJob
 from .mapping import KeyMapping
-from .parameters import ConvertParameters, Filters
-from .rates import relabelling, retiming
+from .parameters import ConvertParameters
+from .rates import relabelling_warnings, retiming_warnings
 from .sources import Source
 from .staging import Stager
 from ..dataset.dataset import Dataset
@@ -27,7 +28,7 @@ from ..formats.opening import open_dataset
 from ..shards.job import Sharding
 
 # %% auto #0
-__all__ = ['Conversion', 'convert']
+__all__ = ['Conversion', 'result_warnings', 'source_options', 'run_conversion', 'convert']
 
 # %% ../../nbs/conversion/converting.ipynb #be2df1b7
 @dataclass(frozen=True, repr=False)
@@ -47,82 +48,117 @@ class Conversion(Tabular):
         if not self.finished:
             return Table(self.path.name, [["unfinished", "the last shard to end finishes it"]])
         rows = [["episodes", f"{self.episodes:,}"], ["frames", f"{self.frames:,}"]]
-        rows += [[f"split {name}", f"episodes {own}"] for name, own in self.splits.items()]
+        for name, episodes in self.splits.items():
+            rows.append([f"split {name}", f"episodes {episodes}"])
         counts = {
-            f"videos {form}": self.cameras.get(form) for form in ("copied", "spliced", "encoded")
+            "videos copied": self.cameras.get("copied"),
+            "videos spliced": self.cameras.get("spliced"),
+            "videos encoded": self.cameras.get("encoded"),
+            "filtered out": self.filtered,
+            "skipped as bad": len(self.skipped),
         }
-        counts |= {"filtered out": self.filtered, "skipped as bad": len(self.skipped)}
-        return Table(self.path.name, rows + [[name, f"{n:,}"] for name, n in counts.items() if n])
+        for name, count in counts.items():
+            if count:
+                rows.append([name, f"{count:,}"])
+        return Table(self.path.name, rows)
 
 # %% ../../nbs/conversion/converting.ipynb #069924fe
-def _left_behind(source: Source, written: Collection[str]) -> Iterable[str]:
+def _source_warnings(source: Source, written_keys: Collection[str]) -> Iterator[str]:
     dataset = source.opened
     for finding in dataset.findings:
         if finding.kind in ("missing_camera", "unread", "unreadable"):
             yield f"Not converted: {finding.message}"
         elif finding.kind == "corrected":
             yield finding.message
-    declared = source.mapper.carried([k for k, v in dataset.features.items() if not v.is_camera])
-    if absent := [old for old, new in declared.items() if new not in written]:
+
+    declared = [key for key, feature in dataset.features.items() if not feature.is_camera]
+    new_keys = source.mapper.new_keys(declared)
+    absent = [key for key, new_key in new_keys.items() if new_key not in written_keys]
+    if absent:
         yield f"Not converted: the source declares {listing(absent)}, and has no such column."
-    if names := list(dataset.reader.left_out()):
-        yield f"Not converted: {listing(names, 40)}."
+
+    unread = list(dataset.reader.left_out())
+    if unread:
+        yield f"Not converted: {listing(unread, 40)}."
+
     split = dataset.options.split
-    if others := len(dataset.reader.declared_lengths) - len(dataset.reader.split(split)):
-        yield f"{others:,} episodes are not in the split {split!r}; see --split."
+    in_other_splits = len(dataset.reader.declared_lengths) - len(dataset.reader.split(split))
+    if in_other_splits:
+        yield f"{in_other_splits:,} episodes are not in the split {split!r}; see --split."
 
 
-def _notices(stager: Stager, done: Conversion) -> Iterable[str]:
-    asked, written = stager.asked, open_dataset(done.path).features
-    for id, cause in done.skipped.items():
-        yield f"Skipped episode {id}: {cause}"
-    if done.episodes < (asked.num_episodes or 0):
+def result_warnings(stager: Stager, done: Conversion) -> Iterator[str]:
+    asked = stager.asked
+    for label, cause in done.skipped.items():
+        yield f"Skipped episode {label}: {cause}"
+    if asked.num_episodes and done.episodes < asked.num_episodes:
         yield f"Only {done.episodes:,} episodes match, fewer than the {asked.num_episodes:,} asked."
+    written_keys = open_dataset(done.path).features
     for name, source in stager.sources.items():
-        yield from (f"{name}: " * stager.is_merged + text for text in _left_behind(source, written))
+        for warning in _source_warnings(source, written_keys):
+            yield f"{name}: {warning}" if asked.is_merge else warning
     yield from replace(stager.writer, splits=done.splits).notices(done.cameras)
 
-# %% ../../nbs/conversion/converting.ipynb #562ee002
-def _run(asked: ConvertParameters, sharding: Sharding) -> Conversion:
-    job = ConvertJob(asked)
-    notes = list(job.stager.notes)
-    for source in job.stager.sources.values():
-        notes += [*relabelling(source.opened), *retiming(source.mapper)]
-    for note in notes:
-        warnings.warn(note, RetimeWarning, stacklevel=3)
-    if not job.target.decided():
-        job.run(sharding)
-    if (record := finish(job)) is None:
-        return Conversion(job.target.root)
-    keys = ("episodes", "frames", "filtered", "skipped", "cameras", "splits")
-    done = Conversion(job.target.root, True, **{key: record[key] for key in keys if key in record})
-    for notice in _notices(job.stager, done):
-        warnings.warn(notice, RetimeWarning, stacklevel=3)
-    return done
-
-# %% ../../nbs/conversion/converting.ipynb #15e26a56
+# %% ../../nbs/conversion/converting.ipynb #0087c4fd
 _Path = str | os.PathLike[str]
 _Source = Dataset | DatasetOptions | _Path
 
 
-def _sources(
+def source_options(
     source: _Source | Sequence[_Source], edits: _Path | Sequence[_Path | None] | None
-) -> list[Any]:
+) -> list[dict[str, Any]]:
+    """The arguments of `open_dataset` for each source."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
-    lists = list(edits) if isinstance(edits, list | tuple) else [edits]
-    if not all(own is None or isinstance(own, str | os.PathLike) for own in lists):
+    edit_lists = list(edits) if isinstance(edits, list | tuple) else [edits]
+    if not all(path is None or isinstance(path, str | os.PathLike) for path in edit_lists):
         raise UsageError("edits takes the paths of edit lists. Store a list with its `save` first.")
-    if edits is not None and len(lists) != len(sources):
+    if edits is not None and len(edit_lists) != len(sources):
         raise UsageError(
             f"edits needs an entry for each of the {len(sources)} sources, in order. Use None "
             "for one that has no list."
         )
-    found = []
-    for own, path in zip_longest(sources, lists):
-        own = own.options if isinstance(own, Dataset) else own
-        options = own.model_dump() if isinstance(own, DatasetOptions) else {"path": own}
-        found.append(options | ({} if path is None else {"edits": path}))
-    return found
+    all_options = []
+    for given, edit_list in zip_longest(sources, edit_lists):
+        if isinstance(given, Dataset):
+            options = given.options.model_dump()
+        elif isinstance(given, DatasetOptions):
+            options = given.model_dump()
+        else:
+            options = {"path": given}
+        if edit_list is not None:
+            options["edits"] = edit_list
+        all_options.append(options)
+    return all_options
+
+# %% ../../nbs/conversion/converting.ipynb #f43f1219
+def _warn_all(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, RetimeWarning, stacklevel=4)  # at the line that calls `convert`
+
+
+def run_conversion(asked: ConvertParameters, sharding: Sharding) -> Conversion:
+    job = ConvertJob(asked)
+    _warn_all(job.stager.merge_warnings)
+    for source in job.stager.sources.values():
+        _warn_all(relabelling_warnings(source.opened))
+        _warn_all(retiming_warnings(source.mapper))
+    if not job.is_sealed():
+        job.run(sharding)
+    record = job.finish()
+    if record is None:
+        return Conversion(job.target.root)
+    done = Conversion(
+        job.target.root,
+        finished=True,
+        episodes=record["episodes"],
+        frames=record["frames"],
+        filtered=record["filtered"],
+        skipped=record["skipped"],
+        cameras=record["cameras"],
+        splits=record.get("splits", {}),
+    )
+    _warn_all(result_warnings(job.stager, done))
+    return done
 
 # %% ../../nbs/conversion/converting.ipynb #f5f7c802
 def convert(
@@ -160,8 +196,10 @@ def convert(
     to `open_dataset`. The same call resumes a conversion, or recognizes that it is finished.
     """
     given = {key: value for key, value in locals().items() if value is not None}
-    given["source"] = _sources(source, edits)
+    given["source"] = source_options(source, edits)
     given["mapping"] = {key: given[key] for key in KeyMapping.model_fields if key in given}
     given["filters"] = {key: given[key] for key in Filters.model_fields if key in given}
     asked = {key: given[key] for key in ConvertParameters.model_fields if key in given}
-    return _run(ConvertParameters.parse(asked), Sharding.of(shard_count, shard_index, slurm))
+    return run_conversion(
+        ConvertParameters.parse(asked), Sharding.of(shard_count, shard_index, slurm)
+    )

@@ -22,53 +22,44 @@ from ..files.images import MAX_PIXELS
 from ..files.options import AnyCase
 
 # %% auto #0
-__all__ = ['Size', 'Flip', 'frames_by_row', 'Framing']
+__all__ = ['Size', 'Flip', 'frames_by_row', 'parse_size', 'Framing']
 
 # %% ../../nbs/conversion/frames.ipynb #b5470dbb
 def frames_by_row(
     footage: Footage, rows: Sequence[int] | None = None, size: tuple[int, int] | None = None
 ) -> Generator[Frame, None, None]:
     """The frame of each row or of some, one at a time, and resized to any height and width."""
-    wanted = np.arange(len(footage.episode)) if rows is None else np.asarray(rows, np.intp)
-    numbers, kind = footage.numbers(wanted), None
-    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) < 0) + 1):
-        distinct, repeats = (part.tolist() for part in np.unique(run, return_counts=True))
-        for frame, times in zip(footage.decode(distinct, size), repeats, strict=True):
-            if (own := (frame.shape, frame.dtype)) != (kind := kind or own):
+    if rows is None:
+        rows = range(len(footage.episode))
+    numbers = footage.numbers(np.asarray(rows, np.intp))
+    steps_back = np.flatnonzero(np.diff(numbers) < 0) + 1  # a video decodes only forwards
+    layouts = set()
+    for ascending in np.split(numbers, steps_back):
+        distinct, counts = np.unique(ascending, return_counts=True)
+        frames = footage.decode(distinct.tolist(), size)
+        for frame, count in zip(frames, counts.tolist(), strict=True):
+            layouts.add((frame.shape, frame.dtype))
+            if len(layouts) > 1:
                 raise DataError(
                     f"{footage.episode.place}: the frames of {footage.camera!r} differ in size "
                     "or type."
                 )
-            yield from itertools.repeat(frame, times)
+            yield from itertools.repeat(frame, count)
 
 # %% ../../nbs/conversion/frames.ipynb #940d517c
-def _as_size(value: Any) -> Any:
+def parse_size(value: Any) -> tuple[int, int]:
     text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    found = re.fullmatch(r"\s*([1-9]\d{0,4})\s*[x×]\s*([1-9]\d{0,4})\s*", text.lower())
-    if not found or int(found[1]) * int(found[2]) > MAX_PIXELS:
+    sides = re.fullmatch(r"\s*([1-9]\d{0,4})\s*[x×]\s*([1-9]\d{0,4})\s*", text.lower())
+    if sides is None or int(sides[1]) * int(sides[2]) > MAX_PIXELS:
         raise ValueError(f"A size is a height and a width in pixels, like 240x320; got {value!r}")
-    return int(found[1]), int(found[2])
+    return int(sides[1]), int(sides[2])
 
 
-Size = Annotated[tuple[int, int], pydantic.BeforeValidator(_as_size)]
+Size = Annotated[tuple[int, int], pydantic.BeforeValidator(parse_size)]
 Flip = Annotated[Literal["vertical", "horizontal", "both"], AnyCase]
 
 # %% ../../nbs/conversion/frames.ipynb #34c8e86e
-class _Reframed(Footage):
-    def __init__(self, footage: Footage, framing: Framing) -> None:
-        super().__init__(footage.episode, footage.camera, None)
-        self._footage, self._framing = footage, framing
-
-    def images(self, rows: Sequence[int]) -> Iterator[Frame]:
-        axes = {None: (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}[self._framing.flip]
-        with closing(frames_by_row(self._footage, rows, self._framing.size)) as frames:
-            yield from (np.ascontiguousarray(np.flip(frame, axes)) for frame in frames)
-
-
-def _frame_size(footage: Footage) -> tuple[int, int]:
-    """The height and the width of the first row's frame."""
-    (first,) = frames_by_row(footage, [0])
-    return first.shape[0], first.shape[1]
+_FLIPPED_AXES = {None: (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -78,6 +69,24 @@ class Framing:
     size: tuple[int, int] | None = None
     flip: str | None = None
 
-    def __call__(self, footage: Footage) -> Footage:
-        has_size = self.size is None or (footage.span and self.size == _frame_size(footage))
-        return footage if has_size and not self.flip else _Reframed(footage, self)
+    def apply(self, footage: Footage) -> Footage:
+        if self.flip is None and self.size is None:
+            return footage
+        if self.flip is None and footage.span:
+            (first,) = frames_by_row(footage, [0])
+            if first.shape[:2] == self.size:
+                return footage
+        return _ReframedFootage(footage, self)
+
+
+class _ReframedFootage(Footage):
+    def __init__(self, original: Footage, framing: Framing) -> None:
+        super().__init__(original.episode, original.camera, None)
+        self._original = original
+        self._framing = framing
+
+    def images(self, rows: Sequence[int]) -> Iterator[Frame]:
+        axes = _FLIPPED_AXES[self._framing.flip]
+        with closing(frames_by_row(self._original, rows, self._framing.size)) as frames:
+            for frame in frames:
+                yield np.ascontiguousarray(np.flip(frame, axes))

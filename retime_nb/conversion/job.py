@@ -5,221 +5,175 @@
 # %% ../../nbs/conversion/job.ipynb #e9aaea81
 from __future__ import annotations
 
-import errno
-import shutil
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock, Timeout
-
+from .finishing import finish
 from .parameters import ConvertParameters
-from .parts import Part, tally
+from .part_store import Draft, PartStore
 from .rates import require_true_rate
-from .settings import origin_of, require_same, settings_of
-from .splitting import split_off
-from .staging import Stager
-from .writer import record_in
-from ..files.atomic import write_json
-from ..files.errors import DataError, RetimeError
-from ..files.json_files import read_json
+from .records import require_same_settings, require_same_sources
+from .settings import part_settings
+from .staging import Stager, stage_episode
+from .target import Target, claim_target, explain_write_errors
+from ..dataset.changes import Verdict, note_unchanged
+from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
+from ..files.errors import DataError
 from ..files.paths import require_outside
-from ..formats.locating import UNFINISHED
+from ..migrations.conversions import is_version_1
 from ..shards.assignment import Key, Shard
-from ..shards.job import Job, Json, claim, records_of
+from ..shards.job import Job, Json, records_of
 from ..shards.threads import decoding_threads, map_ahead
 
 # %% auto #0
-__all__ = ['Target', 'ConvertJob', 'finish']
+__all__ = ['take_target', 'while_needed', 'stage_needed', 'ConvertJob']
 
 # %% ../../nbs/conversion/job.ipynb #e2c87433
-@contextmanager
-def _writing(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        raise RetimeError(
-            f"Cannot write {root}: {error}. {'Make room' if full else 'Put that right'} and run "
-            "the same command again; what is done is kept."
-        ) from error
+def take_target(target: Target, stager: Stager) -> None:
+    datasets = [source.opened for source in stager.sources.values()]
+    require_outside(target.root, [dataset.path for dataset in datasets])
+    is_finished = target.is_finished()
+    is_new = not is_finished and not target.parts_folder.exists()
+    if is_new and (stager.writer.needs_rate or stager.asked.resample):
+        for dataset in datasets:
+            require_true_rate(dataset)
+    if target.work_folder.exists() or not is_finished:
+        claim_target(target, part_settings(stager))
 
-# %% ../../nbs/conversion/job.ipynb #46976d0e
-_HARMLESS = {".DS_Store", "lost+found"}
+    record = target.sealed_record()
+    if record is not None:
+        require_same_settings(record, stager)
+        if is_version_1(record):
+            finish(target, stager)
+        require_same_sources(record, stager)
 
-
-class Target:
-    """The folder that a conversion writes."""
-
-    def __init__(self, root: Path) -> None:
-        self.root, self.stage = root, root / UNFINISHED
-        self.parts, self.sealed = self.stage / "parts", self.stage / "sealed.json"
-
-    def decided(self) -> Json | None:
-        """The record, if the final step has begun or is done."""
-        try:
-            return dict(read_json(self.sealed)["record"])
-        except DataError:
-            if self.sealed.exists():
-                raise
-            return record_in(self.root)  # it is stored before the sealed choice is removed
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the only process that begins or finishes. A foreign folder is refused."""
-        with _writing(self.root):
-            names = {path.name for path in self.root.iterdir()} if self.root.is_dir() else set()
-            ours = UNFINISHED in names or record_in(self.root)
-            if self.root.is_file() or (names - _HARMLESS and not ours):
-                raise RetimeError(
-                    f"{self.root} is not empty, and is left alone. Choose a new folder."
-                )
-            self.stage.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.stage / "lock"):
-                yield
-            if record_in(self.root):
-                shutil.rmtree(self.stage, ignore_errors=True)
-
-# %% ../../nbs/conversion/job.ipynb #29aae36d
-def _is_idle(target: Target) -> bool:
-    """Whether no shard holds its lock."""
-    try:
-        with ExitStack() as held:
-            for path in target.stage.glob(".shard_*.lock"):
-                held.enter_context(FileLock(path, timeout=0))
-    except Timeout:
+# %% ../../nbs/conversion/job.ipynb #abc04cad
+def _has_current_part(stager: Stager, key: Key) -> bool:
+    result = stager.parts.result(key)
+    if result is None or result.outcome != "staged":
         return False
-    return True
+    verdict, _ = stager.inputs[key[0]].compare(stager.episode(key), result.made_from)
+    return verdict is Verdict.HOLDS
 
 
-def _begin(target: Target, stager: Stager) -> None:
-    uses_rate = stager.writer.needs_rate or stager.asked.resample
-    if uses_rate and not target.parts.exists() and not record_in(target.root):
-        for source in stager.sources.values():
-            require_true_rate(source.opened)
-    manifest, staged = target.stage / "settings.json", "parts/[!.]*/rows.arrow"
-    settings, _ = settings_of(stager)
-    with target.locked():
-        if record_in(target.root):
+def while_needed(
+    stager: Stager, episodes: Iterator[Episode], outcomes: Counter[str]
+) -> Iterator[Episode]:
+    """A shard's episodes, for as long as they may be needed. The caller counts its `outcomes`."""
+    asked = stager.asked
+    all_keys = iter(stager.keys)
+    staged_by_others = 0
+    for episode in episodes:
+        if outcomes["bad"] and not asked.skip_bad:
             return
-        is_bound = any(target.stage.glob(staged)) or not _is_idle(target)
-        if not is_bound and not (manifest.exists() and read_json(manifest) == settings):
-            shutil.rmtree(target.parts, ignore_errors=True)
-            manifest.unlink(missing_ok=True)
-        claim(manifest, settings, results=staged)
-        target.parts.mkdir(exist_ok=True)
+        if asked.num_episodes and asked.may_pass_over_episodes:
+            for key in all_keys:  # from this shard's previous episode up to this one
+                if staged_by_others + outcomes["staged"] >= asked.num_episodes:
+                    return
+                if key == (episode.dataset.name, episode.id):
+                    break
+                if _has_current_part(stager, key):
+                    staged_by_others += 1
+        yield episode
 
-# %% ../../nbs/conversion/job.ipynb #4b871926
-def _needed(stager: Stager, own: set[Key], so_far: Counter[str]) -> Iterator[Key]:
-    """A shard's episodes, for as long as they may be needed, given its outcomes `so_far`."""
-    others, enough = 0, stager.asked.num_episodes
-    for key in stager.keys:
-        if so_far["bad"] and not stager.asked.skip_bad:
-            return
-        if enough and others + so_far["staged"] >= enough:
-            return
-        if key in own:
-            yield key
-        elif enough:
-            others += stager.outcome(key) == "staged"
+# %% ../../nbs/conversion/job.ipynb #d8d35be1
+def _give_decoders(stager: Stager, episode: Episode) -> None:
+    for camera in stager.sources[episode.dataset.name].mapper.cameras:
+        with suppress(DataError):  # staging meets the same error, and stores it as the cause
+            episode.footage(camera).alone()
+
+
+def stage_needed(
+    stager: Stager, episodes: Iterator[Episode], is_current: Callable[[Episode], bool], threads: int
+) -> Iterator[tuple[Episode, Draft | None]]:
+    """Each needed episode with its new part, or with None if its stored one `is_current`."""
+
+    def attempt(episode: Episode) -> tuple[Episode, Draft | None]:
+        is_new = stager.parts.made_from((episode.dataset.name, episode.id)) is None
+        if is_new:  # the fingerprint then uses these decoders too
+            _give_decoders(stager, episode)
+        if is_current(episode):
+            return episode, None
+        if not is_new:
+            _give_decoders(stager, episode)
+        return episode, stage_episode(stager, episode)
+
+    outcomes: Counter[str] = Counter()
+    unchanged: dict[str, dict[EpisodeId, str]] = {}
+    for episode, draft in map_ahead(attempt, while_needed(stager, episodes, outcomes), threads):
+        name = episode.dataset.name
+        if draft is not None:
+            outcomes[draft.outcome] += 1
+        elif result := stager.parts.result((name, episode.id)):
+            outcomes[result.outcome] += 1
+            unchanged.setdefault(name, {})[episode.id] = result.made_from.fingerprint
+        yield episode, draft
+    for name, fingerprints in unchanged.items():
+        note_unchanged(stager.inputs[name], fingerprints)
 
 # %% ../../nbs/conversion/job.ipynb #653001d7
-class ConvertJob(Job[Any]):
+class ConvertJob(Job[Draft]):
     """Stages episodes in the target folder. Making one claims that, unless it is finished."""
 
     notebook = "convert_shard"
 
     def __init__(self, asked: ConvertParameters) -> None:
-        self.asked, self.target = asked, Target(Path(asked.target))
-        self.stager = stager = Stager(asked, self.target.parts)
-        self.folder, sources = self.target.stage, stager.sources
-        self.episodes = {name: [id for own, id in stager.keys if own == name] for name in sources}
-        require_outside(self.target.root, [source.opened.path for source in sources.values()])
-        if self.target.stage.exists() or not record_in(self.target.root):
-            _begin(self.target, stager)
-        if record := self.target.decided():
-            require_same(record, stager)
+        self.asked = asked
+        self.target = Target(Path(asked.target))
+        self.folder = self.target.work_folder
+        self.stager = Stager(asked, self.target.parts_folder)
+        self.inputs = self.stager.inputs
+        episodes: dict[str, list[EpisodeId]] = {name: [] for name in self.inputs}
+        for name, id in self.stager.keys:
+            episodes[name].append(id)
+        self.episodes = episodes
+        self.threads = decoding_threads() if asked.num_workers is None else asked.num_workers
+        take_target(self.target, self.stager)
 
     def parameters(self) -> Json:
-        source = [own.opened.options for own in self.stager.sources.values()]  # with local paths
-        return self.asked.model_copy(update={"source": source}).model_dump(mode="json")
+        local_sources = [source.opened.options for source in self.stager.sources.values()]
+        return self.asked.model_copy(update={"source": local_sources}).model_dump(mode="json")
 
     @property
     def records(self) -> Path:
         return records_of(self.target.root)
 
+    def compute(self, episode: Episode) -> Draft:
+        return stage_episode(self.stager, episode)
+
+    def compute_all(
+        self, episodes: Iterator[Episode], is_current: Callable[[Episode], bool]
+    ) -> Iterator[tuple[Episode, Draft | None]]:
+        return stage_needed(self.stager, episodes, is_current, self.threads)
+
+    @contextmanager
+    def store(self, shard: Shard) -> Iterator[PartStore]:
+        yield self.stager.parts
+
+    def is_sealed(self) -> bool:
+        return self.target.sealed_record() is not None
+
     def missing(self, keys: Sequence[Key]) -> list[Key]:
-        lacking = (key for key in keys if self.stager.outcome(key) in (None, "bad"))
-        return [] if self.target.decided() else list(lacking)
+        if self.is_sealed():
+            return []
+        return [key for key in keys if self.stager.parts.made_from(key) is None]
 
     @contextmanager
     def holding(self, shard: Shard) -> Iterator[None]:
-        with _writing(self.target.root), ExitStack() as held:
-            if not self.target.decided():
+        with explain_write_errors(self.target.root), ExitStack() as held:
+            if not self.is_sealed():
                 with self.target.locked():
-                    if not self.target.decided():
+                    if not self.is_sealed():
                         held.enter_context(super().holding(shard))
             yield
 
     def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        so_far, workers = Counter[str](), self.asked.num_workers
-        needed = () if self.target.decided() else _needed(self.stager, set(keys), so_far)
-        threads = decoding_threads() if workers is None else workers
-        for outcome in map_ahead(self.stager.stage, needed, threads):
-            so_far[outcome] += 1
-            yield outcome
+        if not self.is_sealed():
+            yield from super().work(shard, keys)
 
-# %% ../../nbs/conversion/job.ipynb #df2ed233
-_Found = dict[str | None, list[Key]]
-
-
-def _walk(stager: Stager) -> _Found:
-    asked, found = stager.asked, _Found({k: [] for k in ("staged", "filtered", "bad", None)})
-    for key in stager.keys:
-        if len(found["staged"]) == asked.num_episodes:
-            break
-        found[outcome := stager.outcome(key)].append(key)
-        may_be_spared = asked.num_episodes and asked.filters and found[None]
-        if outcome == "bad" and not (asked.skip_bad or may_be_spared):
-            raise DataError(
-                f"Episode {stager.label(key)}: {Part(stager.folder(key)).facts['cause']} To go on "
-                "without such episodes, add --skip-bad."
-            )
-    return found
-
-# %% ../../nbs/conversion/job.ipynb #ce8a6094
-def _seal(target: Target, stager: Stager, found: _Found) -> None:
-    skipped = {stager.label(k): Part(stager.folder(k)).facts["cause"] for k in found["bad"]}
-    if not found["staged"]:
-        shutil.rmtree(target.stage)
-        raise DataError(
-            f"No episode is left to convert: {len(found['filtered']):,} did not match the "
-            f"filters, and {len(skipped):,} are bad. {next(iter(skipped.values()), '')}".strip()
-        )
-    keys, splits = split_off(stager, found["staged"])
-    record = tally(folders := list(map(stager.folder, keys))) | {"filtered": len(found["filtered"])}
-    record |= origin_of(stager) | {"skipped": skipped} | ({"splits": splits} if splits else {})
-    write_json(target.sealed, {"ids": [folder.name for folder in folders], "record": record})
-
-# %% ../../nbs/conversion/job.ipynb #4f28a789
-def finish(job: ConvertJob) -> Json | None:
-    """Take the final step and return the record; None while needed parts are lacking."""
-    target, stager = job.target, job.stager
-    if target.stage.exists():
-        with target.locked():
-            found = None if target.decided() else _walk(stager)
-            if found and not found[None] and _is_idle(target):
-                _seal(target, stager, found)
-            if target.sealed.exists() and not record_in(target.root):
-                sealed, last = read_json(target.sealed), target.stage / "last.json"
-                writer = replace(stager.writer, splits=sealed["record"].get("splits", {}))
-                opening = writer.assemble(
-                    target.root, [target.parts / str(id) for id in sealed["ids"]]
-                )
-                writer.store_record(target.root, sealed["record"])
-                write_json(last, opening)  # a kill must not leave its draft in the dataset
-                last.replace(target.root / writer.opening_file)
-    return record_in(target.root)
+    def finish(self) -> Json | None:
+        """Take the final step and return the record; None while parts are missing or stale."""
+        return finish(self.target, self.stager)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,55 +16,86 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from .parts import Columns, Schema
+from .task_numbers import first_numbers, points_at_tasks
 from ..dataset.language import FIELDS
 
 # %% auto #0
-__all__ = ['write_texts', 'SubtaskTable', 'nested_messages']
+__all__ = ['MAX_TASK_NUMBER', 'list_tasks', 'write_texts', 'has_subtask_columns', 'SubtaskTable', 'nested_messages']
 
 # %% ../../nbs/conversion/lerobot_texts.ipynb #f61a7a85
+MAX_TASK_NUMBER = 10**6  # holes are filled with placeholders, so a wild number would fill memory
+
+
+def list_tasks(used: Collection[str], table: Mapping[int, str], schema: Schema) -> list[str]:
+    """The copy's tasks by number, given those that its rows use and the sources' `table`."""
+    has_pointers = any(points_at_tasks(key, dtype) for key, (dtype, _) in schema.items())
+    last_number = max(table, default=-1)
+    if has_pointers and 0 <= last_number < MAX_TASK_NUMBER:
+        tasks = [table.get(number, f"(no task {number})") for number in range(last_number + 1)]
+    else:
+        in_order = [table[number] for number in sorted(table)]
+        tasks = list(dict.fromkeys(task for task in in_order if task in used))
+    listed = set(tasks)
+    return tasks + [task for task in used if task not in listed]
+
+# %% ../../nbs/conversion/lerobot_texts.ipynb #b869e556
+def _pandas_column(name: str, pandas_type: str, numpy_type: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "field_name": name,
+        "pandas_type": pandas_type,
+        "numpy_type": numpy_type,
+        "metadata": None,
+    }
+
+
 def write_texts(meta: Path, kind: str, texts: Mapping[int, str]) -> None:
     """Write the table of a `kind` of text, which is `task` or `subtask`."""
-    kinds = {f"{kind}_index": ("int64", "int64"), kind: ("unicode", "object")}
-    described = [
-        {"name": k, "field_name": k, "pandas_type": pandas, "numpy_type": numpy, "metadata": None}
-        for k, (pandas, numpy) in kinds.items()
+    columns = [
+        _pandas_column(f"{kind}_index", "int64", "int64"),
+        _pandas_column(kind, "unicode", "object"),
     ]
-    pandas = {"index_columns": [kind], "column_indexes": [], "columns": described}
+    note = {"index_columns": [kind], "column_indexes": [], "columns": columns}
     table = pa.table({f"{kind}_index": list(texts), kind: list(texts.values())})
-    path = meta / f"{kind}s.parquet"
-    pq.write_table(table.replace_schema_metadata({"pandas": json.dumps(pandas)}), path)
+    table = table.replace_schema_metadata({"pandas": json.dumps(note)})
+    pq.write_table(table, meta / f"{kind}s.parquet")
 
 # %% ../../nbs/conversion/lerobot_texts.ipynb #737d5955
+def has_subtask_columns(schema: Schema) -> bool:
+    if "subtask" not in schema or "subtask_index" not in schema:
+        return False
+    dtype, shape = schema["subtask_index"]
+    return "int" in dtype and shape == ()
+
+
 class SubtaskTable:
     """The subtasks of a copy."""
 
     def __init__(self, texts: Mapping[int, str]) -> None:
         self.texts = texts
-        self._numbers = {text: number for number, text in reversed(list(texts.items()))}
-
-    @classmethod
-    def of(cls, texts: Mapping[int, str], schema: Schema) -> SubtaskTable | None:
-        """The table, if there is one and the rows have both its columns."""
-        dtype, shape = schema.get("subtask_index", ("", ()))
-        return (
-            cls(texts) if texts and "subtask" in schema and "int" in dtype and not shape else None
-        )
+        self._numbers = first_numbers(texts)
 
     def numbers(self, columns: Columns) -> NDArray[np.int64]:
         """Each row's number in this table. It is −1 where a row without a text would gain one."""
-        rows = zip(columns["subtask_index"].ravel().tolist(), columns["subtask"], strict=True)
-        own = [n if self.texts.get(n, "") == t else self._numbers.get(t, -1) for n, t in rows]
-        return np.array(own, np.int64)
+        numbers = columns["subtask_index"].ravel().tolist()
+        for row, text in enumerate(columns["subtask"]):
+            if self.texts.get(numbers[row], "") != text:
+                numbers[row] = self._numbers.get(text, -1)
+        return np.array(numbers, np.int64)
 
 # %% ../../nbs/conversion/lerobot_texts.ipynb #1917b089
 def nested_messages(key: str, texts: NDArray[Any]) -> Any:
     """The Arrow array of a language column whose rows are JSON text."""
-    kinds = dict.fromkeys(FIELDS, pa.string())
-    kinds |= {"timestamp": pa.float32(), "tool_calls": pa.list_(pa.string())}
+    fields = dict.fromkeys(FIELDS, pa.string())
+    fields["timestamp"] = pa.float32()
+    fields["tool_calls"] = pa.list_(pa.string())
     if key == "language_events":
-        del kinds["timestamp"]
-    places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-    rows = list(map(json.loads, places))
-    for message in [message for row in rows for message in row if message.get("tool_calls")]:
-        message["tool_calls"] = list(map(json.dumps, message["tool_calls"]))
-    return pa.array(rows, pa.list_(pa.struct(kinds))).take([places[text] for text in texts])
+        del fields["timestamp"]
+    positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
+    distinct_rows = [json.loads(text) for text in positions]
+    for row in distinct_rows:
+        for message in row:
+            if message.get("tool_calls"):
+                message["tool_calls"] = [json.dumps(call) for call in message["tool_calls"]]
+    distinct = pa.array(distinct_rows, pa.list_(pa.struct(fields)))
+    return distinct.take([positions[text] for text in texts])

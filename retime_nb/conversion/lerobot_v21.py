@@ -6,19 +6,15 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from retime_nb.conversion.lerobot import (
-    Assembly,
-    Layout,
-    describe,
-    identifiers,
-    made,
-)
+from .lerobot import Assembly, Layout, NumberedEpisode, made, source_metadata
+from .lerobot_info import describe_dataset
 from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
 from ..formats.lerobot_files import V2_DATA, V2_VIDEO
@@ -27,35 +23,44 @@ from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 __all__ = ['assemble_v21', 'V21Writer']
 
 # %% ../../nbs/conversion/lerobot_v21.ipynb #248882a7
+def _write_episode(root: Path, assembly: Assembly, episode: NumberedEpisode) -> None:
+    chunk = episode.number // assembly.layout.files_per_chunk
+    indices = {"episode_chunk": chunk, "episode_index": episode.number}
+    pq.write_table(episode.table, made(root / V2_DATA.format(**indices)))
+    for key in assembly.videos:
+        path = made(root / V2_VIDEO.format(video_key=key, **indices))
+        if not path.exists():
+            episode.part.camera_path(key).replace(path)
+
+
 def assemble_v21(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str, Any]:
-    assembly, meta = Assembly(folders, layout), root / "meta"
+    """Write all files but `info.json`, and return the content of that."""
+    assembly = Assembly(folders, layout)
+    meta = root / "meta"
+    meta.mkdir(parents=True, exist_ok=True)
     with (
-        made(meta / "episodes.jsonl").open("w") as entries,
+        (meta / "episodes.jsonl").open("w") as entries,
         (meta / "episodes_stats.jsonl").open("w") as stats,
     ):
-        for placed in assembly:
-            chunk = placed.number // layout.files_per_chunk
-            place = {"episode_chunk": chunk, "episode_index": placed.number}
-            pq.write_table(placed.table, made(root / V2_DATA.format(**place)))
-            for key in assembly.videos:
-                if not (path := made(root / V2_VIDEO.format(video_key=key, **place))).exists():
-                    placed.part.camera_path(key).replace(path)
-            print(json.dumps(placed.entry | identifiers(placed.part)), file=entries)
-            print(json.dumps({"episode_index": placed.number, "stats": placed.stats}), file=stats)
-    tasks = (json.dumps({"task_index": at, "task": text}) for at, text in enumerate(assembly.tasks))
-    (meta / "tasks.jsonl").write_text("\n".join(tasks) + "\n")
+        for episode in assembly:
+            _write_episode(root, assembly, episode)
+            print(json.dumps(episode.entry | source_metadata(episode.part)), file=entries)
+            print(json.dumps({"episode_index": episode.number, "stats": episode.stats}), file=stats)
+    with (meta / "tasks.jsonl").open("w") as tasks:
+        for number, task in assembly.tasks.items():
+            print(json.dumps({"task_index": number, "task": task}), file=tasks)
     if assembly.subtasks:
         write_texts(meta, "subtask", assembly.subtasks.texts)
     (meta / "stats.json").write_text(json.dumps(assembly.statistics(), indent=2))
-    return describe(
+    return describe_dataset(
         assembly,
         "v2.1",
         total_videos=len(folders) * len(assembly.videos),
-        total_chunks=chunk + 1,
+        total_chunks=math.ceil(len(folders) / layout.files_per_chunk),
         data_path=V2_DATA,
         video_path=V2_VIDEO if assembly.videos else None,
     )
 
 
 class V21Writer(LeRobotWriter):
-    write = staticmethod(assemble_v21)
+    write_files = staticmethod(assemble_v21)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 from pathlib import Path
@@ -15,133 +15,186 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from retime_nb.conversion.lerobot import (
-    Assembly,
-    Layout,
-    describe,
-    identifiers,
-    made,
-)
+from .lerobot import Assembly, Layout, NumberedEpisode, made, source_metadata
+from .lerobot_info import describe_dataset
 from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
+from .packets import join_videos
 from .parts import Part
-from .video import join_videos
 from ..formats.lerobot_files import V3_DATA, V3_VIDEO
 
 # %% auto #0
-__all__ = ['assemble_v3', 'V3Writer']
+__all__ = ['MAX_VIDEO_S', 'EPISODES_PER_DATA_FILE', 'Entry', 'ENTRIES_PER_BATCH', 'BATCHES_PER_FILE', 'VideoSeries',
+           'write_episodes', 'metadata_types', 'assemble_v3', 'V3Writer']
 
 # %% ../../nbs/conversion/lerobot_v3.ipynb #96b8cb6a
+MAX_VIDEO_S = 1000  # beyond 1,024 s, float32 times are coarser than LeRobot's tolerance
+
+
 @dataclass
-class _VideoFile:
+class _PendingVideo:
     """The staged videos that one file will hold."""
 
-    kind: str
-    sources: list[tuple[Path, int]] = field(default_factory=list)
+    header_hash: str = ""
+    videos: list[tuple[Path, int]] = field(default_factory=list)  # each with its frame count
     frames: int = 0
     bytes: int = 0
     lead: int = 0
 
-    def write(self, path: Path, fps: float) -> None:
-        if not path.exists():
-            draft = self.sources[0][0].with_suffix(".joined")
-            join_videos(draft, self.sources, fps, self.lead)
-            draft.replace(made(path))
-        for source, _ in self.sources:
-            source.unlink(missing_ok=True)
 
-# %% ../../nbs/conversion/lerobot_v3.ipynb #88745f1d
-class _VideoFiles:
+class VideoSeries:
     """One camera's series of files."""
 
     def __init__(self, root: Path, layout: Layout, key: str) -> None:
-        self.root, self.layout, self.key = root, layout, key
-        self._number, self._file = 0, _VideoFile("")
+        self.root = root
+        self.layout = layout
+        self.key = key
+        self._file_number = 0
+        self._pending = _PendingVideo()
 
     def append(self, part: Part) -> dict[str, Any]:
         """Add an episode, and return its columns of the episode table."""
-        facts, file, fps = part.cameras[self.key], self._file, self.layout.fps
-        full = file.bytes >= self.layout.video_file_mb * 2**20
-        if full or file.kind != facts["kind"] or (file.frames + len(part)) / fps > 1000:
+        facts = part.cameras[self.key]
+        fps = self.layout.fps
+        is_full = self._pending.bytes >= self.layout.video_file_mb * 2**20
+        is_too_long = (self._pending.frames + len(part)) / fps > MAX_VIDEO_S
+        if is_full or is_too_long or self._pending.header_hash != facts["kind"]:
             self.flush()
-            file = self._file = _VideoFile(facts["kind"])
-        place = self.layout.place(self._number) | {"from_timestamp": file.frames / fps}
-        file.sources.append((part.camera_path(self.key), len(part)))
-        file.frames, file.bytes = file.frames + len(part), file.bytes + facts["bytes"]
-        file.lead = max(file.lead, facts["lead"])
-        place["to_timestamp"] = file.frames / fps
-        return {f"videos/{self.key}/{name}": value for name, value in place.items()}
+        pending = self._pending
+        entry: dict[str, float] = {
+            **self.layout.file_indices(self._file_number),
+            "from_timestamp": pending.frames / fps,
+            "to_timestamp": (pending.frames + len(part)) / fps,
+        }
+        pending.header_hash = facts["kind"]
+        pending.videos.append((part.camera_path(self.key), len(part)))
+        pending.frames += len(part)
+        pending.bytes += facts["bytes"]
+        pending.lead = max(pending.lead, facts["lead"])
+        return {f"videos/{self.key}/{name}": value for name, value in entry.items()}
 
     def flush(self) -> None:
-        if self._file.sources:
-            name = V3_VIDEO.format(video_key=self.key, **self.layout.place(self._number))
-            self._file.write(self.root / name, self.layout.fps)
-            self._number += 1
+        """Write the episodes that were added since the last file."""
+        videos = self._pending.videos
+        if not videos:
+            return
+        indices = self.layout.file_indices(self._file_number)
+        path = self.root / V3_VIDEO.format(video_key=self.key, **indices)
+        if not path.exists():
+            draft = videos[0][0].with_suffix(".joined")
+            join_videos(draft, videos, self.layout.fps, self._pending.lead)
+            draft.replace(made(path))
+        for staged_path, _ in videos:
+            staged_path.unlink(missing_ok=True)
+        self._file_number += 1
+        self._pending = _PendingVideo()
 
 # %% ../../nbs/conversion/lerobot_v3.ipynb #d0449300
-def _entries(root: Path, assembly: Assembly) -> Iterator[dict[str, Any]]:
-    layout, files, episodes = assembly.layout, count(), iter(assembly)
-    videos = [_VideoFiles(root, layout, key) for key in assembly.videos]
-    placed = next(episodes, None)
-    while placed:
-        path = made(root / V3_DATA.format(**(place := layout.place(next(files)))))
-        with pq.ParquetWriter(path, placed.table.schema) as writer:
-            for _ in range(1000):  # a reader parses the footer of all row groups
-                writer.write_table(placed.table)
-                entry = placed.entry | {f"data/{name}": value for name, value in place.items()}
-                entry["dataset_from_index"] = placed.first_row
-                entry["dataset_to_index"] = placed.first_row + len(placed.part)
-                for video in videos:
-                    entry |= video.append(placed.part)
-                for key, summary in placed.stats.items():
-                    entry |= {f"stats/{key}/{name}": value for name, value in summary.items()}
-                yield entry | {"about": identifiers(placed.part)}
-                placed = next(episodes, None)
-                if not placed or path.stat().st_size >= layout.data_file_mb * 2**20:
-                    break
-    for video in videos:
-        video.flush()
+EPISODES_PER_DATA_FILE = 1000  # at most, since a reader parses the footer of all row groups
+Entry = dict[str, Any]
 
-# %% ../../nbs/conversion/lerobot_v3.ipynb #8f4f1048
-def _identifier_types(parts: Iterable[Part]) -> dict[str, str | None]:
-    names = {bool: "bool", int: "int64", float: "double", str: "string"}
+
+def _entry(
+    episode: NumberedEpisode, indices: Mapping[str, int], videos: list[VideoSeries]
+) -> Entry:
+    entry = episode.entry
+    for name, index in indices.items():
+        entry[f"data/{name}"] = index
+    entry["dataset_from_index"] = episode.first_row
+    entry["dataset_to_index"] = episode.first_row + len(episode.part)
+    for series in videos:
+        entry |= series.append(episode.part)
+    for key, summary in episode.stats.items():
+        for name, value in summary.items():
+            entry[f"stats/{key}/{name}"] = value
+    return entry
+
+
+def write_episodes(root: Path, assembly: Assembly) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    """Write rows and videos, and yield each episode's entry with its source's metadata."""
+    layout = assembly.layout
+    videos = [VideoSeries(root, layout, key) for key in assembly.videos]
+    file_numbers = count()
+    episodes = iter(assembly)
+    episode = next(episodes, None)
+    while episode is not None:
+        indices = layout.file_indices(next(file_numbers))
+        path = made(root / V3_DATA.format(**indices))
+        with pq.ParquetWriter(path, episode.table.schema) as writer:
+            for _ in range(EPISODES_PER_DATA_FILE):
+                writer.write_table(episode.table)
+                yield _entry(episode, indices, videos), source_metadata(episode.part)
+                episode = next(episodes, None)
+                if episode is None or path.stat().st_size >= layout.data_file_mb * 2**20:
+                    break
+    for series in videos:
+        series.flush()
+
+# %% ../../nbs/conversion/lerobot_v3.ipynb #ac21cda9
+_ARROW_TYPES = {bool: "bool", int: "int64", float: "double", str: "string"}
+
+
+def metadata_types(metadata: Iterable[Mapping[str, Any]]) -> dict[str, str | None]:
+    """The Arrow type of each entry in some episodes' metadata; None for JSON text."""
     types: dict[str, str | None] = {}
-    for key, value in (item for part in parts for item in identifiers(part).items()):
-        own = None if isinstance(value, int) and abs(value) >= 2**63 else names.get(type(value))
-        types[key] = own if types.get(key, own) == own else None
+    for of_episode in metadata:
+        for name, value in of_episode.items():
+            arrow_type = _ARROW_TYPES.get(type(value))
+            if arrow_type == "int64" and abs(value) >= 2**63:
+                arrow_type = None
+            if name in types and types[name] != arrow_type:
+                arrow_type = None
+            types[name] = arrow_type
     return types
 
-# %% ../../nbs/conversion/lerobot_v3.ipynb #b0b423ec
-def _write_episodes(root: Path, assembly: Assembly) -> None:
-    types = _identifier_types(map(Part, assembly.folders))
-    entries, files = _entries(root, assembly), count()
-
-    def batch(place: dict[str, int]) -> Any:
-        rows = list(islice(entries, 100))
-        about = [row.pop("about") for row in rows]
-        own = {f"meta/episodes/{name}": value for name, value in place.items()}
-        table = pa.Table.from_pylist([row | own for row in rows])
-        for key, kind in types.items() if rows else ():
-            values = [a.get(key) if kind or key not in a else json.dumps(a[key]) for a in about]
-            table = table.append_column(key, pa.array(values, kind or "string"))
-        return table
-
-    while True:
-        place = assembly.layout.place(next(files))
-        if not (tables := [table for _ in range(50) if len(table := batch(place))]):
-            return
-        name = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet".format(**place)
-        pq.write_table(pa.concat_tables(tables), made(root / name))
-
 # %% ../../nbs/conversion/lerobot_v3.ipynb #1aee6529
+ENTRIES_PER_BATCH = 100
+BATCHES_PER_FILE = 50
+_EPISODE_TABLE = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+
+
+def _batch_table(
+    batch: Sequence[tuple[Entry, dict[str, Any]]],
+    indices: Mapping[str, int],
+    types: Mapping[str, str | None],
+) -> Any:
+    location = {f"meta/episodes/{name}": index for name, index in indices.items()}
+    table = pa.Table.from_pylist([entry | location for entry, _ in batch])
+    for name, arrow_type in types.items():
+        values: list[Any] = []
+        for _, metadata in batch:
+            if arrow_type is None and name in metadata:
+                values.append(json.dumps(metadata[name]))
+            else:
+                values.append(metadata.get(name))
+        table = table.append_column(name, pa.array(values, arrow_type or "string"))
+    return table
+
+
+def _write_episode_table(root: Path, assembly: Assembly) -> None:
+    types = metadata_types(source_metadata(Part(folder)) for folder in assembly.folders)
+    written = write_episodes(root, assembly)
+    for file_number in count():
+        indices = assembly.layout.file_indices(file_number)
+        tables = []
+        for _ in range(BATCHES_PER_FILE):
+            batch = list(islice(written, ENTRIES_PER_BATCH))
+            if batch:
+                tables.append(_batch_table(batch, indices, types))
+        if not tables:
+            return
+        pq.write_table(pa.concat_tables(tables), made(root / _EPISODE_TABLE.format(**indices)))
+
+
 def assemble_v3(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str, Any]:
+    """Write all files but `info.json`, and return the content of that."""
     assembly = Assembly(folders, layout)
-    _write_episodes(root, assembly)
-    write_texts(root / "meta", "task", dict(enumerate(assembly.tasks)))
+    _write_episode_table(root, assembly)
+    write_texts(root / "meta", "task", assembly.tasks)
     if assembly.subtasks:
         write_texts(root / "meta", "subtask", assembly.subtasks.texts)
     (root / "meta/stats.json").write_text(json.dumps(assembly.statistics(), indent=2))
-    return describe(
+    return describe_dataset(
         assembly,
         "v3.0",
         data_files_size_in_mb=layout.data_file_mb,
@@ -152,4 +205,4 @@ def assemble_v3(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str
 
 
 class V3Writer(LeRobotWriter):
-    write = staticmethod(assemble_v3)
+    write_files = staticmethod(assemble_v3)

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -18,167 +19,181 @@ from ..dataset.columns import POSITIONAL
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.language import with_cameras
-from ..files.errors import UsageError, listing, unknown
+from ..files.errors import UsageError, unknown
 from ..files.options import Names, Options
 from ..motion.rotations import euler_to_rotation_6d
 
 # %% auto #0
-__all__ = ['PRESET_FPS', 'PRESETS', 'KeyMapping', 'Mapper', 'value_names', 'kept_info', 'without_stream', 'on_preset']
+__all__ = ['KeyMapping', 'key_matches', 'Term', 'require_usable_keys', 'Mapper', 'value_names', 'feature_info', 'without_stream']
 
-# %% ../../nbs/conversion/mapping.ipynb #326a9ffd
-class _Term:
-    def __init__(self, text: str, dataset: Dataset) -> None:
-        turned = re.fullmatch(r"rotation_6d\((.*)\)", text)
-        inner = turned[1] if turned else text
-        cut = re.fullmatch(r"(.+)\[(\d{0,9}):(\d{0,9})\]", inner)
-        self.text, self.turned, self.key = text, bool(turned), dataset.key(cut[1] if cut else inner)
-        self.range = (
-            slice(int(cut[2] or 0), int(cut[3]) if cut[3] else None) if cut else slice(None)
-        )
-
-    def read(self, episode: Episode) -> NDArray[Any]:
-        whole = episode.joined([self.key])
-        values = whole[:, self.range]
-        if not values.size or (self.range.stop or 0) > whole.shape[1]:
-            raise UsageError(
-                f"{self.text} is out of range: {self.key} has {whole.shape[1]} values."
-            )
-        return euler_to_rotation_6d(values) if self.turned else values
-
-# %% ../../nbs/conversion/mapping.ipynb #9cbb7894
+# %% ../../nbs/conversion/mapping.ipynb #bab6ec4a
 class KeyMapping(Options):
     rename: dict[str, str] = pydantic.Field(default_factory=dict)  # the old key, and the new
     concat: dict[str, Names] = pydantic.Field(default_factory=dict)  # a new key, and its terms
     drop: Names = None  # keys, or patterns with *
     floats: Literal["float32"] | None = None  # the type of all floats; None keeps each one's
 
-# %% ../../nbs/conversion/mapping.ipynb #366e0380
-def _matches(key: str, pattern: str) -> bool:
+
+def key_matches(key: str, pattern: str) -> bool:
     return key == pattern or fnmatchcase(key, pattern)
 
+# %% ../../nbs/conversion/mapping.ipynb #326a9ffd
+@dataclass(frozen=True)
+class Term:
+    text: str
+    key: str
+    values: slice
+    is_rotation: bool
 
-def _require_known(mapper: Mapper, columns: Sequence[str], stored: Sequence[str]) -> None:
-    dataset = mapper.dataset
-    needs = [(term.key, columns) for terms in mapper.joined.values() for term in terms]
-    for key, known in [*needs, *((key, [*stored, *dataset.cameras]) for key in mapper.renamed)]:
-        if key not in known:
-            raise UsageError(f"{dataset.name}: {unknown('key', key, known)}")
-    for pattern in mapper.dropped:
-        if not any(_matches(key, pattern) for key in (*stored, *dataset.features)):
-            raise UsageError(f"--drop: {unknown('key', pattern, dataset.features)}")
+    @classmethod
+    def parse(cls, text: str, dataset: Dataset) -> Term:
+        rotation = re.fullmatch(r"rotation_6d\((.*)\)", text)
+        key = rotation[1] if rotation else text
+        values = slice(None)
+        with_range = re.fullmatch(r"(.+)\[(\d{0,9}):(\d{0,9})\]", key)
+        if with_range:
+            key, start, stop = with_range.groups()
+            values = slice(int(start or 0), int(stop) if stop else None)
+        return cls(text, dataset.key(key), values, rotation is not None)
 
-# %% ../../nbs/conversion/mapping.ipynb #75b78208
-def _require_good_keys(mapper: Mapper, keys: list[str]) -> None:
-    if not keys or not all(mapper.joined.values()):
-        raise UsageError("The mapping leaves no feature, or joins one from nothing.")
+    def read(self, episode: Episode) -> NDArray[Any]:
+        """The term's values, shape (rows, width)."""
+        column = episode.joined([self.key])
+        width = column.shape[1]
+        values = column[:, self.values]
+        if not values.size or (self.values.stop or 0) > width:
+            raise UsageError(f"{self.text} is out of range: {self.key} has {width} values.")
+        return euler_to_rotation_6d(values) if self.is_rotation else values
+
+# %% ../../nbs/conversion/mapping.ipynb #9cbb7894
+_FOLDER_NAME = r"[^./\\\0][^/\\\0]{0,199}"  # not hidden, without slashes, and not too long
+
+
+def require_usable_keys(keys: Sequence[str]) -> None:
     for key in keys:
         if keys.count(key) > 1 or key in POSITIONAL:
             raise UsageError(f"Two features would be called {key!r}. Rename or drop one.")
-        if not re.fullmatch(r"[^./\\\0][^/\\\0]{0,199}", key):
+        if not re.fullmatch(_FOLDER_NAME, key):
             raise UsageError(
                 f"{key!r} cannot name a folder. Use --rename to give it a key that can."
             )
 
-# %% ../../nbs/conversion/mapping.ipynb #f30c34ca
+# %% ../../nbs/conversion/mapping.ipynb #f7d4702f
 class Mapper:
     """A mapping that has been checked against a dataset."""
 
     def __init__(self, dataset: Dataset, mapping: KeyMapping) -> None:
-        self.dataset, self._floats = dataset, mapping.floats
-        self.renamed = {dataset.key(old): new for old, new in mapping.rename.items()}
-        self.dropped = [dataset.key(pattern) for pattern in mapping.drop or ()]
-        self.joined = {k: [_Term(t, dataset) for t in v or ()] for k, v in mapping.concat.items()}
-        columns = dataset.column_keys()
-        stored = [k for k in columns if k in dataset.features or k not in dataset.reader.slices]
-        _require_known(self, columns, stored)
-        self.cameras, self.kept = self.carried(dataset.cameras), self.carried(stored)
-        _require_good_keys(self, [*self.cameras.values(), *self.kept.values(), *self.joined])
+        self.dataset = dataset
+        self._float_type = mapping.floats
+        self._renamed = {dataset.key(key): new_key for key, new_key in mapping.rename.items()}
+        self._dropped = [dataset.key(pattern) for pattern in mapping.drop or ()]
+        self.joined: dict[str, list[Term]] = {}  # by new key
+        for new_key, texts in mapping.concat.items():
+            self.joined[new_key] = [Term.parse(text, dataset) for text in texts or ()]
 
-    def _is_kept(self, key: str) -> bool:
-        is_dropped = any(_matches(key, pattern) for pattern in self.dropped)
-        return key in self.renamed or not (is_dropped or key in (*POSITIONAL, *self.joined))
+        columns_and_slices = dataset.column_keys()
+        slices = dataset.reader.slices.keys() - dataset.features.keys()
+        columns = [key for key in columns_and_slices if key not in slices]
+        self._require_known(columns, columns_and_slices)
+        self.cameras = self.new_keys(dataset.cameras)
+        self.kept = self.new_keys(columns)
+        new_keys = [*self.cameras.values(), *self.kept.values(), *self.joined]
+        if not new_keys or not all(self.joined.values()):
+            raise UsageError("The mapping leaves no feature, or joins one from nothing.")
+        require_usable_keys(new_keys)
 
-    def carried(self, keys: Sequence[str]) -> dict[str, str]:
+    def _require_known(self, columns: Sequence[str], columns_and_slices: Sequence[str]) -> None:
+        dataset = self.dataset
+        for key in self._term_keys():
+            if key not in columns_and_slices:
+                raise UsageError(f"{dataset.name}: {unknown('key', key, columns_and_slices)}")
+        for key in self._renamed:
+            known = [*columns, *dataset.cameras]
+            if key not in known:
+                raise UsageError(f"{dataset.name}: {unknown('key', key, known)}")
+        for pattern in self._dropped:
+            if not any(key_matches(key, pattern) for key in (*columns, *dataset.features)):
+                raise UsageError(f"--drop: {unknown('key', pattern, dataset.features)}")
+
+    def _term_keys(self) -> list[str]:
+        return [term.key for terms in self.joined.values() for term in terms]
+
+    @property
+    def source_columns(self) -> set[str]:
+        """The columns and slices of the source that are kept or joined."""
+        return {*self.kept, *self._term_keys()}
+
+    def new_keys(self, keys: Iterable[str]) -> dict[str, str]:
         """The new key of each of these that is kept."""
-        return {k: self.renamed.get(k, k.replace("/", ".")) for k in keys if self._is_kept(k)}
+        new_keys = {}
+        for key in keys:
+            is_dropped = any(key_matches(key, pattern) for pattern in self._dropped)
+            if key in self._renamed:
+                new_keys[key] = self._renamed[key]
+            elif not is_dropped and key not in POSITIONAL and key not in self.joined:
+                new_keys[key] = key.replace("/", ".")
+        return new_keys
 
     def columns(self, episode: Episode) -> dict[str, NDArray[Any]]:
-        features, keys = self.dataset.features, episode.stored_keys
-        plain = [key for key in keys if key not in features or not features[key].is_camera]
-        columns = {new: episode[old] for old, new in self.carried(plain).items()}
-        for old, new in self.kept.items():
-            if new in columns and old in features and features[old].dtype == "language":
-                columns[new] = with_cameras(columns[new], self.cameras)
-        for key, terms in self.joined.items():
-            columns[key] = np.hstack([term.read(episode) for term in terms])
-        _require_good_keys(self, [*columns, *self.cameras.values()])
-        floats = self._floats
-        return {
-            k: v.astype(floats) if floats and v.dtype.kind == "f" else v for k, v in columns.items()
-        }
+        """An episode's columns, under their new keys."""
+        features = self.dataset.features
+        stored = [key for key in episode.stored_keys if key not in self.dataset.declared_cameras]
+        columns = {}
+        for key, new_key in self.new_keys(stored).items():
+            columns[new_key] = episode[key]
+            if key in features and features[key].dtype == "language":
+                columns[new_key] = with_cameras(columns[new_key], self.cameras)
+        for new_key, terms in self.joined.items():
+            columns[new_key] = np.hstack([term.read(episode) for term in terms])
+        if not columns and not self.cameras:
+            raise UsageError("The mapping leaves no feature, or joins one from nothing.")
+        require_usable_keys([*columns, *self.cameras.values()])
+        for key, values in columns.items():
+            if self._float_type and values.dtype.kind == "f":
+                columns[key] = values.astype(self._float_type)
+        return columns
 
 # %% ../../nbs/conversion/mapping.ipynb #e416bbc8
 def value_names(mapper: Mapper) -> dict[str, Sequence[str]]:
-    """The names of each new column's values, where the source has them."""
-    known = {key: feature.names for key, feature in mapper.dataset.features.items()}
-    names: dict[str, Sequence[str]] = {new: known.get(old, ()) for old, new in mapper.kept.items()}
-    for key, terms in mapper.joined.items():
-        own = [() if term.turned else known.get(term.key, ())[term.range] for term in terms]
-        names[key] = sum(own, ()) if all(own) else ()
+    """The names of each new column's values; empty where the source has none."""
+    declared = {key: feature.names for key, feature in mapper.dataset.features.items()}
+    names: dict[str, Sequence[str]] = {}
+    for key, new_key in mapper.kept.items():
+        names[new_key] = declared.get(key, ())
+    for new_key, terms in mapper.joined.items():
+        by_term = [declared.get(term.key, ())[term.values] for term in terms]
+        if all(by_term) and not any(term.is_rotation for term in terms):
+            names[new_key] = sum(by_term, ())
+        else:
+            names[new_key] = ()
     return names
 
 # %% ../../nbs/conversion/mapping.ipynb #32f6460e
-def kept_info(mappers: Sequence[Mapper]) -> dict[str, dict[str, Any]]:
+def _agreed_entries(statements: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    agreed = {}
+    for statement in statements:
+        for name, value in statement.items():
+            if all(other.get(name, value) == value for other in statements):
+                agreed[name] = value
+    return agreed
+
+
+def feature_info(mappers: Sequence[Mapper]) -> dict[str, dict[str, Any]]:
     """The metadata of each new key: as much as the sources that state it agree on."""
-    stated: dict[str, list[Mapping[str, Any]]] = {}
+    statements: dict[str, list[Mapping[str, Any]]] = {}
     for mapper in mappers:
-        features = mapper.dataset.features
-        for old, new in (mapper.kept | mapper.cameras).items():
-            if old in features:
-                depth = features[old].depth
-                unit = {"depth_unit": depth.unit} if depth and depth.unit else {}
-                stated.setdefault(new, []).append({**features[old].info, **unit})
-    return {
-        key: {k: v for one in own for k, v in one.items() if all(o.get(k, v) == v for o in own)}
-        for key, own in stated.items()
-    }
+        for key, new_key in (mapper.kept | mapper.cameras).items():
+            feature = mapper.dataset.features.get(key)
+            if feature is None:
+                continue
+            info = dict(feature.info)
+            if feature.depth and feature.depth.unit:
+                info["depth_unit"] = feature.depth.unit
+            statements.setdefault(new_key, []).append(info)
+    return {key: _agreed_entries(stated) for key, stated in statements.items()}
 
 
 def without_stream(info: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in info.items() if not k.startswith(("video.", "audio.", "has_audio"))}
-
-# %% ../../nbs/conversion/mapping.ipynb #55305b02
-_CAMERAS = ("exterior_image_1_left", "exterior_image_2_left", "wrist_image_left")
-_VELOCITY, _GRIPPER = "action_dict.cartesian_velocity", "action_dict.gripper_position"
-PRESET_FPS = 15
-PRESETS: dict[str, dict[str, Any]] = {
-    "droid": {
-        "rename": {
-            f"observation.{key}": f"obs.{key}"
-            for key in (*_CAMERAS, "cartesian_position", "gripper_position")
-        },
-        "concat": {"action": [f"{_VELOCITY}[:3]", f"rotation_6d({_VELOCITY}[3:])", _GRIPPER]},
-    },
-    "droid-openpi": {
-        "rename": {
-            f"observation.{key}": key for key in (*_CAMERAS, "joint_position", "gripper_position")
-        },
-        "concat": {"actions": ["action_dict.joint_velocity", _GRIPPER]},
-    },
-}
-
-# %% ../../nbs/conversion/mapping.ipynb #3a89209c
-def on_preset(preset: str, own: KeyMapping) -> KeyMapping:
-    """A preset with the user's changes, which speak of the source's keys too."""
-    if preset not in PRESETS:
-        raise UsageError(unknown("preset", preset, PRESETS))
-    base, dropped = PRESETS[preset], own.drop or ()
-    rename = {
-        old: new
-        for old, new in base["rename"].items()
-        if not any(fnmatchcase(key, pattern) for key in (old, new) for pattern in dropped)
-    }
-    if dropped and len(rename) == len(base["rename"]):
-        raise UsageError(f"--drop {listing(dropped)} matches none of {listing(rename)}.")
-    concat = base["concat"] | own.concat
-    return KeyMapping(rename=rename | own.rename, concat=concat, drop=("*",), floats="float32")
+    """A feature's metadata without the entries that describe its video or sound."""
+    of_stream = ("video.", "audio.", "has_audio")
+    return {name: value for name, value in info.items() if not name.startswith(of_stream)}

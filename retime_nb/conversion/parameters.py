@@ -5,88 +5,31 @@
 # %% ../../nbs/conversion/parameters.ipynb #2796f232
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
+from .filters import Filters
+from .filters import is_success as is_success  # TEMPORARY
 from .frames import Flip, Size
 from .mapping import KeyMapping
-from ..dataset.episode import Episode
 from ..dataset.options import DatasetOptions, PathsAreDatasets
-from ..files.errors import UsageError
 from ..files.options import AnyCase, Names, Options, PathText
 from ..files.registry import WRITERS
 
 # %% auto #0
-__all__ = ['ALL', 'is_success', 'Filters', 'ConvertParameters']
+__all__ = ['ALL_CAMERAS', 'ConvertParameters']
 
-# %% ../../nbs/conversion/parameters.ipynb #c3dc842e
-def _path(episode: Episode, flag: str, *keys: str) -> str:
-    about = episode.metadata
-    if not any(key in about for key in keys):
-        raise UsageError(f"{flag} looks at {' or '.join(keys)}, which {episode.place} lacks.")
-    return next((str(about[key]) for key in keys if about.get(key)), "")
-
-# %% ../../nbs/conversion/parameters.ipynb #7ae89b29
-_GOOD, _BAD = r"success(es|ful)?", r"fail(ed|ures?|s)?|(un|no[nt]?[-_ ]?)success(es|ful)?"
+# %% ../../nbs/conversion/parameters.ipynb #8bdb6428
+ALL_CAMERAS = "*"  # in place of a camera's key
 
 
-def is_success(path: str) -> bool:
-    names = re.split(r"[/\\]", path.lower())
-    if outcomes := [name for name in names if re.fullmatch(f"{_GOOD}|{_BAD}", name)]:
-        return bool(re.fullmatch(_GOOD, outcomes[-1]))
-    good, bad = (re.search(f"(?<![a-z])({own})(?![a-z])", "/".join(names)) for own in (_GOOD, _BAD))
-    return bool(good and not bad)
+def _by_camera(value: Any) -> Any:
+    return value if isinstance(value, Mapping) else {ALL_CAMERAS: value}
 
 
-def _succeeded(episode: Episode) -> bool:
-    stated = episode.metadata.get("success")
-    if isinstance(stated, int):
-        return bool(stated)
-    for key in episode.plain_keys:
-        if re.search(rf"(^|[._]){_GOOD}$", key.lower()) and episode[key].dtype.kind in "biuf":
-            return bool((episode[key] > 0).any())
-    return is_success(_path(episode, "--success-only", "file_path", "success"))
-
-# %% ../../nbs/conversion/parameters.ipynb #308b3110
-_Text = Annotated[str, pydantic.Field(min_length=1)] | None
-
-
-class Filters(Options):
-    """What an episode must be like. Text is matched as it is typed, with its letter case."""
-
-    filter_key: _Text = None
-    except_key: _Text = None
-    success_only: bool = False
-    require_task: bool = False
-
-    @pydantic.model_validator(mode="after")
-    def _possible(self) -> Filters:
-        if self.filter_key and self.except_key and self.except_key in self.filter_key:
-            raise ValueError(
-                f"No path can contain {self.filter_key!r} (--filter-key) and not "
-                f"{self.except_key!r} (--except-key). Give them different texts"
-            )
-        return self
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
-
-    def passes(self, episode: Episode) -> bool:
-        if self.filter_key or self.except_key:
-            flag = "--filter-key" if self.filter_key else "--except-key"
-            path = _path(episode, flag, "recording_folderpath", "file_path")
-            if (self.filter_key or "") not in path or (self.except_key and self.except_key in path):
-                return False
-        if self.success_only and not _succeeded(episode):
-            return False
-        return not self.require_task or any(map(str.strip, episode.tasks))
-
-# %% ../../nbs/conversion/parameters.ipynb #fc35c625
-ALL = "*"  # in place of a camera's key
-_ByCamera = pydantic.BeforeValidator(lambda v: v if isinstance(v, Mapping) else {ALL: v})
+_ByCamera = pydantic.BeforeValidator(_by_camera)
 
 
 class ConvertParameters(Options):
@@ -115,13 +58,23 @@ class ConvertParameters(Options):
         """Those of `codec`, `crf` and `gop` that were given."""
         return self.model_dump(include={"codec", "crf", "gop"}, exclude_none=True)
 
+    @property
+    def is_merge(self) -> bool:
+        return len(self.source) > 1
+
+    @property
+    def may_pass_over_episodes(self) -> bool:
+        """Whether the first `num_episodes` of the sources may not be those that are written."""
+        return bool(self.filters) or self.skip_bad
+
     @pydantic.model_validator(mode="after")
-    def _consistent(self) -> ConvertParameters:
-        has_video, is_tuned = WRITERS[self.to].has_video, self.crf is not None or self.gop
-        if (self.video and not has_video) or (self.codec == "images" and is_tuned):
+    def _require_consistent(self) -> ConvertParameters:
+        writer = WRITERS[self.to]
+        tunes_images = self.codec == "images" and (self.crf is not None or self.gop is not None)
+        if tunes_images or (self.video and not writer.has_video):
             raise ValueError("--codec, --crf and --gop are for video, and this target has none")
-        if self.validation_fraction and not WRITERS[self.to].has_splits:
+        if self.validation_fraction and not writer.has_splits:
             raise ValueError("--validation-fraction writes splits, and this target has none")
-        if self.by_position and len(self.source) == 1:
+        if self.by_position and not self.is_merge:
             raise ValueError("--by-position is for merging, and there is one source")
         return self

@@ -6,12 +6,9 @@
 from __future__ import annotations
 
 import json
-import shutil
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import accumulate, groupby
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +23,41 @@ from ..files.options import differences
 from ..formats.parquet import to_numpy
 
 # %% auto #0
-__all__ = ['Facts', 'Columns', 'Schema', 'TEXTS', 'to_arrow', 'dtype_of', 'write_arrow', 'building', 'write_part', 'Part',
-           'common_schema', 'tally']
+__all__ = ['Facts', 'Columns', 'Schema', 'TEXT_TYPES', 'dtype_of', 'to_arrow', 'write_arrow', 'read_arrow', 'write_facts',
+           'write_part', 'Part', 'common_schema', 'count_contents']
 
 # %% ../../nbs/conversion/parts.ipynb #5044d588
 Facts = dict[str, Any]
 Columns = dict[str, NDArray[Any]]
-Schema = dict[str, tuple[str, tuple[int, ...]]]  # the type and the shape of a row
-TEXTS = ("string", "binary", "language")  # the types that are not numbers
+Schema = dict[str, tuple[str, tuple[int, ...]]]  # each column's type, and the shape of one row
+TEXT_TYPES = ("string", "binary", "language")  # the types that are not numbers
+
+
+def _holds_messages(rows: NDArray[Any]) -> bool:
+    distinct_rows = {id(row): row for row in rows}.values()  # rows often share one list
+    for row in distinct_rows:
+        for message in row:
+            if not isinstance(message, dict) or not set(message) <= set(FIELDS):
+                return False
+    return True
+
+
+def dtype_of(values: NDArray[Any]) -> str | None:
+    """NumPy's name of a number's type, or one of `TEXT_TYPES`; None for anything else."""
+    if values.dtype.kind in "biuf":
+        return values.dtype.name if values.size else None
+    types = set(map(type, values.ravel().tolist())) - {type(None)}
+    if types <= {str}:
+        return "string"
+    if types == {bytes}:
+        return "binary"
+    if types == {list} and _holds_messages(values):
+        return "language"
+    return None
 
 
 def to_arrow(values: NDArray[Any], dtype: str) -> Any:
+    """A column as an Arrow array. `dtype` is what `dtype_of` gives for it."""
     if dtype == "language":
         return pa.array(to_json(values), "string")
     array = pa.array(values.ravel(), dtype if values.dtype == object else None)
@@ -44,47 +65,37 @@ def to_arrow(values: NDArray[Any], dtype: str) -> Any:
         array = pa.FixedSizeListArray.from_arrays(array, width)
     return array
 
-
-def dtype_of(values: NDArray[Any]) -> str | None:
-    """NumPy's name of a number's type, or one of `TEXTS`; None for anything else."""
-    if values.dtype.kind in "biuf":
-        return values.dtype.name if all(values.shape) else None
-    kinds = set(map(type, values.ravel().tolist())) - {type(None)}
-    if kinds == {list}:
-        distinct = {id(row): row for row in values}.values()
-        is_known = all(isinstance(m, dict) and set(m) <= set(FIELDS) for r in distinct for m in r)
-        return "language" if is_known else None
-    return "string" if kinds <= {str} else "binary" if kinds == {bytes} else None
-
 # %% ../../nbs/conversion/parts.ipynb #fbb9fc4a
 def write_arrow(path: Path, arrays: Mapping[str, Any]) -> None:
-    table, options = pa.table(arrays), pa.ipc.IpcWriteOptions(use_threads=False)
+    table = pa.table(arrays)
+    options = pa.ipc.IpcWriteOptions(use_threads=False)
     with path.open("wb") as file, pa.ipc.new_file(file, table.schema, options=options) as writer:
         writer.write_table(table)
 
 
-def _read_arrow(path: Path) -> Any:
+def read_arrow(path: Path) -> Any:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     return pa.ipc.open_file(pa.py_buffer(path.read_bytes()), options=options).read_all()
 
 # %% ../../nbs/conversion/parts.ipynb #e1fa4e17
-@contextmanager
-def building(folder: Path, facts: Facts) -> Iterator[Path]:
-    """Give a place to fill, which becomes the part `folder` with `facts` as they then are."""
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
-    draft.mkdir()
-    try:
-        yield draft
-        (draft / "part.json").write_text(json.dumps(facts, default=repr))
-        if folder.exists():
-            folder.replace(old := draft.with_name(f"{draft.name}.old"))
-            shutil.rmtree(old)
-        draft.replace(folder)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
+def _task_changes(tasks: Sequence[str]) -> list[tuple[int, str]]:
+    changes = []
+    first_row = 0
+    for task, rows in groupby(tasks):
+        changes.append((first_row, task))
+        first_row += len(list(rows))
+    return changes
 
-# %% ../../nbs/conversion/parts.ipynb #b14b7dba
+
+def _camera_path(folder: Path, cameras: Iterable[str], key: str) -> Path:
+    return folder / f"camera_{sorted(cameras).index(key)}"
+
+
+def write_facts(folder: Path, facts: Facts) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / "part.json").write_text(json.dumps(facts, default=repr))
+
+
 def write_part(
     folder: Path,
     columns: Mapping[str, NDArray[Any]],
@@ -92,26 +103,32 @@ def write_part(
     cameras: Mapping[str, Callable[[Path], Facts]],
     **facts: Any,
 ) -> None:
-    """Stage an episode. Each camera is a function that writes it to a path."""
-    runs = [(text, len(list(rows))) for text, rows in groupby(tasks)]
-    starts = accumulate((count for _, count in runs), initial=0)
-    facts |= {"outcome": "staged", "length": len(tasks)}
-    facts["tasks"] = [[start, text] for (text, _), start in zip(runs, starts, strict=False)]
-    facts["columns"] = {key: [dtype_of(own), own.shape[1:]] for key, own in columns.items()}
-    with building(folder, facts) as draft:
-        arrays = {key: to_arrow(own, facts["columns"][key][0]) for key, own in columns.items()}
-        write_arrow(draft / "rows.arrow", arrays)
-        facts["cameras"] = {
-            key: stage(draft / f"camera_{sorted(cameras).index(key)}")
-            for key, stage in cameras.items()
-        }
+    """Stage an episode in a new folder. Each camera is a function that writes it to a path."""
+    folder.mkdir()
+    facts["outcome"] = "staged"
+    facts["length"] = len(tasks)
+    facts["tasks"] = _task_changes(tasks)
+    facts["columns"] = {}
+    arrays = {}
+    for key, values in columns.items():
+        dtype = dtype_of(values)
+        if dtype is None:
+            raise DataError(f"The column {key!r} is not numbers, text, bytes or messages.")
+        facts["columns"][key] = [dtype, values.shape[1:]]
+        arrays[key] = to_arrow(values, dtype)
+    write_arrow(folder / "rows.arrow", arrays)
+    facts["cameras"] = {}
+    for key, write_camera in cameras.items():
+        facts["cameras"][key] = write_camera(_camera_path(folder, cameras, key))
+    write_facts(folder, facts)
 
 # %% ../../nbs/conversion/parts.ipynb #fdcca998
 class Part:
     """A staged episode. `facts` is its `part.json`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.facts = folder, read_json(folder / "part.json")
+        self.folder = folder
+        self.facts = read_json(folder / "part.json")
 
     def __len__(self) -> int:
         return int(self.facts["length"])
@@ -122,56 +139,72 @@ class Part:
         return str(self.facts.get("label", self.folder.name))
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        """What the copy will say about the episode as a whole."""
+        return dict(self.facts.get("about", {}))
+
+    @property
     def cameras(self) -> dict[str, Facts]:
         return dict(self.facts["cameras"])
 
     def camera_path(self, key: str) -> Path:
-        return self.folder / f"camera_{sorted(self.cameras).index(key)}"
+        return _camera_path(self.folder, self.facts["cameras"], key)
 
     def columns(self, schema: Schema) -> Columns:
         """The rows, in the types of the whole dataset. Messages are JSON text."""
-        table = _read_arrow(self.folder / "rows.arrow")
-        arrays = {key: to_numpy(table[key].combine_chunks()) for key in schema}
-        return {k: v if v.dtype == object else v.astype(schema[k][0]) for k, v in arrays.items()}
+        table = read_arrow(self.folder / "rows.arrow")
+        columns = {}
+        for key, (dtype, _) in schema.items():
+            values = to_numpy(table[key].combine_chunks())
+            columns[key] = values if values.dtype == object else values.astype(dtype)
+        return columns
 
     def images(self, key: str) -> Any:
-        return _read_arrow(self.camera_path(key))["bytes"].combine_chunks()
+        """The encoded images of a camera that is not video, as an Arrow array."""
+        return read_arrow(self.camera_path(key))["bytes"].combine_chunks()
 
-    def task_runs(self) -> Iterator[tuple[str, int]]:
-        """Each stretch of one task, with its number of rows."""
-        rows, texts = zip(*self.facts["tasks"], strict=True)
-        return zip(texts, np.diff([*rows, len(self)]).tolist(), strict=True)
+    def task_lengths(self) -> list[tuple[str, int]]:
+        """Each task in turn, with the number of rows for which it lasts."""
+        first_rows, tasks = zip(*self.facts["tasks"], strict=True)
+        lengths = np.diff([*first_rows, len(self)]).tolist()
+        return list(zip(tasks, lengths, strict=True))
 
 # %% ../../nbs/conversion/parts.ipynb #69a20d85
-def _outline(part: Part) -> dict[str, str]:
-    kinds = {k: (own["dtype"], own["shape"]) for k, own in part.cameras.items()}
+def _describe_features(part: Part) -> dict[str, str]:
+    features = {}
+    for key, camera in part.cameras.items():
+        features[key] = f"{camera['dtype']} {tuple(camera['shape'])}"
     for key, (dtype, shape) in part.facts["columns"].items():
-        kinds[key] = dtype if dtype in TEXTS else "numbers", shape
-    return {key: f"{kind} {tuple(shape)}" for key, (kind, shape) in kinds.items()}
+        kind = dtype if dtype in TEXT_TYPES else "numbers"
+        features[key] = f"{kind} {tuple(shape)}"
+    return features
 
 
 def common_schema(parts: Iterable[Part]) -> Schema:
+    """The schema that holds the columns of all parts. Parts that differ are refused."""
     schema: Schema = {}
     first = None
     for part in parts:
-        first = first or part
-        if found := differences(_outline(first), _outline(part)):
+        if first is None:
+            first = part
+        mismatches = differences(_describe_features(first), _describe_features(part))
+        if mismatches:
             raise DataError(
                 f"Episode {part.label} differs from episode {first.label}: "
-                f"{'; '.join(found[:5])}. Leave episodes out with --exclude-episodes, or keys "
-                "with --drop."
+                f"{'; '.join(mismatches[:5])}. Leave episodes out with --exclude-episodes, or "
+                "keys with --drop."
             )
         for key, (dtype, shape) in part.facts["columns"].items():
-            if dtype != (before := schema.get(key, [dtype])[0]):
-                dtype = np.result_type(dtype, before).name
+            if key in schema and schema[key][0] != dtype:
+                dtype = np.result_type(dtype, schema[key][0]).name
             schema[key] = dtype, tuple(shape)
     return schema
 
-# %% ../../nbs/conversion/parts.ipynb #7883e8f8
-def tally(folders: Sequence[Path]) -> dict[str, Any]:
-    common_schema(map(Part, folders))
-    frames, forms = 0, Counter[str]()
+# %% ../../nbs/conversion/parts.ipynb #dc012dc1
+def count_contents(folders: Sequence[Path]) -> dict[str, Any]:
+    frames = 0
+    forms: Counter[str] = Counter()
     for part in map(Part, folders):
         frames += len(part)
         forms.update(camera["form"] for camera in part.cameras.values())
-    return {"episodes": len(folders), "frames": frames, "cameras": forms}
+    return {"episodes": len(folders), "frames": frames, "cameras": dict(forms)}

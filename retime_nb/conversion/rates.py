@@ -9,54 +9,68 @@ import contextlib
 import math
 import statistics
 from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
 
 from .mapping import Mapper
 from ..dataset.columns import regular_columns
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..edits.edited_dataset import EditedTimelines, evenly_spaced
-from ..edits.labels import is_outcome
+from ..edits.labels import is_label, is_outcome
 from ..files.errors import DataError, UsageError, listing
+from ..motion.profile import Profile
 
 # %% auto #0
-__all__ = ['DRIFT', 'require_true_rate', 'relabelling', 'same_rate', 'on_new_clock', 'retiming']
+__all__ = ['RATE_SAMPLE', 'RATE_TOLERANCE', 'recorded_rate', 'require_true_rate', 'relabelling_warnings', 'same_rate',
+           'on_new_clock', 'retiming_warnings']
 
 # %% ../../nbs/conversion/rates.ipynb #3659f11f
-DRIFT = 0.05  # of a rate; a recorder that sleeps between frames loses a few percent
+RATE_SAMPLE = 1000  # episodes, spread over the dataset; more would not move the median
 
 
-def _recorded_rate(dataset: Dataset) -> float | None:
+def recorded_rate(dataset: Dataset) -> float | None:
+    """Frames per second by the timestamps; None if no episode has any that advance."""
     recorded = dataset.recorded
-    ids, rates = list(recorded.reader.declared_lengths), []
-    for id in ids[:: -(-len(ids) // 1000)]:
+    ids = list(recorded.declared_lengths)
+    rates = []
+    for id in ids[:: math.ceil(len(ids) / RATE_SAMPLE)]:
         with contextlib.suppress(DataError):
             times = Episode(recorded, id).timestamps
-            if len(times) > 1 and (duration := times[-1] - times[0]) > 0:
-                rates.append((len(times) - 1) / duration)
+            if len(times) > 1 and times[-1] > times[0]:
+                rates.append((len(times) - 1) / (times[-1] - times[0]))
     return float(statistics.median(rates)) if rates else None
+
+# %% ../../nbs/conversion/rates.ipynb #27e1ef5f
+RATE_TOLERANCE = 0.05  # of the rate; a recorder that sleeps between frames loses a few percent
 
 
 def require_true_rate(dataset: Dataset) -> None:
     if dataset.options.fps or not dataset.fps:
         return
-    if (rate := _recorded_rate(dataset)) and abs(rate / dataset.fps - 1) > DRIFT:
+    rate = recorded_rate(dataset)
+    if rate and abs(rate / dataset.fps - 1) > RATE_TOLERANCE:
         raise UsageError(
             f"{dataset.name} declares {dataset.fps:g} fps, and its timestamps give {rate:.3g} (the "
             f"median episode). Say which to write: --fps {rate:.3g} or --fps {dataset.fps:g}."
         )
 
 # %% ../../nbs/conversion/rates.ipynb #9b10bdcb
-def relabelling(dataset: Dataset) -> Iterator[str]:
+def relabelling_warnings(dataset: Dataset) -> Iterator[str]:
     """A warning, if the given rate is neither the declared one nor that of the timestamps."""
     given = dataset.options.fps
     if not given or given == dataset.reader.fps or "timestamp" not in dataset.column_keys():
         return
-    if (rate := _recorded_rate(dataset)) and abs(rate / given - 1) > DRIFT:
-        advice = f" To write fewer rows per second, use --resample {given:g} instead."
-        yield (
+    rate = recorded_rate(dataset)
+    if rate and abs(rate / given - 1) > RATE_TOLERANCE:
+        warning = (
             f"--fps {given:g} only relabels {dataset.name}, whose timestamps give {rate:.3g} fps: "
-            f"the copy plays at {given / rate:.2g} times the true speed.{advice * (given < rate)}"
+            f"the copy plays at {given / rate:.2g} times the true speed."
         )
+        if given < rate:
+            warning += f" To write fewer rows per second, use --resample {given:g} instead."
+        yield warning
 
 # %% ../../nbs/conversion/rates.ipynb #f4704686
 def same_rate(one: float, other: float) -> bool:
@@ -65,7 +79,10 @@ def same_rate(one: float, other: float) -> bool:
 
 
 def on_new_clock(dataset: Dataset, resample: float | None) -> Dataset:
-    if not resample or same_rate(resample, fps := dataset.require_fps()):
+    if resample is None:
+        return evenly_spaced(dataset)
+    fps = dataset.require_fps()
+    if same_rate(resample, fps):
         return evenly_spaced(dataset)
     if resample > fps:
         raise UsageError(
@@ -75,38 +92,46 @@ def on_new_clock(dataset: Dataset, resample: float | None) -> Dataset:
     return evenly_spaced(dataset, resample)
 
 # %% ../../nbs/conversion/rates.ipynb #ab9888c3
-def _taken_nearest(mapper: Mapper, timelines: EditedTimelines) -> list[str]:
-    joined = [term.key for terms in mapper.joined.values() for term in terms]
+def _takes_nearest_row(key: str, values: NDArray[Any], robot: Profile) -> bool:
+    if is_outcome(key):
+        is_nonzero = values != 0
+        return bool((is_nonzero[1:] & is_nonzero[:-1]).any())
+    if key == "timestamp" or is_label(key):
+        return False
+    understood = {value.index for value in robot.values if value.column == key}
+    return not understood.issuperset(range(math.prod(values.shape[1:])))
+
+
+def _columns_taking_nearest_row(mapper: Mapper, robot: Profile) -> list[str]:
     slices = mapper.dataset.reader.slices
-    used = {slices[k].key if k in slices else k for k in (*mapper.kept, *joined)}
-    known = {
-        (value.column, value.index) for value in (timelines.robot.values if timelines.robot else ())
-    }
-    for episode in timelines.recorded:
+    used = {slices[key].key if key in slices else key for key in mapper.source_columns}
+    for episode in mapper.dataset.recorded:
         with contextlib.suppress(DataError):
             return [
                 key
-                for key, rows in regular_columns(episode).items()
-                if key in used - {"timestamp"} and rows.dtype.kind == "f"
-                if not (is_outcome(key) and (rows == 0).mean() > 0.5)
-                if any((key, at) not in known for at in range(math.prod(rows.shape[1:])))
+                for key, values in regular_columns(episode).items()
+                if key in used and values.dtype.kind == "f"
+                if _takes_nearest_row(key, values, robot)
             ]
     return []
 
 
-def retiming(mapper: Mapper) -> Iterator[str]:
+def retiming_warnings(mapper: Mapper) -> Iterator[str]:
     """Warnings about what a re-timed copy's values have come to mean."""
-    timelines = mapper.dataset.timelines
+    dataset = mapper.dataset
+    timelines = dataset.timelines
     if not (isinstance(timelines, EditedTimelines) and timelines.is_retimed and timelines.robot):
         return
-    limits = [v.limit for v in timelines.robot.action if v.kind == "delta" and v.limit]
+    robot = timelines.robot
+    limits = [value.limit for value in robot.action if value.kind == "delta" and value.limit]
     if limits and timelines.step != 1:
         yield (
-            f"The deltas of {mapper.dataset.name} end at ±{max(limits):g}, and their sums at the "
+            f"The deltas of {dataset.name} end at ±{max(limits):g}, and their sums at the "
             "lower rate can pass that. They are not clipped, so the controller has to take them."
         )
-    if keys := _taken_nearest(mapper, timelines):
+    keys = _columns_taking_nearest_row(mapper, robot)
+    if keys:
         yield (
-            f"{mapper.dataset.name} is re-timed. What is neither action nor state is not "
-            f"interpolated or added up, and takes the nearest recorded row: {listing(keys, 100)}."
+            f"{dataset.name} is re-timed. These columns are not interpolated or added up, and "
+            f"take the nearest recorded row: {listing(keys, 100)}."
         )

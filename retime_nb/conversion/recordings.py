@@ -19,27 +19,27 @@ from numpy.typing import NDArray
 from .cameras import video_facts
 from .lerobot import Layout
 from .lerobot_v3 import assemble_v3
-from .parts import write_part
+from .parts import Facts, write_part
 from .video import Encoding, encode_video
 from ..files.atomic import filling, write_json
 from ..files.errors import DataError, RetimeError
 from ..files.video import VideoFile
 
 # %% auto #0
-__all__ = ['Recording', 'write_lerobot_v3']
+__all__ = ['Recording', 'stage_arrays', 'write_lerobot_v3']
 
 # %% ../../nbs/conversion/recordings.ipynb #0bd5f9c3
 @dataclass(frozen=True)
 class Recording:
-    """One episode to write. Every array has one entry per row; cameras are uint8 RGB."""
+    """One episode in memory. Every array has one entry per row; cameras are uint8 RGB."""
 
     task: str
     columns: Mapping[str, NDArray[Any]]
     cameras: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)
 
 
-def _stage(folder: Path, episode: Recording, fps: float, encoding: Encoding) -> Path:
-    def video(key: str, path: Path) -> dict[str, Any]:
+def stage_arrays(folder: Path, episode: Recording, fps: float, encoding: Encoding) -> None:
+    def write_camera(key: str, path: Path) -> Facts:
         encode_video(path, episode.cameras[key], fps, encoding)
         return video_facts(VideoFile(path))
 
@@ -48,9 +48,9 @@ def _stage(folder: Path, episode: Recording, fps: float, encoding: Encoding) -> 
         raise DataError(
             f"Episode {folder.name} has arrays of {sorted(lengths)} rows; expected one."
         )
-    cameras = {key: partial(video, key) for key in episode.cameras}
-    write_part(folder, episode.columns, [episode.task] * lengths.pop(), cameras)
-    return folder
+    (length,) = lengths
+    cameras = {key: partial(write_camera, key) for key in episode.cameras}
+    write_part(folder, episode.columns, [episode.task] * length, cameras)
 
 # %% ../../nbs/conversion/recordings.ipynb #e76ea6c9
 def write_lerobot_v3(
@@ -58,19 +58,20 @@ def write_lerobot_v3(
 ) -> Path:
     """Write a dataset to the new folder `target`, holding one episode's frames at a time."""
     draft = target.with_name(f".{target.name}.partial")
+    parts = draft / "parts"
     target.parent.mkdir(parents=True, exist_ok=True)
     with filling(target), FileLock(f"{draft}.lock"):
         if target.exists() and any(target.iterdir()):
             raise RetimeError(f"{target} is not empty, and is left alone. Choose a new folder.")
         shutil.rmtree(draft, ignore_errors=True)  # what a killed writer left
-        (stage := draft / "parts").mkdir(parents=True)
-        parts = [
-            _stage(stage / str(number), episode, layout.fps, encoding or Encoding())
-            for number, episode in enumerate(episodes)
-        ]
-        if not parts:
+        parts.mkdir(parents=True)
+        folders = []
+        for number, episode in enumerate(episodes):
+            folders.append(parts / str(number))
+            stage_arrays(folders[-1], episode, layout.fps, encoding or Encoding())
+        if not folders:
             raise DataError("There are no episodes to write.")
-        write_json(draft / "meta/info.json", assemble_v3(draft, parts, layout))
-        shutil.rmtree(stage)
+        write_json(draft / "meta/info.json", assemble_v3(draft, folders, layout))
+        shutil.rmtree(parts)
         draft.replace(target)
     return target

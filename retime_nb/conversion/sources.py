@@ -6,10 +6,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
@@ -17,180 +16,172 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .frames import Framing, frames_by_row
-from .mapping import PRESET_FPS, KeyMapping, Mapper, on_preset, value_names
-from .merging import Fit, Outline, Slot, fit_together
-from .parameters import ALL, ConvertParameters
+from .mapping import Mapper, value_names
+from .merging import Fit, fit_together
+from .mismatches import Outline, Slot
+from .parameters import ConvertParameters
 from .parts import Columns, dtype_of
+from .presets import PRESET_FPS
 from .rates import on_new_clock
-from .task_numbers import Renumbering, joined_tasks, own_tasks, points_at_tasks
+from .source_flags import mapping_for, values_by_camera
+from .task_numbers import Renumbering, joined_tasks, points_at_tasks, task_table
 from ..dataset.dataset import Dataset, by_name
 from ..dataset.episode import Episode
-from ..dataset.features import EpisodeId
+from ..dataset.features import is_plain
+from ..dataset.fingerprints import Reads
 from ..dataset.options import DatasetOptions
 from ..files.depth import is_depth
 from ..files.errors import DataError, RaggedError, UsageError
-from ..files.hashing import hash_of
 from ..formats.opening import open_with
-from ..migrations.fingerprints import temporary_stamp  # TEMPORARY
 
 # %% auto #0
-__all__ = ['Source', 'open_sources']
+__all__ = ['OUTLINE_ATTEMPTS', 'Source', 'reads_of', 'recipe_of', 'outline_of', 'open_sources']
 
 # %% ../../nbs/conversion/sources.ipynb #3fee9498
-def _has(dataset: Dataset, pattern: str) -> bool:
-    keys, own = (*dataset.features, *dataset.column_keys()), dataset.key(pattern)
-    return any(key == own or fnmatchcase(key, own) for key in keys)
-
-
-def _own_keys(
-    keys: Iterable[str], dataset: Dataset, datasets: Sequence[Dataset], if_present: bool = False
-) -> dict[str, str]:
-    """Those that speak of this dataset: each as typed, by its key there. A named one wins."""
-    common, named = {}, {}
-    for key in keys:
-        owners = [d for d in datasets if key.startswith(f"{d.name}:") and key not in d.features]
-        if dataset in owners:
-            named[key.removeprefix(f"{dataset.name}:")] = key
-        elif not owners:
-            having = [d for d in datasets if _has(d, key)] if if_present and datasets[1:] else []
-            if dataset in having or not having:
-                common[key] = key
-    return common | named
-
-# %% ../../nbs/conversion/sources.ipynb #e6bd0047
-def _mapping(asked: ConvertParameters, dataset: Dataset, datasets: Sequence[Dataset]) -> KeyMapping:
-    typed, options = asked.mapping, dataset.options
-    renamed = _own_keys(typed.rename, dataset, datasets, if_present=True)
-    own = {
-        "rename": {key: typed.rename[text] for key, text in renamed.items()},
-        "concat": {
-            k: typed.concat[t] for k, t in _own_keys(typed.concat, dataset, datasets).items()
-        },
-        "drop": tuple(_own_keys(typed.drop or (), dataset, datasets, if_present=True)),
-    }
-    mapping = typed.model_copy(update=own)
-    mapping = on_preset(asked.preset, mapping) if asked.preset else mapping
-    views = {"action": options.action_keys, "observation.state": options.state_keys}
-    joined = {key: keys for key, keys in views.items() if keys and keys != (key,)}
-    return mapping.model_copy(update={"concat": mapping.concat | joined})
-
-# %% ../../nbs/conversion/sources.ipynb #03dd9575
-def _by_camera(
-    flag: str, typed: dict[str, Any], mapper: Mapper, own: Callable[[Iterable[str]], dict[str, str]]
-) -> dict[str, Any]:
-    dataset, keys = mapper.dataset, own(typed)
-    if typed.keys() == {keys.get(ALL)} and not mapper.cameras:
-        raise UsageError(f"--{flag}: no camera of {dataset.name} is converted.")
-    found = dict.fromkeys(mapper.cameras, typed[keys.pop(ALL)]) if ALL in keys else {}
-    for name, text in keys.items():
-        try:
-            camera = dataset.camera_key(name)
-        except UsageError as error:
-            hint = "Cameras go by their keys in the source; NAME:CAMERA speaks of one source."
-            raise UsageError(f"--{flag}: {error} {hint}") from None
-        if camera not in mapper.cameras:
-            raise UsageError(f"--{flag}: the camera {camera!r} of {dataset.name} is not converted.")
-        found[camera] = typed[text]
-    return found
-
-# %% ../../nbs/conversion/sources.ipynb #91a36d2e
 class Source:
     """One of the `datasets` that a conversion reads."""
 
     def __init__(
         self, asked: ConvertParameters, opened: Dataset, datasets: Sequence[Dataset]
     ) -> None:
-        self.opened, self.name = opened, opened.name
+        self.name = opened.name
+        self.opened = opened
         self.dataset = on_new_clock(opened, asked.resample)
-        self.fps = asked.resample or opened.fps or (PRESET_FPS if asked.preset else None)
-        self.mapper = Mapper(self.dataset, _mapping(asked, opened, datasets))
-        sizes, flips = (
-            _by_camera(
-                flag, getattr(asked, flag), self.mapper, lambda k: _own_keys(k, opened, datasets)
-            )
-            for flag in ("resize", "flip")
-        )
+        self.fps = asked.resample or opened.fps
+        if self.fps is None and asked.preset:
+            self.fps = PRESET_FPS
+        self.mapper = Mapper(self.dataset, mapping_for(asked, opened, datasets))
+        sizes = values_by_camera("resize", asked.resize, self.mapper, datasets)
+        flips = values_by_camera("flip", asked.flip, self.mapper, datasets)
         self.framings = {
             key: Framing(sizes.get(key), flips.get(key)) for key in self.mapper.cameras
         }
         self.fit = Fit()
-        self.renumber: Renumbering | None = None
-        self.shaped_by = ""  # a hash of what the other sources decide about this one's parts
+        self.renumbering: Renumbering | None = None
+
+    @property
+    def may_leave_out_frames(self) -> bool:
+        """Whether it has an edit list, or is written at a lower rate."""
+        return self.opened.options.edits is not None or self.dataset.fps != self.opened.fps
 
     def columns(self, episode: Episode) -> Columns:
         """An episode's columns, as the copy has them."""
         if not len(episode):
             raise DataError(f"{episode.place} has no rows.")
         try:
-            columns = self.fit(self.mapper.columns(episode))
+            columns = self.fit.apply(self.mapper.columns(episode))
         except RaggedError as error:
             raise DataError(f"{error} Leave the column out with --drop.") from error
         for key, values in columns.items():
-            if not (dtype := dtype_of(values)):
+            dtype = dtype_of(values)
+            if dtype is None:
                 raise UsageError(
                     f"{episode.place}: {key!r} is not numbers, text, bytes or messages. Use --drop."
                 )
-            if self.renumber and points_at_tasks(key, dtype):
-                columns[key] = self.renumber(episode, key, values)
+            if self.renumbering and points_at_tasks(key, dtype):
+                columns[key] = self.renumbering.apply(episode, key, values)
         return columns
 
-    def stamp(self, id: EpisodeId) -> str:
-        """Changes with an episode's files and edits, and with its fit to the other sources."""
-        own = temporary_stamp(self.dataset, id, list(self.mapper.cameras))
-        return hash_of([own, self.shaped_by] if self.shaped_by else own)
+# %% ../../nbs/conversion/sources.ipynb #e6bd0047
+def reads_of(source: Source) -> Reads:
+    """What is read of each episode of a source."""
+    features = source.dataset.features
+    other_columns = []
+    for key in source.mapper.source_columns:
+        if key == "index" or key not in features or not is_plain(features[key]):
+            other_columns.append(key)
+    return Reads(
+        all_columns=True,
+        columns=tuple(sorted(other_columns)),
+        cameras=tuple(source.mapper.cameras),
+        tasks=True,
+        times=True,
+        metadata=True,
+    )
 
-# %% ../../nbs/conversion/sources.ipynb #5831c963
-def _size(values: NDArray[Any]) -> float:
-    finite = values[np.isfinite(values)].astype(np.float64) if values.dtype.kind == "f" else []
-    return float(np.linalg.norm(finite)) / math.sqrt(len(finite) or 1)
+
+def recipe_of(source: Source) -> dict[str, Any]:
+    """How a source is fitted to the others, as JSON values."""
+    task_tables = asdict(source.renumbering) if source.renumbering else None
+    return {"fit": asdict(source.fit), "task_tables": task_tables}
+
+# %% ../../nbs/conversion/sources.ipynb #6c0818ab
+OUTLINE_ATTEMPTS = 100  # episodes; if so many in a row are bad, the source as a whole is
 
 
-def _slots(source: Source, episode: Episode) -> dict[str, Slot]:
-    mapper, slots = source.mapper, {}
-    names, old = value_names(mapper), {new: key for key, new in mapper.kept.items()}
+def _root_mean_square(values: NDArray[Any]) -> float:
+    if values.dtype.kind != "f":
+        return 0
+    finite = values[np.isfinite(values)].astype(np.float64)
+    return float(np.linalg.norm(finite)) / math.sqrt(max(len(finite), 1))
+
+
+def _column_slots(source: Source, episode: Episode) -> dict[str, Slot]:
+    all_names = value_names(source.mapper)
+    source_keys = {new_key: key for key, new_key in source.mapper.kept.items()}
+    slots = {}
     for key, values in source.columns(episode).items():
-        kind, shape = "numbers" if values.dtype != object else dtype_of(values), values.shape[1:]
-        own = tuple(names.get(key, ()))
-        fitting = own * (len(own) == math.prod(shape))
-        slots[key] = Slot(old.get(key, key), str(kind), shape, fitting, _size(values))
-    for key, new in mapper.cameras.items():
-        (frame,) = frames_by_row(footage := episode.footage(key).alone(), [0])
-        unit = footage.depth.unit if footage.depth else ""
-        shows = f"depth in {unit or 'an unknown unit'}" if is_depth(frame) else "colour"
-        slots[new] = Slot(key, "camera", source.framings[key].size or frame.shape[:2], shows=shows)
+        kind = str(dtype_of(values)) if values.dtype == object else "numbers"
+        shape = values.shape[1:]
+        names = tuple(all_names.get(key, ()))
+        if len(names) != math.prod(shape):
+            names = ()
+        slots[key] = Slot(source_keys.get(key, key), kind, shape, names, _root_mean_square(values))
     return slots
 
 
-def _outline(source: Source) -> Outline:
-    *earlier, last = islice(source.dataset, 100)
+def _camera_slot(source: Source, episode: Episode, key: str) -> Slot:
+    footage = episode.footage(key).alone()
+    (frame,) = frames_by_row(footage, [0])
+    shows = "colour"
+    if is_depth(frame):
+        unit = footage.depth.unit if footage.depth else ""
+        shows = f"depth in {unit or 'an unknown unit'}"
+    return Slot(key, "camera", source.framings[key].size or frame.shape[:2], shows=shows)
+
+
+def _episode_outline(source: Source, episode: Episode) -> Outline:
+    slots = _column_slots(source, episode)
+    for key, new_key in source.mapper.cameras.items():
+        slots[new_key] = _camera_slot(source, episode, key)
+    return Outline(source.name, source.fps, slots)
+
+
+def outline_of(source: Source) -> Outline:
+    *earlier, last = islice(source.dataset, OUTLINE_ATTEMPTS)
     for episode in earlier:
         with suppress(DataError):
-            return Outline(source.name, source.fps, _slots(source, episode))
-    return Outline(source.name, source.fps, _slots(source, last))
+            return _episode_outline(source, episode)
+    return _episode_outline(source, last)
 
 # %% ../../nbs/conversion/sources.ipynb #3faf4a4c
-def _opened(options: DatasetOptions, asked: ConvertParameters) -> Dataset:
+def _open_dataset(options: DatasetOptions, asked: ConvertParameters) -> Dataset:
     dataset = open_with(options)
-    if not dataset.episode_ids and (options.edits or asked.source[1:]):
+    if not dataset.episode_ids and (options.edits or asked.is_merge):
         raise UsageError(f"{dataset.name} has no episode left: all are dropped or excluded.")
     if asked.resample and asked.preset and not dataset.fps:
         return open_with(options.model_copy(update={"fps": PRESET_FPS}))
     return dataset
 
 
+def _may_point_at_tasks(source: Source) -> bool:
+    keys = [*source.mapper.kept.values(), *source.mapper.joined]
+    return any(points_at_tasks(key, "int") for key in keys)
+
+
 def open_sources(asked: ConvertParameters) -> tuple[list[Source], list[str]]:
-    """The sources, ready to be staged, and what the user should know of how they were merged."""
-    datasets = list(by_name([_opened(options, asked) for options in asked.source]).values())
-    sources, notes = [Source(asked, dataset, datasets) for dataset in datasets], list[str]()
-    if sources[1:]:
-        fits, notes = fit_together(list(map(_outline, sources)), asked.by_position or ())
+    """The sources, ready to be staged, and warnings about how they were merged."""
+    named = by_name([_open_dataset(options, asked) for options in asked.source])
+    datasets = list(named.values())
+    sources = [Source(asked, dataset, datasets) for dataset in datasets]
+    warnings: list[str] = []
+    if asked.is_merge:
+        outlines = [outline_of(source) for source in sources]
+        fits, warnings = fit_together(outlines, asked.by_position or ())
         for source, fit in zip(sources, fits, strict=True):
-            source.fit, source.shaped_by = fit, hash_of(asdict(fit))
+            source.fit = fit
     for source in sources:
-        keys = (*source.mapper.kept.values(), *source.mapper.joined)
-        if (sources[1:] or source.opened.options.edits) and any(
-            points_at_tasks(k, "int") for k in keys
-        ):
-            source.renumber = Renumbering(own_tasks(source.opened), table := joined_tasks(datasets))
-            source.shaped_by += hash_of(list(table.items()))
-    return sources, notes
+        tasks_may_change = asked.is_merge or source.opened.options.edits
+        if tasks_may_change and _may_point_at_tasks(source):
+            source.renumbering = Renumbering(task_table(source.opened), joined_tasks(datasets))
+    return sources, warnings

@@ -8,141 +8,186 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .frames import frames_by_row
-from retime_nb.conversion.video import (
-    Encoding,
-    encode_video,
-    frame_rate,
-    lead_of,
-    own_packets,
-    write_packets,
-)
+from .packets import decoding_lead, standalone_packets, write_packets
+from .video import Encoding, encode_video, frame_rate
 from ..dataset.footage import Footage
 from ..files.video import VideoFile
 
 # %% auto #0
-__all__ = ['PATCH_COST', 'PATCH_CRF', 'stretches', 'is_whole_file', 'splice']
+__all__ = ['PATCH_COST', 'PATCH_CRF', 'Segment', 'plan_segments', 'resets_decoder', 'has_open_gop', 'is_whole_file',
+           'plan_splice', 'splice']
 
 # %% ../../nbs/conversion/splicing.ipynb #7fb0fddf
-def stretches(numbers: NDArray[np.intp], is_key: NDArray[np.bool_]) -> list[tuple[range, bool]]:
-    """Ranges of rows, and whether each can be copied. Both arrays speak of each row's frame."""
-    borders = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
-    found: list[tuple[range, bool]] = []
-    for start, stop in pairwise(borders):
-        key = start + int(np.append(is_key[start:stop], True).argmax())
-        found += [(range(start, key), False), (range(key, stop), True)]
-    joined: list[tuple[range, bool]] = []
-    for is_copied, group in groupby((own for own in found if own[0]), lambda own: own[1]):
-        ranges = [rows for rows, _ in group]
-        whole = ranges if is_copied else [range(ranges[0].start, ranges[-1].stop)]
-        joined += [(rows, is_copied) for rows in whole]
-    return joined
+class Segment(NamedTuple):
+    rows: range
+    is_copied: bool
+
+
+def plan_segments(numbers: NDArray[np.intp], is_keyframe: NDArray[np.bool_]) -> list[Segment]:
+    """Both arrays have an entry per row: its frame's number, and whether that is a keyframe."""
+    jumps = np.flatnonzero(np.diff(numbers) != 1) + 1
+    segments: list[Segment] = []
+    for start, stop in pairwise([0, *jumps.tolist(), len(numbers)]):
+        keyframes = np.flatnonzero(is_keyframe[start:stop])
+        first_copied = start + int(keyframes[0]) if len(keyframes) else stop
+        if first_copied > start:
+            if segments and not segments[-1].is_copied:
+                start = segments.pop().rows.start
+            segments.append(Segment(range(start, first_copied), is_copied=False))
+        if first_copied < stop:
+            segments.append(Segment(range(first_copied, stop), is_copied=True))
+    return segments
 
 # %% ../../nbs/conversion/splicing.ipynb #8a2daa1b
-def _units(content: bytes) -> Iterator[tuple[int, int]]:
-    """The type of each unit of an AV1 packet, and where its content begins."""
-    at = 0
-    while at < len(content) and content[at] & 2:  # this bit says that a length follows
-        kind, size, shift = content[at] >> 3 & 15, 0, 0
-        at += 2 if content[at] & 4 else 1
-        for byte in content[at : at + 8]:  # seven bits at a time, the lowest first
-            at, size, shift = at + 1, size | (byte & 127) << shift, shift + 7
-            if byte < 128:
+_HAS_LENGTH = 0b010  # bits of a unit's first byte
+_HAS_EXTENSION = 0b100
+_SEQUENCE_HEADER = 1  # types of unit
+_FRAME_TYPES = (3, 6)
+_SHOWN_KEYFRAME = 0b0001  # a frame's first four bits: new, of the key type, and shown
+
+
+def _av1_units(content: bytes) -> Iterator[tuple[int, int]]:
+    """The type of each unit of an AV1 packet, and the offset at which its content begins."""
+    offset = 0
+    while offset < len(content) and content[offset] & _HAS_LENGTH:
+        header = content[offset]
+        offset += 2 if header & _HAS_EXTENSION else 1
+        length = 0
+        for position, byte in enumerate(content[offset : offset + 8]):
+            length |= (byte & 0x7F) << (7 * position)  # seven bits at a time, the lowest first
+            offset += 1
+            if byte < 0x80:
                 break
-        yield kind, at
-        at += size
+        yield (header >> 3) & 0b1111, offset
+        offset += length
 
 
-def _resets_decoder(packet: Any) -> bool:
+def resets_decoder(packet: Any) -> bool:
     """Whether an AV1 packet has a sequence header, and then a true keyframe that is shown."""
-    content, has_header = bytes(packet), False
-    for kind, at in _units(content):
-        if kind in (3, 6):  # a frame, whose first bits say: new, of the key type, shown
-            return has_header and at < len(content) and content[at] >> 4 == 0b0001
-        has_header |= kind == 1
+    content = bytes(packet)
+    has_header = False
+    for unit_type, offset in _av1_units(content):
+        if unit_type == _SEQUENCE_HEADER:
+            has_header = True
+        elif unit_type in _FRAME_TYPES:
+            return has_header and offset < len(content) and content[offset] >> 4 == _SHOWN_KEYFRAME
     return False
 
 # %% ../../nbs/conversion/splicing.ipynb #9a6416fd
-def _has_open_gop(packets: Sequence[Any]) -> bool:
-    keyframes = np.maximum.accumulate([p.pts if p.is_keyframe else -np.inf for p in packets])
-    return bool(([packet.pts for packet in packets] < keyframes).any())
+def has_open_gop(packets: Sequence[Any]) -> bool:
+    latest_keyframe = -np.inf
+    for packet in packets:
+        if packet.pts < latest_keyframe:
+            return True
+        if packet.is_keyframe:
+            latest_keyframe = packet.pts
+    return False
 
 # %% ../../nbs/conversion/splicing.ipynb #28eff198
 def is_whole_file(footage: Footage, fps: float) -> bool:
-    numbers = footage.numbers(np.arange(len(footage.episode)))
-    stream, index = footage.video.stream, footage.index
-    if stream.frames != len(numbers) or not own_packets(footage.video, index.pts[:1].tolist()):
+    rows = np.arange(len(footage.episode))
+    stream = footage.video.stream
+    pts = footage.index.pts
+    if stream.frames != len(rows) or not np.array_equal(footage.numbers(rows), rows):
         return False
-    step, every = 1 / (frame_rate(fps) * stream.time_base), np.arange(len(numbers))
-    is_alone = "mp4" in stream.container.format.name and len(stream.container.streams) == 1
-    is_on_grid = step.denominator == 1 and np.array_equal(index.pts, every * int(step))
-    return bool(is_alone and is_on_grid and np.array_equal(numbers, every))
+    if "mp4" not in stream.container.format.name or len(stream.container.streams) != 1:
+        return False
+    ticks_per_frame = 1 / (frame_rate(fps) * stream.time_base)
+    if ticks_per_frame.denominator != 1 or not np.array_equal(pts, rows * int(ticks_per_frame)):
+        return False
+    return standalone_packets(footage.video, pts[:1].tolist()) is not None
 
 # %% ../../nbs/conversion/splicing.ipynb #397cc483
 PATCH_COST = 3  # frames that could be encoded in the time that an encoder takes to start
+
+
+def _is_worth_patching(video: VideoFile, segments: Sequence[Segment], encoding: Encoding) -> bool:
+    codec = video.stream.codec_context
+    if video.codec != "av1" or not encoding.fits(codec.height, codec.width):
+        return False
+    cost = sum(len(segment.rows) + PATCH_COST for segment in segments if not segment.is_copied)
+    return cost < segments[-1].rows.stop
+
+
+def plan_splice(
+    footage: Footage, encoding: Encoding, may_patch: bool
+) -> dict[range, list[Any] | None] | None:
+    """Each segment's rows with its packets, or with None for a patch. None if no splice works.
+
+    Without `may_patch`, only one unbroken range of frames is copied.
+    """
+    video = footage.video
+    index = footage.index
+    numbers = footage.numbers(np.arange(len(footage.episode)))
+    segments = plan_segments(numbers, (index.pts == index.keyframes)[numbers])
+    needs_patch = not all(segment.is_copied for segment in segments)
+    if not may_patch and (needs_patch or len(segments) > 1):
+        return None
+    if needs_patch and not _is_worth_patching(video, segments, encoding):
+        return None
+
+    plan: dict[range, list[Any] | None] = {}
+    for rows, is_copied in segments:
+        if not is_copied:
+            plan[rows] = None
+            continue
+        packets = standalone_packets(video, index.pts[numbers[rows]].tolist())
+        if packets is None or (may_patch and has_open_gop(packets)):
+            return None
+        if video.codec == "av1" and len(segments) > 1 and not resets_decoder(packets[0]):
+            return None
+        plan[rows] = packets
+    return plan
+
+# %% ../../nbs/conversion/splicing.ipynb #73b77a01
 PATCH_CRF = 15  # patches are few, so they can afford to lose less than the recording did
 
 
-def _colours(video: VideoFile) -> list[object]:
+class _UnfitPatchError(Exception):
+    """A patch cannot stand among the recording's packets."""
+
+
+def _colour_settings(video: VideoFile) -> list[object]:
     codec = video.stream.codec_context
     return [video.pixel_format, codec.color_range, codec.colorspace]
 
 
-def _patch(
-    footage: Footage, rows: range, path: Path, fps: float, encoding: Encoding
-) -> tuple[VideoFile, list[Any]]:
-    """Some rows, encoded anew. The packets are valid for as long as their file is kept."""
-    with closing(frames_by_row(footage, rows)) as frames:
-        encode_video(path, frames, fps, replace(encoding, crf=PATCH_CRF))
-    video = VideoFile(path)
-    return video, video.packets(video.stream.start_time or 0, len(rows))
-
-
-class _UnfitError(Exception):
-    """A patch cannot stand among the recording's packets."""
-
-# %% ../../nbs/conversion/splicing.ipynb #5b077147
-def splice(footage: Footage, path: Path, fps: float, encoding: Encoding, patch: bool) -> str | None:
-    """Write a video of the codec that it has, as `copied` or `spliced`; None if neither works.
-
-    Without `patch`, only one unbroken run of frames is copied.
-    """
-    video, index = footage.video, footage.index
-    numbers = footage.numbers(np.arange(len(footage.episode)))
-    plan = stretches(numbers, (index.pts == index.keyframes)[numbers])
-    cost = sum(len(rows) + PATCH_COST for rows, is_copied in plan if not is_copied)
-    size = video.stream.codec_context.height, video.stream.codec_context.width
-    may_patch = patch and video.codec == "av1" and encoding.fits(*size) and cost < len(numbers)
-    if (cost and not may_patch) or (len(plan) > 1 and not patch):
+def splice(
+    footage: Footage, path: Path, fps: float, encoding: Encoding, may_patch: bool
+) -> str | None:
+    """Write a video in the codec that it has, as `copied` or `spliced`; None if neither works."""
+    plan = plan_splice(footage, encoding, may_patch)
+    if plan is None:
         return None
-    copies = {r: own_packets(video, index.pts[numbers[r]].tolist()) or [] for r, own in plan if own}
-    is_mixed = video.codec == "av1" and len(plan) > 1
-    if not all(own and (not is_mixed or _resets_decoder(own[0])) for own in copies.values()):
-        return None
-    if patch and any(map(_has_open_gop, copies.values())):
-        return None
-    draft = path.with_suffix(".patch")
+    patch_path = path.with_suffix(".patch")
 
-    def packets() -> Iterator[list[Any]]:
-        for rows, is_copied in plan:
-            if not is_copied:
-                patched, copies[rows] = _patch(footage, rows, draft, fps, encoding)
-                if _colours(patched) != _colours(video) or not _resets_decoder(copies[rows][0]):
-                    raise _UnfitError
-            yield copies.pop(rows)
+    def packets_of_each() -> Iterator[list[Any]]:
+        for rows, packets in plan.items():
+            if packets is None:
+                with closing(frames_by_row(footage, rows)) as frames:
+                    encode_video(patch_path, frames, fps, replace(encoding, crf=PATCH_CRF))
+                patch = VideoFile(patch_path)  # open for as long as its packets are used
+                packets = patch.packets(patch.stream.start_time or 0, len(rows))
+                same_colours = _colour_settings(patch) == _colour_settings(footage.video)
+                if not same_colours or not resets_decoder(packets[0]):
+                    raise _UnfitPatchError
+            yield packets
 
+    copies = [packets for packets in plan.values() if packets is not None]
+    lead = max(map(decoding_lead, copies))
     try:
-        write_packets(path, packets(), fps, max(map(lead_of, copies.values())), video.stream)
-    except _UnfitError:
+        write_packets(path, packets_of_each(), fps, lead, footage.video.stream)
+    except _UnfitPatchError:
         path.unlink(missing_ok=True)
         return None
     finally:
-        draft.unlink(missing_ok=True)
-    return "spliced" if cost else "copied"
+        patch_path.unlink(missing_ok=True)
+    return "copied" if len(copies) == len(plan) else "spliced"

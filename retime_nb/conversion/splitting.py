@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .parts import Part
 from .staging import Stager
 from ..dataset.recording import take_behind
 from ..dataset.validation import hold_out_recordings
@@ -17,28 +16,33 @@ from ..files.errors import UsageError
 from ..shards.assignment import Key
 
 # %% auto #0
-__all__ = ['SEED', 'split_off']
+__all__ = ['SEED', 'split_off_validation']
 
 # %% ../../nbs/conversion/splitting.ipynb #c4dfa8d8
 SEED = 42  # any would do; it is fixed, so that the same command makes the same split
 
 
-def split_off(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key], dict[str, str]]:
+def split_off_validation(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key], dict[str, str]]:
     """Staged episodes with those for validation last, and the range of each split, if any."""
-    if not (fraction := stager.asked.validation_fraction):
+    fraction = stager.asked.validation_fraction
+    if not fraction:
         return list(keys), {}
     task_numbers: dict[str, int] = {}
-    labels, task_of, recordings = [], [], []
+    labels = []
+    tasks = []
+    recordings = []
     for name, id in keys:
-        facts, dataset = Part(stager.folder((name, id))).facts, stager.sources[name].dataset
-        labels.append(stager.label((name, facts["about"]["source_episode"])))
-        task_of.append(task_numbers.setdefault(facts["tasks"][0][1], len(task_numbers)))
-        # One folder may be given twice, under two names.
-        recordings.append(
-            (dataset.path, dataset.options.split, take_behind(dataset.episode(id).recording))
-        )
+        episode = stager.episode((name, id))
+        labels.append(stager.label((name, episode.recording.id)))
+        first_task, _ = stager.parts.part((name, id)).task_lengths()[0]
+        tasks.append(task_numbers.setdefault(first_task, len(task_numbers)))
+        dataset = episode.dataset  # known by its path, since one folder may have two names
+        recordings.append((dataset.path, dataset.options.split, take_behind(episode.recording)))
     if len(set(recordings)) < 2:
         raise UsageError("One recording cannot be split. Leave out --validation-fraction.")
-    held = hold_out_recordings(np.array(labels), np.array(task_of), recordings, fraction, SEED)
-    count, order = int((~held).sum()), np.argsort(held, kind="stable")
-    return [keys[at] for at in order], {"train": f"0:{count}", "val": f"{count}:{len(keys)}"}
+
+    is_held_out = hold_out_recordings(np.array(labels), np.array(tasks), recordings, fraction, SEED)
+    training = [keys[position] for position in np.flatnonzero(~is_held_out)]
+    validation = [keys[position] for position in np.flatnonzero(is_held_out)]
+    splits = {"train": f"0:{len(training)}", "val": f"{len(training)}:{len(keys)}"}
+    return training + validation, splits

@@ -5,131 +5,156 @@
 # %% ../../nbs/conversion/staging.ipynb #3d46af97
 from __future__ import annotations
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .lerobot import frame_grid
 from .parameters import ConvertParameters
-from .parts import Columns, Facts, Part, building, dtype_of, write_part
-from .sources import Source, open_sources
+from .part_store import Draft, PartStore
+from .parts import Columns, dtype_of, write_facts, write_part
+from .provenance import metadata_with_origin
+from .sources import Source, open_sources, reads_of, recipe_of
 from .writer import Writer
+from ..dataset.changes import Inputs, MadeFrom, changed_episodes
 from ..dataset.episode import Episode
+from ..dataset.footage import Footage
 from ..dataset.language import retimed
 from ..files.errors import DataError
+from ..files.hashing import hash_of
 from ..files.registry import WRITERS
 from ..shards.assignment import Key
 
 # %% auto #0
-__all__ = ['frames_text', 'Stager']
+__all__ = ['Stager', 'Content', 'content_of', 'stage_episode', 'stale_episodes']
 
 # %% ../../nbs/conversion/staging.ipynb #245e4f7a
-def frames_text(frames: Sequence[int]) -> str:
-    """Frame numbers as ranges with commas between them. A stop is left out of its range."""
-    ranges, at = [], 0
-    while at < len(frames):
-        step = frames[at + 1] - frames[at] if at + 1 < len(frames) else 0
-        end = at + 1
-        while step > 0 and end < len(frames) and frames[end] - frames[end - 1] == step:
-            end += 1
-        if step != 1 and end - at < 3:  # two frames are no pattern
-            step, end = 1, at + 1
-        ranges.append(f"{frames[at]}:{frames[end - 1] + 1}" + f":{step}" * (step != 1))
-        at = end
-    return ",".join(ranges)
+def _make_writer(asked: ConvertParameters, sources: list[Source]) -> Writer:
+    writer_class: type[Writer] = WRITERS[asked.to]
+    fps = sources[0].fps
+    if fps is None and writer_class.needs_rate:
+        fps = sources[0].dataset.require_fps()
+    return writer_class([source.mapper for source in sources], fps, asked.video)
 
-# %% ../../nbs/conversion/staging.ipynb #591e989a
-def _about(episode: Episode, is_merged: bool) -> dict[str, Any]:
-    about, id = episode.metadata, episode.recording.id
-    about = about | {"source_dataset": episode.dataset.name, "source_episode": id}
-    if is_merged or episode.dataset.timelines.stamp or "source_frames" in about:
-        frames = episode.origin.frames.tolist() if episode.origin else range(len(episode))
-        about["source_frames"] = frames_text(frames)
-    return about
 
-# %% ../../nbs/conversion/staging.ipynb #9bbe8606
-def _with_recorded_times(episode: Episode, columns: Columns) -> tuple[Columns, Facts]:
-    if not (origin := episode.origin):
-        return columns, {}
-    times, fps = origin.recorded["timestamp"], origin.recorded.dataset.fps
-    grid = (np.arange(len(times)) / (fps or np.inf)).astype(np.float32)
-    own = times[origin.frames].reshape(columns["timestamp"].shape)
-    return columns | {"timestamp": own}, {"was_on_grid": np.array_equal(times.ravel(), grid)}
-
-# %% ../../nbs/conversion/staging.ipynb #4ba8bec0
-def _messages_on_grid(episode: Episode, columns: Columns, fps: float) -> Columns:
-    keys = [key for key, values in columns.items() if dtype_of(values) == "language"]
-    if not (keys and episode.has_times):
-        return columns
-    rows = np.arange(len(episode))
-    return columns | {k: retimed(columns[k], rows, episode.timestamps, rows / fps) for k in keys}
-
-# %% ../../nbs/conversion/staging.ipynb #58bef440
-def _write_episode(
-    writer: Writer, source: Source, episode: Episode, folder: Path, **facts: Any
-) -> None:
-    columns, mapper = source.columns(episode), source.mapper
-    if writer.needs_rate and mapper.kept.get("timestamp") == "timestamp" and "timestamp" in columns:
-        columns, found = _with_recorded_times(episode, columns)
-        facts |= found
-    if writer.needs_rate and writer.fps:
-        columns = _messages_on_grid(episode, columns, writer.fps)
-    old = {new: key for key, new in mapper.cameras.items()}
-    cameras = {
-        new: partial(
-            writer.stage_camera, source.framings[old[new]](episode.footage(old[new]).alone())
-        )
-        for new in writer.mapper.cameras.values()
-    }
-    tasks, about = episode.tasks, _about(episode, bool(writer.others))
-    write_part(folder, columns, tasks, cameras, **facts, about=about)
-
-# %% ../../nbs/conversion/staging.ipynb #10b77130
-def _writer(asked: ConvertParameters, sources: Sequence[Source]) -> Writer:
-    first, *others = sources
-    fps = first.fps or (first.dataset.require_fps() if WRITERS[asked.to].needs_rate else None)
-    writer: Writer = WRITERS[asked.to](first.mapper, fps, asked.video, [o.mapper for o in others])
-    return writer
-
-# %% ../../nbs/conversion/staging.ipynb #d9d36a2a
 class Stager:
-    """Makes the parts of all sources, in the folder `parts`."""
+    """The sources and the writer of a conversion whose parts lie in `folder`."""
 
-    def __init__(self, asked: ConvertParameters, parts: Path) -> None:
-        sources, self.notes = open_sources(asked)
-        self.asked, self.parts, self.writer = asked, parts, _writer(asked, sources)
-        self.sources, self.is_merged = {own.name: own for own in sources}, len(sources) > 1
-        all_count = not (asked.filters or asked.skip_bad)  # then no later episode can be needed
-        keys = [(own.name, id) for own in sources for id in own.dataset.episode_ids]
-        self.keys = keys[: asked.num_episodes if all_count else None]
+    def __init__(self, asked: ConvertParameters, folder: Path) -> None:
+        sources, self.merge_warnings = open_sources(asked)
+        self.asked = asked
+        self.sources = {source.name: source for source in sources}
+        self.writer = _make_writer(asked, sources)
+        self.parts = PartStore(folder, list(self.sources))
+        self.inputs: dict[str, Inputs] = {}
+        self.keys: list[Key] = []
+        for source in sources:
+            recipe = hash_of([recipe_of(source), self.writer.recipe()])
+            self.inputs[source.name] = Inputs(source.dataset, reads_of(source), recipe)
+            self.keys += [(source.name, id) for id in source.dataset.episode_ids]
+        if not asked.may_pass_over_episodes:
+            self.keys = self.keys[: asked.num_episodes]
 
     def label(self, key: Key) -> str:
         """The episode as `--exclude-episodes` takes it."""
-        return f"{key[0]}:" * self.is_merged + str(key[1])
+        name, id = key
+        return f"{name}:{id}" if self.asked.is_merge else str(id)
 
-    def folder(self, key: Key) -> Path:
-        return self.parts / (f"{list(self.sources).index(key[0])}-" * self.is_merged + str(key[1]))
+    def episode(self, key: Key) -> Episode:
+        name, id = key
+        return self.sources[name].dataset.episode(id)
 
-    def outcome(self, key: Key) -> str | None:
-        """None if the episode has no part, or one of files or edits that have changed since."""
-        facts = Part(self.folder(key)).facts if self.folder(key).exists() else None
-        is_fresh = facts and facts["stamp"] == self.sources[key[0]].stamp(key[1])
-        return facts["outcome"] if facts and is_fresh else None
+# %% ../../nbs/conversion/staging.ipynb #55071c4d
+class Content(NamedTuple):
+    """An episode as its part will hold it, under the copy's keys. No frame is decoded yet."""
 
-    def stage(self, key: Key) -> str:
-        """Make an episode's part unless it has one, and return its outcome."""
-        if (outcome := self.outcome(key)) and outcome != "bad":
-            return outcome
-        source, folder = self.sources[key[0]], self.folder(key)
-        episode, facts = source.dataset.episode(key[1]), {"stamp": source.stamp(key[1])}
-        try:
-            if self.asked.filters.passes(episode):
-                _write_episode(self.writer, source, episode, folder, **facts, label=self.label(key))
-                return "staged"
-            facts["outcome"] = "filtered"
-        except DataError as error:
-            facts |= {"outcome": "bad", "cause": str(error)}
-        with building(folder, facts):
-            return facts["outcome"]
+    columns: Columns
+    tasks: list[str]
+    cameras: dict[str, Footage]
+    facts: dict[str, Any]
+
+
+def _use_recorded_times(content: Content, episode: Episode) -> None:
+    recorded = episode.recorded
+    times = recorded["timestamp"]
+    fps = recorded.dataset.fps
+    was_on_grid = fps is not None and np.array_equal(times.ravel(), frame_grid(len(times), fps))
+    shape = content.columns["timestamp"].shape
+    content.columns["timestamp"] = times[episode.timeline.frames].reshape(shape)
+    content.facts["was_on_grid"] = was_on_grid
+
+
+def _put_messages_on_grid(columns: Columns, episode: Episode, fps: float) -> None:
+    rows = np.arange(len(episode))
+    for key, values in columns.items():
+        if dtype_of(values) == "language" and episode.has_times:
+            columns[key] = retimed(values, rows, episode.timestamps, rows / fps)
+
+
+def content_of(stager: Stager, episode: Episode) -> Content:
+    source = stager.sources[episode.dataset.name]
+    writer = stager.writer
+    columns = source.columns(episode)
+
+    footage = {}
+    for key, new_key in source.mapper.cameras.items():
+        footage[new_key] = source.framings[key].apply(episode.footage(key))
+    cameras = {key: footage[key] for key in writer.cameras}  # in the first source's order
+
+    list_frames = stager.asked.is_merge or source.may_leave_out_frames
+    facts = {"about": metadata_with_origin(episode, list_frames)}
+    content = Content(columns, episode.tasks, cameras, facts)
+    if writer.needs_rate and writer.fps:
+        has_times = source.mapper.kept.get("timestamp") == "timestamp" and "timestamp" in columns
+        if has_times and episode.timeline.changes_frames:
+            _use_recorded_times(content, episode)
+        _put_messages_on_grid(columns, episode, writer.fps)
+    return content
+
+# %% ../../nbs/conversion/staging.ipynb #eb4e1fd0
+def _write_draft(stager: Stager, episode: Episode, folder: Path) -> str:
+    if not stager.asked.filters.passes(episode):
+        write_facts(folder, {"outcome": "filtered"})
+        return "filtered"
+    content = content_of(stager, episode)
+    cameras = {
+        key: partial(stager.writer.stage_camera, footage)
+        for key, footage in content.cameras.items()
+    }
+    label = stager.label((episode.dataset.name, episode.id))
+    write_part(folder, content.columns, content.tasks, cameras, label=label, **content.facts)
+    return "staged"
+
+
+def stage_episode(stager: Stager, episode: Episode) -> Draft:
+    """Write an episode's part, for the store to add."""
+    folder = stager.parts.draft_folder((episode.dataset.name, episode.id))
+    try:
+        return Draft(folder, _write_draft(stager, episode, folder))
+    except DataError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        write_facts(folder, {"outcome": "bad", "cause": str(error)})
+        return Draft(folder, "bad")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+# %% ../../nbs/conversion/staging.ipynb #59414a61
+def stale_episodes(stager: Stager, stored: Mapping[Key, MadeFrom]) -> list[Key]:
+    """Those of some stored results whose data or recipe has changed."""
+    stale = []
+    for name, inputs in stager.inputs.items():
+        same_recipe = {}
+        for (source_name, id), made_from in stored.items():
+            if source_name != name:
+                continue
+            if made_from.recipe == inputs.recipe:
+                same_recipe[id] = made_from
+            else:
+                stale.append((name, id))
+        stale += [(name, id) for id in changed_episodes(inputs, same_recipe)]
+    return stale

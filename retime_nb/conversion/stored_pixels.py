@@ -19,66 +19,88 @@ from ..files.frame_sources import Frame
 from ..files.video import FrameIndex
 from ..stats.pixels import NO_PIXELS, Pixels, pixels_of
 from ..stats.stored import stored_episode_stats
-from ..stats.summaries import STATISTICS, Floats
+from ..stats.summaries import Floats
 
 # %% auto #0
-__all__ = ['SAMPLES', 'MIN_EPISODES', 'TOLERANCE', 'Claim', 'claims_of', 'confirmed']
+__all__ = ['SAMPLE_SIZES', 'MIN_EPISODES', 'TOLERANCE', 'KEYFRAME_REACH', 'StoredMoments', 'parse_moments', 'stored_moments',
+           'confirm_moments']
 
 # %% ../../nbs/conversion/stored_pixels.ipynb #173f91ae
+_MOMENTS = ("min", "max", "mean", "std")
+
+
 @dataclass(frozen=True, eq=False)
-class Claim:
+class StoredMoments:
     """What a source says of one camera in one episode."""
 
-    moments: Floats  # (4, 3): the minimum, maximum, mean and deviation of each channel
+    moments: Floats  # shape (4, 3): the minimum, maximum, mean and deviation of each channel
     frames: int
 
 
-def _claim(stored: Any) -> Claim | None:
-    with suppress(KeyError, TypeError, ValueError, OverflowError):
-        moments = np.array([stored[name] for name in STATISTICS[:4]], np.float64).reshape(4, 3)
-        (frames,), (low, high, mean, _) = map(int, np.ravel(stored["count"])), moments
-        if ((moments >= 0) & (moments <= 1) & (low <= mean) & (mean <= high)).all() and frames > 0:
-            return Claim(moments, frames)
+def parse_moments(stats: Any) -> StoredMoments | None:
+    try:
+        moments = np.array([stats[name] for name in _MOMENTS], np.float64).reshape(4, 3)
+        (frames,) = map(int, np.ravel(stats["count"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    low, high, mean, _ = moments
+    is_in_range = ((moments >= 0) & (moments <= 1)).all()
+    is_in_order = ((low <= mean) & (mean <= high)).all()
+    if is_in_range and is_in_order and frames > 0:
+        return StoredMoments(moments, frames)
     return None
 
 # %% ../../nbs/conversion/stored_pixels.ipynb #990d6602
-SAMPLES = (5, 12)  # frames to decode at first, and then in addition if those leave a doubt
-MIN_EPISODES = 100 // SAMPLES[0]
+SAMPLE_SIZES = (5, 12)  # frames to decode at first, and in addition if those disagree
+MIN_EPISODES = 100 // SAMPLE_SIZES[0]
 
 
-def claims_of(dataset: Dataset, cameras: Iterable[str]) -> dict[tuple[EpisodeId, str], Claim]:
+def stored_moments(
+    dataset: Dataset, cameras: Iterable[str]
+) -> dict[tuple[EpisodeId, str], StoredMoments]:
     """The usable statistics in a LeRobot dataset's metadata, by episode and camera."""
-    claims: dict[tuple[EpisodeId, str], Claim] = {}
-    colour = [key for key in cameras if not dataset.features[key].depth]
+    colour_cameras = [key for key in cameras if not dataset.features[key].depth]
+    usable: dict[tuple[EpisodeId, str], StoredMoments] = {}
     with suppress(DataError):  # what cannot be read is measured
-        for _, id, own in stored_episode_stats(dataset.path, colour):
-            found = {key: _claim(own.get(key)) for key in colour}
-            claims |= {(id, key): c for key, c in found.items() if c and id is not None}
-    return claims if len({id for id, _ in claims}) >= MIN_EPISODES else {}
+        for _, id, stats in stored_episode_stats(dataset.path, colour_cameras):
+            for key in colour_cameras:
+                moments = parse_moments(stats.get(key))
+                if moments is not None and id is not None:
+                    usable[id, key] = moments
+    episodes = {id for id, _ in usable}
+    return usable if len(episodes) >= MIN_EPISODES else {}
 
 # %% ../../nbs/conversion/stored_pixels.ipynb #9a75a9ad
-TOLERANCE = 0.03
+TOLERANCE = 0.03  # of the full range, or 8 levels of 255, which a small sample can be off by
+KEYFRAME_REACH = 1 / 8  # of the distance between samples; so small a shift keeps them spread
 
 
-def _spread(index: FrameIndex, count: int) -> list[int]:
+def _sample_numbers(index: FrameIndex, count: int) -> list[int]:
     """Frames at even steps, or keyframes just before those, which need no other frame decoded."""
-    even = (2 * np.arange(count) + 1) * (length := len(index.pts)) // (2 * count)
+    length = len(index.pts)
+    even = (2 * np.arange(count) + 1) * length // (2 * count)
     keyframes = index.pts.searchsorted(index.keyframes[even])
-    return list(np.where(abs(even - keyframes) < length / (8 * count), keyframes, even).tolist())
+    is_near = abs(even - keyframes) < KEYFRAME_REACH * length / count
+    return list(np.where(is_near, keyframes, even).tolist())
 
 
-def confirmed(
-    claim: Claim, index: FrameIndex, decode: Callable[[Sequence[int]], Iterable[Frame]]
+def confirm_moments(
+    stored: StoredMoments, index: FrameIndex, decode: Callable[[Sequence[int]], Iterable[Frame]]
 ) -> Pixels | None:
-    """The pixels of a video, with the claim's moments; None if it is doubted."""
+    """The stored statistics, if sampled frames agree with them; otherwise None."""
+    length = len(index.pts)
+    if length <= sum(SAMPLE_SIZES) or length < stored.frames:
+        return None
     sample = NO_PIXELS
-    for count in SAMPLES if sum(SAMPLES) < len(index.pts) >= claim.frames else ():
-        sample += pixels_of(decode(_spread(index, count)))
-        if sample.distances is not None:
-            break
-        if np.abs((seen := sample.moments())[2:] - claim.moments[2:]).max() <= TOLERANCE:
-            moments = claim.moments.copy()
-            moments[:2] = np.minimum(moments[0], seen[0]), np.maximum(moments[1], seen[1])
-            weighed = sample.histogram * max(1, round(claim.frames / sample.frames))
-            return Pixels(weighed, claim.frames, stated=moments)
+    for count in SAMPLE_SIZES:
+        sample += pixels_of(decode(_sample_numbers(index, count)))
+        if sample.distances is not None:  # the video holds depth after all
+            return None
+        sampled = sample.moments()
+        if np.abs(sampled[2:] - stored.moments[2:]).max() <= TOLERANCE:
+            moments = stored.moments.copy()
+            moments[0] = np.minimum(moments[0], sampled[0])
+            moments[1] = np.maximum(moments[1], sampled[1])
+            weight = max(1, round(stored.frames / sample.frames))
+            return Pixels(sample.histogram * weight, stored.frames, stated=moments)
     return None

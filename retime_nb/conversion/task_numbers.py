@@ -5,7 +5,9 @@
 # %% ../../nbs/conversion/task_numbers.ipynb #a1633613
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,65 +21,89 @@ from ..formats.lerobot import LeRobotReader
 from ..formats.lerobot_meta import read_tasks
 
 # %% auto #0
-__all__ = ['lerobot_behind', 'own_tasks', 'joined_tasks', 'joined_subtasks', 'points_at_tasks', 'Renumbering']
+__all__ = ['task_table', 'subtask_table', 'lerobot_info', 'joined_tasks', 'joined_subtasks', 'first_numbers', 'points_at_tasks',
+           'Renumbering']
+
+# %% ../../nbs/conversion/task_numbers.ipynb #77302224
+def _lerobot_reader(dataset: Dataset) -> LeRobotReader | None:
+    return dataset.reader if isinstance(dataset.reader, LeRobotReader) else None
+
+
+def task_table(dataset: Dataset) -> dict[int, str]:
+    return read_tasks(dataset.path / "meta") if _lerobot_reader(dataset) else {}
+
+
+def subtask_table(dataset: Dataset) -> Mapping[int, str]:
+    reader = _lerobot_reader(dataset)
+    return reader.subtasks if reader else {}
+
+
+def lerobot_info(dataset: Dataset) -> Mapping[str, Any]:
+    """A source's `info.json`; empty for other formats."""
+    reader = _lerobot_reader(dataset)
+    return reader.info if reader else {}
 
 # %% ../../nbs/conversion/task_numbers.ipynb #15601cab
-def lerobot_behind(dataset: Dataset) -> LeRobotReader | None:
-    """The reader of a LeRobot source, also through edits."""
-    reader = dataset.reader
-    return reader if isinstance(reader, LeRobotReader) else None
-
-
-def own_tasks(dataset: Dataset) -> dict[int, str]:
-    return read_tasks(dataset.path / "meta") if lerobot_behind(dataset) else {}
-
-
-def _extended(table: Mapping[int, str], later: Sequence[str]) -> dict[int, str]:
+def _extend_table(table: Mapping[int, str], texts: Iterable[str]) -> dict[int, str]:
     known = set(table.values())
-    added = dict.fromkeys(text for text in later if text not in known)
-    return {**table, **dict(enumerate(added, max(table, default=-1) + 1))}
+    new_texts = dict.fromkeys(text for text in texts if text not in known)
+    first_free = max(table, default=-1) + 1
+    return dict(table) | dict(enumerate(new_texts, first_free))
 
 
 def joined_tasks(datasets: Sequence[Dataset]) -> dict[int, str]:
-    table, later = own_tasks(datasets[0]), list[str]()
+    texts: list[str] = []
     for dataset in datasets:
-        later += own_tasks(dataset).values()
-        later += [e.task for e in edits_applied(dataset).values() if e.task is not None]
-    return _extended(table, later)
+        texts += task_table(dataset).values()
+        texts += [edit.task for edit in edits_applied(dataset).values() if edit.task is not None]
+    return _extend_table(task_table(datasets[0]), texts)
 
 
 def joined_subtasks(datasets: Sequence[Dataset]) -> dict[int, str]:
-    """One table of subtasks; empty unless every source has its own."""
-    tables = [reader.subtasks for reader in map(lerobot_behind, datasets) if reader]
-    if len(tables) < len(datasets) or not all(tables):
+    """One table of subtasks; empty unless every source has one."""
+    tables = [subtask_table(dataset) for dataset in datasets]
+    if not all(tables):
         return {}
-    return _extended(tables[0], [text for own in tables[1:] for text in own.values()])
+    return _extend_table(tables[0], [text for table in tables for text in table.values()])
+
+
+def first_numbers(table: Mapping[int, str]) -> dict[str, int]:
+    """Each text's number in a table. If it stands there twice, the first."""
+    numbers: dict[str, int] = {}
+    for number, text in table.items():
+        numbers.setdefault(text, number)
+    return numbers
 
 # %% ../../nbs/conversion/task_numbers.ipynb #d628e4e3
 def points_at_tasks(key: str, dtype: str) -> bool:
     return key.startswith("annotation.") and "int" in dtype
 
 
+@dataclass(frozen=True)
 class Renumbering:
     """From the task table of one source to the joined one."""
 
-    def __init__(self, own: Mapping[int, str], joined: Mapping[int, str]) -> None:
-        self._own, self._joined = own, joined
-        self._numbers = {text: number for number, text in reversed(list(joined.items()))}
+    source_table: dict[int, str]
+    joined_table: dict[int, str]
 
-    def __call__(self, episode: Episode, key: str, column: NDArray[Any]) -> NDArray[Any]:
-        edited: dict[str, str] = {}
+    @cached_property
+    def _joined_numbers(self) -> dict[str, int]:
+        return first_numbers(self.joined_table)
+
+    def apply(self, episode: Episode, key: str, column: NDArray[Any]) -> NDArray[Any]:
+        edited_texts: dict[str, str] = {}
         if episode.timeline.task is not None:
-            edited = dict.fromkeys(episode.recording.tasks(), episode.timeline.task)
-        numbers = column.astype(np.int64)
-        for old in np.unique(column[column >= 0]).tolist():
-            if old not in self._own and old in self._joined:
+            edited_texts = dict.fromkeys(episode.recording.tasks(), episode.timeline.task)
+        renumbered = column.astype(np.int64)
+        for number in np.unique(column[column >= 0]).tolist():
+            if number in self.source_table:
+                text = self.source_table[number]
+                text = edited_texts.get(text, text)
+                if self.joined_table.get(number) != text:
+                    renumbered[column == number] = self._joined_numbers[text]
+            elif number in self.joined_table:  # it would come to mean another source's task
                 raise DataError(
-                    f"{episode.place}: {key!r} points at the task {old}, which its task table "
+                    f"{episode.place}: {key!r} points at the task {number}, which its task table "
                     f"lacks. Add that task, or leave the column out with --drop {key}."
                 )
-            if old in self._own:
-                text = edited.get(self._own[old], self._own[old])
-                if self._joined.get(old) != text:
-                    numbers[column == old] = self._numbers[text]
-        return column if np.array_equal(numbers, column) else numbers
+        return column if np.array_equal(renumbered, column) else renumbered

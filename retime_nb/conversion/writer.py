@@ -24,12 +24,11 @@ __all__ = ['Writer', 'record_in']
 # %% ../../nbs/conversion/writer.ipynb #10eac4cb
 @dataclass(frozen=True)
 class Writer(ABC):
-    """One format, as it is written from the source of `mapper` and any `others`."""
+    """One format, as it is written from some sources."""
 
-    mapper: Mapper
+    mappers: Sequence[Mapper]  # one per source
     fps: float | None = None
     video: Mapping[str, Any] = field(default_factory=dict)  # `codec`, `crf` and `gop`, if given
-    others: Sequence[Mapper] = ()  # of the sources that are merged with the first
     splits: Mapping[str, str] = field(default_factory=dict)  # ranges of episodes, like "0:50"
 
     opening_file: ClassVar[str]
@@ -37,6 +36,15 @@ class Writer(ABC):
     needs_rate: ClassVar[bool] = False  # then `fps` is known, and agrees with the timestamps
     has_video: ClassVar[bool] = False  # otherwise the options of `video` are refused
     has_splits: ClassVar[bool] = False  # otherwise a validation split is refused
+
+    @property
+    def cameras(self) -> list[str]:
+        """The keys of the copy's cameras, in the first source's order."""
+        return list(self.mappers[0].cameras.values())
+
+    def recipe(self) -> object:
+        """JSON values for all that the sources together decide about how a part is written."""
+        return self.fps
 
     @abstractmethod
     def stage_camera(self, footage: Footage, path: Path) -> Facts:

@@ -5,7 +5,6 @@
 # %% ../../nbs/conversion/zarr_buffer.ipynb #4eb737ac
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
@@ -17,128 +16,160 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cameras import blosc, stage_chunks
-from .mapping import kept_info, without_stream
+from .mapping import feature_info, without_stream
 from .parts import Facts, Part, common_schema
 from .writer import Writer
 from ..dataset.footage import Footage
 from ..files.json_files import read_json
 
 # %% auto #0
-__all__ = ['ZGROUP', 'ZarrWriter']
+__all__ = ['ZGROUP', 'CHUNK_BYTES', 'TEXT_BYTES', 'write_header', 'ArrayWriter', 'write_groups', 'ZarrWriter']
 
 # %% ../../nbs/conversion/zarr_buffer.ipynb #8f72b5e3
 ZGROUP = {"zarr_format": 2}
-_TEXT = {"string": "vlen-utf8", "language": "vlen-utf8", "binary": "vlen-bytes"}
+CHUNK_BYTES = 2_000_000  # before compression, as in Diffusion Policy's buffers
+TEXT_BYTES = 256  # a guess at the size of one text, for choosing a chunk's rows
+_TEXT_CODECS = {"string": "vlen-utf8", "language": "vlen-utf8", "binary": "vlen-bytes"}
+_EMPTY_TEXTS = {"string": "", "language": "[]", "binary": b""}
 
 
-def _write_header(folder: Path, dtype: str, shape: Sequence[int], chunk_rows: int) -> None:
+def write_header(folder: Path, dtype: str, shape: Sequence[int], chunk_rows: int) -> None:
+    is_text = dtype in _TEXT_CODECS
     header = ZGROUP | {
         "shape": list(shape),
         "chunks": [chunk_rows, *shape[1:]],
-        "dtype": "|O" if dtype in _TEXT else np.dtype(dtype).str,
+        "dtype": "|O" if is_text else np.dtype(dtype).str,
         "compressor": blosc().get_config(),
-        "filters": [{"id": _TEXT[dtype]}] if dtype in _TEXT else None,
-        "fill_value": None if dtype in _TEXT else np.zeros((), dtype).item(),
+        "filters": [{"id": _TEXT_CODECS[dtype]}] if is_text else None,
+        "fill_value": None if is_text else np.zeros((), dtype).item(),
         "order": "C",
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / ".zarray").write_text(json.dumps(header, indent=2))
 
-# %% ../../nbs/conversion/zarr_buffer.ipynb #eb26f0be
-class _Array:
+
+class ArrayWriter:
     """An array that is filled from its start, one chunk at a time."""
 
     def __init__(self, folder: Path, dtype: str, shape: tuple[int, ...]) -> None:
-        self._folder, self._dtype, self._written, self._filled = folder, dtype, 0, 0
-        row_bytes = math.prod(shape[1:]) * (256 if dtype in _TEXT else np.dtype(dtype).itemsize)
-        rows = max(1, min(shape[0], 2_000_000 // row_bytes))
-        self._blank: Any = {"string": "", "language": "[]", "binary": b""}.get(dtype, 0)
-        self._chunk = np.full((rows, *shape[1:]), self._blank, object if dtype in _TEXT else dtype)
-        _write_header(folder, dtype, shape, rows)
+        self._folder = folder
+        self._text_codec = _TEXT_CODECS.get(dtype)
+        value_bytes = TEXT_BYTES if self._text_codec else np.dtype(dtype).itemsize
+        row_bytes = math.prod(shape[1:]) * value_bytes
+        chunk_rows = max(1, min(shape[0], CHUNK_BYTES // row_bytes))
+        self._padding: Any = _EMPTY_TEXTS.get(dtype, 0)
+        self._chunk = np.empty((chunk_rows, *shape[1:]), object if self._text_codec else dtype)
+        self._filled_rows = 0
+        self._chunk_number = 0
+        write_header(folder, dtype, shape, chunk_rows)
 
     def extend(self, values: NDArray[Any]) -> None:
         while len(values):
-            count = min(len(values), len(self._chunk) - self._filled)
-            self._chunk[self._filled : self._filled + count] = values[:count]
-            self._filled, values = self._filled + count, values[count:]
-            if self._filled == len(self._chunk):
+            count = min(len(values), len(self._chunk) - self._filled_rows)
+            self._chunk[self._filled_rows : self._filled_rows + count] = values[:count]
+            self._filled_rows += count
+            values = values[count:]
+            if self._filled_rows == len(self._chunk):
                 self.flush()
 
     def flush(self) -> None:
+        """Write the chunk that is being filled."""
         import numcodecs
 
-        if self._filled:
-            content = self._chunk
-            content[self._filled :] = self._blank
-            if self._dtype in _TEXT:
-                content = numcodecs.get_codec({"id": _TEXT[self._dtype]}).encode(content)
-            name = f"{self._written}{'.0' * (self._chunk.ndim - 1)}"
-            (self._folder / name).write_bytes(blosc().encode(content))
-            self._written, self._filled = self._written + 1, 0
+        if not self._filled_rows:
+            return
+        content = self._chunk
+        content[self._filled_rows :] = self._padding
+        if self._text_codec:
+            content = numcodecs.get_codec({"id": self._text_codec}).encode(content)
+        name = str(self._chunk_number) + ".0" * (self._chunk.ndim - 1)
+        (self._folder / name).write_bytes(blosc().encode(content))
+        self._chunk_number += 1
+        self._filled_rows = 0
 
 # %% ../../nbs/conversion/zarr_buffer.ipynb #0b51a19b
-def _move_frames(part: Part, key: str, folder: Path, first: int) -> None:
-    source, axes = part.camera_path(key), ".0" * len(part.cameras[key]["shape"])
+def _move_frames(part: Part, key: str, folder: Path, first_row: int) -> None:
+    staged = part.camera_path(key)
+    other_axes = ".0" * len(part.cameras[key]["shape"])
     for row in range(len(part)):
-        target = f"{folder}/{first + row}{axes}"
-        with contextlib.suppress(FileNotFoundError):  # moved before an interruption
-            os.replace(f"{source}/{row}", target)  # noqa: PTH105, a Path per frame would double the time
-            continue
-        Path(target).stat()  # zarr would read a lost chunk as a black frame
-
-# %% ../../nbs/conversion/zarr_buffer.ipynb #4f061b7b
-def _write_attributes(data: Path, part: Part, info: Mapping[str, Mapping[str, Any]]) -> None:
-    marks = {k: {"is_depth_map": True} for k, f in part.cameras.items() if f["shape"][2:] != [3]}
-    columns = part.facts["columns"]
-    marks |= {key: {"is_language": True} for key, own in columns.items() if own[0] == "language"}
-    for key in (*part.cameras, *columns):
-        theirs = {k: v for k, v in without_stream(info.get(key, {})).items() if k != "is_depth_map"}
-        if own := theirs | marks.get(key, {}):
-            (data / key / ".zattrs").write_text(json.dumps(own, indent=2))
+        chunk = f"{folder}/{first_row + row}{other_axes}"
+        try:
+            os.replace(f"{staged}/{row}", chunk)  # noqa: PTH105, a Path per frame doubles the time
+        except FileNotFoundError:
+            # A killed run may have moved it. If it is lost, zarr would read a black frame.
+            if not Path(chunk).exists():
+                raise
 
 
-def _write_groups(root: Path, folders: Sequence[Path]) -> None:
-    schema, cameras = common_schema(map(Part, folders)), Part(folders[0]).cameras
+def write_groups(root: Path, folders: Sequence[Path]) -> None:
+    data = root / "data"
+    meta = root / "meta"
+    schema = common_schema(map(Part, folders))
+    cameras = Part(folders[0]).cameras
     ends = np.cumsum([len(Part(folder)) for folder in folders], dtype=np.int64)
-    data, meta, rows = root / "data", root / "meta", int(ends[-1])
-    arrays = {k: _Array(data / k, dtype, (rows, *shape)) for k, (dtype, shape) in schema.items()}
+    total_rows = int(ends[-1])
+
+    episode_ends = ArrayWriter(meta / "episode_ends", "int64", ends.shape)
+    episode_ends.extend(ends)
+    episode_ends.flush()
+    arrays = {}
+    for key, (dtype, shape) in schema.items():
+        arrays[key] = ArrayWriter(data / key, dtype, (total_rows, *shape))
     for key, facts in cameras.items():
-        _write_header(data / key, facts["dtype"], (rows, *facts["shape"]), 1)
-    (episode_ends := _Array(meta / "episode_ends", "int64", ends.shape)).extend(ends)
-    with (meta / ".zattrs").open("w") as attributes:
-        for number, part in enumerate(map(Part, folders)):
+        write_header(data / key, facts["dtype"], (total_rows, *facts["shape"]), chunk_rows=1)
+
+    with (meta / ".zattrs").open("w") as attributes:  # written as it goes, a line per episode
+        separator = '{"episodes": [\n'
+        for part, end in zip(map(Part, folders), ends.tolist(), strict=True):
             for key, values in part.columns(schema).items():
                 arrays[key].extend(values)
             for key in cameras:
-                _move_frames(part, key, data / key, int(ends[number]) - len(part))
-            entry = json.dumps(part.facts.get("about", {}) | {"tasks": part.facts["tasks"]})
-            attributes.write((",\n" if number else '{"episodes": [\n') + entry)
+                _move_frames(part, key, data / key, end - len(part))
+            attributes.write(separator + json.dumps(part.metadata | {"tasks": part.facts["tasks"]}))
+            separator = ",\n"
         attributes.write("\n]}\n")
-    for array in (episode_ends, *arrays.values()):
+    for array in arrays.values():
         array.flush()
     for group in (data, meta):
         (group / ".zgroup").write_text(json.dumps(ZGROUP))
 
-# %% ../../nbs/conversion/zarr_buffer.ipynb #09f110fe
+# %% ../../nbs/conversion/zarr_buffer.ipynb #510deeb7
+def _write_array_attributes(data: Path, part: Part, info: Mapping[str, Mapping[str, Any]]) -> None:
+    columns = part.facts["columns"]
+    for key in (*part.cameras, *columns):
+        attributes = without_stream(info.get(key, {}))
+        attributes.pop("is_depth_map", None)
+        if key in part.cameras and part.cameras[key]["shape"][2:] != [3]:
+            attributes["is_depth_map"] = True
+        if key in columns and columns[key][0] == "language":
+            attributes["is_language"] = True
+        if attributes:
+            (data / key / ".zattrs").write_text(json.dumps(attributes, indent=2))
+
+
 class ZarrWriter(Writer):
-    opening_file, record_file = ".zgroup", ".zattrs"
+    opening_file = ".zgroup"
+    record_file = ".zattrs"
     has_splits = True
 
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         return stage_chunks(footage, path)
 
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
-        _write_groups(root, folders)
-        _write_attributes(root / "data", Part(folders[0]), kept_info([self.mapper, *self.others]))
+        write_groups(root, folders)
+        _write_array_attributes(root / "data", Part(folders[0]), feature_info(self.mappers))
         return ZGROUP
 
     def notices(self, forms: Mapping[str, int]) -> Iterator[str]:
-        if any(own.dataset.reader.slices for own in (self.mapper, *self.others)):
+        if any(mapper.dataset.reader.slices for mapper in self.mappers):
             yield "Not converted: meta/modality.json, for which a replay buffer has no place."
 
     def store_record(self, root: Path, record: Mapping[str, Any]) -> None:
-        splits = {"splits": self.splits} if self.splits else {}
-        super().store_record(root, {"fps": self.fps, **splits, "retime_conversion": record})
+        attributes: dict[str, Any] = {"fps": self.fps}
+        if self.splits:
+            attributes["splits"] = self.splits
+        attributes["retime_conversion"] = record
+        super().store_record(root, attributes)
 
     @classmethod
     def read_record(cls, root: Path) -> dict[str, Any] | None:

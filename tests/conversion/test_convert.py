@@ -34,7 +34,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.conversion.job import ConvertJob, finish
+from retime_nb.conversion.job import ConvertJob
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parameters import ConvertParameters
 from retime_nb.conversion.parts import Part, common_schema
@@ -351,9 +351,9 @@ def test_any_shards_in_any_order_choose_the_same_episodes(data, kinds):
             job.run_shard(Shard(index, count))
         if not good or ("b" in reached and not skip):
             with pytest.raises(rt.DataError):
-                finish(job)
+                job.finish()
         else:
-            assert len(finish(job)["skipped"]) == reached.count("b")
+            assert len(job.finish()["skipped"]) == reached.count("b")
             assert sources_of(job.target.root) == good
 
 
@@ -473,11 +473,11 @@ def test_settings_bind_once_a_shard_is_at_work_or_has_staged(demo, tmp_path):
     with pytest.raises(rt.RetimeError, match="drop is"):
         job("*top")
     everything = chosen.assigned(Shard(0, 1))
-    assert chosen.missing(everything) == chosen.assigned(Shard(1, 2)) and finish(chosen) is None
+    assert chosen.missing(everything) == chosen.assigned(Shard(1, 2)) and chosen.finish() is None
     chosen.run_shard(Shard(1, 2))
     with chosen.holding(shard):
-        assert finish(chosen) is None  # the shard that is still at work will take the final step
-    assert finish(chosen)["episodes"] == 6 and not chosen.missing(everything)
+        assert chosen.finish() is None  # the shard that is still at work will take the final step
+    assert chosen.finish()["episodes"] == 6 and not chosen.missing(everything)
     assert not chosen.run_shard(shard) and not chosen.folder.exists()
 
 
@@ -497,7 +497,7 @@ def test_a_new_format_is_one_class_and_one_line(demo, tmp_path, monkeypatch):
     asked = {"source": demo, "target": tmp_path, "to": "Actions", "num_episodes": 2}
     for staged in (2, 0):
         job = ConvertJob(ConvertParameters.parse(asked))
-        assert job.run_shard(Shard(0, 1))["staged"] == staged and finish(job)["episodes"] == 2
+        assert job.run_shard(Shard(0, 1))["staged"] == staged and job.finish()["episodes"] == 2
     written = json.loads((tmp_path / "index.json").read_text())["actions"]
     assert written == [rt.open_dataset(demo).episode(id).actions.tolist() for id in (0, 1)]
     with pytest.raises(rt.RetimeError, match="to is 'actions' there and 'zarr' here"):

@@ -26,11 +26,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.conversion.job import ConvertJob, finish
+from retime_nb.conversion.job import ConvertJob
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parameters import ConvertParameters
+from retime_nb.conversion.provenance import frames_text
 from retime_nb.conversion.recordings import Recording, write_lerobot_v3
-from retime_nb.conversion.staging import frames_text
 from retime_nb.shards.assignment import Shard
 
 FORMATS = ["lerobot-v3", "lerobot-v2.1", "zarr"]
@@ -197,7 +197,7 @@ def test_changed_edits_leave_nothing_stale(tmp_path):
     source = {"path": root, "edits": edits}
     assert job_for(source, tmp_path / "out").run_shard(Shard(0, 1))["staged"] == 4
     edit_list(tmp_path, {0: {"cut": [[0, 4]]}, 1: {"task": "wave"}, 2: {"drop": "a slip"}})
-    assert finish(job_for(source, tmp_path / "out")) is None
+    assert job_for(source, tmp_path / "out").finish() is None
     out, fresh = (rt.convert(root, tmp_path / n, "lerobot-v3", edits=edits) for n in ("out", "new"))
     assert snapshot(out.path) == snapshot(fresh.path) and out.frames == 36
 
@@ -474,11 +474,13 @@ def test_a_merge_resumes_in_shards_and_names_its_bad_episodes(tmp_path):
     more = {"num_episodes": 4, "skip_bad": True, "validation_fraction": 0.25, "resize": "64x96"}
     whole, first = (job_for(sources, tmp_path / name, **more) for name in ("whole", "shards"))
     whole.run_shard(Shard(0, 1))
-    assert list(finish(whole)["skipped"]) == ["b:0"]
+    assert list(whole.finish()["skipped"]) == ["b:0"]
     for index in (2, 0, 1):  # each is built as a shard's notebook does it
         job = ConvertJob(ConvertParameters.parse(json.loads(json.dumps(first.parameters()))))
         job.run_shard(Shard(index, 3))
-    assert finish(job)["episodes"] == 4 and snapshot(job.target.root) == snapshot(whole.target.root)
+    assert job.finish()["episodes"] == 4 and snapshot(job.target.root) == snapshot(
+        whole.target.root
+    )
     with pytest.raises(rt.RetimeError, match="sources is"):
         job_for(sources[::-1], tmp_path / "shards", **more)
 
