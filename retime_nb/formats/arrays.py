@@ -6,61 +6,65 @@
 from __future__ import annotations
 
 import math
-import re
-import warnings
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.features import EpisodeId, Feature
-from ..dataset.findings import Finding, Severity
-from ..dataset.reader import Reader
+from ..dataset.features import Feature
+from ..dataset.findings import Finding
 from ..files.depth import Depth, unit_in
-from ..files.errors import DataError, RetimeWarning
-
-if TYPE_CHECKING:
-    from retime_nb.files.frame_sources import StoredImage
+from ..files.errors import DataError
 
 # %% auto #0
-__all__ = ['SMALLEST_SIDE', 'MAX_ROWS', 'MAX_BYTES', 'feature_of', 'unread', 'require_rows', 'require_size', 'Gap', 'ArrayReader']
+__all__ = ['SMALLEST_SIDE', 'Rows', 'MAX_ROWS', 'MAX_READ_BYTES', 'feature_of', 'unread_finding', 'require_rows', 'require_size',
+           'chunk_counts']
 
 # %% ../../nbs/formats/arrays.ipynb #87e5e55e
 SMALLEST_SIDE = 16  # pixels; anything smaller is more likely a matrix than a picture
+
+
+def _picture_layouts(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Each (height, width, channels) that a row of this shape could have, the likeliest first."""
+    if len(shape) == 2:
+        return [(*shape, 1)]
+    if len(shape) == 3:
+        return [shape, (*shape[1:], shape[0])]
+    return []
 
 
 def feature_of(
     dtype: np.dtype[Any], shape: tuple[int, ...], key: str = "", info: Mapping[str, Any] = {}
 ) -> Feature:
     """The feature of an array whose rows have this type and shape. `info` is its attributes."""
-    is_marked = bool(info.get("is_depth_map"))
-    is_depth = (is_marked or "depth" in key.lower()) and dtype.kind in "iuf"
-    orders = (
-        [shape, (*shape[1:], shape[0])] if len(shape) == 3 else [(*shape, 1)] * (len(shape) == 2)
-    )
-    for *size, channels in orders:
-        if is_depth and channels == 1 and (is_marked or min(size) >= SMALLEST_SIDE):
-            own = (*size, 1)[: len(shape)]
-            return Feature("image", own, depth=Depth(unit_in(info)), info=info)
-        is_colour = dtype == np.uint8 or (dtype.kind == "f" and not is_depth)
-        if is_colour and channels == 3 and min(size) >= SMALLEST_SIDE:
-            return Feature("image", (*size, 3))
+    is_marked_depth = bool(info.get("is_depth_map"))
+    may_be_depth = (is_marked_depth or "depth" in key.lower()) and dtype.kind in "iuf"
+    may_be_colour = dtype == np.uint8 or (dtype.kind == "f" and not may_be_depth)
+    for height, width, channels in _picture_layouts(shape):
+        is_large = min(height, width) >= SMALLEST_SIDE
+        if may_be_depth and channels == 1 and (is_marked_depth or is_large):
+            depth_shape = (height, width) if len(shape) == 2 else (height, width, 1)
+            return Feature("image", depth_shape, depth=Depth(unit_in(info)), info=info)
+        if may_be_colour and channels == 3 and is_large:
+            return Feature("image", (height, width, 3))
     return Feature(dtype.name if dtype.kind in "biuf" else "string", shape, info=info)
 
-
-def unread(place: object, key: str, message: str) -> Finding:
+# %% ../../nbs/formats/arrays.ipynb #e1cbe99f
+def unread_finding(place: object, key: str, message: str) -> Finding:
     """The finding for an array that a reader passes over."""
     remedy = "If it is needed, store it as a plain array with a row for each action."
     return Finding("warning", "unread", str(place), message, remedy, key)
 
-# %% ../../nbs/formats/arrays.ipynb #e1cbe99f
-MAX_ROWS, MAX_BYTES = 10**8, 2**34  # of an episode, and of what is read at once
+# %% ../../nbs/formats/arrays.ipynb #aba96eb3
+Rows = slice | NDArray[np.intp]  # a range with both its ends, or ascending and distinct numbers
+
+MAX_ROWS = 10**8  # of an episode; over a day at 1 kHz
+MAX_READ_BYTES = 16 * 2**30  # in one read; more is most likely a damaged header
 
 
 def require_rows(place: object, count: int) -> int:
+    """`count`, refused if no episode can have that many rows."""
     if count > MAX_ROWS:
         raise DataError(
             f"{place} declares {count:,} rows, and an episode may have {MAX_ROWS:,}. Repair the "
@@ -69,104 +73,17 @@ def require_rows(place: object, count: int) -> int:
     return count
 
 
-def require_size(
-    place: object, rows: slice | NDArray[np.intp], shape: Sequence[int], dtype: np.dtype[Any]
-) -> None:
+def require_size(place: object, rows: Rows, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+    """Refuse to read rows of this shape and type if they would not fit in memory."""
     count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-    if (size := count * math.prod(shape) * dtype.itemsize) > MAX_BYTES:
+    size = count * math.prod(shape) * dtype.itemsize
+    if size > MAX_READ_BYTES:
         raise DataError(
             f"{place}: {count:,} rows of the shape {tuple(shape)} take {size / 2**30:,.0f} GiB, "
             "and at most 16 are read at once. Repair the file, or ask for fewer rows."
         )
 
-# %% ../../nbs/formats/arrays.ipynb #aba96eb3
-class Gap(NamedTuple):
-    """Rows of an array for which the file holds nothing."""
-
-    message: str
-    remedy: str
-    may_be_empty: bool  # whether its writer leaves out what is all zero
-
-
-def _is_fault(gap: Gap, key: str, feature: Feature | None) -> bool:
-    is_vector = feature is not None and not feature.is_camera and math.prod(feature.shape) > 1
-    is_vital = key in ("action", "actions") or (is_vector and re.search("action|state|qpos", key))
-    return bool(is_vital or not gap.may_be_empty)
-
-
-def _gaps(reader: ArrayReader, lengths: Mapping[EpisodeId, int]) -> Iterator[Finding]:
-    for id, length in lengths.items():
-        for key in reader.keys(id):
-            if gap := reader.gap(id, key, slice(0, length)):
-                is_fault = _is_fault(gap, key, reader.features.get(key))
-                severity: Severity = "error" if is_fault else "warning"
-                message = gap.message + " It is read as zeros." * (not is_fault)
-                yield Finding(severity, "gap", f"episode {id}", message, gap.remedy, key, (id,))
-
-# %% ../../nbs/formats/arrays.ipynb #8cc648b2
-def _native(values: NDArray[Any]) -> NDArray[Any]:
-    return np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-
-
-class ArrayReader(Reader):
-    """A reader of a format that has nothing but named arrays."""
-
-    @abstractmethod
-    def rows(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
-        """Some of an episode's rows of an array: a slice, or ascending and distinct numbers."""
-
-    @abstractmethod
-    def gap(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> Gap | None:
-        """What the file lacks of those rows, if anything."""
-
-    @cached_property
-    def _warned_of(self) -> set[str]:
-        return set()
-
-    def _stored(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
-        if (gap := self.gap(episode, key, rows)) and _is_fault(gap, key, self.features.get(key)):
-            raise DataError(f"{gap.message} {gap.remedy}")
-        if gap and key not in self._warned_of:
-            self._warned_of.add(key)
-            message = (
-                f"{gap.message} It is read as zeros, as are others of this array. {gap.remedy}"
-            )
-            warnings.warn(message, RetimeWarning, stacklevel=2)
-        return self.rows(episode, key, rows)
-
-    def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        values = self._stored(episode, key, slice(0, self.length(episode)))
-        return _native(values) if values.dtype.kind in "biuf" else values.astype(object)
-
-    @cached_property
-    def _scales(self) -> dict[str, int]:
-        return {}
-
-    def _scale(self, camera: str) -> int:
-        if camera not in self._scales:
-            ids = [id for id in list(self.declared_lengths)[:3] if camera in self.keys(id)]
-            middles = (self.rows(id, camera, slice(n := self.length(id) // 2, n + 1)) for id in ids)
-            brightest = max((float(frame.max(initial=0)) for frame in middles), default=0)
-            self._scales[camera] = 255 if brightest <= 1.001 else 1
-        return self._scales[camera]
-
-    def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
-        if not len(rows):
-            return []
-        whole = rows[-1] - rows[0] == len(rows) - 1
-        wanted = slice(rows[0], rows[-1] + 1) if whole else np.asarray(rows, np.intp)
-        frames, depth = self._stored(episode, camera, wanted), self.features[camera].depth
-        if frames.dtype == object:  # image files
-            return list(frames)
-        if frames.ndim == 3:
-            frames = frames[..., None]
-        elif frames.shape[-1] != (1 if depth else 3):
-            frames = np.moveaxis(frames, 1, -1)
-        if frames.dtype.kind == "f" and not depth:
-            frames = np.nan_to_num(frames * self._scale(camera)).round().clip(0, 255)
-        return list(_native(frames) if depth else np.ascontiguousarray(frames, np.uint8))
-
-    def checks(
-        self, rows: Mapping[EpisodeId, int], tasks: set[int]
-    ) -> Mapping[str, Iterable[Finding]]:
-        return {"gaps": _gaps(self, rows)}
+# %% ../../nbs/formats/arrays.ipynb #1fc629a3
+def chunk_counts(shape: Sequence[int], chunk_shape: Sequence[int]) -> list[int]:
+    """How many chunks an array has along each axis."""
+    return [(size + chunk - 1) // chunk for size, chunk in zip(shape, chunk_shape, strict=True)]

@@ -15,6 +15,7 @@ import urllib.request
 import zipfile
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from ..files.build_once import built_once
@@ -27,48 +28,74 @@ from ..shards.progress import progress_bar
 __all__ = ['VERSION_TAGS', 'MAX_BYTES', 'MAX_ENTRIES', 'fetch']
 
 # %% ../../nbs/formats/fetching.ipynb #5e4d68c2
+_HUB_ADDRESS = re.compile(
+    r"hf://(?:datasets/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
+    r"/?(?P<folder>.*?)/?",
+    re.IGNORECASE,
+)
+
+
+class _HubAddress(NamedTuple):
+    repository: str  # org/name
+    revision: str | None
+    folder: str
+
+
+def _parse_hub_address(address: str) -> _HubAddress:
+    match = _HUB_ADDRESS.fullmatch(address)
+    if not match:
+        raise UsageError(f"{address} is no address on the Hub; expected hf://org/name.")
+    revision = unquote(match["revision"]) if match["revision"] else None
+    return _HubAddress(match["repository"], revision, match["folder"])
+
+# %% ../../nbs/formats/fetching.ipynb #6611ee3b
 VERSION_TAGS = ("v3.0", "v2.1", "v2.0")
+_REFUSALS = (401, 403, 404)  # HTTP statuses that show that the Hub is there
 
 
-def _revision(repository: str, cache: Path) -> tuple[str | None, bool]:
+def _default_revision(repository: str, cache: Path) -> tuple[str | None, bool]:
     """The revision to take if none is named, and whether the Hub has answered."""
     from huggingface_hub import list_repo_refs
 
     try:
         refs = list_repo_refs(repository, repo_type="dataset")
-        names, is_online = {ref.name for ref in (*refs.branches, *refs.tags)}, True
+        names = {ref.name for ref in (*refs.branches, *refs.tags)}
+        is_online = True
     except Exception as error:  # they differ with the library's version and its HTTP client
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        fetched = cache / f"datasets--{repository.replace('/', '--')}" / "refs"
-        names, is_online = {path.name for path in fetched.glob("*")}, status in (401, 403, 404)
-    return next((tag for tag in VERSION_TAGS if tag in names), None), is_online
+        fetched_refs = cache / f"datasets--{repository.replace('/', '--')}" / "refs"
+        names = {path.name for path in fetched_refs.glob("*")}
+        response = getattr(error, "response", None)
+        is_online = getattr(response, "status_code", None) in _REFUSALS
+    for tag in VERSION_TAGS:
+        if tag in names:
+            return tag, is_online
+    return None, is_online
 
-# %% ../../nbs/formats/fetching.ipynb #3d1bd467
-_ADDRESS = re.compile(
-    r"hf://(?:datasets/)?([^/@]+/([^/@]+))(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*?)/?", re.I
-)
+# %% ../../nbs/formats/fetching.ipynb #1fdf6535
+def _is_local_recording(folder: Path) -> bool:
+    was_downloaded = (folder / ".cache/huggingface/download").exists()
+    return (folder / "meta/info.json").exists() and not was_downloaded
 
 
-def _from_hub(address: str) -> tuple[Path, str]:
+def _fetch_from_hub(address: str) -> tuple[Path, str]:
     from huggingface_hub import constants, snapshot_download
 
-    if not (parts := _ADDRESS.fullmatch(address)):
-        raise UsageError(f"{address} is no address on the Hub; expected hf://org/name.")
-    repository, name, revision, folder = parts.groups()
+    repository, revision, folder = _parse_hub_address(address)
+    name = repository.partition("/")[2]
     home = Path(os.environ.get("HF_LEROBOT_HOME") or f"{constants.HF_HOME}/lerobot").expanduser()
-    own, is_online = inside(home, repository), True
-    is_recorded = (own / "meta/info.json").exists() and not (
-        own / ".cache/huggingface/download"
-    ).exists()
-    if is_recorded and not (revision or folder):
-        return own, name
+    recording = inside(home, repository)
+    if not revision and not folder and _is_local_recording(recording):
+        return recording, name
+
+    is_online = True
     if not revision:
-        revision, is_online = _revision(repository, home / "hub")
+        revision, is_online = _default_revision(repository, home / "hub")
     try:
-        root = snapshot_download(
+        snapshot = snapshot_download(
             repository,
             repo_type="dataset",
-            revision=revision and unquote(revision),
+            revision=revision,
             cache_dir=home / "hub",
             local_files_only=not is_online,
             allow_patterns=[folder, f"{folder}/*"] if folder else None,
@@ -76,10 +103,16 @@ def _from_hub(address: str) -> tuple[Path, str]:
     except Exception as error:
         cause = " ".join(str(error).split()) if is_online else "the Hub does not answer."
         raise DataError(f"Cannot fetch {address}: {cause}") from error
-    return (inside(Path(root), folder), Path(folder).name) if folder else (Path(root), name)
+    if folder:
+        return inside(Path(snapshot), folder), Path(folder).name
+    return Path(snapshot), name
 
 # %% ../../nbs/formats/fetching.ipynb #a49dd5fa
-MAX_BYTES, MAX_ENTRIES = 500 * 10**9, 5_000_000  # of a download, and of what it unpacks to
+MAX_BYTES = 500 * 10**9  # of a download, and of what it unpacks to; more should be a choice
+MAX_ENTRIES = 5_000_000  # more files than this can exhaust a file system
+_BLOCK_BYTES = 2**20
+_TIMEOUT_S = 60
+_URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"  # all else, such as a space, is escaped
 
 
 def _require_room(address: str, size: int, folder: Path) -> None:
@@ -88,7 +121,8 @@ def _require_room(address: str, size: int, folder: Path) -> None:
             f"{address} is larger than the limit of {MAX_BYTES / 1e9:g} GB. Fetch and unpack it "
             "yourself, and give the folder."
         )
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise DataError(
             f"{address} needs {size / 1e9:.3g} GB, and {folder} has {free / 1e9:.3g} GB free. "
             "Set RETIME_CACHE_DIR to a larger disk."
@@ -98,13 +132,14 @@ def _require_room(address: str, size: int, folder: Path) -> None:
 def _download(url: str, path: Path) -> str:
     """Stream to a file, and return its SHA-256."""
     hasher = hashlib.sha256()
-    with urllib.request.urlopen(quote(url, safe="%/:=&?~+!$,;'@()*[]"), timeout=60) as response:
+    with urllib.request.urlopen(quote(url, safe=_URL_PUNCTUATION), timeout=_TIMEOUT_S) as response:
         size = response.length or 0
         _require_room(url, size, path.parent)
         with path.open("wb") as file, progress_bar(size, "B") as bar:
-            while block := response.read(2**20):
+            while block := response.read(_BLOCK_BYTES):
                 hasher.update(block)
-                bar.update(file.write(block))
+                file.write(block)
+                bar.update(len(block))
                 if file.tell() > MAX_BYTES:
                     _require_room(url, file.tell(), path.parent)
             if file.tell() < size:
@@ -112,62 +147,94 @@ def _download(url: str, path: Path) -> str:
     return hasher.hexdigest()
 
 # %% ../../nbs/formats/fetching.ipynb #c953f034
+def _stays_inside(entry: zipfile.ZipInfo, folder: Path) -> bool:
+    unix_mode = entry.external_attr >> 16
+    if stat.S_ISLNK(unix_mode):
+        return False
+    try:
+        inside(folder, entry.filename)
+    except DataError:
+        return False
+    return True
+
+
 def _unpack(url: str, archive: Path, folder: Path) -> None:
     with zipfile.ZipFile(archive) as file:
         entries = file.infolist()
         if len(entries) > MAX_ENTRIES:
             raise DataError(f"{url} has more than the limit of {MAX_ENTRIES:,} entries.")
         for entry in entries:
-            try:
-                inside(folder, entry.filename)
-                leaves = stat.S_ISLNK(entry.external_attr >> 16)
-            except DataError:
-                leaves = True
-            if leaves:
+            if not _stays_inside(entry, folder):
                 raise DataError(
                     f"{url} is refused: its entry {entry.filename!r} is a link, or would land "
                     "outside the folder that it is unpacked into."
                 )
-        _require_room(f"{url}, unpacked,", sum(e.file_size for e in entries), archive.parent)
+        unpacked_bytes = sum(entry.file_size for entry in entries)
+        _require_room(f"{url}, unpacked,", unpacked_bytes, archive.parent)
         folder.mkdir()
-        file.extractall(folder, [e for e in entries if not e.filename.startswith("__MACOSX/")])
+        wanted = [entry for entry in entries if not entry.filename.startswith("__MACOSX/")]
+        file.extractall(folder, wanted)
 
 # %% ../../nbs/formats/fetching.ipynb #ee98b8d6
-def _install(url: str, checksum: str, home: Path) -> Path:
-    partial = home.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)  # what a killed download left
-    partial.mkdir()
+def _download_and_unpack(url: str, checksum: str, destination: Path) -> Path:
+    work = destination.with_suffix(".partial")
+    shutil.rmtree(work, ignore_errors=True)  # what a killed download left
+    work.mkdir()
     try:
-        if (found := _download(url, partial / "archive")) != checksum and checksum:
-            raise DataError(f"{url} has the SHA-256 checksum {found}; expected {checksum}.")
-        _unpack(url, partial / "archive", partial / "files")
-        return (partial / "files").replace(home)
+        actual = _download(url, work / "archive")
+        if checksum and actual != checksum:
+            raise DataError(f"{url} has the SHA-256 checksum {actual}; expected {checksum}.")
+        _unpack(url, work / "archive", work / "files")
+        return (work / "files").replace(destination)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise DataError(f"Cannot fetch {url}: {error}.") from error
     except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
         raise DataError(f"{url} cannot be read as a zip file: {error}.") from error
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(work, ignore_errors=True)
 
-# %% ../../nbs/formats/fetching.ipynb #0617b5b7
-def _from_zip(address: str) -> tuple[Path, str]:
+# %% ../../nbs/formats/fetching.ipynb #e4813539
+class _ZipAddress(NamedTuple):
+    url: str
+    checksum: str  # empty if none is given
+    path: str | None
+
+
+def _parse_zip_address(address: str) -> _ZipAddress:
     url, _, fragment = address.partition("#")
     options = {key.lower(): value for key, value in parse_qsl(fragment, keep_blank_values=True)}
-    for key in options.keys() - {"sha256", "path"}:
-        raise UsageError(f"{url}: {unknown('option after #', key, ['sha256', 'path'])}")
+    known = ["sha256", "path"]
+    for key in options:
+        if key not in known:
+            raise UsageError(f"{url}: {unknown('option after #', key, known)}")
     checksum = options.get("sha256", "").strip().lower()
     if "sha256" in options and not re.fullmatch("[0-9a-f]{64}", checksum):
         raise UsageError(f"{url}: a SHA-256 checksum has 64 hexadecimal digits; got {checksum!r}.")
-    home = user_cache() / "downloads" / hash_of([url, checksum])
-    root = built_once(home, lambda found: found, lambda home: _install(url, checksum, home))
-    if "path" in options:
-        return inside(root, options["path"]), Path(options["path"]).name
+    return _ZipAddress(url, checksum, options.get("path"))
+
+# %% ../../nbs/formats/fetching.ipynb #0617b5b7
+def _fetch_zip(address: str) -> tuple[Path, str]:
+    url, checksum, inner_path = _parse_zip_address(address)
+    root = built_once(
+        user_cache() / "downloads" / hash_of([url, checksum]),
+        load=lambda folder: folder,
+        build=lambda folder: _download_and_unpack(url, checksum, folder),
+    )
+    if inner_path is not None:
+        return inside(root, inner_path), Path(inner_path).name
+
     name = Path(unquote(urlsplit(url).path)).stem or "download"
-    while root.is_dir() and len(only := list(root.glob("[!.]*"))) == 1 and only[0].name != "meta":
-        root, name = only[0], only[0].name
+    while root.is_dir():
+        children = list(root.glob("[!.]*"))
+        if len(children) != 1 or children[0].name == "meta":  # `meta` is part of a dataset
+            break
+        root = children[0]
+        name = root.name
     return root, name
 
 
 def fetch(address: str) -> tuple[Path, str]:
     """The local copy of a remote dataset, and its name. What is cached is not fetched again."""
-    return _from_hub(address) if address.lower().startswith("hf://") else _from_zip(address)
+    if address.lower().startswith("hf://"):
+        return _fetch_from_hub(address)
+    return _fetch_zip(address)

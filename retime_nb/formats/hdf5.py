@@ -6,318 +6,225 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.features import EpisodeId, Feature
 from ..dataset.findings import Finding
-from ..files.errors import DataError, UsageError, listing, unknown
-from ..files.handles import OpenFiles, handle_key
-from ..files.hashing import file_stamp
-from ..files.json_files import read_json, unreadable
+from ..files.errors import DataError, listing
+from ..files.frame_sources import StoredImage
+from ..files.hashing import stamp_files
 from ..files.paths import visible_files
-from .arrays import ArrayReader, Gap, unread
-
-if TYPE_CHECKING:
-    from retime_nb.files.frame_sources import StoredImage
-    from retime_nb.formats.hdf5_groups import Demo
+from .array_reader import ArrayReader, Gap
+from .arrays import Rows, unread_finding
+from retime_nb.formats.hdf5_episodes import (
+    EpisodeGroup,
+    read_features,
+    read_metadata,
+    read_rows,
+    read_task,
+    unread_arrays,
+)
+from retime_nb.formats.hdf5_files import (
+    EpisodePlace,
+    episodes_of_split,
+    is_hdf5,
+    list_episodes,
+    maniskill_file,
+    maniskill_metadata,
+    mask_names,
+    number_episodes,
+    open_episode,
+)
+from .hdf5_groups import WHOLE_FILE
 
 # %% auto #0
-__all__ = ['Hdf5Reader']
-
-# %% ../../nbs/formats/hdf5.ipynb #baafd70a
-class _File:
-    def __init__(self, path: Path) -> None:
-        import h5py  # not needed to recognize a file
-
-        self.path, self.root = path, h5py.File(path, "r")
-
-
-_files = OpenFiles(_File, lambda file: file.root.close(), most=16)
-
-
-@lru_cache(maxsize=64)
-def _demo(file: _File, name: str) -> Demo:
-    from retime_nb.formats.hdf5_groups import Demo
-
-    return Demo(file.path, file.root, name)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[_File]:
-    try:
-        with _files.using(path) as file:
-            yield file
-    except UsageError:
-        raise
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-        raise unreadable(path, "an HDF5 file", error) from error
+__all__ = ['Hdf5Rows', 'Hdf5Reader']
 
 # %% ../../nbs/formats/hdf5.ipynb #18231fe0
-def _is_hdf5(path: Path) -> bool:
-    return path.suffix.lower() in (".hdf5", ".h5", ".hdf") and path.is_file()
+def _is_alike(feature: Feature, other: Feature | None) -> bool:
+    if other is None:
+        return False
+    if feature.is_camera or other.is_camera:  # cameras may differ in size
+        return feature.is_camera and other.is_camera
+    return feature.shape == other.shape
 
 
-def _files_in(folder: Path) -> list[Path]:
-    def counted(path: Path) -> list[Any]:
-        parts = re.split(r"(\d+)", path.name)
-        return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+def _shared_features(root: Path, by_file: dict[Path, dict[str, Feature]]) -> dict[str, Feature]:
+    first, *others = by_file.values()
+    shared = {}
+    for key, feature in first.items():
+        if all(_is_alike(feature, features.get(key)) for features in others):
+            shared[key] = feature
 
-    return sorted(sorted(filter(_is_hdf5, folder.glob("[!.]*"))), key=counted)
-
-
-class _Place(NamedTuple):
-    path: Path
-    group: str
-    number: int
-    length: int | None
-
-
-def _listed(path: Path, findings: list[Finding]) -> list[_Place]:
-    from retime_nb.formats.hdf5_groups import declared_length, episodes_in
-
-    with _reading(path) as file:
-        groups, others = episodes_in(path, file.root)
-        if not groups or others:
-            what = f"{listing(others)} in {path.name}" if groups else path.name
-            findings.append(unread(path, "", f"{what} is part of no episode, and is not read."))
-        return [
-            _Place(path, name, number, declared_length(f"{path}: {name}", file.root[name]))
-            for number, name in groups.items()
-        ]
-
-# %% ../../nbs/formats/hdf5.ipynb #81a4a261
-def _all_listed(root: Path, findings: list[Finding]) -> list[_Place]:
-    from retime_nb.formats.hdf5_groups import WHOLE
-
-    places, errors = [], []
-    for path in _files_in(root) if root.is_dir() else [root]:
-        try:
-            places += _listed(path, findings)
-        except DataError as error:
-            places.append(_Place(path, WHOLE, 0, None))
-            errors.append(error)
-    if errors and (len(errors) == len(places) or any(own.group != WHOLE for own in places)):
-        raise errors[0]
-    if below := sorted({path.parent.name for path in root.glob("[!.]*/[!.]*") if _is_hdf5(path)}):
-        message = f"The HDF5 files in the subfolders {listing(below)} are not read."
-        findings.append(Finding("warning", "unread", str(root), message, "Give each as a dataset."))
-    if not places:
-        raise DataError(
-            f"{root} must have groups data/demo_<n> or traj_<n>, or else be one episode with an "
-            "array `action`. For another layout, write a reader."
-        )
-    return places
-
-# %% ../../nbs/formats/hdf5.ipynb #8b973e9a
-def _numbered(places: Sequence[_Place]) -> dict[EpisodeId, _Place]:
-    def number(place: _Place) -> int | None:
-        in_name = re.search(r"(?<!\d)\d{1,18}$", place.path.stem)
-        return place.number if place.group != "/" else int(in_name[0]) if in_name else None
-
-    own = {n: place for place in places if (n := number(place)) is not None}
-    return dict(sorted(own.items()) if len(own) == len(places) else enumerate(places))
-
-# %% ../../nbs/formats/hdf5.ipynb #23f10960
-def _shared(root: Path, each: dict[Path, dict[str, Feature]]) -> dict[str, Feature]:
-    def form(features: dict[str, Feature], key: str) -> object:
-        own = features.get(key)
-        return own and (own.is_camera or own.shape)
-
-    first, *rest = each.values()
-    shared = {k: f for k, f in first.items() if all(form(o, k) == form(first, k) for o in rest)}
-    are_replays = sum(path.name.startswith("trajectory.") for path in each) > 1
-    if are_replays or any("actions" in own and "actions" not in shared for own in each.values()):
+    has_actions = any("actions" in features for features in by_file.values())
+    are_replays = sum(path.name.startswith("trajectory.") for path in by_file) > 1
+    if are_replays or (has_actions and "actions" not in shared):
         raise DataError(
             f"The files in {root} are not one dataset: they have other actions, or are replays of "
-            f"one recording. Did you mean {listing(each, 5)}?"
+            f"one recording. Did you mean {listing(by_file, 5)}?"
         )
     return shared
 
-# %% ../../nbs/formats/hdf5.ipynb #c3dc61f8
-def _noticed(demo: Demo, features: dict[str, Feature]) -> Iterator[Finding]:
-    from retime_nb.formats.hdf5_groups import passed_over
-
+# %% ../../nbs/formats/hdf5.ipynb #210f77dc
+def _episode_findings(episode: EpisodeGroup, features: dict[str, Feature]) -> Iterator[Finding]:
     def corrected(subject: str, message: str, remedy: str = "None is needed.") -> Finding:
-        return Finding("note", "corrected", demo.place, message, remedy, subject)
+        return Finding("note", "corrected", episode.place, message, remedy, subject)
 
-    yield from (unread(demo.place, key, f"{key!r} {why}.") for key, why in passed_over(demo))
-    cameras = [key for key, own in features.items() if own.is_camera]
-    if cameras and demo.is_upside_down:
+    for key, reason in unread_arrays(episode):
+        yield unread_finding(episode.place, key, f"{key!r} {reason}.")
+
+    cameras = [key for key, feature in features.items() if feature.is_camera]
+    if cameras and episode.is_upside_down:
         message = "The frames are stored upside down, as OpenGL renders them, and are read upright."
-        yield corrected(
-            "upright", message, "Flip the simulator's frames too, to evaluate a policy."
-        )
-    if demo.is_swapped and any(demo.columns[key].ndim < 3 for key in cameras):
+        remedy = "Flip the simulator's frames too, to evaluate a policy."
+        yield corrected("upright", message, remedy)
+    if episode.is_swapped and any(episode.columns[key].ndim < 3 for key in cameras):
         message = "ALOHA's JPEG frames have red and blue exchanged, and are read with that undone."
         yield corrected("colours", message)
-    if longer := [key for key, array in demo.columns.items() if len(array) > demo.length]:
+    longer = [key for key, array in episode.columns.items() if len(array) > episode.length]
+    if longer:
         message = f"The last row of {listing(longer, 5)} follows the last action, and is left out."
         yield corrected("last row", message)
 
 
-def _features(root: Path, places: Iterable[_Place], findings: list[Finding]) -> dict[str, Feature]:
-    firsts: dict[Path | None, _Place] = {}
-    for place in sorted(places, key=lambda place: not place.length):
-        firsts.setdefault(None if place.group == "/" else place.path, place)
-    each, noticed = {}, dict[str, Finding]()
-    for place in firsts.values():
-        with _reading(place.path) as file:
-            each[place.path] = own = (demo := _demo(file, place.group)).features()
-            noticed |= {f.subject: f for f in _noticed(demo, own) if f.subject not in noticed}
-    shared = _shared(root, each)
-    for key in dict.fromkeys(key for own in each.values() for key in own if key not in shared):
-        noticed[key] = unread(root, key, f"{key!r} is not alike in all files, and is not read.")
-    findings += noticed.values()
-    return shared
-
-# %% ../../nbs/formats/hdf5.ipynb #1f8d32bc
-@lru_cache(maxsize=4)
-def _entries(path: Path, version: object) -> dict[str, dict[str, Any]]:
-    content = read_json(path)
-    try:
-        env = {"env_id": content["env_info"]["env_id"]} if "env_info" in content else {}
-        return {f"traj_{own['episode_id']}": env | own for own in content.get("episodes", ())}
-    except (KeyError, TypeError) as error:
-        raise unreadable(path, "ManiSkill's list of episodes", repr(error)) from error
+def _sample_episodes(places: Iterable[EpisodePlace]) -> list[EpisodePlace]:
+    samples: dict[Path | None, EpisodePlace] = {}
+    for place in sorted(places, key=lambda place: not place.length):  # those with actions first
+        file = None if place.group == WHOLE_FILE else place.path
+        samples.setdefault(file, place)
+    return list(samples.values())
 
 
-def _beside(place: _Place) -> Path | None:
-    path = place.path.with_suffix(".json")
-    return path if place.group.startswith("traj_") and path.is_file() else None
+def _inspect_files(
+    root: Path, places: Iterable[EpisodePlace]
+) -> tuple[dict[str, Feature], list[Finding]]:
+    """The dataset's features, and one finding for each array or correction."""
+    by_file = {}
+    findings: dict[str, Finding] = {}
+    for place in _sample_episodes(places):
+        with open_episode(place) as episode:
+            by_file[place.path] = read_features(episode)
+            for finding in _episode_findings(episode, by_file[place.path]):
+                findings.setdefault(finding.subject, finding)
 
-# %% ../../nbs/formats/hdf5.ipynb #90c649f5
-def _masks(places: Iterable[_Place]) -> Iterator[tuple[Path, str, Any]]:
-    from retime_nb.formats.hdf5_groups import arrays_in, members
+    shared = _shared_features(root, by_file)
+    for features in by_file.values():
+        for key in features:
+            if key not in shared:
+                message = f"{key!r} is not alike in all files, and is not read."
+                findings[key] = unread_finding(root, key, message)
+    return shared, list(findings.values())
 
-    for path in dict.fromkeys(own.path for own in places if own.group != "/"):
-        with _reading(path) as file:
-            masks = arrays_in(members(file.root).get("mask") or {})
-            yield from ((path, key, mask) for key, mask in masks)
+# %% ../../nbs/formats/hdf5.ipynb #e233a81c
+class Hdf5Rows(ArrayReader):
+    """The episodes and arrays of one HDF5 file, or of a folder of them."""
 
-
-def _split(root: Path, places: dict[EpisodeId, _Place], name: str) -> list[EpisodeId]:
-    from retime_nb.formats.hdf5_groups import read
-
-    listed, known = {}, ["train", "all"]
-    for path, key, mask in _masks(places.values()):
-        known.append(key)
-        if key == name:
-            with _reading(path):
-                listed[path] = {f"data/{own}" for own in read(mask, ()).tolist()}
-    if name not in known:
-        raise UsageError(f"{root}: {unknown('split', name, dict.fromkeys(known))}")
-    return [
-        id
-        for id, own in places.items()
-        if (own.group in listed[own.path] if own.path in listed else name in ("train", "all"))
-    ]
-
-# %% ../../nbs/formats/hdf5.ipynb #44c4f343
-def _left_out(reader: Hdf5Reader) -> Iterator[str]:
-    from retime_nb.formats.hdf5_groups import passed_over
-
-    named, places = {finding.subject for finding in reader.findings}, reader._places
-    for id in places:
-        with contextlib.suppress(DataError), reader._episode(id) as demo:
-            for key in [key for key, _ in passed_over(demo) if key not in named]:
-                named.add(key)
-                yield f"{key} of episode {id}"
-    yield from dict.fromkeys(f"mask/{key}" for _, key, _ in _masks(places.values()))
-    used = {path for own in places.values() for path in (own.path, _beside(own))}
-    used |= {Path(finding.place) for finding in reader.findings}
-    others = [path for path in visible_files(reader.root) if path not in used]
-    yield from (path.relative_to(reader.root).as_posix() for path in others)
-
-# %% ../../nbs/formats/hdf5.ipynb #6e2a51b6
-class Hdf5Reader(ArrayReader):
-    """One HDF5 file, or a folder of them."""
-
-    format, expects = "HDF5", ".hdf5 files"
+    format = "HDF5"
+    expects = ".hdf5 files"
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
-        return _is_hdf5(path)
+        return is_hdf5(path)
 
     @classmethod
     def accepts_unrecognized(cls, path: Path) -> bool:
-        return any(map(_is_hdf5, path.glob("[!.]*")))
+        return any(is_hdf5(child) for child in path.glob("[!.]*"))
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.findings: list[Finding] = []
-        self._places = _numbered(_all_listed(root, self.findings))
+        listing_findings: list[Finding] = []
+        self._places = number_episodes(list_episodes(root, listing_findings))
         self.declared_lengths = {id: place.length for id, place in self._places.items()}
-        self.features = _features(root, self._places.values(), self.findings)
-        self._unread = {f.subject for f in self.findings if f.kind == "unread"}
-        self._corrections = [f.subject for f in self.findings if f.kind == "corrected"]
-
-    @contextlib.contextmanager
-    def _episode(self, episode: EpisodeId) -> Iterator[Demo]:
-        place = self._places[episode]
-        with _reading(place.path) as file:
-            yield _demo(file, place.group)
+        self.features, array_findings = _inspect_files(root, self._places.values())
+        self.findings = listing_findings + array_findings
+        unread = {finding.subject for finding in self.findings if finding.kind == "unread"}
+        self._unread_keys = unread - self.features.keys()
 
     def split(self, name: str) -> Sequence[EpisodeId]:
-        return _split(self.root, self._places, name)
+        return episodes_of_split(self.root, self._places, name)
 
     def table_path(self, episode: EpisodeId) -> Path:
         return self._places[episode].path
 
-    def keys(self, episode: EpisodeId) -> Sequence[str]:
-        with self._episode(episode) as demo:
-            return [key for key in demo.columns if key in self.features or key not in self._unread]
-
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
         place = self._places[episode]
-        more = [*self._corrections, *[place.group] * (place.path != self.root)]
-        more += [str(file_stamp(beside))] if (beside := _beside(place)) else []
-        return [*file_stamp(place.path), *more]
+        if place.path != self.root:
+            return None
+        path = maniskill_file(place)
+        return stamp_files(path).digits if path else None
+
+    def keys(self, episode: EpisodeId) -> Sequence[str]:
+        with open_episode(self._places[episode]) as group:
+            return [key for key in group.columns if key not in self._unread_keys]
 
     def length(self, episode: EpisodeId) -> int:
-        with self._episode(episode) as demo:
-            return demo.length
+        with open_episode(self._places[episode]) as group:
+            return group.length
 
-    def gap(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> Gap | None:
-        with self._episode(episode) as demo:
-            if demo.is_written(key):
+    def gap(self, episode: EpisodeId, key: str, rows: Rows) -> Gap | None:
+        with open_episode(self._places[episode]) as group:
+            if group.is_written(key):
                 return None
-        message = f"{demo.place}: some or all of {key!r} was never written."
+        message = f"{group.place}: some or all of {key!r} was never written."
         return Gap(message, "Record it again, or leave the episode out.", may_be_empty=True)
 
-    def rows(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
-        with self._episode(episode) as demo:
-            return demo.rows(key, rows, key in self.features and self.features[key].is_camera)
+    def rows(self, episode: EpisodeId, key: str, rows: Rows) -> NDArray[Any]:
+        is_camera = key in self.features and self.features[key].is_camera
+        with open_episode(self._places[episode]) as group:
+            return read_rows(group, key, rows, is_camera)
+
+# %% ../../nbs/formats/hdf5.ipynb #2331da09
+class Hdf5Reader(Hdf5Rows):
+    """One HDF5 file, or a folder of them."""
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
-        from retime_nb.files.images import decode_image
+        from retime_nb.files.images import decode_image  # recognizing a path needs no Pillow
 
-        images, depth = super().images(episode, camera, rows), bool(self.features[camera].depth)
-        with self._episode(episode) as demo:
-            if not demo.is_upside_down:
+        images = super().images(episode, camera, rows)
+        with open_episode(self._places[episode]) as group:
+            if not group.is_upside_down:
                 return images
-        return [decode_image(image, demo.place, depth)[::-1].copy() for image in images]
+        is_depth = self.features[camera].depth is not None
+        return [decode_image(image, group.place, is_depth)[::-1].copy() for image in images]
+
+    def tasks(self, episode: EpisodeId) -> list[str]:
+        with open_episode(self._places[episode]) as group:
+            return [read_task(group)] * group.length
 
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
         place = self._places[episode]
-        found: dict[str, Any] = {"demo": name} if (name := place.group.rpartition("/")[2]) else {}
-        found |= {"file_path": place.path.name} if place.path != self.root else {}
-        if beside := _beside(place):
-            found |= _entries(beside, handle_key(beside)).get(place.group, {})
-        with self._episode(episode) as demo:
-            return found | demo.metadata()
-
-    def tasks(self, episode: EpisodeId) -> list[str]:
-        from retime_nb.formats.hdf5_groups import task_of
-
-        with self._episode(episode) as demo:
-            return [task_of(demo)] * demo.length
+        metadata: dict[str, Any] = {}
+        if place.group != WHOLE_FILE:
+            metadata["demo"] = place.group.rpartition("/")[2]
+        if place.path != self.root:
+            metadata["file_path"] = place.path.name
+        metadata |= maniskill_metadata(place)
+        with open_episode(place) as group:
+            return metadata | read_metadata(group)
 
     def left_out(self) -> Iterable[str]:
-        return _left_out(self)
+        masks: dict[str, None] = {}
+        for names in mask_names(self._places.values()).values():
+            masks |= dict.fromkeys(f"mask/{name}" for name in names)
+        return [*self._arrays_left_out(), *masks, *self._files_left_out()]
+
+    def _arrays_left_out(self) -> Iterator[str]:
+        named = {finding.subject for finding in self.findings}
+        for id, place in self._places.items():
+            keys = []
+            with contextlib.suppress(DataError), open_episode(place) as group:
+                keys = [key for key, _ in unread_arrays(group) if key not in named]
+            named.update(keys)
+            yield from (f"{key} of episode {id}" for key in keys)
+
+    def _files_left_out(self) -> Iterator[str]:
+        known: set[Path | None] = {Path(finding.place) for finding in self.findings}
+        for place in self._places.values():
+            known |= {place.path, maniskill_file(place)}
+        for path in visible_files(self.root):
+            if path not in known:
+                yield path.relative_to(self.root).as_posix()

@@ -21,14 +21,16 @@ from ..files.errors import DataError, UsageError, listing
 from ..files.registry import READERS
 
 # %% auto #0
-__all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember', 'reader_for', 'located']
+__all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember_reader', 'reader_for', 'located']
 
 # %% ../../nbs/formats/locating.ipynb #00d6af4f
 def require_reader(cls: object) -> type[Reader]:
     """`cls`, refused unless it is a reader that has its name and can recognize its files."""
     if not (isinstance(cls, type) and issubclass(cls, Reader)):
         raise UsageError(f"Expected a subclass of retime_nb.Reader; got {cls!r}.")
-    lacking = sorted(cls.__abstractmethods__) + ["format"] * (not hasattr(cls, "format"))
+    lacking = sorted(cls.__abstractmethods__)
+    if not hasattr(cls, "format"):
+        lacking.append("format")
     if cls.recognizes.__qualname__ == Reader.recognizes.__qualname__:
         lacking.append("recognizes")
     if lacking:
@@ -40,21 +42,32 @@ READERS_VARIABLE = "RETIME_READERS"
 _registered: dict[str, type[Reader]] = {}
 
 
-def remember(cls: type[Reader]) -> None:
-    """Make a reader known to this process and to those that it starts."""
-    address, home = f"{cls.__module__}:{cls.__qualname__}", Path.cwd()
-    if file := getattr(sys.modules.get(cls.__module__), "__file__", None):
-        depth = cls.__module__.count(".") + (Path(file).stem == "__init__")
-        home = Path(file).absolute().parents[depth]
-    _registered[address] = cls
-    os.environ[READERS_VARIABLE] = json.dumps(_addresses() | {address: str(home)})
-
-
-def _addresses() -> dict[str, str]:
+def _inherited_readers() -> dict[str, str]:
+    """The folder to import each registered reader from, by its address."""
     return dict(json.loads(os.environ.get(READERS_VARIABLE) or "{}"))
 
-# %% ../../nbs/formats/locating.ipynb #dec46ead
-def _imported(address: str, home: str) -> object:
+
+def _import_folder(module: str) -> Path:
+    """The folder that has to be on Python's path for a module to be found."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not file:
+        return Path.cwd()
+    levels_up = module.count(".")
+    if Path(file).stem == "__init__":
+        levels_up += 1
+    return Path(file).absolute().parents[levels_up]
+
+
+def remember_reader(cls: type[Reader]) -> None:
+    """Make a reader known to this process and to those that it starts."""
+    address = f"{cls.__module__}:{cls.__qualname__}"
+    _registered[address] = cls
+    folders = _inherited_readers()
+    folders[address] = str(_import_folder(cls.__module__))
+    os.environ[READERS_VARIABLE] = json.dumps(folders)
+
+# %% ../../nbs/formats/locating.ipynb #b5dc653e
+def _import_reader(address: str, folder: str) -> object:
     if address in _registered:
         return _registered[address]
     if address.startswith("__main__:") or "<locals>" in address:
@@ -62,76 +75,88 @@ def _imported(address: str, home: str) -> object:
             "it is defined in a script, a notebook or a function, where a shard cannot import it. "
             "Move the class into a module and register it from there, or run without shards"
         )
-    if home not in sys.path:
-        sys.path.append(home)
+    if folder not in sys.path:
+        sys.path.append(folder)
     return pkgutil.resolve_name(address)
 
-# %% ../../nbs/formats/locating.ipynb #391f48ea
+# %% ../../nbs/formats/locating.ipynb #a6060698
 ENTRY_POINTS = "retime_nb.readers"
 
 
-def _added() -> Iterator[tuple[str, Callable[[], object]]]:
+def _outside_readers() -> Iterator[tuple[str, Callable[[], object]]]:
     """The address of each reader from outside, and a function that imports it."""
-    for address, home in reversed(_addresses().items()):
-        yield address, partial(_imported, address, home)
+    for address, folder in reversed(_inherited_readers().items()):
+        yield address, partial(_import_reader, address, folder)
     from importlib.metadata import entry_points  # reads every installed package's metadata
 
     for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
         yield entry.value, entry.load
 
 
-def _answers(path: Path, failures: list[str]) -> Iterator[tuple[type[Reader], bool]]:
-    """Each reader that works, and whether it recognizes the path."""
+def _ask_readers(path: Path, failures: list[str]) -> Iterator[tuple[type[Reader], bool]]:
+    """Each reader that works, and whether it takes the path. The others join `failures`."""
     for reader in READERS.values():
         yield reader, reader.recognizes(path)
-    for address, load in _added():
+    for address, load in _outside_readers():
         try:
             reader = require_reader(load())
             recognized = reader.recognizes(path)
         except Exception as error:  # another package's code can fail in any way
             cause = str(error).rstrip(".") if isinstance(error, UsageError) else repr(error)
-            failures.append(f" The reader {address} could not be asked: {cause}.")
+            failures.append(f"The reader {address} could not be asked: {cause}.")
         else:
             yield reader, recognized
     for reader in READERS.values():
         yield reader, reader.accepts_unrecognized(path)
 
 
-def _recognized(path: Path) -> type[Reader] | None:
-    answers = _answers(path, []) if path.exists() else ()
-    return next((reader for reader, recognized in answers if recognized), None)
+def _find_reader(path: Path) -> type[Reader] | None:
+    if not path.exists():
+        return None
+    for reader, recognized in _ask_readers(path, failures=[]):
+        if recognized:
+            return reader
+    return None
 
 # %% ../../nbs/formats/locating.ipynb #42d3dbeb
 UNFINISHED = "retime_unfinished"  # the folder in which a conversion stages its parts
 
 
-def _near(root: Path, readers: list[type[Reader]]) -> Iterator[Path]:
+def _nearby_datasets(root: Path, readers: list[type[Reader]]) -> Iterator[Path]:
     for path in sorted([*root.glob("*"), *root.parents]):
         with contextlib.suppress(Exception):  # a folder that may not be read is no hint
-            if any(
-                r.recognizes(path) or (path.parent == root and r.accepts_unrecognized(path))
-                for r in readers
-            ):
+            is_dataset = any(reader.recognizes(path) for reader in readers)
+            if not is_dataset and path.parent == root:
+                is_dataset = any(reader.accepts_unrecognized(path) for reader in readers)
+            if is_dataset:
                 yield path
+
+
+def _not_a_dataset(root: Path, readers: list[type[Reader]], failures: list[str]) -> DataError:
+    if (root / UNFINISHED).exists():
+        return DataError(f"{root} is an unfinished conversion. Run its `retime convert` again.")
+    expected = [f"{reader.expects or 'the files'} ({reader.format})" for reader in readers]
+    *others, last = dict.fromkeys(expected)
+    sentences = [f"{root} is not a dataset: expected {', '.join(others)} or {last}."]
+    nearby = list(_nearby_datasets(root, readers))
+    if nearby:
+        sentences.append(f"Did you mean {listing(nearby, 5)}?")
+    if root.suffix.lower() == ".zip":
+        sentences.append("Unpack it first.")
+    return DataError(" ".join(sentences + failures))
 
 
 def reader_for(root: Path) -> type[Reader]:
     """The first reader that recognizes a local path."""
     if not root.exists():
         raise DataError(f"There is no dataset at {root}: the path does not exist.")
-    readers, failures = [], list[str]()
-    for reader, recognized in _answers(root, failures):
+    asked = []
+    failures: list[str] = []
+    for reader, recognized in _ask_readers(root, failures):
         if recognized:
             return reader
-        readers.append(reader)
-    if (root / UNFINISHED).exists():
-        raise DataError(f"{root} is an unfinished conversion. Run its `retime convert` again.")
-    *most, last = dict.fromkeys(f"{r.expects or 'the files'} ({r.format})" for r in readers)
-    hint = f" Did you mean {listing(near, 5)}?" if (near := list(_near(root, readers))) else ""
-    hint += " Unpack it first." * (root.suffix.lower() == ".zip")
-    raise DataError(
-        f"{root} is not a dataset: expected {', '.join(most)} or {last}.{hint}{''.join(failures)}"
-    )
+        asked.append(reader)
+    raise _not_a_dataset(root, asked, failures)
 
 # %% ../../nbs/formats/locating.ipynb #d86f7b91
 _Options = TypeVar("_Options", bound=DatasetOptions)
@@ -139,12 +164,14 @@ _Options = TypeVar("_Options", bound=DatasetOptions)
 
 def located(options: _Options) -> _Options:
     """The options with a local path, fetched if need be, and any name that the path lacks."""
-    root, name = Path(options.path), None
+    root = Path(options.path)
+    name = None
     if is_remote(options.path):
-        from retime_nb.formats.fetching import fetch
+        from retime_nb.formats.fetching import fetch  # a local path needs no HTTP library
 
         root, name = fetch(options.path)
-    if reader := _recognized(root):
-        root, own_name = reader.locate(root)
-        name = own_name or name
+    reader = _find_reader(root)
+    if reader:
+        root, declared_name = reader.locate(root)
+        name = declared_name or name
     return options.model_copy(update={"path": str(root.absolute()), "name": options.name or name})

@@ -16,7 +16,7 @@ from ..dataset.features import EpisodeId
 from ..dataset.options import DatasetOptions
 from ..dataset.reader import Catalogue, Reader
 from ..files.errors import UsageError, listing
-from .locating import located, reader_for, remember, require_reader
+from .locating import located, reader_for, remember_reader, require_reader
 
 if TYPE_CHECKING:
     from retime_nb.edits.edit_list import EditList
@@ -31,13 +31,14 @@ def open_with(options: DatasetOptions) -> Dataset:
     root = Path(options.path)
     opened_ns = time.time_ns()
     reader = reader_for(root).for_split(root, options.split)
-    if unset := [name for name in Catalogue.__annotations__ if not hasattr(reader, name)]:
+    unset = [name for name in Catalogue.__annotations__ if not hasattr(reader, name)]
+    if unset:
         raise UsageError(f"{type(reader).__name__}.__init__ has to set {listing(unset)}.")
     if options.edits:
         from retime_nb.edits.edited_dataset import through_edits  # most commands do without it
 
-        whole = {"edits": None, "episodes": None, "exclude_episodes": None}
-        recorded = Dataset(reader, options.model_copy(update=whole), opened_ns=opened_ns)
+        all_unedited = {"edits": None, "episodes": None, "exclude_episodes": None}
+        recorded = Dataset(reader, options.model_copy(update=all_unedited), opened_ns=opened_ns)
         dataset = through_edits(recorded, options)
     else:
         dataset = Dataset(reader, options, opened_ns=opened_ns)
@@ -66,11 +67,11 @@ def open_dataset(
     This reads metadata only.
 
     `path` may also be `hf://org/name` or the URL of a zip file, which is fetched first. `name`
-    keys the dataset in caches; by default it is the folder's, or RLDS's own. `align` (`auto`,
-    `index` or `time`) matches rows to video frames. `action_keys` are the columns or named slices
-    that are joined into `Episode.actions`, and `state_keys` those that samples and statistics
-    have as the state. `fps` replaces the declared rate. `episodes` and `exclude_episodes`
-    take ids, and ranges like "5-9", within the `split`.
+    keys the dataset in caches; by default it is the folder's, or the one that RLDS declares.
+    `align` (`auto`, `index` or `time`) matches rows to video frames. `action_keys` are the columns
+    or named slices that are joined into `Episode.actions`, and `state_keys` those that samples and
+    statistics have as the state. `fps` replaces the declared rate. `episodes` and
+    `exclude_episodes` take ids, and ranges like "5-9", within the `split`.
 
     `edits` is the path of an edit list to see the dataset through. `action_type` (`position`,
     `velocity` or `delta`) and `gripper_dims` overrule what is inferred about the robot.
@@ -79,9 +80,10 @@ def open_dataset(
 
 # %% ../../nbs/formats/opening.ipynb #f89ae9f5
 def as_dataset(given: Dataset | str | os.PathLike[str]) -> Dataset:
+    """The dataset itself, or the one at a path with the default options."""
     return given if isinstance(given, Dataset) else open_dataset(given)
 
-
+# %% ../../nbs/formats/opening.ipynb #1511a44f
 def open_edits(
     path: str | os.PathLike[str], dataset: Dataset | str | os.PathLike[str] | None = None
 ) -> EditList:
@@ -101,5 +103,5 @@ def register_reader(cls: type[_Reader]) -> type[_Reader]:
 
     Built-in formats are asked first, then the registered readers, then those of entry points.
     """
-    remember(require_reader(cls))
+    remember_reader(require_reader(cls))
     return cls

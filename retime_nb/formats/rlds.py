@@ -5,15 +5,12 @@
 # %% ../../nbs/formats/rlds.ipynb #33282b6d
 from __future__ import annotations
 
-import bisect
-import contextlib
 import re
-import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,58 +19,20 @@ from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
 from ..dataset.reader import Reader
 from ..files.errors import DataError, RaggedError, UsageError, listing, unknown
-from ..files.handles import handle_key
-from ..files.hashing import file_stamp
+from ..files.frame_sources import StoredImage
 from ..files.json_files import read_json
-from ..files.paths import inside, visible_files
-
-if TYPE_CHECKING:  # protobuf and Pillow are not needed to recognize a dataset
-    from retime_nb.files.frame_sources import StoredImage
-    from retime_nb.formats.tfrecord import Leaf, RecordFile
+from ..files.paths import visible_files
+from .rlds_features import Leaf, decode_item, leaves_of, stored_list, values_of
+from .rlds_files import Record, SplitRecords, split_files, version_folder
 
 # %% auto #0
-__all__ = ['RldsReader']
+__all__ = ['RldsRows', 'RldsReader']
 
 # %% ../../nbs/formats/rlds.ipynb #273d553b
-def _version_folder(path: Path) -> Path | None:
-    if (path / "dataset_info.json").exists():
-        return path
-    found = (info.parent for info in path.glob("*.*.*/dataset_info.json"))
-    versions = [folder for folder in found if re.fullmatch(r"\d+\.\d+\.\d+", folder.name)]
-    return max(versions, key=lambda v: [*map(int, v.name.split("."))], default=None)
-
-# %% ../../nbs/formats/rlds.ipynb #7a385ad1
-def _split_files(root: Path, info: dict[str, Any], name: str) -> tuple[list[RecordFile], list[int]]:
-    from retime_nb.formats.tfrecord import RecordFile
-
-    splits = {split["name"]: split for split in info.get("splits", [])}
-    if name not in splits:
-        raise UsageError(f"{root}: {unknown('split', name, splits)} Choose one with --split.")
-    if (kind := str(info.get("fileFormat", "tfrecord")).strip().lower()) != "tfrecord":
-        raise DataError(f"{root} has {kind!r} files; expected tfrecord.")
-    lengths = [int(length) for length in splits[name].get("shardLengths", [])]
-    if not lengths:
-        files = [RecordFile(path) for path in sorted(root.glob(f"*-{name}.tfrecord*"))]
-        return files, [file.count() for file in files]
-    if min(lengths) < 0 or sum(lengths) > 20_000_000:
-        raise ValueError("shardLengths must add up to at most 20 million")
-    template = splits[name].get("filepathTemplate", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}")
-
-    def file(number: int) -> RecordFile:
-        index, count = f"{number:05d}", f"{len(lengths):05d}"
-        fields = {"DATASET": info["name"], "SPLIT": name, "FILEFORMAT": kind, "NUM_SHARDS": count}
-        fields |= {"SHARD_INDEX": index, "SHARD_X_OF_Y": f"{index}-of-{count}"}
-        return RecordFile(inside(root, re.sub(r"\{(\w+)\}", lambda m: fields[m[1]], template)))
-
-    return [file(number) for number in range(len(lengths))], lengths
-
-# %% ../../nbs/formats/rlds.ipynb #5cfc6e3f
-def _described(root: Path, split: str) -> tuple[list[RecordFile], list[int], list[Leaf]]:
-    from retime_nb.formats.tfrecord import leaves
-
+def _read_description(root: Path, split: str) -> tuple[SplitRecords, list[Leaf]]:
     try:
-        files, lengths = _split_files(root, read_json(root / "dataset_info.json"), split)
-        return files, lengths, list(leaves(read_json(root / "features.json")))
+        files, counts = split_files(root, split)
+        leaves = list(leaves_of(read_json(root / "features.json")))
     except UsageError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -81,175 +40,169 @@ def _described(root: Path, split: str) -> tuple[list[RecordFile], list[int], lis
             f"{root}: dataset_info.json or features.json is not as TensorFlow Datasets writes "
             f"it ({error!r}). Restore them."
         ) from error
+    return SplitRecords(files, counts), leaves
 
 
-def _is_step(leaf: Leaf) -> bool:
-    return leaf.path.startswith("steps/")
+def _is_read(leaf: Leaf) -> bool:
+    return bool(leaf.dtype) and (leaf.is_in_steps or leaf.encoding != "image")
 
 
-def _faults(root: Path, files: list[RecordFile], found: list[Leaf]) -> Iterator[Finding]:
-    pictures = [leaf for leaf in found if leaf.encoding == "image" and not _is_step(leaf)]
-    if unread := [leaf.path for leaf in found if not leaf.dtype or leaf in pictures]:
+def _opening_findings(root: Path, records: SplitRecords, leaves: list[Leaf]) -> Iterator[Finding]:
+    unread = [leaf.path for leaf in leaves if not _is_read(leaf)]
+    if unread:
         message = f"Features of a kind that ReTime does not read: {listing(unread)}."
         yield Finding("warning", "unread", str(root), message, "None; the rest is read.")
-    if absent := [file.path.name for file in files if not file.path.exists()]:
-        message = f"{len(absent)} of {len(files)} files are missing: {listing(absent, 2)}."
+    files = records.files
+    missing = [file.path.name for file in files if not file.path.exists()]
+    if missing:
+        message = f"{len(missing)} of {len(files)} files are missing: {listing(missing, 2)}."
         remedy = "Fetch them, or choose episodes of the others with --episodes."
         yield Finding("error", "missing_files", str(root), message, remedy)
 
-# %% ../../nbs/formats/rlds.ipynb #46433b30
-_TASK = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|task)")
+# %% ../../nbs/formats/rlds.ipynb #7a385ad1
+@contextmanager
+def _decoding(record: Record, leaf: Leaf) -> Iterator[None]:
+    """Name the record and the leaf in whatever error decoding raises."""
+    try:
+        yield
+    except (RaggedError, ValueError, TypeError, AttributeError, OSError, zlib.error) as error:
+        error_type = RaggedError if isinstance(error, RaggedError) else DataError
+        raise error_type(
+            f"{record.file.path}, record {record.number}: {leaf.path} is not {leaf.dtype} of the "
+            f"shape {leaf.shape} per step, as features.json declares ({error})."
+        ) from error
 
 
-def _filled(tasks: list[str], texts: NDArray[Any]) -> list[str]:
-    """The task at each step, with the blank ones taken from a column."""
-    pairs = zip(tasks, texts[:, 0] if texts.shape[1:] == (1,) else texts, strict=True)
-    return [new if isinstance(new, str) and not old.strip() else old for old, new in pairs]
-
-# %% ../../nbs/formats/rlds.ipynb #a1f09764
-_last = threading.local()
+def _decoding_cost(leaf: Leaf) -> tuple[bool, int, int]:
+    return leaf.encoding != "none", leaf.nesting, len(leaf.shape)
 
 
-class _Records:
-    """The records of a split, numbered across its files."""
+def _require_steps(count: int, length: int) -> None:
+    if count != length:
+        raise ValueError(f"it has {count} of {length} steps")
 
-    def __init__(self, files: list[RecordFile], lengths: list[int]) -> None:
-        self._files, self._starts = files, [0, *accumulate(lengths)]
-        self.names = {file.path.name for file in files}
-
-    def locate(self, episode: EpisodeId) -> tuple[RecordFile, int]:
-        file = bisect.bisect_right(self._starts, int(episode)) - 1
-        return self._files[file], int(episode) - self._starts[file]
-
-    def read(self, episode: EpisodeId) -> Any:
-        (file, number), key = self.locate(episode), None
-        with contextlib.suppress(OSError):
-            key = file, number, handle_key(file.path)
-        if key is None or getattr(_last, "key", None) != key:
-            _last.key = _last.record = _last.length = None
-            _last.record, _last.key = file.read(number), key
-        return _last.record
-
-# %% ../../nbs/formats/rlds.ipynb #0e93e7cc
-def _name(leaf: Leaf) -> str:
-    return re.sub(r"^(steps|episode_metadata)/", "", leaf.path).replace("/", ".")
+# %% ../../nbs/formats/rlds.ipynb #4af9d96b
+_Self = TypeVar("_Self", bound="RldsRows")
 
 
-def _values(leaf: Leaf, record: Any) -> NDArray[Any]:
-    from retime_nb.formats.tfrecord import values_of
+class RldsRows(Reader):
+    """The episodes and columns of one split."""
 
-    return values_of(leaf, record)
-
-# %% ../../nbs/formats/rlds.ipynb #656d9509
-class RldsReader(Reader):
-    """One split of an RLDS dataset."""
-
-    format, expects, slow_to_seek = "RLDS", "dataset_info.json", True
+    format = "RLDS"
+    expects = "dataset_info.json"
+    slow_to_seek = True
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
-        return _version_folder(path) is not None
+        return version_folder(path) is not None
 
     @classmethod
     def locate(cls, path: Path) -> tuple[Path, str]:
-        root = _version_folder(path) or path
-        return root, str(read_json(root / "dataset_info.json").get("name") or root.parent.name)
+        root = version_folder(path) or path
+        name = read_json(root / "dataset_info.json").get("name") or root.parent.name
+        return root, str(name)
 
     @classmethod
-    def for_split(cls, root: Path, split: str) -> RldsReader:
+    def for_split(cls: type[_Self], root: Path, split: str) -> _Self:
         return cls(root, split)
 
     def __init__(self, root: Path, split: str = "train") -> None:
         self.root = root
-        files, lengths, found = _described(root, split)
-        read = [leaf for leaf in found if leaf.dtype]
-        self._steps = {_name(leaf): leaf for leaf in read if _is_step(leaf)}
-        self._about = {_name(leaf): leaf for leaf in read if not _is_step(leaf)}
-        if not self._steps:
+        self._records, leaves = _read_description(root, split)
+        readable = [leaf for leaf in leaves if _is_read(leaf)]
+        self._step_leaves = {leaf.key: leaf for leaf in readable if leaf.is_in_steps}
+        self._metadata_leaves = {leaf.key: leaf for leaf in readable if not leaf.is_in_steps}
+        if not self._step_leaves:
             raise DataError(f"{root / 'features.json'} has no `steps`, so this is not RLDS.")
-        self.features = {key: leaf.feature for key, leaf in self._steps.items()}
-        self._records = _Records(files, lengths)
-        self.declared_lengths = dict.fromkeys(range(sum(lengths)))
-        self.findings = list(_faults(root, files, found))
-
-    @contextlib.contextmanager
-    def _reading(self, episode: EpisodeId, leaf: Leaf) -> Iterator[Any]:
-        record, (file, number) = self._records.read(episode), self._records.locate(episode)
-        try:
-            yield record
-        except (RaggedError, ValueError, TypeError, AttributeError, OSError, zlib.error) as error:
-            kind = RaggedError if isinstance(error, RaggedError) else DataError
-            raise kind(
-                f"{file.path}, record {number}: {leaf.path} is not {leaf.dtype} of the shape "
-                f"{leaf.shape} per step, as features.json declares ({error})."
-            ) from error
+        self.features = {key: leaf.feature for key, leaf in self._step_leaves.items()}
+        self.declared_lengths = dict.fromkeys(range(len(self._records)))
+        self.findings = list(_opening_findings(root, self._records, leaves))
 
     def split(self, name: str) -> Sequence[EpisodeId]:
         return list(self.declared_lengths)
 
-    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        file, number = self._records.locate(episode)
-        return [number, file_stamp(file.path) if file.path.exists() else None]
-
     def table_path(self, episode: EpisodeId) -> Path:
-        return self._records.locate(episode)[0].path
+        file, _ = self._records.locate(episode)
+        return file.path
 
     def length(self, episode: EpisodeId) -> int:
-        self._records.read(episode)
-        if _last.length is None:
-            steps = self._steps.values()
-            leaf = min(steps, key=lambda f: (f.encoding != "none", f.depth, len(f.shape)))
-            with self._reading(episode, leaf) as record:
-                _last.length = len(_values(leaf, record))
-        return int(_last.length)
-
-    def _whole(self, episode: EpisodeId, count: int) -> None:
-        if count != self.length(episode):
-            raise ValueError(f"it has {count} of {self.length(episode)} steps")
+        record = self._records.read(episode)
+        if record.length is None:
+            leaf = min(self._step_leaves.values(), key=_decoding_cost)
+            with _decoding(record, leaf):
+                record.length = len(values_of(leaf, record.lists))
+        return record.length
 
     def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
-        if key not in self._steps:
-            raise DataError(f"{self.root}: {unknown('column', key, self._steps)}")
-        with self._reading(episode, self._steps[key]) as record:
-            values = _values(self._steps[key], record)
-            self._whole(episode, len(values))
+        if key not in self._step_leaves:
+            raise DataError(f"{self.root}: {unknown('column', key, self._step_leaves)}")
+        leaf = self._step_leaves[key]
+        record = self._records.read(episode)
+        with _decoding(record, leaf):
+            values = values_of(leaf, record.lists)
+            _require_steps(len(values), self.length(episode))
         return values
 
-    def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
-        from retime_nb.formats.tfrecord import item_of, stored
+# %% ../../nbs/formats/rlds.ipynb #e006d5b9
+_TASK_KEY = re.compile(r"(.*\.)?((natural_)?language_instruction(_\d)?|instruction|task)")
 
-        leaf, feature = self._steps[camera], self.features[camera]
+
+def _fill_blanks(tasks: list[str], texts: NDArray[Any]) -> list[str]:
+    """The task at each step, with the blank ones taken from a column of texts."""
+    if texts.shape[1:] == (1,):
+        texts = texts[:, 0]
+    filled = []
+    for task, text in zip(tasks, texts, strict=True):
+        is_blank = not task.strip()
+        filled.append(text if is_blank and isinstance(text, str) else task)
+    return filled
+
+# %% ../../nbs/formats/rlds.ipynb #d7157c74
+class RldsReader(RldsRows):
+    """One split of an RLDS dataset."""
+
+    def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
+        leaf = self._step_leaves[camera]
+        feature = self.features[camera]
         if leaf.encoding != "image":
             frames = self.column(episode, camera)[np.asarray(rows, np.intp)]
-            return list(
-                frames.reshape(len(rows), *feature.shape[:2], 1) if feature.depth else frames
-            )
-        with self._reading(episode, leaf) as record:
-            self._whole(episode, len(images := stored(record, leaf.path)))
-            own = [images[row] for row in rows]
-            return [item_of(leaf, image, leaf.shape) for image in own] if feature.depth else own
+            if feature.depth:
+                frames = frames.reshape(len(rows), *feature.shape[:2], 1)
+            return list(frames)
 
-    def left_out(self) -> Iterable[str]:
-        known = {"dataset_info.json", "features.json", *self._records.names}
-        names = (path.relative_to(self.root).as_posix() for path in visible_files(self.root))
-        return [name for name in names if name not in known]
+        record = self._records.read(episode)
+        with _decoding(record, leaf):
+            images = stored_list(record.lists, leaf.path)
+            _require_steps(len(images), self.length(episode))
+            if feature.depth:
+                return [decode_item(leaf, images[row], leaf.shape) for row in rows]
+            return [images[row] for row in rows]
 
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
-        found = {}
-        for key, leaf in self._about.items():
-            with contextlib.suppress(RaggedError), self._reading(episode, leaf) as record:
-                if leaf.encoding != "image" and leaf.path in record:
-                    values = _values(leaf, record).tolist()
-                    found[key] = values if leaf.depth else values[0]
-        return found
+        metadata = {}
+        for key, leaf in self._metadata_leaves.items():
+            record = self._records.read(episode)
+            if leaf.path not in record.lists:
+                continue
+            with suppress(RaggedError), _decoding(record, leaf):
+                values = values_of(leaf, record.lists).tolist()
+                metadata[key] = values if leaf.nesting else values[0]
+        return metadata
 
     def tasks(self, episode: EpisodeId) -> list[str]:
         tasks = [""] * self.length(episode)
-        for key, leaf in self._steps.items():
-            if leaf.dtype == "string" and _TASK.fullmatch(key):
-                tasks = _filled(tasks, self.column(episode, key))
+        for key, leaf in self._step_leaves.items():
+            if leaf.dtype == "string" and _TASK_KEY.fullmatch(key):
+                tasks = _fill_blanks(tasks, self.column(episode, key))
         if any(tasks):
             return tasks
-        about = self.metadata(episode).items()
-        task = next((v for k, v in about if _TASK.fullmatch(k) and isinstance(v, str)), "")
-        return [task] * len(tasks)
+        for key, value in self.metadata(episode).items():
+            if isinstance(value, str) and _TASK_KEY.fullmatch(key):
+                return [value] * len(tasks)
+        return tasks
+
+    def left_out(self) -> Iterable[str]:
+        known = {"dataset_info.json", "features.json"}
+        known.update(file.path.name for file in self._records.files)
+        names = [path.relative_to(self.root).as_posix() for path in visible_files(self.root)]
+        return [name for name in names if name not in known]

@@ -18,109 +18,120 @@ from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
 from ..dataset.language import from_json
 from ..files.errors import DataError, unknown
-from .arrays import ArrayReader, Gap, require_rows, unread
+from .array_reader import ArrayReader, Gap
+from .arrays import Rows, require_rows, unread_finding
 from .lerobot import split_in
 from .lerobot_meta import as_number
-from .zarr_stores import Array, Store, ZipStore, is_safe, walk
+from .zarr_arrays import ZarrArray, is_safe
+from .zarr_stores import Store, ZipStore, walk_store
 
 # %% auto #0
-__all__ = ['ZarrReader']
+__all__ = ['ZarrRows', 'ZarrReader']
 
 # %% ../../nbs/formats/zarr_buffer.ipynb #4b789e0e
-def _groups(store: Store, findings: list[Finding]) -> dict[str, dict[str, Array]]:
-    groups: dict[str, dict[str, Array]] = {"data": {}, "meta": {}}
-    for name, header in walk(store):
-        group, _, key = name.replace("/", ".").partition(".")
+def _reason_to_skip(name: str, header: dict[str, Any]) -> str | None:
+    if not is_safe(header):
+        return "holds pickles or records"
+    if not name.startswith(("data/", "meta/")):
+        return "lies outside data/ and meta/"
+    if header.get("shape") == []:
+        return "is a single value"
+    return None
+
+
+def _find_arrays(store: Store, findings: list[Finding]) -> dict[str, dict[str, ZarrArray]]:
+    """The arrays of `data` and of `meta`, by key. Any others are added to `findings`."""
+    arrays: dict[str, dict[str, ZarrArray]] = {"data": {}, "meta": {}}
+    for name, header in walk_store(store):
         if header is None:
             continue
-        if not is_safe(header):
-            why = "holds pickles or records"
-        elif not name.startswith(("data/", "meta/")):
-            why = "lies outside data/ and meta/"
-        elif header.get("shape") == []:
-            why = "is a single value"
+        reason = _reason_to_skip(name, header)
+        if reason:
+            message = f"{name!r} {reason}, and is not read."
+            findings.append(unread_finding(store.root / name, name, message))
         else:
-            groups[group][key] = Array(store, name, header)
-            continue
-        findings.append(unread(store.root / name, name, f"{name!r} {why}, and is not read."))
-    return groups
+            group, _, path = name.partition("/")
+            arrays[group][path.replace("/", ".")] = ZarrArray(store, name, header)
+    return arrays
 
 # %% ../../nbs/formats/zarr_buffer.ipynb #71239635
-def _starts(root: Path, ends: NDArray[Any]) -> list[int]:
-    whole = ends.ndim == 1 and ends.dtype.kind in "iu"
-    if not whole or (np.diff(ends.astype(int), prepend=0) < 0).any():
-        raise DataError(f"{root / 'meta/episode_ends'} must be whole numbers that never fall.")
-    require_rows(root / "meta/episode_ends", int(np.diff(ends, prepend=0).max(initial=0)))
+def _episode_borders(root: Path, ends: NDArray[Any]) -> list[int]:
+    path = root / "meta/episode_ends"
+    is_integers = ends.ndim == 1 and ends.dtype.kind in "iu"
+    if not is_integers or (np.diff(ends.astype(int), prepend=0) < 0).any():
+        raise DataError(f"{path} must be whole numbers that never fall.")
+    longest = np.diff(ends, prepend=0).max(initial=0)
+    require_rows(path, int(longest))
     return [0, *ends.tolist()]
 
-
-def _whole(array: Array, is_vital: bool = False) -> NDArray[Any]:
-    """All rows of an array of `meta`."""
-    gap = array.gap(rows := slice(0, array.length))
-    if gap and (is_vital or not gap.may_be_empty):
-        raise DataError(f"{gap.message} {gap.remedy}")
-    return array[rows]
-
-
-def _too_short(arrays: dict[str, Array], end: int) -> Iterator[Finding]:
-    for key, array in arrays.items():
+# %% ../../nbs/formats/zarr_buffer.ipynb #eab36282
+def _short_array_findings(columns: dict[str, ZarrArray], end: int) -> Iterator[Finding]:
+    for key, array in columns.items():
         if array.length < end:
             message = f"{key!r} has {array.length} rows, and the episodes end at {end}."
             remedy = "Restore the array, or leave out the last episodes."
             yield Finding("error", "length", str(array.path), message, remedy, key)
 
-# %% ../../nbs/formats/zarr_buffer.ipynb #eab36282
-class ZarrReader(ArrayReader):
-    """A replay buffer in a folder or a zip file."""
 
-    format, expects = "zarr", "a group, bare or zipped"
+def _read_whole(array: ZarrArray, may_be_zeros: bool) -> NDArray[Any]:
+    rows = slice(0, array.length)
+    gap = array.gap(rows)
+    if gap and not (may_be_zeros and gap.may_be_empty):
+        raise DataError(f"{gap.message} {gap.remedy}")
+    return array[rows]
+
+# %% ../../nbs/formats/zarr_buffer.ipynb #e7e1d8dc
+class ZarrRows(ArrayReader):
+    """The episodes and arrays of a replay buffer."""
+
+    format = "zarr"
+    expects = "a group, bare or zipped"
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
         if path.suffix.lower() != ".zip" or not path.is_file():
             return (path / ".zgroup").exists() or (path / "zarr.json").exists()
-        with contextlib.suppress(DataError):
-            return ".zarr" in path.name.lower() or bool(ZipStore(path).children("meta"))
-        return False
+        if ".zarr" in path.name.lower():
+            return True
+        try:
+            return bool(ZipStore(path).children("meta"))
+        except DataError:
+            return False
 
     def __init__(self, root: Path) -> None:
-        self.root, self._store = root, ZipStore(root) if root.is_file() else Store(root)
-        self.findings: list[Finding] = []
+        self.root = root
+        self._store = ZipStore(root) if root.is_file() else Store(root)
         self.fps = as_number(self._store.attributes("").get("fps")) or None
-        self._arrays, meta = _groups(self._store, self.findings).values()
-        if "episode_ends" not in meta:
+        self.findings: list[Finding] = []
+        arrays = _find_arrays(self._store, self.findings)
+        self._columns = arrays["data"]
+        self.features = {key: array.feature for key, array in self._columns.items()}
+
+        ends = arrays["meta"].pop("episode_ends", None)
+        if ends is None:
             raise DataError(f"{root} has no meta/episode_ends, so it is no replay buffer.")
-        self._starts = _starts(root, _whole(meta.pop("episode_ends"), is_vital=True))
-        self.declared_lengths = dict(enumerate(np.diff(self._starts).tolist()))
-        self.features = {key: array.feature for key, array in self._arrays.items()}
-        self.findings += _too_short(self._arrays, self._starts[-1])
-        self._meta = {k: a for k, a in meta.items() if a.length == len(self.declared_lengths)}
-        for key in [key for key in meta if key not in self._meta]:
-            message = f"'meta/{key}' has no row for each episode, and is not read."
-            self.findings.append(unread(meta[key].path, f"meta/{key}", message))
+        self._borders = _episode_borders(root, _read_whole(ends, may_be_zeros=False))
+        self.declared_lengths = dict(enumerate(np.diff(self._borders).tolist()))
+        self.findings += _short_array_findings(self._columns, self._borders[-1])
 
-    def split(self, name: str) -> Sequence[EpisodeId]:
-        attributes, ids = self._store.attributes(""), list(range(len(self.declared_lengths)))
-        splits = attributes.get("splits") if "retime_conversion" in attributes else None
-        return split_in(self.root / ".zattrs", splits, ids, name)
-
-    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        return [self._starts[int(episode)], self.length(episode), self._root_stamp]
-
-    @cached_property
-    def _root_stamp(self) -> int:  # TEMPORARY
-        paths = [path for path in self.root.rglob("*") if path.is_file()] or [self.root]
-        return sum(stat.st_size + stat.st_mtime_ns for stat in map(Path.stat, paths))
+        self._metadata_arrays = {}
+        for key, array in arrays["meta"].items():
+            if array.length == len(self.declared_lengths):
+                self._metadata_arrays[key] = array
+            else:
+                message = f"'meta/{key}' has no row for each episode, and is not read."
+                self.findings.append(unread_finding(array.path, f"meta/{key}", message))
 
     def length(self, episode: EpisodeId) -> int:
         return self.declared_lengths[episode] or 0
 
-    def _place(
-        self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]
-    ) -> tuple[Array, slice | NDArray[np.intp]]:
-        if key not in self._arrays:
-            raise DataError(f"{self.root}: {unknown('column', key, self._arrays)}")
-        array, (start, end) = self._arrays[key], self._starts[int(episode) : int(episode) + 2]
+    def _locate_rows(self, episode: EpisodeId, key: str, rows: Rows) -> tuple[ZarrArray, Rows]:
+        """A column's array, and where in it some rows of an episode lie."""
+        if key not in self._columns:
+            raise DataError(f"{self.root}: {unknown('column', key, self._columns)}")
+        array = self._columns[key]
+        start = self._borders[int(episode)]
+        end = self._borders[int(episode) + 1]
         if array.length < end:
             raise DataError(
                 f"{array.path} has {array.length} rows, and episode {episode} ends at {end}. "
@@ -130,36 +141,50 @@ class ZarrReader(ArrayReader):
             return array, slice(start + rows.start, min(start + rows.stop, end))
         return array, start + rows
 
-    def gap(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> Gap | None:
-        array, own = self._place(episode, key, rows)
-        return array.gap(own)
+    def gap(self, episode: EpisodeId, key: str, rows: Rows) -> Gap | None:
+        array, buffer_rows = self._locate_rows(episode, key, rows)
+        return array.gap(buffer_rows)
 
-    def rows(self, episode: EpisodeId, key: str, rows: slice | NDArray[np.intp]) -> NDArray[Any]:
-        array, own = self._place(episode, key, rows)
-        return from_json(array[own]) if array.feature.dtype == "language" else array[own]
+    def rows(self, episode: EpisodeId, key: str, rows: Rows) -> NDArray[Any]:
+        array, buffer_rows = self._locate_rows(episode, key, rows)
+        values = array[buffer_rows]
+        return from_json(values) if array.feature.dtype == "language" else values
 
-    def left_out(self) -> Iterable[str]:
-        return (name for name, header in walk(self._store) if header is None)
+# %% ../../nbs/formats/zarr_buffer.ipynb #f5509b03
+class ZarrReader(ZarrRows):
+    """A replay buffer in a folder or a zip file."""
+
+    def split(self, name: str) -> Sequence[EpisodeId]:
+        attributes = self._store.attributes("")
+        splits = attributes.get("splits") if "retime_conversion" in attributes else None
+        ids = list(range(len(self.declared_lengths)))
+        return split_in(self.root / ".zattrs", splits, ids, name)
 
     @cached_property
     def _entries(self) -> list[dict[str, Any]]:
-        """What `meta` says about each episode, in its attributes and in its arrays."""
-        count, entries = len(self.declared_lengths), self._store.attributes("meta").get("episodes")
-        if not (isinstance(entries, list) and len(entries) == count):
-            entries = [None] * count
-        arrays = {key: _whole(array).tolist() for key, array in self._meta.items()}
-        return [
-            {key: values[id] for key, values in arrays.items()}
-            | (own if isinstance(own, dict) else {})
-            for id, own in enumerate(entries)
-        ]
+        """What `meta` says about each episode, in its arrays and in its attributes."""
+        entries: list[dict[str, Any]] = [{} for _ in self.declared_lengths]
+        for key, array in self._metadata_arrays.items():
+            values = _read_whole(array, may_be_zeros=True).tolist()
+            for entry, value in zip(entries, values, strict=True):
+                entry[key] = value
+        listed = self._store.attributes("meta").get("episodes")
+        if isinstance(listed, list) and len(listed) == len(entries):
+            for entry, attributes in zip(entries, listed, strict=True):
+                if isinstance(attributes, dict):
+                    entry.update(attributes)
+        return entries
 
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
-        return {k: v for k, v in self._entries[int(episode)].items() if k != "tasks"}
+        entry = self._entries[int(episode)]
+        return {key: value for key, value in entry.items() if key != "tasks"}
 
     def tasks(self, episode: EpisodeId) -> list[str]:
         tasks = [""] * self.length(episode)
         with contextlib.suppress(TypeError, ValueError):  # another tool's attribute of this name
-            for row, text in self._entries[int(episode)].get("tasks", ()):
-                tasks[row:] = [str(text)] * len(tasks[row:])
+            for first_row, text in self._entries[int(episode)].get("tasks", ()):
+                tasks[first_row:] = [str(text)] * len(tasks[first_row:])
         return tasks
+
+    def left_out(self) -> Iterable[str]:
+        return [name for name, header in walk_store(self._store) if header is None]

@@ -73,7 +73,8 @@ def test_depth_keeps_its_values(tmp_path, way):
 def test_depth_that_tensorflow_stores_as_png(tmp_path, monkeypatch, values):
     def png(frame, quality):
         pixels = frame[..., 0] if frame.dtype == "u2" else frame.view("u1")  # a float is RGBA
-        Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+        file = io.BytesIO()
+        Image.fromarray(pixels).save(file, "png")
         return file.getvalue()
 
     monkeypatch.setattr("retime_nb.demo.other_formats.encode_image", png)
@@ -94,7 +95,8 @@ def test_depth_as_a_column_of_lerobot_stays_one(tmp_path):
 
 def test_a_depth_video_keeps_its_metadata(retime, tmp_path):
     path, values, _ = stored_as("codes in mm", tmp_path / "source")
-    (edits := tmp_path / "edits.yaml").write_text("episodes: {1: {cut: [[0, 1]]}}")
+    edits = tmp_path / "edits.yaml"
+    edits.write_text("episodes: {1: {cut: [[0, 1]]}}")
     changed = {"edits": edits, "flip": {"depth": "both"}, "codec": "h264", "crf": 40}
     for name, options, expected in [
         ("copied", {}, values(1)),
@@ -172,9 +174,9 @@ def test_codes_give_their_values_back(low, high, use_log, unit):
 def test_messages_and_subtasks_reach_samples(tmp_path, to):
     path = annotated(tmp_path / "source")
     if to:
-        copy, said = converted(path, tmp_path / "copy", to)
+        copy, warnings = converted(path, tmp_path / "copy", to)
         path = copy.path
-        assert not said and rt.check(path).ok
+        assert not warnings and rt.check(path).ok
     if to and to != "zarr":
         assert (path / "meta/subtasks.parquet").exists() and copy.reader.info["tools"]
         assert "subtask" not in copy.reader.info["features"]
@@ -192,7 +194,8 @@ def begins(messages):
 
 def test_messages_follow_their_frames(tmp_path):
     path = annotated(tmp_path / "source")
-    (edits := tmp_path / "edits.yaml").write_text("episodes: {0: {cut: [[0, 2]]}}")
+    edits = tmp_path / "edits.yaml"
+    edits.write_text("episodes: {0: {cut: [[0, 2]]}}")
     edited = rt.open_dataset(path, edits=edits, action_type="position")
     cut, _ = converted(edited, tmp_path / "cut", "lerobot-v3", rename={CAMERA: "top"})
     for episode in (edited.episode(0), cut.episode(0)):
@@ -221,7 +224,8 @@ def test_a_kept_row_has_the_subtask_that_it_had(starts, kept):
         return max(begun, key=lambda m: m["timestamp"])["content"] if begun else None
 
     plan = [{"content": row, "timestamp": row / 30} for row in starts]
-    frames, seconds = np.array(sorted(kept)), np.arange(20) / 30
+    frames = np.array(sorted(kept))
+    seconds = np.arange(20) / 30
     moved = retimed(message_column([plan] * 20), frames, seconds, seconds[: len(frames)])
     for row, frame in enumerate(frames):
         assert active(moved[row], row / 30) == active(plan, frame / 30)

@@ -58,7 +58,8 @@ def test_any_rows_in_any_order(coded, data):
 
 
 def test_no_frame_is_decoded_twice(coded, monkeypatch):
-    decoded, original = [], video._frames_from
+    decoded = []
+    original = video._frames_from
 
     def counting(track, keyframe, *more):
         for frame in original(track, keyframe, *more):
@@ -88,7 +89,8 @@ def test_video_at_another_rate(tmp_path, version, fps, video_fps):
     for episode in rt.open_dataset(root):
         frames = range(round(len(episode) * video_fps / fps))
         exact = [Fraction(row, fps) * Fraction(str(video_fps)) for row in range(len(episode))]
-        assert all_shown(episode) == [min(frames, key=lambda f: abs(f - at)) for at in exact]
+        expected = [min(frames, key=lambda frame: abs(frame - moment)) for moment in exact]
+        assert all_shown(episode) == expected
 
 
 def test_index_alignment_refuses_rows_without_a_frame(tmp_path):
@@ -154,7 +156,8 @@ def test_a_cut_video_is_refused(tmp_path, codec, lost_packets, inside_a_packet):
 
 @pytest.fixture(scope="module")
 def av1_tracks(tmp_path_factory):
-    folder, frames = tmp_path_factory.mktemp("av1"), [numbered(n) for n in range(24)]
+    folder = tmp_path_factory.mktemp("av1")
+    frames = [numbered(n) for n in range(24)]
     codec = next(name for name in CODECS if "av1" in name)
     kinds = {
         "plain.mp4": {},
@@ -173,8 +176,9 @@ def av1_tracks(tmp_path_factory):
 def test_a_header_gives_the_frames_that_the_packets_give(av1_tracks, start, length):
     for name, track in av1_tracks.items():
         span = VideoSpan(track.path, start / 20, (start + length) / 20)
-        if quick := index_from_header(track, span):
-            np.testing.assert_equal(vars(quick), vars(index_from_packets(track, span)), name)
+        from_header = index_from_header(track, span)
+        if from_header:
+            np.testing.assert_equal(vars(from_header), vars(index_from_packets(track, span)), name)
 
 
 def test_a_plain_av1_file_is_listed_from_its_header(av1_tracks):

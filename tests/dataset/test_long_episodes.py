@@ -16,7 +16,8 @@ from retime_nb.stats import summaries
 
 
 def test_the_statistics_of_a_million_rows_take_under_a_gigabyte(tmp_path, retime_command):
-    root, length = make_dataset(tmp_path / "arm", (9,), "v3.0", camera=None, width=14), 10**6
+    root = make_dataset(tmp_path / "arm", (9,), "v3.0", camera=None, width=14)
+    length = 10**6
     values = pa.FixedSizeListArray.from_arrays(np.tile(np.float32(range(14)), length), 14)
     columns = {"action": values, "observation.state": values, "timestamp": np.arange(length) / 10}
     columns |= dict.fromkeys(["index", "frame_index"], np.arange(length))

@@ -37,7 +37,8 @@ def test_time_windows_equal_exact_arithmetic(ticks, deltas, clock):
     for (anchor, offset), row in np.ndenumerate(window.rows):
         query = ticks[anchor] + deltas[offset]
         assert row == min(range(len(ticks)), key=lambda r: (abs(ticks[r] - query), ticks[r]))
-        far, inside = abs(ticks[row] - query) > 4, min(ticks) <= query <= max(ticks)
+        far = abs(ticks[row] - query) > 4
+        inside = min(ticks) <= query <= max(ticks)
         assert window.is_pad[anchor, offset] == (far and not inside)
         assert window.out_of_sync[anchor, offset] == (far and inside)
 
@@ -108,15 +109,20 @@ def test_each_cause_is_counted(tmp_path):
 @pytest.fixture
 def inspected(monkeypatch):
     """The episodes that get read."""
-    ids, original = [], Inspection.__init__
-    monkeypatch.setattr(
-        Inspection, "__init__", lambda s, e, r: ids.append(e.id) or original(s, e, r)
-    )
+    ids = []
+    original = Inspection.__init__
+
+    def counting(self, episode, *more):
+        ids.append(episode.id)
+        original(self, episode, *more)
+
+    monkeypatch.setattr(Inspection, "__init__", counting)
     return ids
 
 
 def test_a_named_manifest_survives_a_copy_and_refuses_a_change(tmp_path, inspected):
-    root, path = make_dataset(tmp_path / "arm"), tmp_path / "valid_anchor_manifest.json"
+    root = make_dataset(tmp_path / "arm")
+    path = tmp_path / "valid_anchor_manifest.json"
     run = {"datasets": [root], "valid_anchor_manifest_path": path}
     before = anchors_of(rt.DrawPlan.from_config(run))
     assert json.loads(path.read_text())["datasets"]["arm"]["anchors"]["stops"] == [20, 31, 25]
@@ -135,11 +141,13 @@ def test_a_named_manifest_survives_a_copy_and_refuses_a_change(tmp_path, inspect
 
 def test_migration_rechecks_only_what_changed(tmp_path, inspected):
     root = make_dataset(tmp_path / "arm", (9,) * 5)
-    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    old = tmp_path / "old.json"
+    new = tmp_path / "new.json"
     rt.DrawPlan.from_config(
         {"datasets": [{"path": root, "episodes": "0-3"}], "valid_anchor_manifest_path": old}
     )
-    stored, moved = old.read_bytes(), root.rename(tmp_path / "renamed")
+    stored = old.read_bytes()
+    moved = root.rename(tmp_path / "renamed")
     set_value(data_file(moved, 1), "action", 4, float("nan"))
     inspected.clear()
     run = {"datasets": [{"path": moved, "exclude_episodes": [0]}]}

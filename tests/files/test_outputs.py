@@ -65,7 +65,10 @@ def test_no_output_replaces_an_input(project, retime, monkeypatch, command):
 
 def test_no_command_with_an_output_is_left_out_above():
     commands = typer.main.get_command(make_app()).commands
-    writing = {name for name, own in commands.items() if any("-o" in p.opts for p in own.params)}
+    writing = set()
+    for name, command in commands.items():
+        if any("-o" in parameter.opts for parameter in command.params):
+            writing.add(name)
     # The demo has no input, and a pack needs cameras.
     assert writing - {command.split()[0] for command in INPUTS} == {"demo", "pack"}
 
@@ -87,10 +90,12 @@ def test_python_calls_are_guarded_too(project):
 def test_some_episodes_do_not_speak_for_the_dataset(tmp_path, retime, version):
     root = make_dataset(tmp_path / "arm", version=version, camera=None)
     assert "stays as it is" in retime("stats", root, "--write", "--episodes", "0-1").err
-    assert not (whole := root / "meta/stats.json").exists()
+    whole = root / "meta/stats.json"
+    assert not whole.exists()
     edit_info(root, splits={"train": "0:2", "val": "2:3"})
     assert "warning" not in retime("stats", root, "--write").err
-    assert json.loads(before := whole.read_text())["action"]["count"] == [76]
+    before = whole.read_text()
+    assert json.loads(before)["action"]["count"] == [76]
     for flags in (["--split", "val"], ["--split", "train"], ["--exclude-episodes", "1"]):
         assert "stays as it is" in retime("stats", root, "--write", *flags).err
         assert whole.read_text() == before
@@ -102,11 +107,23 @@ def test_writing_keeps_modes_and_clears_leftovers(tmp_path, retime, monkeypatch)
     (meta / "stats.json").chmod(0o660)
     for name in ("stats.json", "stats.json.bak", "episodes_stats.jsonl"):
         (meta / f".{name}.0a1b2c3d.partial").write_text("{")
-    steps, fsync, replace = [], os.fsync, Path.replace
-    monkeypatch.setattr(os, "fsync", lambda fd: steps.append(os.fstat(fd).st_ino) or fsync(fd))
-    monkeypatch.setattr(Path, "replace", lambda a, b: steps.append(b.name) or replace(a, b))
+    steps = []
+    real_fsync = os.fsync
+    real_replace = Path.replace
+
+    def fsync(descriptor):
+        steps.append(os.fstat(descriptor).st_ino)
+        real_fsync(descriptor)
+
+    def replace(source, target):
+        steps.append(target.name)
+        return real_replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(Path, "replace", replace)
     assert retime("stats", meta.parent, "--write").status == 0
-    backup, new = meta / "stats.json.bak", meta / "stats.json"
+    backup = meta / "stats.json.bak"
+    new = meta / "stats.json"
     assert {stat.S_IMODE(path.stat().st_mode) for path in (backup, new)} == {0o660}
     assert not list(meta.glob(".*"))
     on_disk = [[path.stat().st_ino, path.name, meta.stat().st_ino] for path in (backup, new)]

@@ -19,7 +19,8 @@ from retime_nb.formats import fetching
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.server.requests.append(path := unquote(self.path.partition("?")[0]))
+        path = unquote(self.path.partition("?")[0])
+        self.server.requests.append(path)
         body = self.server.files.get(path)
         self.send_response(404 if body is None else 200)
         self.send_header("Content-Length", len(body or b"") + self.server.lost_bytes)
@@ -40,7 +41,9 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.requests, server.lost_bytes = {}, [], 0
+        server.files = {}
+        server.requests = []
+        server.lost_bytes = 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -48,7 +51,8 @@ def server(tmp_path, monkeypatch):
 
 
 def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return buffer.getvalue()
@@ -99,7 +103,9 @@ def test_refusals_leave_nothing(server, retime, tmp_path, monkeypatch, body, fra
 
 
 def test_a_broken_download_is_not_cached(server, demo):
-    server.files["/d.zip"] = zipped({str(path): own for path, own in snapshot(demo).items()})
+    server.files["/d.zip"] = zipped(
+        {str(path): content for path, content in snapshot(demo).items()}
+    )
     server.lost_bytes = 10
     with pytest.raises(rt.DataError, match="connection ended"):
         rt.open_dataset(f"{server.url}/d.zip")
@@ -112,12 +118,18 @@ def serve_revision(server, revision, commit, root):
     info = {"id": "lab/cubes", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
     info |= dict.fromkeys(["private", "downloads", "likes"], 0) | {"tags": []}
     tree = [
-        {"type": "file", "path": name, "size": len(own), "oid": hashlib.sha1(own).hexdigest()}
-        for name, own in files.items()
+        {
+            "type": "file",
+            "path": name,
+            "size": len(content),
+            "oid": hashlib.sha1(content).hexdigest(),
+        }
+        for name, content in files.items()
     ]
     for path, answer in {f"/revision/{revision}": info, f"/tree/{commit}": tree}.items():
         server.files[f"/api/datasets/lab/cubes{path}"] = json.dumps(answer).encode()
-    server.files |= {f"/datasets/lab/cubes/resolve/{commit}/{k}": v for k, v in files.items()}
+    for name, content in files.items():
+        server.files[f"/datasets/lab/cubes/resolve/{commit}/{name}"] = content
 
 
 def test_the_hub(server, retime_command, tmp_path):
@@ -133,9 +145,11 @@ def test_the_hub(server, retime_command, tmp_path):
         )
 
     def episodes(address, **more):
-        found = retime("info", address, "--json", **more)
-        assert found.returncode == 0 and json.loads(found.stdout)["name"] == "cubes", found.stderr
-        return json.loads(found.stdout)["episodes"]
+        result = retime("info", address, "--json", **more)
+        assert result.returncode == 0 and json.loads(result.stdout)["name"] == "cubes", (
+            result.stderr
+        )
+        return json.loads(result.stdout)["episodes"]
 
     assert episodes("hf://lab/cubes") == 1  # there is no tag yet
     tags = [
@@ -146,7 +160,8 @@ def test_the_hub(server, retime_command, tmp_path):
     assert episodes("hf://lab/cubes") == episodes("hf://lab/cubes", HF_HUB_OFFLINE="1") == 2
     assert episodes("hf://lab/cubes@refs/pr/1") == 3
 
-    before = snapshot(cache := tmp_path / "lerobot/hub/datasets--lab--cubes/snapshots")
+    cache = tmp_path / "lerobot/hub/datasets--lab--cubes/snapshots"
+    before = snapshot(cache)
     assert "Hub's snapshot" in retime("stats", "hf://lab/cubes", "--write").stderr
     assert before and snapshot(cache) == before
     make_dataset(tmp_path / "lerobot/lab/cubes", [4] * 5, camera=None)  # recorded on this machine

@@ -18,7 +18,8 @@ from PIL import Image
 
 import retime_nb as rt
 from retime_nb.demo.other_formats import write_rlds
-from retime_nb.formats.tfrecord import Leaf, RecordFile, example_type, values_of
+from retime_nb.formats.rlds_features import Leaf, values_of
+from retime_nb.formats.tfrecord import RecordFile, example_type
 
 SOURCES = ["bridge_rlds", "pusht_small.zarr", "robosuite_hdf5/lift.hdf5"]
 
@@ -59,8 +60,10 @@ def test_the_loader_asks_for_a_rate_only_for_windows(real, name, recwarn):
     with pytest.raises(rt.UsageError, match="--fps"):
         rt.build_dataloader(config)
     config["datasets"][0]["fps"] = 10
-    batch, dataset = next(iter(rt.build_dataloader(config))), rt.open_dataset(real / name)
-    episode, row = dataset.episode(int(batch["episode_index"][0])), int(batch["frame_index"][0])
+    batch = next(iter(rt.build_dataloader(config)))
+    dataset = rt.open_dataset(real / name)
+    episode = dataset.episode(int(batch["episode_index"][0]))
+    row = int(batch["frame_index"][0])
     assert np.allclose(batch["action"][0, 0], episode.actions[row])
     for camera in dataset.cameras:
         pixels = batch[camera][0].permute(1, 2, 0) * 255
@@ -117,26 +120,31 @@ def two_records(tmp_path_factory):
     return next(nested_rlds(tmp_path_factory.mktemp("rlds")).glob("*-00000-of-*")).read_bytes()
 
 
-@given(data=st.data(), cut=st.booleans())
-def test_any_damage_to_a_record_is_found(two_records, tmp_path, data, cut):
-    second = 16 + struct.unpack_from("<Q", two_records)[0]
-    borders = [0, 8, second - 4, second, second + 8, len(two_records) - 4]
-    near = st.sampled_from(borders).flatmap(lambda at: st.integers(at, at + 3))
-    at = data.draw(near | st.integers(0, len(two_records) - 1))
-    rest = b"" if cut else bytes([two_records[at] ^ 1]) + two_records[at + 1 :]
-    (path := tmp_path / "file").write_bytes(two_records[:at] + rest)
-    for record, hit in enumerate([at < second, cut or at < 12 or at >= second]):
-        if hit:
-            cause = "truncated" if cut else "checksum"
-            with pytest.raises(
-                rt.DataError, match=f"{re.escape(str(path))}.*record {record}.*{cause}"
-            ):
-                RecordFile(path).read(record)
+@given(data=st.data(), is_truncated=st.booleans())
+def test_any_damage_to_a_record_is_found(two_records, tmp_path, data, is_truncated):
+    second_start = 16 + struct.unpack_from("<Q", two_records)[0]
+    borders = [0, 8, second_start - 4, second_start, second_start + 8, len(two_records) - 4]
+    near_a_border = st.sampled_from(borders).flatmap(lambda start: st.integers(start, start + 3))
+    position = data.draw(near_a_border | st.integers(0, len(two_records) - 1))
+    content = bytearray(two_records)
+    if is_truncated:
+        del content[position:]
+    else:
+        content[position] ^= 1
+    path = tmp_path / "file"
+    path.write_bytes(content)
+
+    is_first_damaged = position < second_start
+    is_second_damaged = is_truncated or position < 12 or position >= second_start
+    cause = "truncated" if is_truncated else "checksum"
+    for number, is_damaged in enumerate([is_first_damaged, is_second_damaged]):
+        if is_damaged:
+            message = f"{re.escape(str(path))}.*record {number}.*{cause}"
+            with pytest.raises(rt.DataError, match=message):
+                RecordFile(path).read(number)
         else:
-            assert len(RecordFile(path).read(record)["steps/action/grip"].int64_list.value) in (
-                4,
-                6,
-            )
+            grips = RecordFile(path).read(number)["steps/action/grip"].int64_list.value
+            assert len(grips) in (4, 6)
 
 
 @given(
@@ -149,8 +157,8 @@ def test_tensors_stored_as_bytes(dtype, shape, encoding):
     record = example_type()().features.feature
     pack = zlib.compress if encoding == "zlib" else bytes
     record["steps/x"].bytes_list.value.extend(pack(row.tobytes()) for row in values)
-    found = values_of(Leaf("steps/x", dtype, shape, encoding, 1), record)
-    assert found.dtype == dtype and np.array_equal(found, values)
+    decoded = values_of(Leaf("steps/x", dtype, shape, encoding, 1), record)
+    assert decoded.dtype == dtype and np.array_equal(decoded, values)
 
 
 def test_a_record_that_does_not_fit_its_features(tmp_path):
@@ -200,7 +208,8 @@ def test_robosuite_equals_h5py(real):
 
 def test_hdf5_as_other_tools_write_it(tmp_path):
     (tmp_path / "private").write_bytes(bytes(range(48)))
-    with h5py.File(path := tmp_path / "Demos.H5", "w") as file:
+    path = tmp_path / "Demos.H5"
+    with h5py.File(path, "w") as file:
         for number in (10, 2, 1):
             demo = file.create_group(f"data/demo_{number}")
             demo["actions"] = np.full((6, 2), number, ">f8")
@@ -230,10 +239,12 @@ def test_hdf5_as_other_tools_write_it(tmp_path):
 
 
 def test_a_manifest_notices_a_changed_hdf5_file(real, tmp_path):
-    (path := tmp_path / "lift.hdf5").write_bytes((real / SOURCES[2]).read_bytes())
+    path = tmp_path / "lift.hdf5"
+    path.write_bytes((real / SOURCES[2]).read_bytes())
     config = {"datasets": [str(path)]}
     assert rt.DrawPlan.from_config(config).epoch_draws == 412
-    (other := tmp_path / "new").write_bytes((real / "robosuite_hdf5/wipe.hdf5").read_bytes())
+    other = tmp_path / "new"
+    other.write_bytes((real / "robosuite_hdf5/wipe.hdf5").read_bytes())
     other.replace(path)
     assert rt.DrawPlan.from_config(config).epoch_draws == 174
 

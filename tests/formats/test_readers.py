@@ -38,14 +38,16 @@ def save(root, id, **changes):
 
 @pytest.fixture
 def root(tmp_path):
-    (root := tmp_path / "recorded").mkdir()
+    root = tmp_path / "recorded"
+    root.mkdir()
     for id in LENGTHS:
         save(root, id)
     return root
 
 
 def install(site, name, address):
-    (folder := site / f"{name}-1.0.dist-info").mkdir(parents=True)
+    folder = site / f"{name}-1.0.dist-info"
+    folder.mkdir(parents=True)
     (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
     (folder / "entry_points.txt").write_text(f"[retime_nb.readers]\n{name} = {address}\n")
 
@@ -53,7 +55,8 @@ def install(site, name, address):
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """The toy reader as an installed package, beside two that are broken."""
-    install(site := tmp_path / "site", "lab", "lab_readers:NpzReader")
+    site = tmp_path / "site"
+    install(site, "lab", "lab_readers:NpzReader")
     shutil.copy(npz_format.__file__, site / "lab_readers.py")
     install(site, "broken", "broken_readers:Reader")
     (site / "broken_readers.py").write_text("raise RuntimeError('needs a licence')")

@@ -30,7 +30,7 @@ from retime_nb.conversion.parameters import is_success
 from retime_nb.demo.other_formats import write_rlds
 from retime_nb.files.frame_sources import VideoSpan
 from retime_nb.files.video import VideoFile
-from retime_nb.formats import locating, zarr_stores
+from retime_nb.formats import locating, zarr_arrays
 
 needs_zarr_3 = pytest.mark.skipif(not ZARR_3, reason="format 3 needs zarr 3")
 
@@ -41,7 +41,8 @@ def is_red_on_top(frame):
 
 
 def jpeg(frame):
-    Image.fromarray(frame).save(file := io.BytesIO(), "jpeg", quality=95)
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "jpeg", quality=95)
     return file.getvalue()
 
 
@@ -51,14 +52,16 @@ def aloha(root, frames="raw", ids=(0, 2, 10)):
         with h5py.File(root / f"episode_{id}.hdf5", "w") as file:
             file.attrs["sim"] = False
             file["action"] = file["observations/qpos"] = actions_of(id, 6, 14)
-            key, pixels = "observations/images/top", frames_of(id)
+            key = "observations/images/top"
+            pixels = frames_of(id)
             if frames == "raw":
                 file[key] = pixels
             elif frames == "padded":  # OpenCV takes the RGB that it is given for BGR
-                files, file.attrs["compress"] = [jpeg(f[..., ::-1]) for f in pixels], True
-                width = max(map(len, files)) + 9
-                file[key] = [np.frombuffer(own.ljust(width, b"\0"), "u1") for own in files]
-                file["compress_len"] = [list(map(len, files))]
+                file.attrs["compress"] = True
+                images = [jpeg(frame[..., ::-1]) for frame in pixels]
+                width = max(map(len, images)) + 9
+                file[key] = [np.frombuffer(image.ljust(width, b"\0"), "u1") for image in images]
+                file["compress_len"] = [list(map(len, images))]
             elif frames == "strings":
                 file[key] = np.array(list(map(jpeg, pixels)))
             else:
@@ -74,12 +77,13 @@ def test_aloha(tmp_path, frames):
     dataset = pickle.loads(pickle.dumps(rt.open_dataset(root, fps=50)))
     assert (dataset.episode_ids, dataset.cameras) == ([0, 2, 10], ["observations.images.top"])
     assert rt.open_dataset(root / "episode_2.hdf5").episode_ids == [2] and rt.check(dataset).ok
-    copy, said = converted(dataset, tmp_path / "copy", "lerobot-v3", codec="images")
-    assert "Not converted" not in said and ("red and blue" in said) == (frames == "padded")
+    copy, warnings = converted(dataset, tmp_path / "copy", "lerobot-v3", codec="images")
+    assert "Not converted" not in warnings and ("red and blue" in warnings) == (frames == "padded")
     for episode in (dataset.episode(10), copy.episode(2)):
         assert np.array_equal(episode["observations.qpos"], actions_of(10, 6, 14))
-        assert shown(seen := episode.frames("top", [5, 0, 2])) == [1005, 1000, 1002]
-        assert is_red_on_top(seen[0]) and episode.metadata["file_path"] == "episode_10.hdf5"
+        decoded = episode.frames("top", [5, 0, 2])
+        assert shown(decoded) == [1005, 1000, 1002]
+        assert is_red_on_top(decoded[0]) and episode.metadata["file_path"] == "episode_10.hdf5"
 
 
 def test_a_damaged_take_is_one_bad_episode(tmp_path):
@@ -88,37 +92,39 @@ def test_a_damaged_take_is_one_bad_episode(tmp_path):
     h5py.File(root / "episode_3.hdf5", "w").close()
     (root / "notes.txt").write_text("a loose finger")
     assert 2 in rt.check(root).exclude_episodes
-    copy, said = converted(root, tmp_path / "copy", skip_bad=True)
+    copy, warnings = converted(root, tmp_path / "copy", skip_bad=True)
     assert [episode.metadata["source_episode"] for episode in copy] == [0, 10]
-    assert all(name in said for name in ("Skipped episode 2", "episode_3.hdf5", "notes.txt"))
+    assert all(name in warnings for name in ("Skipped episode 2", "episode_3.hdf5", "notes.txt"))
 
 
 def test_a_lab_s_own_reader_keeps_its_folder(tmp_path, monkeypatch):
-    class Own(rt.Reader):
-        format = "own"
+    class LabReader(rt.Reader):
+        format = "lab"
         recognizes = classmethod(lambda cls, path: path.name == "aloha")
         column = None
 
     monkeypatch.setattr(locating, "_registered", {})
     monkeypatch.setenv(locating.READERS_VARIABLE, "{}")
-    rt.register_reader(Own)
-    assert locating.reader_for(aloha(tmp_path / "aloha")) is Own
+    rt.register_reader(LabReader)
+    assert locating.reader_for(aloha(tmp_path / "aloha")) is LabReader
 
 
 def test_libero(tmp_path):
-    (root := tmp_path / "suite").mkdir()
+    root = tmp_path / "suite"
+    root.mkdir()
     for number, task in enumerate(["close", "open"]):
         with h5py.File(root / f"{task}_demo.hdf5", "w") as file:
             data = file.create_group("data")
             data.attrs["problem_info"] = json.dumps({"language_instruction": f"{task} it"})
             data.attrs["macros_image_convention"] = ["opengl", "opencv"][number]
             for demo in range(2):
-                id, step = 2 * number + demo, 1 if number else -1
+                id = 2 * number + demo
+                step = 1 if number else -1
                 data[f"demo_{demo}/actions"] = actions_of(id, 6)
                 data[f"demo_{demo}/states"] = np.ones((6, 40 + number))
                 data[f"demo_{demo}/obs/agentview_rgb"] = frames_of(id)[:, ::step]
-    copy, said = converted(root, tmp_path / "copy")
-    assert "upside down" in said and "'states' is not alike" in said
+    copy, warnings = converted(root, tmp_path / "copy")
+    assert "upside down" in warnings and "'states' is not alike" in warnings
     for dataset in (rt.open_dataset(root), copy):
         assert [episode.task for episode in dataset] == ["close it"] * 2 + ["open it"] * 2
         for id, episode in enumerate(dataset):
@@ -132,7 +138,8 @@ def test_libero(tmp_path):
 
 
 def test_maniskill(tmp_path):
-    with h5py.File(path := tmp_path / "trajectory.h5", "w") as file:
+    path = tmp_path / "trajectory.h5"
+    with h5py.File(path, "w") as file:
         for id in range(2):
             file[f"traj_{id}/actions"] = actions_of(id, 5, 8)
             file[f"traj_{id}/obs/agent/qpos"] = actions_of(id + 5, 6, 9)
@@ -143,9 +150,9 @@ def test_maniskill(tmp_path):
     path.with_suffix(".json").write_text(json.dumps(about))
     dataset = rt.open_dataset(path, fps=20)
     assert [camera.split(".")[-1] for camera in dataset.cameras] == ["rgb", "depth"]
-    copy, said = converted(dataset, tmp_path / "copy", "lerobot-v3", success_only=True)
+    copy, warnings = converted(dataset, tmp_path / "copy", "lerobot-v3", success_only=True)
     (episode,) = copy
-    assert "last row" in said and episode.metadata["env_id"] == "PickCube-v1"
+    assert "last row" in warnings and episode.metadata["env_id"] == "PickCube-v1"
     assert np.array_equal(episode["obs.agent.qpos"], actions_of(6, 6, 9)[:5])
     assert shown(episode.frames("rgb", range(5))) == list(range(100, 105))
     assert (episode.frames("depth", [4]) == 1250).all()
@@ -155,12 +162,27 @@ def test_maniskill(tmp_path):
         rt.open_dataset(tmp_path)
 
 
+@pytest.mark.parametrize("opened", ["trajectory.h5", "."])
+def test_maniskill_s_json_file_is_watched(tmp_path, opened):
+    with h5py.File(tmp_path / "trajectory.h5", "w") as file:
+        file["traj_0/actions"] = actions_of(0, 5, 8)
+    stamps = [rt.open_dataset(tmp_path / opened).stamp()]
+    for success in (False, True):
+        content = {"episodes": [{"episode_id": 0, "success": success}]}
+        (tmp_path / "trajectory.json").write_text(json.dumps(content))
+        dataset = rt.open_dataset(tmp_path / opened)
+        assert dataset.episode(0).metadata["success"] == success
+        stamps.append(dataset.stamp())
+    assert len(set(stamps)) == 3
+
+
 @pytest.mark.parametrize(
     ("shape", "words"),
     [((10**10, 7), "10,000,000,000 rows"), ((10**7, 7), "never written"), ((5, 10**10), "written")],
 )
 def test_hdf5_that_declares_what_it_does_not_hold(retime, tmp_path, shape, words):
-    with h5py.File(path := tmp_path / "huge.hdf5", "w") as file:
+    path = tmp_path / "huge.hdf5"
+    with h5py.File(path, "w") as file:
         file.create_dataset("data/demo_0/actions", shape, "f4", chunks=True)
     for command in (["check", path], ["convert", path, tmp_path / "out", "--to", "zarr"]):
         result = retime(*command)
@@ -168,7 +190,8 @@ def test_hdf5_that_declares_what_it_does_not_hold(retime, tmp_path, shape, words
 
 
 def test_hdf5_names_all_that_it_passes_over(tmp_path):
-    with h5py.File(path := tmp_path / "lab.hdf5", "w") as file:
+    path = tmp_path / "lab.hdf5"
+    with h5py.File(path, "w") as file:
         for id in range(2):
             file[f"data/demo_{id}/actions"] = actions_of(id, 6)
             file.create_dataset(f"data/demo_{id}/effort", (6, 7), "f4")
@@ -177,9 +200,9 @@ def test_hdf5_names_all_that_it_passes_over(tmp_path):
         file["data/demo_0/linked"] = h5py.ExternalLink("other.h5", "/x")
         file["data/demo_1/audio"] = np.ones(10**5)
         file["data/retake/actions"] = file["calibration"] = np.eye(3)
-    copy, said = converted(path, tmp_path / "copy")
+    copy, warnings = converted(path, tmp_path / "copy")
     for name in ("one_more", "linked", "audio", "data/retake", "calibration", "'effort' was never"):
-        assert name in said
+        assert name in warnings
     assert copy.episode(1)["cloud"].shape == (6, 2000, 3)
     assert {"gap", "wide", "unread"} <= {finding.kind for finding in rt.check(path).findings}
 
@@ -200,8 +223,8 @@ def test_zarr_in_every_store(tmp_path, format, packing):
     (root / "data/notes.txt").write_text("a loose finger")
     path = root if packing == "folder" else zipped(root, packing != "zip")
     dataset = pickle.loads(pickle.dumps(rt.open_dataset(path)))
-    copy, said = converted(dataset, tmp_path / "copy")
-    assert all(name in said for name in ("stats/mean", "meta/bounds", "data/notes.txt"))
+    copy, warnings = converted(dataset, tmp_path / "copy")
+    assert all(name in warnings for name in ("stats/mean", "meta/bounds", "data/notes.txt"))
     for episode in (dataset.episode(1), copy.episode(1)):
         assert np.array_equal(episode.actions, actions_of(0, 12)[6:])
         assert shown(episode.frames("top", [4, 0])) == [10, 6] and episode.metadata["seed"] == 4
@@ -210,12 +233,14 @@ def test_zarr_in_every_store(tmp_path, format, packing):
 
 @needs_zarr_3
 def test_format_3_with_shards_and_text(tmp_path):
-    group = zarr.open_group(root := buffer(tmp_path / "buffer", 3), mode="a")
+    root = buffer(tmp_path / "buffer", 3)
+    group = zarr.open_group(root, mode="a")
     group.create_array("data/state", data=actions_of(1, 12), chunks=(2, 7), shards=(4, 7))
     group.create_array("data/note", shape=(12,), dtype=str)[:] = ["é"] * 12
     episode = rt.open_dataset(root).episode(1)
     assert np.array_equal(episode["state"], actions_of(1, 12)[6:]) and episode["note"][0] == "é"
-    header = json.loads((path := root / "data/state/zarr.json").read_text())
+    path = root / "data/state/zarr.json"
+    header = json.loads(path.read_text())
     path.write_text(json.dumps(header | {"codecs": [{"name": "numcodecs.pickle"}]}))
     assert "state" not in rt.open_dataset(root).features
 
@@ -239,8 +264,8 @@ def test_a_missing_chunk_is_never_zero_actions(retime, tmp_path, format, is_zipp
 def test_chunks_that_zarr_3_leaves_out(tmp_path):
     rewards = np.r_[np.zeros(11), 1]
     root = buffer(tmp_path / "buffer", 3, **{"data/reward": rewards})
-    copy, said = converted(root, tmp_path / "copy")
-    assert "read as zeros" in said and np.array_equal(copy.episode(1)["reward"], rewards[6:])
+    copy, warnings = converted(root, tmp_path / "copy")
+    assert "read as zeros" in warnings and np.array_equal(copy.episode(1)["reward"], rewards[6:])
     (copy.path / "data/top/8.0.0.0").unlink()  # ReTime writes every chunk, so this one is lost
     assert rt.check(root).ok and not rt.check(copy.path).ok
     with pytest.raises(rt.DataError, match="rows 8 to 8"):
@@ -250,7 +275,8 @@ def test_chunks_that_zarr_3_leaves_out(tmp_path):
 def test_umi(retime, tmp_path, monkeypatch):
     import imagecodecs
 
-    shutil.rmtree(camera := buffer(tmp_path / "dataset.zarr") / "data/top")
+    camera = buffer(tmp_path / "dataset.zarr") / "data/top"
+    shutil.rmtree(camera)
     camera.mkdir()
     unset = [
         "effort",
@@ -277,7 +303,7 @@ def test_umi(retime, tmp_path, monkeypatch):
     )  # a fork of a process that has read it
     rows = 6 * batch["episode_index"] + batch["frame_index"]
     assert shown(batch["top"].permute(0, 2, 3, 1)) == rows.tolist()
-    zarr_stores._register_imagecodecs.cache_clear()
+    zarr_arrays._register_imagecodecs.cache_clear()
     monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
     assert "retime-nb[jpegxl]" in retime("convert", path, tmp_path / "out", "--to", "zarr").err
     assert retime("stats", path, "--no-images").status == 0
@@ -289,8 +315,10 @@ def test_files_that_a_conversion_leaves_behind(tmp_path):
     shutil.copy(data_file(root, 0), data_file(root, 7))
     (root / "meta/calibration.json").write_text("{}")
     (root / ".gitattributes").touch()
-    _, said = converted(root, tmp_path / "copy")
-    assert said == "Not converted: data/chunk-000/episode_000007.parquet, meta/calibration.json."
+    _, warnings = converted(root, tmp_path / "copy")
+    assert (
+        warnings == "Not converted: data/chunk-000/episode_000007.parquet, meta/calibration.json."
+    )
     root = write_rlds(tmp_path, "rlds", [[{"steps/action": actions_of(0, 4)}]])
     (root / "rlds-val.tfrecord-00000-of-00001").touch()
     assert "rlds-val.tfrecord" in converted(root, tmp_path / "other")[1]
@@ -330,7 +358,8 @@ def test_a_video_s_own_matrix_and_range(tmp_path, matrix, red, blue, is_full):
     yuv = np.array([y, (b - y) / 2 / (1 - blue), (r - y) / 2 / (1 - red)])
     yuv = yuv * 255 + [0, 128, 128] if is_full else yuv * [219, 224, 224] + [16, 128, 128]
     options = {"colorspace": str(matrix), "color_range": str(1 + is_full), "crf": "1"}
-    with av.open(str(path := tmp_path / "colour.mp4"), "w") as container:
+    path = tmp_path / "colour.mp4"
+    with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 10, options=options)
         stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
         planes = np.repeat(yuv.round(), [4096, 1024, 1024]).astype("u1").reshape(96, 64)
