@@ -45,8 +45,8 @@ def sample_makers(
 ) -> list[SampleMaker]:
     """A maker for each of a plan's datasets, with their frames in any `pack`."""
     used = []
-    for usable, share in zip(plan.found, plan.stream.shares, strict=True):
-        used.append(usable.anchors.ids_at(usable.anchors.used) if share else [])
+    for entry, share in zip(plan.manifest_entries, plan.stream.shares, strict=True):
+        used.append(entry.anchors.ids_at(entry.anchors.used) if share else [])
     packed: list[PackedBatches] = [{} for _ in used]
     if pack:
         packed = open_pack(Path(pack), plan.datasets, used)
@@ -54,7 +54,7 @@ def sample_makers(
     max_bytes = MEMORY_BYTES // len(used)
     makers = []
     for index, transform in enumerate(transforms):
-        frames = int(plan.found[index].anchors.lengths.sum())
+        frames = int(plan.manifest_entries[index].anchors.lengths.sum())
         copy = copy_if_large(contents[index], used[index], frames, max_bytes)
         makers.append(SampleMaker(contents[index], transform, max_bytes, packed[index], copy))
     return makers

@@ -24,17 +24,16 @@ from .blocks import PRIVATE
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.normalizing import write_statistics
-from ..sampling.plan import DrawPlan, restore_state, save_state, write_run_files
+from ..sampling.plan import DrawPlan, write_run_files
+from ..sampling.states import restore_state, save_state
+from ..sampling.stream import DRAW_LIMIT
 from ..sampling.transforms import write_transforms
 
 # %% auto #0
-__all__ = ['ENDLESS', 'RankBatches', 'RankLoader', 'TrainingLoader', 'rank_and_world_size', 'batches_per_epoch',
-           'training_loader', 'validation_loader', 'build_dataloader', 'cycle']
+__all__ = ['RankBatches', 'RankLoader', 'TrainingLoader', 'rank_and_world_size', 'batches_per_epoch', 'training_loader',
+           'validation_loader', 'build_dataloader', 'cycle']
 
 # %% ../../nbs/loading/loader.ipynb #e3623649
-ENDLESS = 2**62  # more draws than a plan can number
-
-
 @dataclass
 class RankBatches:
     """One rank's batches of item numbers, from batch `first` to the end of its epoch."""
@@ -43,7 +42,7 @@ class RankBatches:
     rank: int
     world_size: int
     per_epoch: int
-    items: int = ENDLESS  # where the items end
+    items: int = DRAW_LIMIT  # where the items end; in training, they never do
     first: int = 0
 
     def __len__(self) -> int:

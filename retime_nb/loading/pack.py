@@ -19,7 +19,8 @@ from ..files.json_files import read_json, read_versioned
 from ..files.options import differences
 from .pack_files import Entry, StoredBatch, list_batches
 from ..migrations.packs import matches_v1, upgrade_manifest
-from ..sampling.config import RunDatasets, SampleSettings
+from ..sampling.config import SampleSettings
+from ..sampling.run_datasets import RunDatasets
 
 # %% auto #0
 __all__ = ['MANIFEST', 'FORMAT_VERSION', 'PackedBatches', 'camera_inputs', 'PackIndex', 'pixel_settings', 'read_pack_manifest',

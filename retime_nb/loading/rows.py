@@ -8,9 +8,9 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,14 @@ from ..dataset.reader import Reader
 from ..dataset.recording import Recording
 from ..files.build_once import built_once
 from ..files.errors import RetimeError
+from ..files.handles import OpenFiles
 from ..files.hashing import hash_of
 from ..files.paths import user_cache
 from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['RECORDINGS_PER_BATCH', 'UNUSED_DAYS', 'CopiedRecording', 'read_recording', 'as_record_batch', 'recording_in',
-           'write_copy', 'remove_outdated', 'CopiedRows']
+__all__ = ['RECORDINGS_AT_ONCE', 'UNUSED_DAYS', 'MOST_OPEN_COPIES', 'CopiedRecording', 'read_recording', 'TableWriter',
+           'recording_in', 'write_copy', 'remove_outdated', 'CopiedRows']
 
 # %% ../../nbs/loading/rows.ipynb #8ad878fc
 class CopiedRecording(Recording):
@@ -75,21 +76,10 @@ def read_recording(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> Copied
     return CopiedRecording(reader, id, stored_keys, source.tasks(), columns)
 
 # %% ../../nbs/loading/rows.ipynb #72ecf707
-def _field_for(key: str, values: NDArray[Any]) -> Any:
-    """The Arrow field that can hold a column; None if there is none."""
-    if values.dtype.kind in "biuf" and values.dtype.isnative and values.itemsize <= 8:
-        value_type = pa.from_numpy_dtype(values.dtype)
-    elif values.dtype == object and all(isinstance(value, str) for value in values.flat):
-        value_type = pa.large_string()
-    else:
-        return None
-    return pa.field(key, pa.large_list(value_type), metadata={"shape": str(list(values.shape[1:]))})
-
-
-def _schema_for(first: CopiedRecording) -> Any:
-    fields = [_field_for(key, values) for key, values in first.columns.items()]
-    header = pa.field("keys and tasks", pa.large_string())
-    return pa.schema([header, *(field for field in fields if field is not None)])
+def _fits_arrow(values: NDArray[Any]) -> bool:
+    if values.dtype == object:
+        return all(isinstance(value, str) for value in values.flat)
+    return values.dtype.kind in "biuf" and values.dtype.isnative and values.itemsize <= 8
 
 
 def _header_of(recording: CopiedRecording) -> str:
@@ -97,68 +87,67 @@ def _header_of(recording: CopiedRecording) -> str:
     return json.dumps([recording.stored_keys, task_runs])
 
 
-def _cell_of(recording: CopiedRecording, field: Any) -> NDArray[Any] | None:
-    values = recording.columns.get(field.name)
-    if values is None:
-        return None
-    needed = _field_for(field.name, values)
-    if needed is None or not needed.equals(field, check_metadata=True):
-        return None
-    return values.ravel()
+class TableWriter:
+    """Turns recordings into rows of a table, whose columns are like those of the `first`."""
+
+    def __init__(self, first: CopiedRecording) -> None:
+        self._models = {key: values for key, values in first.columns.items() if _fits_arrow(values)}
+        fields = [pa.field("keys and tasks", pa.large_string())]
+        shapes = {}
+        for key, values in self._models.items():
+            is_text = values.dtype == object
+            value_type = pa.large_string() if is_text else pa.from_numpy_dtype(values.dtype)
+            fields.append(pa.field(key, pa.large_list(value_type)))
+            shapes[key] = values.shape[1:]
+        self.schema = pa.schema(fields, metadata={"shapes": json.dumps(shapes)})
+
+    def _cell(self, recording: CopiedRecording, key: str) -> NDArray[Any] | None:
+        values = recording.columns.get(key)
+        model = self._models[key]
+        if values is None or (values.dtype, values.shape[1:]) != (model.dtype, model.shape[1:]):
+            return None
+        return values.ravel() if _fits_arrow(values) else None
+
+    def record_batch(self, recordings: Sequence[CopiedRecording]) -> Any:
+        cells: list[list[Any]] = [[_header_of(recording) for recording in recordings]]
+        for key in self._models:
+            cells.append([self._cell(recording, key) for recording in recordings])
+        return pa.record_batch(list(map(pa.array, cells, self.schema.types)), schema=self.schema)
 
 
-def as_record_batch(recordings: Sequence[CopiedRecording], schema: Any) -> Any:
-    """Some recordings as rows of a table."""
-    header, *fields = schema
-    arrays = [pa.array([_header_of(recording) for recording in recordings], header.type)]
-    for field in fields:
-        cells = [_cell_of(recording, field) for recording in recordings]
-        arrays.append(pa.array(cells, field.type))
-    return pa.record_batch(arrays, schema=schema)
-
-
-def recording_in(batch: Any, row: int, reader: Reader, id: EpisodeId) -> CopiedRecording:
-    """The recording in one row of a table. It does not refer to the table's memory."""
-    headers, *arrays = batch.columns
-    stored_keys, task_runs = json.loads(headers[row].as_py())
+def recording_in(batch: Any, reader: Reader, id: EpisodeId) -> CopiedRecording:
+    """The recording in a record batch of one row."""
+    header, *cells = (column[0] for column in batch.columns)
+    stored_keys, task_runs = json.loads(header.as_py())
     tasks: list[str] = []
     for task, frames in task_runs:
         tasks += [task] * frames
-    _, *fields = batch.schema
+    shapes = orjson.loads(batch.schema.metadata[b"shapes"])
     columns = {}
-    for field, array in zip(fields, arrays, strict=True):
-        cell = array[row].values
-        if cell is not None:
-            shape = orjson.loads(field.metadata[b"shape"])
-            values = cell.to_numpy(zero_copy_only=False, writable=True)
-            columns[field.name] = values.reshape(len(tasks), *shape)
+    for (key, shape), cell in zip(shapes.items(), cells, strict=True):
+        if cell.is_valid:
+            columns[key] = cell.values.to_numpy(zero_copy_only=False).reshape(len(tasks), *shape)
     return CopiedRecording(reader, id, stored_keys, tasks, columns)
 
 # %% ../../nbs/loading/rows.ipynb #8bdf97c7
-RECORDINGS_PER_BATCH = 32  # enough to share Arrow's cost per batch, and few to hold while writing
-
-
-def _read_groups(
-    reader: Reader, ids: Sequence[EpisodeId], keys: Sequence[str]
-) -> Iterator[list[CopiedRecording]]:
-    recordings = (read_recording(reader, id, keys) for id in reader.read_ahead(ids))
-    with counting(len(ids), "episode") as tick:
-        while group := list(islice(recordings, RECORDINGS_PER_BATCH)):
-            yield group
-            for _ in group:
-                tick()
+RECORDINGS_AT_ONCE = 32  # enough to share the cost of a call to Arrow, and few to hold in memory
 
 
 def write_copy(path: Path, reader: Reader, ids: Sequence[EpisodeId], keys: Sequence[str]) -> None:
     """Write some columns of one or more recordings, in the order of `ids`."""
-    groups = _read_groups(reader, ids, keys)
-    first_group = next(groups)
-    schema = _schema_for(first_group[0])
+    table = TableWriter(read_recording(reader, ids[0], keys))
+    recordings = (read_recording(reader, id, keys) for id in reader.read_ahead(ids))
     draft = path.with_suffix(".partial")
     try:
-        with pa.ipc.new_file(str(draft), schema) as writer:
-            for group in chain([first_group], groups):
-                writer.write_batch(as_record_batch(group, schema))
+        with (
+            pa.ipc.new_file(str(draft), table.schema) as file,
+            counting(len(ids), "episode") as tick,
+        ):
+            while group := list(islice(recordings, RECORDINGS_AT_ONCE)):
+                batch = table.record_batch(group)
+                for row in range(len(group)):
+                    file.write_batch(batch.slice(row, 1))
+                    tick()
         with suppress(FileNotFoundError):  # a copy of newer files has been begun meanwhile
             draft.replace(path)
     except OSError as error:
@@ -187,6 +176,17 @@ def remove_outdated(folder: Path, source: str, stamp: str) -> None:
                 path.unlink()
 
 # %% ../../nbs/loading/rows.ipynb #30afc18f
+MOST_OPEN_COPIES = 64  # in one process; a mixture has one for each large dataset
+
+
+def _open_copy(path: Path) -> tuple[Any, Any]:
+    file = pa.OSFile(str(path))
+    return file, pa.ipc.open_file(file)
+
+
+_copies = OpenFiles(_open_copy, lambda opened: opened[0].close(), MOST_OPEN_COPIES)
+
+
 class CopiedRows:
     """Some columns of some recordings, in the user's cache. Making one writes it if need be."""
 
@@ -206,11 +206,9 @@ class CopiedRows:
             os.utime(self.path)  # so that it counts as used
 
     def recording(self, id: EpisodeId) -> Recording:
-        batch_number, row = divmod(self._positions[id], RECORDINGS_PER_BATCH)
         try:
-            with pa.memory_map(str(self.path)) as mapped:
-                batch = pa.ipc.open_file(mapped).get_batch(batch_number)
-                return recording_in(batch, row, self._reader, id)
+            with _copies.using(self.path) as (_, file):
+                return recording_in(file.get_batch(self._positions[id]), self._reader, id)
         except FileNotFoundError:
             return Recording(self._reader, id)
         except (OSError, IndexError, ValueError, pa.ArrowException) as error:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.features import EpisodeId
 from ..edits.edit import Cut, Edit
 from ..edits.edit_list import EditList
 from ..edits.edited_dataset import edits_applied
@@ -24,75 +25,100 @@ from ..motion.paths import true_ranges
 from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['REASON', 'ranges_of', 'edits_of']
+__all__ = ['REASON', 'openpi_key', 'ranges_of', 'edits_of']
 
 # %% ../../nbs/trainers/droid_ranges.ipynb #1d012dd5
-def _keyed(dataset: Dataset, ids: list[Any]) -> Iterator[tuple[str, Episode]]:
+def openpi_key(episode: Episode) -> str:
+    """The name by which openpi knows one of DROID's episodes."""
+    metadata = episode.metadata
+    folder = metadata.get("recording_folderpath")
+    file = metadata.get("file_path")
+    if folder is None or file is None:
+        raise UsageError(
+            f"{episode.place} has no recording_folderpath and file_path, by which openpi "
+            "knows DROID's episodes."
+        )
+    return f"{folder}--{file}"
+
+
+def _with_progress(dataset: Dataset, ids: Sequence[EpisodeId]) -> Iterator[Episode]:
     with counting(len(ids), "episode") as tick:
-        for episode in map(dataset.episode, ids):
-            parts = [episode.metadata.get(key) for key in ("recording_folderpath", "file_path")]
-            if None in parts:
-                raise UsageError(
-                    f"{episode.place} has no recording_folderpath and file_path, by which openpi "
-                    "knows DROID's episodes."
-                )
-            yield "--".join(map(str, parts)), episode
+        for id in ids:
+            yield dataset.episode(id)
             tick()
 
 # %% ../../nbs/trainers/droid_ranges.ipynb #47942bd5
+def _kept_ranges(edit: Edit, length: int, trim: int) -> list[list[int]]:
+    is_kept = np.ones(length, bool)
+    for cut in edit.cut:
+        is_kept[cut.start : cut.stop] = False
+    ranges = []
+    for start, stop in true_ranges(is_kept).tolist():
+        if stop < length:  # a cut follows
+            stop -= trim
+        if start < stop:
+            ranges.append([start, stop])
+    return ranges
+
+
 def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
     """The ranges of recorded steps that a dataset keeps, through its edits and its choice."""
-    recorded, edits = dataset.recorded, edits_applied(dataset)
-    behind = dataset.timelines.recording_id
-    ids = list(dict.fromkeys(map(behind, dataset.episode_ids)))
-    found: dict[str, list[list[int]]] = {}
-    for key, episode in _keyed(recorded, ids):
-        kept = np.ones(length := len(episode), bool)
-        for start, stop, *_ in edits.get(episode.id, Edit(episode.id)).cut:
-            kept[start:stop] = False
-        ends = [
-            [start, stop - trim * (stop < length)] for start, stop in true_ranges(kept).tolist()
-        ]
-        if found.setdefault(key, own := [pair for pair in ends if pair[0] < pair[1]]) != own:
+    edits = edits_applied(dataset)
+    recordings = dict.fromkeys(dataset.timelines.recording_id(id) for id in dataset.episode_ids)
+    by_key: dict[str, list[list[int]]] = {}
+    with_speed_or_task = []
+    for episode in _with_progress(dataset.recorded, list(recordings)):
+        key = openpi_key(episode)
+        edit = edits.get(episode.id, Edit(episode.id))
+        ranges = _kept_ranges(edit, len(episode), trim)
+        if key in by_key and by_key[key] != ranges:
             raise DataError(
                 f"{episode.place} has the key of an earlier episode, {key}. Exclude one."
             )
-    lost = [
-        id for id in ids if id in edits and (edits[id].speed or edits[id].pace or edits[id].task)
-    ]
-    if lost:
+        by_key[key] = ranges
+        if edit.speed or edit.pace or edit.task:
+            with_speed_or_task.append(episode.id)
+    if with_speed_or_task:
+        episodes = listing(with_speed_or_task, 10)
         message = (
-            f"Ranges cannot hold the speeds and tasks of the episodes {listing(lost, 10)}. "
+            f"Ranges cannot hold the speeds and tasks of the episodes {episodes}. "
             "To train on those too, make a copy with `retime convert --edits`."
         )
         warnings.warn(message, RetimeWarning, stacklevel=2)
-    return found
+    return by_key
 
 # %% ../../nbs/trainers/droid_ranges.ipynb #29161e64
 REASON = "outside openpi's ranges"
 
 
-def _kept(ranges: Any, length: int, place: str) -> NDArray[np.bool_]:
-    kept = np.zeros(length, bool)
-    for pair in ranges if isinstance(ranges, list) else [ranges]:
+def _steps_in(ranges: Any, length: int, place: str) -> NDArray[np.bool_]:
+    """Which of an episode's steps lie in any of the ranges that a file gives for it."""
+    if not isinstance(ranges, list):
+        ranges = [ranges]  # to be refused below
+    is_inside = np.zeros(length, bool)
+    for pair in ranges:
         if not isinstance(pair, list) or list(map(type, pair)) != [int, int]:
             raise DataError(f"{place}: expected ranges such as [[0, 90]]; got {pair!r:.40}.")
-        kept[max(pair[0], 0) : max(pair[1], 0)] = True
-    return kept
+        start, stop = pair
+        is_inside[max(start, 0) : max(stop, 0)] = True
+    return is_inside
 
 
 def edits_of(dataset: Dataset, path: Path) -> EditList:
     """The edit list that keeps what a file of ranges does."""
-    ranges, edits, known = read_json(path), EditList(dataset=dataset), 0
-    for key, episode in _keyed(dataset, dataset.episode_ids):
-        kept, known = (
-            _kept(ranges.get(key, []), len(episode), f"{path}, {key}"),
-            known + (key in ranges),
-        )
-        cuts = [Cut(start, stop, REASON) for start, stop in true_ranges(~kept).tolist()]
-        edit = Edit(episode.id, cuts) if kept.any() else Edit(episode.id, drop=REASON)
-        edit.frames = len(episode)
-        edits.put(edit)
-    if not known:
+    by_key = read_json(path)
+    edits = EditList(dataset=dataset)
+    names_an_episode = False
+    for episode in _with_progress(dataset, dataset.episode_ids):
+        key = openpi_key(episode)
+        if key in by_key:
+            names_an_episode = True
+        is_kept = _steps_in(by_key.get(key, []), len(episode), f"{path}, {key}")
+        if is_kept.any():
+            cuts = [Cut(start, stop, REASON) for start, stop in true_ranges(~is_kept).tolist()]
+            edits.put(Edit(episode.id, cuts, frames=len(episode)))
+        else:
+            edits.put(Edit(episode.id, drop=REASON, frames=len(episode)))
+    if not names_an_episode:
         raise DataError(f"{path} names no episode of {dataset.name}, so it would drop them all.")
     return edits

@@ -14,9 +14,12 @@ from .lerobot import LeRobot
 from .statistics import only_embodiment
 
 # %% auto #0
-__all__ = ['Gr00t']
+__all__ = ['STATISTICS', 'Gr00t']
 
 # %% ../../nbs/trainers/gr00t.ipynb #5bde7e10
+STATISTICS = ("mean", "std", "min", "max", "q01", "q99")
+
+
 class Gr00t(LeRobot):
     """LeRobot's samples, and `stats.json` or `relative_stats.json`."""
 
@@ -26,11 +29,9 @@ class Gr00t(LeRobot):
         return by_group_and_step(plan)
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
-        stats, names = (
-            only_embodiment(embodiments, "gr00t"),
-            ("mean", "std", "min", "max", "q01", "q99"),
-        )
-        keys = {key.removeprefix("action."): key for key in stats.relative} or {k: k for k in stats}
-        return {
-            own: {name: stats[key][name].tolist() for name in names} for own, key in keys.items()
-        }
+        stats = only_embodiment(embodiments, "gr00t")
+        content = {}
+        for key in stats.relative or stats:
+            name_in_file = key.removeprefix("action.") if stats.relative else key
+            content[name_in_file] = {name: stats[key][name].tolist() for name in STATISTICS}
+        return content

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.columns import BOOKKEEPING, Column, joined_column, with_action_and_state
@@ -22,41 +23,42 @@ from .statistics import only_embodiment
 __all__ = ['LeRobot']
 
 # %% ../../nbs/trainers/lerobot.ipynb #0fce4b30
-def _columns(
-    dataset: Dataset, stored: Mapping[str, Column], windowed: Collection[str]
-) -> dict[str, Column]:
-    is_timed = dataset.fps is not None or "timestamp" in stored
-    slices = [key for key in windowed if key in dataset.reader.slices and key not in stored]
-    return {
-        **with_action_and_state(dataset, stored),
-        **{key: Column((key,), ()) for key in BOOKKEEPING if is_timed or key != "timestamp"},
-        **{key: joined_column(dataset, [key], stored) for key in slices},
-    }
-
-# %% ../../nbs/trainers/lerobot.ipynb #4076d427
 class LeRobot(Trainer):
     """Dicts of stacked tensors, and `stats.json`."""
 
-    stacks = camera_windows = camera_statistics = True
+    stacks = True
+    camera_windows = True
+    camera_statistics = True
 
     def columns(
         self, dataset: Dataset, stored: Mapping[str, Column], windowed: Collection[str]
     ) -> dict[str, Column]:
-        return _columns(dataset, stored, windowed)
+        columns = dict(with_action_and_state(dataset, stored))
+        has_times = dataset.fps is not None or "timestamp" in stored
+        for key in BOOKKEEPING:
+            if has_times or key != "timestamp":
+                columns[key] = Column((key,), ())
+        for key in windowed:
+            if key in dataset.reader.slices and key not in stored:
+                columns[key] = joined_column(dataset, [key], stored)
+        return columns
 
     def cast(self, values: NDArray[Any]) -> NDArray[Any]:
-        kind = values.dtype.kind
-        return values.astype("f4" if kind == "f" else "i8") if kind in "fiu" else values
+        if values.dtype.kind == "f":
+            return values.astype(np.float32)
+        if values.dtype.kind in "iu":
+            return values.astype(np.int64)
+        return values
 
     def arrange(self, excerpt: Excerpt) -> dict[str, Any]:
         from retime_nb.loading.batches import Frames
 
         columns = excerpt.values | excerpt.masks
-        for key, own in excerpt.frames.items():
-            has_axis = key in excerpt.is_pad and (
-                len(own[0]) > 1 or not excerpt.episode.video_span(key)
-            )
-            columns[key] = [Frames(window, has_axis) for window in own]
+        for camera, windows in excerpt.frames.items():
+            has_axis = camera in excerpt.is_pad
+            if has_axis and len(windows[0]) == 1 and excerpt.episode.video_span(camera):
+                has_axis = False
+            columns[camera] = [Frames(window, has_axis) for window in windows]
         return columns | {"task": excerpt.tasks}
 
     def items(self, samples: list[Sample], image_dtype: str) -> Sequence[Sample]:

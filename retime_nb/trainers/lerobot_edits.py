@@ -11,12 +11,13 @@ from typing import Any
 from ..dataset.columns import BOOKKEEPING
 from ..files.errors import UsageError, listing
 from ..loading.dataset import DrawDataset
+from ..sampling.contents import SampleContents
 from ..sampling.modes import values_of
 from ..sampling.normalizing import training_stats
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Sample
 from ..stats.measuring import StatsPlan
-from ..stats.relative import Relation, chunk_plan
+from ..stats.relative import ChunkPlan, Relation, chunk_plan
 from ..stats.results import Stats
 
 # %% auto #0
@@ -24,57 +25,67 @@ __all__ = ['EditedSamples', 'edited_stats']
 
 # %% ../../nbs/trainers/lerobot_edits.ipynb #ffdbd811
 class EditedSamples:
-    """The first `length` draws of a plan, in place of a `LeRobotDataset`."""
+    """The first `length` draws of a plan, in place of `theirs`, a `LeRobotDataset`."""
 
     def __init__(self, theirs: Any, plan: DrawPlan, length: int | None = None) -> None:
-        self.meta, self.episodes, self._augment = (
-            theirs.meta,
-            theirs.episodes,
-            theirs.image_transforms,
-        )
-        if self.meta.depth_keys:
+        if theirs.meta.depth_keys:
             raise UsageError(
-                f"LeRobot converts the depth in {listing(self.meta.depth_keys)} itself, so it has "
-                "to read the files. Give it a copy from `retime convert --edits`."
+                f"LeRobot converts the depth in {listing(theirs.meta.depth_keys)} itself, so it "
+                "has to read the files. Give it a copy from `retime convert --edits`."
             )
+        self.meta = theirs.meta
+        self.episodes = theirs.episodes
         self.absolute_to_relative_idx = theirs.absolute_to_relative_idx
         anchors = plan.stream.anchors[0]
-        self.num_frames = min(length or len(anchors), len(anchors))
-        self.num_episodes, self._samples = len(anchors.used), DrawDataset(plan)
-        spoken = [key for key, own in self.meta.features.items() if own["dtype"] == "language"]
-        self._language = theirs.select_columns(spoken) if spoken else None
+        self.num_frames = min(length, len(anchors)) if length else len(anchors)
+        self.num_episodes = len(anchors.used)
+        self._samples = DrawDataset(plan)
+        self._augment = theirs.image_transforms
+        features = self.meta.features
+        language_keys = [key for key in features if features[key]["dtype"] == "language"]
+        self._language = theirs.select_columns(language_keys) if language_keys else None
 
     def __len__(self) -> int:
         return self.num_frames
 
-    def _finished(self, sample: Sample) -> Sample:
-        for camera in self.meta.camera_keys if self._augment else ():
-            sample[camera] = self._augment(sample[camera])
+    def _finish(self, sample: Sample) -> Sample:
+        if self._augment:
+            for camera in self.meta.camera_keys:
+                sample[camera] = self._augment(sample[camera])
         if self._language is not None:
-            index, relative = int(sample["index"]), self.absolute_to_relative_idx
-            sample |= self._language[relative[index] if relative else index]
+            row = int(sample["index"])
+            if self.absolute_to_relative_idx:
+                row = self.absolute_to_relative_idx[row]
+            sample |= self._language[row]
         return sample
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Sample]:
-        return [self._finished(sample) for sample in self._samples.__getitems__(numbers)]
+        return [self._finish(sample) for sample in self._samples.__getitems__(numbers)]
 
     def __getitem__(self, number: int) -> Sample:
         return self.__getitems__([number])[0]
 
 # %% ../../nbs/trainers/lerobot_edits.ipynb #666f3fe8
+def _relative_chunks(contents: SampleContents, excluded_words: Sequence[str]) -> ChunkPlan:
+    values = values_of(contents)
+    relative = []
+    for position, name in enumerate(values.declared(values.places("action"))):
+        if not any(word.lower() in name for word in excluded_words if word):
+            relative.append(position)
+    relation = Relation("observation.state", relative, relative)
+    return chunk_plan(values, "action", relation, contents.offsets["action"].tolist(), whole=True)
+
+
 def edited_stats(plan: DrawPlan, policy: Any) -> Stats:
     """The statistics of the edited training episodes, for a policy's config."""
-    (contents,), chunks = plan.datasets.contents, []
-    columns = {
-        k: own for k, own in contents.columns.items() if own.numeric and k not in BOOKKEEPING
-    }
+    (contents,) = plan.datasets.contents
+    columns = {}
+    for key, column in contents.columns.items():
+        if column.numeric and key not in BOOKKEEPING:
+            columns[key] = column
+    chunks = []
     if getattr(policy, "use_relative_actions", False):
-        values, words = values_of(contents), policy.relative_exclude_joints or ()
-        names = enumerate(values.declared(values.places("action")))
-        arm = [at for at, name in names if not any(word and word.lower() in name for word in words)]
-        offsets = contents.offsets["action"].tolist()
-        relation = Relation("observation.state", arm, arm)
-        chunks.append(chunk_plan(values, "action", relation, offsets, whole=True))
+        chunks.append(_relative_chunks(contents, policy.relative_exclude_joints or ()))
     measured = {0: StatsPlan(contents.dataset, [], columns)}
     (stats,) = training_stats(plan, measured, {0: chunks}).values()
     return stats

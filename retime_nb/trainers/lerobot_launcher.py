@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import shutil
 import sys
 import warnings
@@ -14,210 +15,242 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError
 from ..formats.opening import open_with
 from ..loading.loader import batches_per_epoch, rank_and_world_size
-from ..sampling.config import RunConfig
-from ..sampling.plan import CONFIG_NAME, DrawPlan
-from retime_nb.trainers.launching import (
-    Launch,
-    other_draws,
-    refusal_to_resume,
-    summary,
-    within_run,
-    write_launch,
-    write_record,
-)
+from ..sampling.config import CONFIG_NAME, DatasetConfig, RunConfig
+from ..sampling.plan import DrawPlan
+from .launching import Launch, within_run, write_launch
 from .lerobot_edits import EditedSamples, edited_stats
+from .run_records import other_draws, summary, with_saved_split, write_record
 
 # %% auto #0
-__all__ = ['adopt', 'DrawSampler', 'RowSampler', 'lerobot_train']
+__all__ = ['DRAWS_AT_ONCE', 'MODEL_FOLDER', 'adopt', 'DrawSampler', 'RowSampler', 'check_resume', 'Hooks', 'lerobot_train']
 
 # %% ../../nbs/trainers/lerobot_launcher.ipynb #ea0e5127
-def _episodes(launch: Launch, entry: Any, given: Sequence[int], training: Sequence[int]) -> None:
+def _episode_conflicts(
+    config: RunConfig, entry: DatasetConfig, chosen: Sequence[int], training: Sequence[int]
+) -> list[str]:
+    """LeRobot trains on `training`, which is what `--dataset.eval_split` leaves of `chosen`."""
+    conflicts = []
     if entry.episodes is not None:
-        whole = entry.options().model_copy(update={"exclude_episodes": None, "edits": None})
-        if set(open_with(whole).episode_ids) not in (set(given), set(training)):
-            launch.conflicts.append("the dataset's episodes differ from --dataset.episodes")
-    if launch.config.validation_fraction and len(training) < len(given):
-        launch.conflicts.append(
-            "both validation_fraction and --dataset.eval_split hold episodes out"
-        )
+        options = entry.options().model_copy(update={"exclude_episodes": None, "edits": None})
+        if set(open_with(options).episode_ids) not in (set(chosen), set(training)):
+            conflicts.append("the dataset's episodes differ from --dataset.episodes")
+    if config.validation_fraction and len(training) < len(chosen):
+        conflicts.append("both validation_fraction and --dataset.eval_split hold episodes out")
+    return conflicts
 
 
 def adopt(launch: Launch, cfg: Any, dataset: Any) -> RunConfig:
     """The run's config, from LeRobot's own and its training dataset."""
-    root, every = Path(dataset.root), range(dataset.meta.total_episodes)
+    root = Path(dataset.root)
     name = root.name if cfg.dataset.root else cfg.dataset.repo_id.rpartition("/")[2]
-    (entry,), training = launch.entries([root], [name]), dataset.episodes or every
-    _episodes(launch, entry, cfg.dataset.episodes or every, training)
+    (entry,) = launch.entries([root], [name])
+    all_episodes = range(dataset.meta.total_episodes)
+    chosen = cfg.dataset.episodes or all_episodes
+    training = dataset.episodes or all_episodes
+    launch.conflicts += _episode_conflicts(launch.config, entry, chosen, training)
+
     accumulation = cfg.accelerator.gradient_accumulation.steps if hasattr(cfg, "accelerator") else 1
+    windows = dataset.delta_timestamps or {}
     theirs = {
         "per_device_batch_size": cfg.batch_size,
         "gradient_accumulation_steps": accumulation,
         "seed": cfg.seed or 0,
         "drop_n_last_frames": getattr(cfg.trainable_config, "drop_n_last_frames", 0),
-        "delta_timestamps": {
-            key: list(own) for key, own in (dataset.delta_timestamps or {}).items()
-        },
+        "delta_timestamps": {key: list(offsets) for key, offsets in windows.items()},
         "window_align": "index",
         "sample_format": "lerobot",
         "image_size": None,
         "pack_path": None,
     }
-    fixed = dict.fromkeys(["cameras", "action_keys", "state_keys", "fps"] if entry.edits else [])
+    their_entry: dict[str, Any] = {}
+    if entry.edits:  # ReTime then makes the samples, which must have what LeRobot's would
+        their_entry = {"cameras": None, "action_keys": None, "state_keys": None, "fps": None}
     return launch.adopted(
         theirs,
-        datasets=[launch.entry(entry, fixed) | {"episodes": training}],
-        max_steps=-(-cfg.steps // accumulation),
+        datasets=[launch.entry(entry, their_entry) | {"episodes": training}],
+        max_steps=math.ceil(cfg.steps / accumulation),
         image_dtype="uint8",
     )
 
 # %% ../../nbs/trainers/lerobot_launcher.ipynb #1816a7e6
+DRAWS_AT_ONCE = 4096  # enough to share the cost of a call to the plan
+
+
 class DrawSampler:
     """A plan's draw numbers, in epochs of so many of a rank's batches."""
 
     def __init__(self, plan: DrawPlan, batches: int) -> None:
-        self.plan, self._next, self._length = plan, 0, batches * plan.batch_size * plan.world_size
+        self.plan = plan
+        self._epoch_draws = batches * plan.batch_size * plan.world_size
+        self._next_draw = 0
 
     def __len__(self) -> int:
-        return self._length
+        return self._epoch_draws
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._next = state["epoch"] * self._length + state["start_index"]
+        self._next_draw = state["epoch"] * self._epoch_draws + state["start_index"]
 
-    def _indices(self, numbers: Any) -> list[int]:
+    def _indices(self, numbers: NDArray[np.int64]) -> list[int]:
+        """The index of each draw in the dataset that the trainer has."""
         return list(numbers.tolist())
 
     def __iter__(self) -> Iterator[int]:
-        start = self._next
-        end = self._next = (start // self._length + 1) * self._length
-        for first in range(start, end, 4096):
-            yield from self._indices(within_run(self.plan, first, min(first + 4096, end)))
+        start = self._next_draw
+        end = (start // self._epoch_draws + 1) * self._epoch_draws
+        self._next_draw = end
+        for first in range(start, end, DRAWS_AT_ONCE):
+            numbers = within_run(self.plan, first, min(first + DRAWS_AT_ONCE, end))
+            yield from self._indices(numbers)
 
-# %% ../../nbs/trainers/lerobot_launcher.ipynb #a07852c0
+# %% ../../nbs/trainers/lerobot_launcher.ipynb #c280374e
 class RowSampler(DrawSampler):
-    """The same, as indices into LeRobot's dataset."""
+    """A plan's draws, as indices into LeRobot's dataset."""
 
     def __init__(
         self,
         plan: DrawPlan,
         batches: int,
-        from_indices: Sequence[int],
-        to_indices: Sequence[int],
-        relative: Mapping[int, int] | None = None,
+        starts: Sequence[int],
+        ends: Sequence[int],
+        loaded_rows: Mapping[int, int] | None = None,
     ) -> None:
         super().__init__(plan, batches)
-        self._firsts, self._relative, anchors = (
-            np.array(from_indices),
-            relative,
-            plan.stream.anchors[0],
-        )
-        for id, length in zip(
-            anchors.ids[anchors.used], anchors.lengths[anchors.used], strict=True
-        ):
-            if (listed := to_indices[int(id)] - from_indices[int(id)]) != length:
+        self._starts = np.array(starts)
+        self._loaded_rows = loaded_rows
+        anchors = plan.stream.anchors[0]
+        for position in anchors.used:
+            id = int(anchors.ids[position])
+            length = anchors.lengths[position]
+            listed = ends[id] - starts[id]
+            if listed != length:
                 raise DataError(
                     f"Episode {id} has {length} rows, but the episode table gives it {listed}, "
                     "so LeRobot would read other frames than were drawn. Correct the table."
                 )
 
-    def _indices(self, numbers: Any) -> list[int]:
+    def _indices(self, numbers: NDArray[np.int64]) -> list[int]:
         draws = self.plan.draws(numbers)
-        rows = (self._firsts[draws.episode] + draws.frame).tolist()
-        return [self._relative[row] if self._relative else row for row in rows]
+        rows: list[int] = (self._starts[draws.episode] + draws.frame).tolist()
+        if self._loaded_rows:
+            return [self._loaded_rows[row] for row in rows]
+        return rows
 
-# %% ../../nbs/trainers/lerobot_launcher.ipynb #5e864ac6
-def _edited(cfg: Any, config: RunConfig, plan: DrawPlan, theirs: Any, held: Any) -> Any:
-    stats = edited_stats(plan, cfg.trainable_config)
-    theirs.meta.stats = {**(theirs.meta.stats or {}), **stats}
-    evaluated = None
-    if held is not None:
-        entry = config.datasets[0].model_dump() | {"episodes": held.episodes}
-        run = config.model_dump(include={"delta_timestamps", "image_dtype"}) | {"datasets": [entry]}
-        if len(open_with(RunConfig.parse(run).datasets[0].options())):
-            evaluated = EditedSamples(held, DrawPlan.from_config(run), max(cfg.max_eval_samples, 0))
-    return EditedSamples(theirs, plan), evaluated
+# %% ../../nbs/trainers/lerobot_launcher.ipynb #8c4aa360
+def _edited_evaluation(cfg: Any, config: RunConfig, held_out: Any) -> EditedSamples | None:
+    """What stands in for LeRobot's evaluation dataset; None if the edits drop all of it."""
+    entry = config.datasets[0].model_dump() | {"episodes": held_out.episodes}
+    run = config.model_dump(include={"delta_timestamps", "image_dtype"}) | {"datasets": [entry]}
+    if not len(open_with(RunConfig.parse(run).datasets[0].options())):
+        return None
+    return EditedSamples(held_out, DrawPlan.from_config(run), max(cfg.max_eval_samples, 0))
 
 
-def _check_resume(cfg: Any, plan: DrawPlan) -> None:
-    folder = Path(cfg.checkpoint_path) / "pretrained_model"
-    if difference := other_draws(folder, plan):
-        if plan.datasets.entries[0].edits or "other edits" in difference:
-            raise refusal_to_resume(folder, difference)
-        warnings.warn(f"{folder}: {difference}", RetimeWarning, stacklevel=2)
+def check_resume(folder: Path, plan: DrawPlan) -> None:
+    """Compare a plan with the record in a checkpoint's folder."""
+    difference = other_draws(folder, plan)
+    if difference is None:
+        return
+    if difference.involves_edits:
+        raise difference.refusal(folder)
+    warnings.warn(f"{folder}: {difference.message}", RetimeWarning, stacklevel=2)
 
-# %% ../../nbs/trainers/lerobot_launcher.ipynb #c39f7379
-class _Hooks:
+# %% ../../nbs/trainers/lerobot_launcher.ipynb #f6f6b567
+MODEL_FOLDER = "pretrained_model"  # in a checkpoint
+
+
+class Hooks:
     """Stand-ins for names in LeRobot's training script."""
-
-    NAMES = ("make_train_eval_datasets", "compute_sampler_state", "save_checkpoint", "submit_to_hf")
 
     def __init__(self, script: Any, launch: Launch) -> None:
         self._launch = launch
-        self._own = {name: getattr(script, name) for name in (*self.NAMES, "EpisodeAwareSampler")}
+        self.by_name = {
+            "make_train_eval_datasets": self.make_datasets,
+            "compute_sampler_state": self.compute_sampler_state,
+            "save_checkpoint": self.save_checkpoint,
+            "submit_to_hf": self.refuse_remote_job,
+            "EpisodeAwareSampler": self.make_sampler,
+        }
+        self._originals = {name: getattr(script, name) for name in self.by_name}
 
-    def submit_to_hf(self, cfg: Any) -> None:
+    def refuse_remote_job(self, cfg: Any) -> None:
         raise UsageError(
             f"--job.target={cfg.job.target} would train elsewhere, without ReTime. Leave it out; "
             "or make a copy with `retime convert --edits`, and give that to lerobot-train itself."
         )
 
-    def make_train_eval_datasets(self, cfg: Any) -> Any:
+    def make_datasets(self, cfg: Any) -> tuple[Any, Any]:
         if cfg.dataset.streaming:
             raise UsageError("--dataset.streaming uses no sampler, so it cannot follow our draws.")
-        self.cfg, (theirs, held) = cfg, self._own["make_train_eval_datasets"](cfg)
-        self.config = adopt(self._launch, cfg, theirs)
+        training, held_out = self._originals["make_train_eval_datasets"](cfg)
+        self.cfg = cfg
+        self.config = adopt(self._launch, cfg, training)
+        self.edits = self.config.datasets[0].edits
         self.rank, world_size = rank_and_world_size()
-        self.plan, self.edits = DrawPlan(self.config, world_size), self.config.datasets[0].edits
         if cfg.resume:
-            _check_resume(cfg, self.plan)
-        return _edited(cfg, self.config, self.plan, theirs, held) if self.edits else (theirs, held)
+            checkpoint = Path(cfg.checkpoint_path) / MODEL_FOLDER
+            self.config = with_saved_split(self.config, checkpoint)
+        self.plan = DrawPlan(self.config, world_size)
+        if cfg.resume:
+            check_resume(checkpoint, self.plan)
+        if not self.edits:
+            return training, held_out
+        stats = edited_stats(self.plan, cfg.trainable_config)
+        training.meta.stats = {**(training.meta.stats or {}), **stats}
+        if held_out is not None:
+            held_out = _edited_evaluation(cfg, self.config, held_out)
+        return EditedSamples(training, self.plan), held_out
 
-    def sampler(self, starts: Sequence[int], ends: Sequence[int], **given: Any) -> DrawSampler:
-        plan, batches = self.plan, batches_per_epoch(self.plan, self.config.traceable_sampling)
+    def make_sampler(self, starts: Sequence[int], ends: Sequence[int], **more: Any) -> DrawSampler:
+        batches = batches_per_epoch(self.plan, self.config.traceable_sampling)
         self.folder = Path(self.config.output_dir or self.cfg.output_dir)
         if self.rank == 0:
-            write_launch(self._launch, self.config, plan, self.folder)
-            for line in summary(plan) + ["Statistics are of the edited frames."] * bool(self.edits):
+            write_launch(self._launch, self.config, self.plan, self.folder)
+            for line in summary(self.plan):
                 logging.info(line)
-        if not self.edits:
-            rows = list(starts), list(ends), given["absolute_to_relative_idx"]
-            return RowSampler(plan, batches, *rows)
-        self._edit_list = Path(self.edits).read_bytes()  # it may be changed during the run
-        return DrawSampler(plan, batches)
+            if self.edits:
+                logging.info("Statistics are of the edited frames.")
+        if self.edits:
+            self._edit_list = Path(self.edits).read_bytes()  # it may be changed during the run
+            return DrawSampler(self.plan, batches)
+        loaded_rows = more["absolute_to_relative_idx"]
+        return RowSampler(self.plan, batches, list(starts), list(ends), loaded_rows)
 
     def compute_sampler_state(self, step: int, frames: int, batch_size: int, processes: int) -> Any:
-        if batch_size * processes != (own := self.plan.batch_size * self.plan.world_size):
+        saved = batch_size * processes
+        present = self.plan.batch_size * self.plan.world_size
+        if saved != present:
             raise UsageError(
-                f"The checkpoint's global batch is {batch_size * processes} and this run's is "
-                f"{own}. Resuming needs the same batch size × processes."
+                f"The checkpoint's global batch is {saved} and this run's is "
+                f"{present}. Resuming needs the same batch size × processes."
             )
-        return self._own["compute_sampler_state"](step, frames, batch_size, processes)
+        return self._originals["compute_sampler_state"](step, frames, batch_size, processes)
 
     def save_checkpoint(self, *, checkpoint_dir: Path, step: int, **more: Any) -> None:
-        self._own["save_checkpoint"](checkpoint_dir=checkpoint_dir, step=step, **more)
+        self._originals["save_checkpoint"](checkpoint_dir=checkpoint_dir, step=step, **more)
         if self.rank == 0:
-            folder = checkpoint_dir / "pretrained_model"
+            folder = checkpoint_dir / MODEL_FOLDER
             write_record(folder, self.plan, step * self.plan.batch_size * self.plan.world_size)
             shutil.copyfile(self.folder / CONFIG_NAME, folder / CONFIG_NAME)
             if self.edits:
                 (folder / f"retime_edits{Path(self.edits).suffix}").write_bytes(self._edit_list)
 
-# %% ../../nbs/trainers/lerobot_launcher.ipynb #f6f6b567
+# %% ../../nbs/trainers/lerobot_launcher.ipynb #ea5b9a32
 def lerobot_train(launch: Launch, arguments: Sequence[str]) -> None:
     """Run `lerobot-train` with these arguments, on ReTime's draws."""
     try:
         from lerobot.scripts import lerobot_train as script
 
-        hooks = _Hooks(script, launch)
+        hooks = Hooks(script, launch)
     except (ImportError, AttributeError) as error:
         raise RetimeError(
             f"This needs `pip install 'lerobot[dataset,training]==0.6.1'` here ({error})."
         ) from error
-    for name in hooks.NAMES:
-        setattr(script, name, getattr(hooks, name))
-    script.EpisodeAwareSampler = hooks.sampler
+    for name, hook in hooks.by_name.items():
+        setattr(script, name, hook)
     sys.argv = ["lerobot-train", *arguments]
     script.main()

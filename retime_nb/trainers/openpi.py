@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
 from ..edits.edited_dataset import edits_applied
 from ..files.errors import RetimeWarning, UsageError
 from ..sampling.config import ConfigLike
@@ -24,45 +25,50 @@ from .lerobot import LeRobot
 from .statistics import flat, only_embodiment
 
 # %% auto #0
-__all__ = ['OpenPi', 'OpenPiSampler']
+__all__ = ['STATISTICS', 'OpenPi', 'OpenPiSampler']
 
 # %% ../../nbs/trainers/openpi.ipynb #1eb5dd51
+STATISTICS = ("mean", "std", "q01", "q99")
+
+
 class OpenPi(LeRobot):
     """LeRobot's samples, and `norm_stats.json`."""
 
     camera_statistics = False
 
     def chunks(self, plan: ChunkPlan) -> list[ChunkPlan]:
-        return Trainer.chunks(self, plan)
+        return Trainer.chunks(self, plan)  # padded ones too, unlike LeRobot
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
-        stats, names = only_embodiment(embodiments, "openpi"), ("mean", "std", "q01", "q99")
-        state, actions = flat(stats, "observation.state", names), flat(stats, "action", names)
+        stats = only_embodiment(embodiments, "openpi")
+        state = flat(stats, "observation.state", STATISTICS)
+        actions = flat(stats, "action", STATISTICS)
         return {"norm_stats": {"state": state, "actions": actions}}
 
 # %% ../../nbs/trainers/openpi.ipynb #bf8af500
 def _require_followable(dataset: Dataset) -> None:
-    edits = edits_applied(dataset)
-    kept = [edit for edit in edits.values() if not edit.drop]
+    kept = [edit for edit in edits_applied(dataset).values() if not edit.drop]
     remedy = "a copy from `retime convert --edits`"
     if any(edit.speed or edit.pace or edit.task is not None for edit in kept):
         raise UsageError(
             f"openpi reads the files, and would ignore speeds and tasks. Give it {remedy}."
         )
-    if any(cut[0] > 0 for edit in kept for cut in edit.cut):
+    if any(cut.start > 0 for edit in kept for cut in edit.cut):
         message = (
             f"No sample starts in a cut, but openpi's chunks run into them, unlike in {remedy}."
         )
         warnings.warn(message, RetimeWarning, stacklevel=3)
 
 
-def _rows(dataset: Dataset, id: Any, length: int) -> Any:
+def _row_indices(dataset: Dataset, id: EpisodeId, length: int) -> Any:
     """The index in openpi's dataset of each frame of an episode."""
     episode = dataset.episode(id)
-    first, origin = dataset.first_rows[episode.recording.id], episode.origin
-    return first + origin.frames if origin else range(first, first + length)
+    first = dataset.first_rows[episode.recording.id]
+    if episode.timeline.changes_frames:
+        return first + episode.timeline.frames
+    return range(first, first + length)
 
-# %% ../../nbs/trainers/openpi.ipynb #5f4a7402
+# %% ../../nbs/trainers/openpi.ipynb #7a540a1d
 class OpenPiSampler:
     """The indices that one process gives openpi's `TorchDataLoader`, from `start_step` on.
 
@@ -81,29 +87,40 @@ class OpenPiSampler:
     ) -> None:
         from retime_nb.loading.loader import rank_and_world_size
 
-        usual, launch = rank_and_world_size(), Launch("openpi", config)
-        rank, size = usual[0] if rank is None else rank, world_size or usual[1]
-        if batch_size % size or not 0 <= rank < size or start_step < 0:
+        usual_rank, usual_world_size = rank_and_world_size()
+        launch = Launch("openpi", config)
+        if rank is None:
+            rank = usual_rank
+        if not world_size:
+            world_size = usual_world_size
+        if batch_size % world_size or not 0 <= rank < world_size or start_step < 0:
             raise UsageError(
-                f"Process {rank} of {size} cannot take a part of batches of {batch_size}, from "
-                f"step {start_step} on. The processes must divide the batch."
+                f"Process {rank} of {world_size} cannot take a part of batches of {batch_size}, "
+                f"from step {start_step} on. The processes must divide the batch."
             )
         if len(launch.given) != 1:
             raise UsageError("openpi trains on one dataset. Merge several with `retime convert`.")
-        theirs = {"per_device_batch_size": batch_size // size, "gradient_accumulation_steps": 1}
+        theirs = {
+            "per_device_batch_size": batch_size // world_size,
+            "gradient_accumulation_steps": 1,
+        }
         run = launch.adopted(theirs, datasets=[launch.entry(launch.given[0], {})])
-        self.plan, self._rank, self._start = DrawPlan(run, size), rank, start_step
-        dataset, anchors = self.plan.datasets.opened[0], self.plan.stream.anchors[0]
+        self.plan = DrawPlan(run, world_size)
+        self._rank = rank
+        self._start_step = start_step
+
+        dataset = self.plan.datasets.opened[0]
         _require_followable(dataset)
+        anchors = self.plan.stream.anchors[0]
         used = zip(anchors.ids_at(anchors.used), anchors.lengths[anchors.used], strict=True)
-        self._rows = {id: _rows(dataset, id, length) for id, length in used}
+        self._row_indices = {id: _row_indices(dataset, id, length) for id, length in used}
         if run.output_dir and rank == 0:
             write_launch(launch, run, self.plan, Path(run.output_dir))
 
     def __iter__(self) -> Iterator[int]:
         plan = self.plan
-        for step in count(self._start):
+        for step in count(self._start_step):
             first = step * plan.global_batch + self._rank * plan.batch_size
             draws = plan.draws(within_run(plan, first, first + plan.batch_size))
             for id, frame in zip(draws.episode.tolist(), draws.frame.tolist(), strict=True):
-                yield int(self._rows[id][frame])
+                yield int(self._row_indices[id][frame])

@@ -22,17 +22,24 @@ from ..stats.results import Stats
 from .statistics import flat
 
 # %% auto #0
-__all__ = ['StarVla']
+__all__ = ['STATISTICS', 'IMAGE_SIZE', 'embodiment_entry', 'StarVla']
 
 # %% ../../nbs/trainers/starvla.ipynb #f4fd4aa7
-def _entry(stats: Stats) -> dict[str, Any]:
-    names = ("mean", "std", "max", "min", "q01", "q99")
-    entry = {"action": flat(stats, "action", names) | {"mask": (~stats.binary["action"]).tolist()}}
+STATISTICS = ("mean", "std", "max", "min", "q01", "q99")
+
+
+def embodiment_entry(stats: Stats) -> dict[str, Any]:
+    """One embodiment's part of the file."""
+    entry = {"action": flat(stats, "action", STATISTICS)}
+    entry["action"]["mask"] = (~stats.binary["action"]).tolist()
     if "observation.state" in stats:
-        entry["state"] = flat(stats, "observation.state", names)
+        entry["state"] = flat(stats, "observation.state", STATISTICS)
     return entry | {"num_transitions": stats.frame_count, "num_trajectories": stats.episode_count}
 
 # %% ../../nbs/trainers/starvla.ipynb #7b3dca50
+IMAGE_SIZE = (224, 224)  # starVLA's loader resizes every frame to this
+
+
 class StarVla(Trainer):
     """Lists of dicts, with PIL images and chunks in float16."""
 
@@ -41,8 +48,10 @@ class StarVla(Trainer):
     def columns(
         self, dataset: Dataset, stored: Mapping[str, Column], windowed: Collection[str]
     ) -> dict[str, Column]:
-        keys = {"action": dataset.action_keys, "state": dataset.options.state_keys}
-        return {key: joined_column(dataset, own, stored) for key, own in keys.items() if own}
+        columns = {"action": joined_column(dataset, dataset.action_keys, stored)}
+        if dataset.options.state_keys:
+            columns["state"] = joined_column(dataset, dataset.options.state_keys, stored)
+        return columns
 
     def cast(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.astype(np.float16)
@@ -50,7 +59,7 @@ class StarVla(Trainer):
     def decode(
         self, footage: Footage, numbers: Sequence[int], size: tuple[int, int] | None
     ) -> Iterator[Frame]:
-        height, width = size or (224, 224)
+        height, width = size or IMAGE_SIZE
         for frame in footage.decode(numbers):
             if is_depth(frame):
                 yield resized_depth(frame, (height, width))
@@ -58,18 +67,26 @@ class StarVla(Trainer):
                 yield np.asarray(Image.fromarray(frame).resize((width, height)))
 
     def arrange(self, excerpt: Excerpt) -> dict[str, Any]:
-        count = len(excerpt.tasks)
-        cameras = [own for own in excerpt.frames.values() if not is_depth(own[0][0])]
-        maps = [own for own in excerpt.frames.values() if is_depth(own[0][0])]
-        depth = [[own[at][0][..., 0].astype(np.float32) for own in maps] for at in range(count)]
-        return {
-            **({"depth": depth} if maps else {}),
-            **{k: v if k in excerpt.is_pad else v[:, None] for k, v in excerpt.values.items()},
-            **excerpt.masks,
-            "image": [[Image.fromarray(own[at][0]) for own in cameras] for at in range(count)],
-            "lang": excerpt.tasks,
-            "robot_tag": [excerpt.embodiment] * count,
-        }
+        images: list[list[Image.Image]] = [[] for _ in excerpt.tasks]  # by sample and camera
+        depth_maps: list[list[Frame]] = [[] for _ in excerpt.tasks]
+        for windows in excerpt.frames.values():
+            for sample, window in enumerate(windows):
+                frame = window[0]
+                if is_depth(frame):
+                    depth_maps[sample].append(frame[..., 0].astype(np.float32))
+                else:
+                    images[sample].append(Image.fromarray(frame))
+
+        columns: dict[str, Any] = {}
+        if any(depth_maps):
+            columns["depth"] = depth_maps
+        for key, values in excerpt.values.items():
+            columns[key] = values if key in excerpt.is_pad else values[:, None]
+        columns |= excerpt.masks
+        columns["image"] = images
+        columns["lang"] = excerpt.tasks
+        columns["robot_tag"] = [excerpt.embodiment] * len(excerpt.tasks)
+        return columns
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
-        return {embodiment: _entry(stats) for embodiment, stats in embodiments.items()}
+        return {embodiment: embodiment_entry(stats) for embodiment, stats in embodiments.items()}

@@ -8,16 +8,15 @@ from __future__ import annotations
 import copy
 import runpy
 import sys
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..files.atomic import write_json
-from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
+from ..files.errors import DataError, RetimeError, UsageError, unknown
 from ..files.json_files import read_json
 from ..files.randomness import hashed
 from ..formats.opening import open_with
@@ -26,257 +25,225 @@ from ..loading.loader import rank_and_world_size, training_loader
 from ..sampling.config import DatasetConfig, RunConfig
 from ..sampling.contents import SampleContents
 from ..sampling.modes import in_one_order
-from ..sampling.normalizing import training_stats
 from ..sampling.plan import DrawPlan
-from ..stats.measuring import StatsPlan
-from retime_nb.trainers.launching import (
-    Launch,
-    other_draws,
-    refusal_to_resume,
-    summary,
-    write_launch,
-    write_record,
-)
-from retime_nb.trainers.starvla_robots import (
-    ConfiguredStarVla,
-    ModePlan,
-    Robot,
-    contents_of,
-    robot_of,
-)
+from .launching import Launch, write_launch
+from .run_records import other_draws, summary, with_saved_split, write_record
+from .starvla_robots import Robot, contents_of, robot_of
+from .starvla_samples import ConfiguredStarVla
+from .starvla_statistics import dataset_statistics, transform_metadata
 
 # %% auto #0
-__all__ = ['mixture', 'adopt', 'statistics', 'StarVlaRun', 'starvla_train']
+__all__ = ['FIRST_EVALUATION_DRAW', 'Source', 'read_mixture', 'adopt', 'StarVlaRun', 'hook_trainer', 'starvla_train']
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #229045a2
-def _robot(root: Path, kind: str, settings: Any) -> Robot:
+class Source(NamedTuple):
+    """One dataset of starVLA's mixture."""
+
+    root: Path
+    weight: float
+    robot: Robot
+
+
+def _read_robot(root: Path, robot_type: str, settings: Any) -> Robot:
     from starVLA.dataloader.gr00t_lerobot.registry import ROBOT_TYPE_CONFIG_MAP
     from starVLA.dataloader.gr00t_lerobot.schema import LeRobotModalityMetadata
 
-    if kind not in ROBOT_TYPE_CONFIG_MAP:
-        raise UsageError(unknown("robot type", kind, ROBOT_TYPE_CONFIG_MAP))
-    if hasattr(data_config := ROBOT_TYPE_CONFIG_MAP[kind], "make_dataset"):
-        raise UsageError(f"{kind} has its own make_dataset, whose samples ReTime cannot make.")
+    if robot_type not in ROBOT_TYPE_CONFIG_MAP:
+        raise UsageError(unknown("robot type", robot_type, ROBOT_TYPE_CONFIG_MAP))
+    data_config = ROBOT_TYPE_CONFIG_MAP[robot_type]
+    if hasattr(data_config, "make_dataset"):
+        raise UsageError(
+            f"{robot_type} has its own make_dataset, whose samples ReTime cannot make."
+        )
+    path = root / "meta/modality.json"
     try:
-        modality = LeRobotModalityMetadata(**read_json(path := root / "meta/modality.json"))
+        described = LeRobotModalityMetadata(**read_json(path))
     except ValueError as error:
-        raise DataError(f"starVLA cannot read {path}: {' '.join(str(error).split())}") from error
-    return robot_of(data_config, modality.model_dump(mode="json"), settings, path)
+        cause = " ".join(str(error).split())
+        raise DataError(f"starVLA cannot read {path}: {cause}") from error
+    return robot_of(data_config, described.model_dump(mode="json"), settings, path)
 
 
-def mixture(settings: Any) -> list[tuple[Path, float, Robot]]:
-    """The folder, weight and robot of each dataset that `datasets.vla_data` names."""
+def read_mixture(settings: Any) -> list[Source]:
+    """The datasets that starVLA's `datasets.vla_data` names. A repeated one counts once."""
     from starVLA.dataloader.gr00t_lerobot.registry import DATASET_NAMED_MIXTURES
 
     if settings.data_mix not in DATASET_NAMED_MIXTURES:
         raise UsageError(unknown("data_mix", settings.data_mix, DATASET_NAMED_MIXTURES))
-    weights: dict[tuple[Path, str], float] = {}
-    for name, weight, kind in DATASET_NAMED_MIXTURES[settings.data_mix]:
-        weights.setdefault((Path(settings.data_root_dir, name), kind), weight)
-    found = [
-        (root, weight, _robot(root, kind, settings)) for (root, kind), weight in weights.items()
-    ]
-    layouts: dict[str, object] = {}
-    for root, _, robot in found:
-        layout = [list(robot.places(name).items()) for name in ("action", "state")]
-        if layouts.setdefault(robot.tag, layout) != layout:
+    sources: dict[tuple[Path, str], Source] = {}
+    for folder, weight, robot_type in DATASET_NAMED_MIXTURES[settings.data_mix]:
+        root = Path(settings.data_root_dir, folder)
+        if (root, robot_type) not in sources:
+            sources[root, robot_type] = Source(
+                root, weight, _read_robot(root, robot_type, settings)
+            )
+
+    layout_by_tag: dict[str, object] = {}
+    for root, _, robot in sources.values():
+        layout = [list(robot.positions(modality).items()) for modality in ("action", "state")]
+        if layout_by_tag.setdefault(robot.tag, layout) != layout:
             raise UsageError(
                 f"{root} has other keys or widths than an earlier dataset tagged {robot.tag}, "
                 "so they cannot share statistics. Give its DataConfig another embodiment_tag."
             )
-    return found
+    return list(sources.values())
 
-# %% ../../nbs/trainers/starvla_launcher.ipynb #c9220aab
-def _entry(launch: Launch, entry: DatasetConfig, weight: float, robot: Robot) -> dict[str, Any]:
-    fps, keys = open_with(entry.options()).require_fps(), robot.groups
-    windowed = [name for name in ("action", "state") if keys[name]]
+# %% ../../nbs/trainers/starvla_launcher.ipynb #b81c8c0b
+def _adopt_entry(launch: Launch, entry: DatasetConfig, source: Source) -> dict[str, Any]:
+    robot = source.robot
+    fps = open_with(entry.options()).require_fps()
+    windows = {}
+    for modality in ("action", "state"):
+        if robot.groups[modality]:
+            windows[modality] = [step / fps for step in robot.steps[modality]]
+    cameras = dict.fromkeys(group["original_key"] for group in robot.groups["video"].values())
     theirs = {
-        "weight": weight,
+        "weight": source.weight,
         "embodiment": robot.tag,
-        "action_keys": tuple(keys["action"]),
-        "state_keys": tuple(keys["state"]) or None,
-        "cameras": tuple(dict.fromkeys(own["original_key"] for own in keys["video"].values())),
-        "delta_timestamps": {name: [step / fps for step in robot.steps[name]] for name in windowed},
+        "action_keys": tuple(robot.groups["action"]),
+        "state_keys": tuple(robot.groups["state"]) or None,
+        "cameras": tuple(cameras),
+        "delta_timestamps": windows,
     }
     return launch.entry(entry, theirs)
 
 
-def adopt(
-    launch: Launch, cfg: Any, datasets: Sequence[tuple[Path, float, Robot]], accumulation: int
-) -> RunConfig:
+def _distinct_names(roots: Sequence[Path]) -> list[str]:
+    names = [root.name for root in roots]
+    return [
+        name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)
+    ]
+
+
+def adopt(launch: Launch, cfg: Any, sources: Sequence[Source], accumulation: int) -> RunConfig:
     """The run's config, from starVLA's own and its mixture."""
-    settings, folders = cfg.datasets.vla_data, [root.name for root, _, _ in datasets]
-    names = [own if folders.count(own) == 1 else f"{own}_{at}" for at, own in enumerate(folders)]
-    entries = zip(launch.entries([root for root, _, _ in datasets], names), datasets, strict=True)
-    workers = int(settings.get("num_workers", 4))
+    settings = cfg.datasets.vla_data
+    roots = [source.root for source in sources]
+    entries = []
+    for entry, source in zip(launch.entries(roots, _distinct_names(roots)), sources, strict=True):
+        entries.append(_adopt_entry(launch, entry, source))
     theirs = {
         "seed": cfg.get("seed", 42),
         "per_device_batch_size": settings.per_device_batch_size,
         "gradient_accumulation_steps": accumulation,
         "balance_dataset_weights": bool(settings.get("balance_dataset_weights", False)),
         "balance_trajectory_weights": bool(settings.get("balance_trajectory_weights", False)),
-        "num_workers": workers,
+        "num_workers": int(settings.get("num_workers", 4)),
         "prefetch_factor": int(settings.get("prefetch_factor", 2)),
         "sample_format": "starvla",
         "window_align": "index",
         "delta_timestamps": {},
         "image_size": None,
     }
-    return launch.adopted(
+    replacement = True
+    if "replacement" in launch.config.model_fields_set:
+        replacement = launch.config.replacement
+    config = launch.adopted(
         theirs,
-        datasets=[_entry(launch, entry, weight, robot) for entry, (_, weight, robot) in entries],
-        replacement=launch.config.replacement
-        or "replacement" not in launch.config.model_fields_set,
+        datasets=entries,
+        replacement=replacement,
         traceable_sampling=False,  # its epochs mean nothing, so a small dataset need not fill one
         max_steps=cfg.trainer.max_train_steps,
     )
+    if config.validation_fraction and getattr(cfg.trainer, "is_resume", False):
+        return with_saved_split(config, Path(cfg.output_dir))
+    return config
 
-# %% ../../nbs/trainers/starvla_launcher.ipynb #7a45251f
-_NAMES = ("mean", "std", "max", "min", "q01", "q99")
-
-
-def _measured(plan: DrawPlan, at: int, robot: Robot, contents: SampleContents) -> dict[str, Any]:
-    columns = {key: own for key, own in contents.columns.items() if key != "text"}
-    measured = {at: StatsPlan(contents.dataset, [], columns)}
-    (stats,) = training_stats(plan, measured, {}).values()
-    found = {key: {name: stats[key][name] for name in _NAMES} for key in columns}
-    if robot.paired:
-        (chunks,) = training_stats(
-            plan, measured, {at: [ModePlan.of_robot(robot, contents)]}
-        ).values()
-        stored = {key: own["original_key"] for key, own in robot.groups["action"].items()}
-        changed = {stored[key] for key in robot.paired}
-        where = [stored[key] in changed for key, own in robot.places("action").items() for _ in own]
-        found["action"] = {
-            n: np.where(where, chunks["action"][n], stats["action"][n]) for n in _NAMES
-        }
-    return found
+# %% ../../nbs/trainers/starvla_launcher.ipynb #789e1f2a
+FIRST_EVALUATION_DRAW = 2**61  # half of all the draws that a plan can number
 
 
-def _binary_keys(robot: Robot, stats: Mapping[str, Any]) -> Iterator[str]:
-    for part in getattr(robot.transform, "transforms", ()):
-        for key, mode in getattr(part, "normalization_modes", {}).items():
-            if mode == "binary" and (at := robot.places("action").get(key)):
-                low, high = (
-                    min(stats["min"][at.start : at.stop]),
-                    max(stats["max"][at.start : at.stop]),
-                )
-                if low < high and not low <= part.binary_threshold < high:
-                    message = (
-                        f"{robot.tag}: {key} runs from {low:g} to {high:g}, so `binary` makes it a "
-                        f"constant at {part.binary_threshold:g}. Give it min_max in the DataConfig."
-                    )
-                    warnings.warn(message, RetimeWarning, stacklevel=2)
-                yield key
-
-# %% ../../nbs/trainers/starvla_launcher.ipynb #82238417
-def statistics(
-    plan: DrawPlan, robots: Sequence[Robot], every: Sequence[SampleContents]
+def _set_up_transforms(
+    plan: DrawPlan, robots: Sequence[Robot], mixture: Sequence[SampleContents]
 ) -> dict[str, Any]:
-    """The content of `dataset_statistics.json`."""
+    """Give each drawn robot's transforms their statistics, and return those of all tags."""
     from starVLA.dataloader.gr00t_lerobot.datasets import LeRobotMixtureDataset
-
-    result, drawn = {}, [at for at, share in enumerate(plan.stream.shares) if share]
-    for tag in dict.fromkeys(robots[at].tag for at in drawn):
-        own = [at for at in drawn if robots[at].tag == tag]
-        parts = [_measured(plan, at, robots[at], every[at]) for at in own]
-        shares = [float(plan.stream.shares[at]) for at in own]
-        with np.errstate(invalid="ignore"):  # a constant's variance may be rounded to below 0
-            entry = LeRobotMixtureDataset.compute_overall_statistics(parts, shares, "min_max")
-        for stats in entry.values():
-            stats["std"] = np.nan_to_num(stats["std"]).tolist()
-        binary = {key for at in own for key in _binary_keys(robots[at], entry["action"])}
-        places = robots[own[0]].places("action")
-        entry["action"]["mask"] = [key not in binary for key, at in places.items() for _ in at]
-        anchors = [plan.stream.anchors[at] for at in own]
-        entry["num_transitions"] = sum(map(len, anchors))
-        result[tag] = entry | {"num_trajectories": sum(len(own.used) for own in anchors)}
-    return result
-
-
-def _set_up(robot: Robot, contents: SampleContents, entry: Mapping[str, Any], id: Any) -> None:
     from starVLA.dataloader.gr00t_lerobot.schema import DatasetMetadata
 
-    stats: dict[str, Any] = {"action": {}, "state": {}}
-    modalities: dict[str, Any] = {"action": {}, "state": {}, "video": {}}
-    for name in stats:
-        for key, at in robot.places(name).items():
-            own, short = robot.groups[name][key], key.partition(".")[2]
-            stats[name][short] = {n: entry[name][n][at.start : at.stop] for n in _NAMES}
-            is_float = np.dtype(own["dtype"]).kind == "f"
-            modalities[name][short] = own | {"shape": [len(at)], "continuous": is_float}
-    for key, own in robot.groups["video"].items():
-        _, height, width, _ = contents.dataset.episode(id).frames(own["original_key"], [0]).shape
-        about = {"resolution": [width, height], "channels": 3, "fps": contents.dataset.fps}
-        modalities["video"][key.partition(".")[2]] = about
-    metadata = DatasetMetadata(statistics=stats, modalities=modalities, embodiment_tag=robot.tag)
-    robot.transform.set_metadata(metadata)
+    merge = LeRobotMixtureDataset.compute_overall_statistics
+    statistics = dataset_statistics(plan, robots, mixture, merge)
+    for robot, contents, anchors in zip(robots, mixture, plan.stream.anchors, strict=True):
+        if contents.entry.weight:
+            episode = contents.dataset.episode(anchors.ids_at(anchors.used[:1])[0])
+            metadata = transform_metadata(robot, statistics[robot.tag], episode)
+            robot.transform.set_metadata(DatasetMetadata(**metadata))
+    return statistics
 
-# %% ../../nbs/trainers/starvla_launcher.ipynb #c65b8e34
+
 class StarVlaRun:
     """The loader, the evaluation batches and the statistics for a config of starVLA's."""
 
     def __init__(self, launch: Launch, cfg: Any, accumulation: int = 1) -> None:
-        datasets, (self.rank, world_size) = mixture(cfg.datasets.vla_data), rank_and_world_size()
-        self.config, robots = (
-            adopt(launch, cfg, datasets, accumulation),
-            [own[2] for own in datasets],
-        )
-        plan, pack = DrawPlan(self.config, world_size), self.config.pack_path
-        every = in_one_order(list(map(contents_of, robots, plan.datasets.contents)))
-        self.statistics = statistics(plan, robots, every)
-        for robot, contents, own in zip(robots, every, plan.stream.anchors, strict=True):
-            if contents.entry.weight:
-                _set_up(robot, contents, self.statistics[robot.tag], own.ids_at(own.used[:1])[0])
+        sources = read_mixture(cfg.datasets.vla_data)
+        robots = [source.robot for source in sources]
+        self.rank, world_size = rank_and_world_size()
+        self.config = adopt(launch, cfg, sources, accumulation)
+        self.plan = DrawPlan(self.config, world_size)
+        mixture = in_one_order(list(map(contents_of, robots, self.plan.datasets.contents)))
+        self.statistics = _set_up_transforms(self.plan, robots, mixture)
+
         with_state = cfg.datasets.vla_data.get("include_state", False) not in ("False", False)
-        trainer = ConfiguredStarVla(robots, every, with_state, self.config.seed)
+        trainer = ConfiguredStarVla(robots, mixture, with_state, self.config.seed)
+        pack = self.config.pack_path
         if pack and trainer.changes_frames:
             raise UsageError("The DataConfig transforms whole frames, which a pack does not hold.")
-        every = [replace(contents, trainer=trainer) for contents in every]
-        self.loader = training_loader(self.config, DrawDataset(plan, pack, every))
-        self.plan, unpruned = plan, copy.copy(plan)
+        mixture = [replace(contents, trainer=trainer) for contents in mixture]
+        self.loader = training_loader(self.config, DrawDataset(self.plan, pack, mixture))
+
+        unpruned = copy.copy(self.plan)
         unpruned.proposal = None
-        self._is_held = any(map(len, plan.validation))
-        self._evaluated = (ValidationDataset if self._is_held else DrawDataset)(
-            unpruned, pack, every
-        )
+        self._holds_out = any(len(anchors) for anchors in self.plan.validation)
+        dataset_type = ValidationDataset if self._holds_out else DrawDataset
+        self._evaluation = dataset_type(unpruned, pack, mixture)
 
     def evaluation_batch(self, step: int) -> Any:
         size = self.plan.batch_size
-        numbers: Any = 2**61 + (step * self.plan.world_size + self.rank) * size + np.arange(size)
-        if self._is_held:
-            numbers = hashed(self.config.seed, 0, numbers) % np.uint64(len(self._evaluated))
-        return self._evaluated.__getitems__(numbers.tolist())
+        first = FIRST_EVALUATION_DRAW + (step * self.plan.world_size + self.rank) * size
+        numbers: Any = first + np.arange(size)
+        if self._holds_out:
+            numbers = hashed(self.config.seed, 0, numbers) % np.uint64(len(self._evaluation))
+        return self._evaluation.__getitems__(numbers.tolist())
 
-# %% ../../nbs/trainers/starvla_launcher.ipynb #7e465c54
-def _hook_trainer(trainer: Any, run: StarVlaRun, launch: Launch, cfg: Any) -> None:
-    create, evaluate = trainer._create_data_iterators, trainer.eval_action_model
+# %% ../../nbs/trainers/starvla_launcher.ipynb #c65b8e34
+def _start_run(run: StarVlaRun, launch: Launch, folder: Path, step: int) -> None:
+    if step:
+        difference = other_draws(folder, run.plan)
+        if difference:
+            raise difference.refusal(folder)
+    run.loader.start_at(step)
+    if run.rank == 0:
+        write_launch(launch, run.config, run.plan, Path(run.config.output_dir or folder))
+        write_record(folder, run.plan)
+        write_json(folder / "dataset_statistics.json", run.statistics)
+        start = f"It starts at draw {step * run.plan.global_batch:,}."
+        print(*summary(run.plan), start, sep="\n", flush=True)
+
+
+def hook_trainer(trainer_class: Any, run: StarVlaRun, launch: Launch, cfg: Any) -> None:
+    """Wrap two methods of starVLA's `VLATrainer`."""
+    original_create = trainer_class._create_data_iterators
+    original_evaluate = trainer_class.eval_action_model
     folder = Path(cfg.output_dir)
 
-    def create_iterators(self: Any) -> None:
+    def create_iterators(trainer: Any) -> None:
         nonlocal run
-        if (accumulation := self.accelerator.gradient_accumulation_steps) != run.plan.accumulation:
+        accumulation = trainer.accelerator.gradient_accumulation_steps
+        if accumulation != run.plan.accumulation:
             run = StarVlaRun(launch, cfg, accumulation)
-            self.vla_train_dataloader = run.loader
-        if self.completed_steps and (difference := other_draws(folder, run.plan)):
-            raise refusal_to_resume(folder, difference)
-        run.loader.start_at(self.completed_steps)
-        if run.rank == 0:
-            write_launch(launch, run.config, run.plan, Path(run.config.output_dir or folder))
-            write_record(folder, run.plan)
-            write_json(folder / "dataset_statistics.json", run.statistics)
-            first = f"It starts at draw {self.completed_steps * run.plan.global_batch:,}."
-            print(*summary(run.plan), first, sep="\n", flush=True)
-        create(self)
+            trainer.vla_train_dataloader = run.loader
+        _start_run(run, launch, folder, trainer.completed_steps)
+        original_create(trainer)
 
-    def evaluate_apart(self: Any, *arguments: Any, **more: Any) -> Any:
-        training, self.vla_iter = self.vla_iter, iter([run.evaluation_batch(self.completed_steps)])
+    def evaluate(trainer: Any, *arguments: Any, **more: Any) -> Any:
+        training_batches = trainer.vla_iter
+        trainer.vla_iter = iter([run.evaluation_batch(trainer.completed_steps)])
         try:
-            return evaluate(self, *arguments, **more)
+            return original_evaluate(trainer, *arguments, **more)
         finally:
-            self.vla_iter = training
+            trainer.vla_iter = training_batches
 
-    trainer._create_data_iterators, trainer.eval_action_model = create_iterators, evaluate_apart
+    trainer_class._create_data_iterators = create_iterators
+    trainer_class.eval_action_model = evaluate
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #e51f6a8c
 def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
@@ -289,7 +256,7 @@ def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
             )
         script = sys.modules["__main__"]  # starVLA's, while it runs
         run = StarVlaRun(launch, cfg, script.accelerator.gradient_accumulation_steps)
-        _hook_trainer(script.VLATrainer, run, launch, cfg)
+        hook_trainer(script.VLATrainer, run, launch, cfg)
         return run.loader
 
     sys.path.append(str(Path.cwd()))  # its configs expect to be run from the checkout

@@ -16,18 +16,19 @@ from ..stats.results import Stats
 __all__ = ['FORMATS', 'flat', 'only_embodiment', 'has_cameras', 'exported']
 
 # %% ../../nbs/trainers/statistics.ipynb #28ad6716
-_FLAGS = {"action": "--action-keys", "observation.state": "--state-keys"}
+_FLAG_FOR_KEY = {"action": "--action-keys", "observation.state": "--state-keys"}
 
 
 def flat(stats: Stats, key: str, names: Sequence[str]) -> dict[str, Any]:
     """Some statistics of `action` or `observation.state`, as lists."""
     if key not in stats:
-        advice = f"Name its columns with {_FLAGS[key]}: {listing(stats, 40)}."
+        advice = f"Name its columns with {_FLAG_FOR_KEY[key]}: {listing(stats, 40)}."
         raise UsageError(f"{stats.title} has no {key}. {advice}")
     return {name: stats[key][name].ravel().tolist() for name in names}
 
 # %% ../../nbs/trainers/statistics.ipynb #f907d559
 def only_embodiment(embodiments: Mapping[str, Stats], format: str) -> Stats:
+    """The statistics of the one embodiment that a file of this format can hold."""
     if len(embodiments) != 1:
         raise UsageError(f"A file for {format} holds one embodiment, not {listing(embodiments)}.")
     return next(iter(embodiments.values()))

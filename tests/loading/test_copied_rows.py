@@ -1,5 +1,6 @@
 """The copy of the rows changes no batch, is shared where it can be, and does not pile up."""
 
+import gc
 import itertools
 import json
 import os
@@ -185,11 +186,14 @@ def test_looking_up_every_recording_takes_no_memory(tmp_path):
     assert psutil.Process().memory_info().rss - before < copy.path.stat().st_size / 6
 
 
-def test_no_copy_is_held_open_and_a_run_outlives_its_cache(tmp_path):
+def test_evicted_copies_are_closed_and_a_run_outlives_its_cache(tmp_path, request):
+    gc.disable()  # only what is closed, or that nothing refers to, is then let go
+    request.addfinalizer(gc.enable)
     dataset = rt.open_dataset(make_dataset(tmp_path / "arm", (9, 7), camera=None))
     copies = [CopiedRows(dataset, [0, 1], ["action", f"key {number}"]) for number in range(80)]
     assert [len(copy.recording(0)) for copy in copies] == [9] * 80
-    assert not [file for file in psutil.Process().open_files() if "/user/rows/" in file.path]
+    paths = [file.path for file in psutil.Process().open_files()]
+    assert sum(path.startswith(f"{tmp_path}/user/") for path in paths) == 64
 
     shutil.rmtree(tmp_path / "user")
     assert np.array_equal(copies[0].recording(1).column("action"), dataset.episode(1).actions)
