@@ -36,7 +36,7 @@ def _hashes_v1(episodes: Iterable[Iterable[str]]) -> set[str]:
 def had_other_edits_v1(record: dict[str, Any], edited: list[Iterable[Iterable[str]]]) -> bool:
     """Whether an upgraded record is of other edits. For any other record, nothing is read.
 
-    `edited` has, for each dataset with edits and each of its episodes, the forms of its fingerprint.
+    `edited` has the forms of each episode's fingerprint, for each dataset that has edits.
     """
     if "hashes_v1" not in record:
         return False

@@ -11,5 +11,5 @@ for root, output in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
     rows = np.unique([*starts, *(starts - 1) % len(dataset), *range(0, len(dataset), 37)])
     items = [dataset[int(row)] for row in rows]
     values = {key: np.stack([np.asarray(item[key]) for item in items]) for key in items[0]}
-    means = {f"mean/{key}": np.asarray(own["mean"]) for key, own in dataset.meta.stats.items()}
+    means = {f"mean/{key}": np.asarray(stats["mean"]) for key, stats in dataset.meta.stats.items()}
     np.savez(output, **values, **means)

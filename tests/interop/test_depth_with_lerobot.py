@@ -79,4 +79,11 @@ def test_lerobot_reads_our_messages_and_we_read_its(tmp_path):
         active_at(item["timestamp"].item(), persistent=item["language_persistent"], style="subtask")
         for item in (cut[row] for row in range(6))
     ]
-    assert [own["content"] for own in active] == ["reach", "grasp", "grasp", "lift", "lift", "lift"]
+    assert [message["content"] for message in active] == [
+        "reach",
+        "grasp",
+        "grasp",
+        "lift",
+        "lift",
+        "lift",
+    ]

@@ -93,13 +93,13 @@ def test_lerobot_train_on_our_draws(demo, tmp_path):
     cache = rt.score(demo, tmp_path / "cache", vision=False)
     config = {"datasets": [str(demo)], "temporal_proposal_path": str(cache.path), "warmup_steps": 1}
     flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out"]
-    done, seen = train(tmp_path / "whole", config, *flags, processes=2)
+    done, trained_on = train(tmp_path / "whole", config, *flags, processes=2)
     assert done.returncode == 0, done.stderr
 
     plan = rt.DrawPlan.from_config(tmp_path / "whole/out/retime_config.yaml")
     lengths = np.array([len(episode) for episode in rt.open_dataset(demo)])
     draws = plan.draws(np.arange(5000))
-    assert seen == ((lengths.cumsum() - lengths)[draws.episode] + draws.frame)[:16].tolist()
+    assert trained_on == ((lengths.cumsum() - lengths)[draws.episode] + draws.frame)[:16].tolist()
     assert (plan.stream.seed, plan.global_batch) == (11, 4) and draws.pruned[4:16].all()
     assert set(draws.episode) == {1, 2, 3}  # 0 was not chosen; LeRobot holds out 4 and 5
     assert (lengths[draws.episode] - draws.frame).min() == 4
@@ -110,7 +110,7 @@ def test_lerobot_train_on_our_draws(demo, tmp_path):
     resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--output_dir=out"]
     done, resumed = train(tmp_path / "resumed", config, *resume, processes=2)
     assert done.returncode == 0, done.stderr
-    assert resumed == seen[8:] and all(tensor.isfinite().all() for tensor in weights.values())
+    assert resumed == trained_on[8:] and all(tensor.isfinite().all() for tensor in weights.values())
 
     done, _ = train(tmp_path / "smaller", config, *resume)
     assert done.returncode == 2 and "global batch is 4" in done.stderr
@@ -123,7 +123,7 @@ def test_lerobot_train_through_edits(demo, tmp_path):
     )
     flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out", "--eval_steps=4"]
     flags += ["--max_eval_samples=4", "--dataset.image_transforms.enable=true", "--num_workers=1"]
-    done, seen = train(tmp_path / "whole", None, "--edits", edits, *flags)
+    done, trained_on = train(tmp_path / "whole", None, "--edits", edits, *flags)
     assert done.returncode == 0, done.stderr
     assert "through the edits in" in done.stderr and "eval_loss" in done.stderr
 
@@ -131,10 +131,12 @@ def test_lerobot_train_through_edits(demo, tmp_path):
     loader = rt.build_dataloader(saved / "retime_config.yaml")
     wanted = [loader.dataset[number] for number in range(8)]
     lines = (tmp_path / "whole/actions.jsonl").read_text().splitlines()
-    assert [own for line in lines for own in json.loads(line)] == [
+    assert [chunk for line in lines for chunk in json.loads(line)] == [
         s["action"].tolist() for s in wanted
     ]
-    assert seen == [s["index"] for s in wanted] and {int(s["episode_index"]) for s in wanted} == {
+    assert trained_on == [s["index"] for s in wanted] and {
+        int(s["episode_index"]) for s in wanted
+    } == {
         2,
         3,
     }
@@ -146,7 +148,7 @@ def test_lerobot_train_through_edits(demo, tmp_path):
 
     resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--output_dir=out"]
     done, resumed = train(tmp_path / "resumed", None, "--edits", edits, *resume, "--num_workers=0")
-    assert done.returncode == 0 and resumed == seen[4:], done.stderr
+    assert done.returncode == 0 and resumed == trained_on[4:], done.stderr
     done, _ = train(tmp_path / "forgotten", None, *resume)
     assert done.returncode == 2 and "It had other edits" in done.stderr
 
@@ -161,13 +163,13 @@ def test_updates_follow_gradient_accumulation(demo, tmp_path):
     cache = rt.score(demo, tmp_path / "cache", vision=False)
     config = {"temporal_proposal_path": str(cache.path), "warmup_steps": 1}
     flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out"]
-    done, seen = train(
+    done, trained_on = train(
         tmp_path / "run", config, *flags, "--accelerator.gradient_accumulation.steps=2"
     )
     assert done.returncode == 0, done.stderr
     plan = rt.DrawPlan.from_config(tmp_path / "run/out/retime_config.yaml")
     draws, firsts = plan.draws(np.arange(8)), np.cumsum([0, *map(len, rt.open_dataset(demo))])
-    assert seen == (firsts[draws.episode] + draws.frame).tolist()
+    assert trained_on == (firsts[draws.episode] + draws.frame).tolist()
     assert plan.max_steps == 2 and draws.pruned.tolist() == [False] * 4 + [True] * 4
 
 
@@ -198,8 +200,8 @@ def test_relative_statistics_equal_lerobots_and_its_own_are_kept(demo, tmp_path)
 
     run = {"datasets": [root], "delta_timestamps": {"action": [0, 0.1, 0.2]}, "num_workers": 0}
     plain, relative = (
-        next(iter(rt.build_dataloader(run | {"relative": own})))
-        for own in ({}, {"action": "observation.state"})
+        next(iter(rt.build_dataloader(run | {"relative": relation})))
+        for relation in ({}, {"action": "observation.state"})
     )
     wanted = to_relative_actions(plain["action"], plain["observation.state"], [True] * 6)
     assert torch.equal(relative["action"], wanted)
@@ -211,8 +213,8 @@ def test_conflicts_are_refused(demo, tmp_path):
         "seed": 5,
         "per_device_batch_size": 9,
     }
-    done, seen = train(tmp_path / "run", config, *DIFFUSION, f"--dataset.root={demo}")
-    assert done.returncode == 2 and not seen and "Traceback" not in done.stderr
+    done, trained_on = train(tmp_path / "run", config, *DIFFUSION, f"--dataset.root={demo}")
+    assert done.returncode == 2 and not trained_on and "Traceback" not in done.stderr
     assert all(
         words in done.stderr for words in ("seed is 5", "batch_size is 9", "episodes differ")
     )

@@ -89,9 +89,9 @@ def test_relative_statistics_equal_openpis(root, dataset, retime, tmp_path):
 
 def test_the_recipe_for_droid_as_printed(tmp_path, monkeypatch):
     """Its training needs π0.5's weights. So openpi reads that command, and makes a sample."""
-    own = {"DROID": example_droid(), "SLURM": "", "HF_LEROBOT_HOME": tmp_path / "home"}
+    variables = {"DROID": example_droid(), "SLURM": "", "HF_LEROBOT_HOME": tmp_path / "home"}
     noting = 'uv() { printf "%s\\n" "${@:3}" > arguments; }\n'
-    follow("droid", tmp_path, train=True, before=noting, OPENPI=tmp_path, **own)
+    follow("droid", tmp_path, train=True, before=noting, OPENPI=tmp_path, **variables)
     monkeypatch.setattr(sys, "argv", ["train.py", *(tmp_path / "arguments").read_text().split()])
     monkeypatch.setattr(lerobot.datasets.lerobot_dataset, "HF_LEROBOT_HOME", tmp_path / "home")
     monkeypatch.setattr(config.DataConfigFactory, "_load_norm_stats", lambda *_: None)

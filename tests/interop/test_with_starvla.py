@@ -66,7 +66,7 @@ def assert_samples_equal(run, cfg, count):
         np.array([lengths[d][e] for d, e in zip(draws.dataset, draws.episode, strict=True)])
         - draws.frame
     )
-    edges = [np.flatnonzero(own)[:4] for own in (draws.frame == 0, left < 4, draws.frame == 15)]
+    edges = [np.flatnonzero(mask)[:4] for mask in (draws.frame == 0, left < 4, draws.frame == 15)]
     for number in [*range(count), *np.concatenate(edges).tolist()]:
         sample, single = run.loader.dataset[number], theirs.datasets[draws.dataset[number]]
         raw = single.get_step_data(int(draws.episode[number]), int(draws.frame[number]))
@@ -97,10 +97,13 @@ def test_samples_and_statistics_equal_starvlas(data, mix, settings):
     assert_samples_equal(run, cfg, 30).save_dataset_statistics(path := data / "theirs.json")
     ((tag, wanted),) = json.loads(path.read_text()).items()
     assert run.statistics[tag].keys() == wanted.keys()
-    for key, own in wanted.items():
-        for name, values in own.items() if isinstance(own, dict) else ():
-            np.testing.assert_allclose(run.statistics[tag][key][name], values, rtol=1e-4, atol=1e-6)
-        assert isinstance(own, dict) or run.statistics[tag][key] == own
+    for key, theirs in wanted.items():
+        ours = run.statistics[tag][key]
+        if isinstance(theirs, dict):
+            for name, values in theirs.items():
+                np.testing.assert_allclose(ours[name], values, rtol=1e-4, atol=1e-6)
+        else:
+            assert ours == theirs
 
 
 def test_samples_of_a_real_humanoid_equal_starvlas(real, tmp_path):
@@ -176,15 +179,15 @@ def test_train_stop_resume_and_serve(data, retime):
 
     (data / "e.yaml").write_text("episodes: {0: {drop: true}}")
     flags = ["--edits", "e.yaml", "--trainer.max_train_steps"]
-    done, seen = train(data, *flags, "2")
+    done, trained_on = train(data, *flags, "2")
     assert done.returncode == 0, done.stderr
-    assert seen == list(range(8)) and "through the edits" in done.stdout
+    assert trained_on == list(range(8)) and "through the edits" in done.stdout
 
-    done, seen = train(data, *flags, "3", "--trainer.is_resume", "true", processes=2)
+    done, trained_on = train(data, *flags, "3", "--trainer.is_resume", "true", processes=2)
     assert done.returncode == 0, done.stderr
-    assert seen == list(range(8, 12))
-    done, seen = train(data, *flags[2:], "4", "--trainer.is_resume", "true")
-    assert not seen and "It had other edits" in done.stderr
+    assert trained_on == list(range(8, 12))
+    done, trained_on = train(data, *flags[2:], "4", "--trainer.is_resume", "true")
+    assert not trained_on and "It had other edits" in done.stderr
 
     folder = data / "runs/realman_act"
     server = PolicyNormProcessor(folder / "checkpoints/steps_2_pytorch_model.pt")
@@ -209,10 +212,15 @@ def test_the_recipe_as_printed(data, monkeypatch):
         monkeypatch.setenv(key, value)
     monkeypatch.setenv("PYTHONPATH", str(checkout), prepend=os.pathsep)
     launch = f'small() {{ {shlex.join(launcher)} "${{@:2}}"; }}\n'
-    own = {"OWN": "monday", "OTHER": "tuesday", "OWN_ROBOT": "test_arm", "OTHER_ROBOT": "test_arm"}
-    own |= {"ROOT": data, "CONFIG": "small.yaml", "LAUNCH": "small", "STEPS": 2}
-    said = follow("cotraining", checkout, train=True, before=launch, **own)
-    seen = [
+    variables = {
+        "OWN": "monday",
+        "OTHER": "tuesday",
+        "OWN_ROBOT": "test_arm",
+        "OTHER_ROBOT": "test_arm",
+    }
+    variables |= {"ROOT": data, "CONFIG": "small.yaml", "LAUNCH": "small", "STEPS": 2}
+    said = follow("cotraining", checkout, train=True, before=launch, **variables)
+    trained_on = [
         n for line in (checkout / "seen0.jsonl").read_text().splitlines() for n in json.loads(line)
     ]
-    assert seen == list(range(16)) and "through the edits" in said and "tuesday" in said
+    assert trained_on == list(range(16)) and "through the edits" in said and "tuesday" in said

@@ -17,7 +17,8 @@ def test_what_a_trainer_keeps_of_a_batch_stays_as_it_was(demo, dtype):
     def kept(workers):  # a view of every third batch, while the others' blocks are used again
         loader = rt.build_dataloader(config | {"num_workers": workers, "per_device_batch_size": 2})
         batches = zip(range(45), loader, strict=False)
-        return [b[key][1] if workers else b[key][1].clone() for n, b in batches if n % 3 == 0]
+        views = (batch[key][1] for number, batch in batches if number % 3 == 0)
+        return [view if workers else view.clone() for view in views]
 
     assert torch.equal(torch.stack(kept(2)), torch.stack(kept(0)))
 

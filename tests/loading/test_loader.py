@@ -303,21 +303,21 @@ def test_two_processes(run, tmp_path, launcher):
         )
         assert done.returncode == 0, done.stderr
         ranks = [torch.load(tmp_path / name / f"rank{r}.pt") for r in range(processes)]
-        seen = [
+        trained_on = [
             row
             for batches in zip(*(r["seen"] for r in ranks), strict=True)
             for b in batches
             for row in b
         ]
-        return seen, ranks[0]["weights"]
+        return trained_on, ranks[0]["weights"]
 
     alone = take(rt.build_dataloader(run), 2 * 14)
     expected = [list(row) for b in alone for row in zip(b["draw"], b["index"], strict=True)]
-    seen, weights = train("whole", 2)  # 14 updates, and a checkpoint after 5; an epoch has 9
-    assert seen == expected
+    trained_on, weights = train("whole", 2)  # 14 updates, and a checkpoint after 5; an epoch has 9
+    assert trained_on == expected
     assert "expected_world_size: 2" in (tmp_path / "whole/retime_config.yaml").read_text()
 
-    seen, resumed = train("resumed", 2, tmp_path / "whole")
-    assert seen == expected[5 * 8 :] and torch.equal(resumed, weights)
-    seen, resumed = train("alone", 1, tmp_path / "whole")
-    assert seen == expected[5 * 8 :] and torch.allclose(resumed, weights, atol=1e-5)
+    trained_on, resumed = train("resumed", 2, tmp_path / "whole")
+    assert trained_on == expected[5 * 8 :] and torch.equal(resumed, weights)
+    trained_on, resumed = train("alone", 1, tmp_path / "whole")
+    assert trained_on == expected[5 * 8 :] and torch.allclose(resumed, weights, atol=1e-5)

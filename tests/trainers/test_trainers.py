@@ -5,10 +5,12 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from builders import make_dataset
+from builders import data_file, make_dataset, set_value
 
 import retime_nb as rt
 from retime_nb.demo.other_formats import example_droid
+from retime_nb.trainers.lerobot_launcher import check_resume
+from retime_nb.trainers.run_records import write_record
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,10 @@ def test_the_loader_tells_its_batch_size(root):
 def test_openpi_sees_the_same_frames_on_any_number_of_processes(root, processes):
     run, steps = {"datasets": [root]}, 30  # past the end of an epoch
     samplers = [rt.OpenPiSampler(run, 6, 4, rank=r, world_size=processes) for r in range(processes)]
-    rows = [np.reshape(list(islice(own, steps * 6 // processes)), (steps, -1)) for own in samplers]
+    rows = [
+        np.reshape(list(islice(sampler, steps * 6 // processes)), (steps, -1))
+        for sampler in samplers
+    ]
     draws = rt.DrawPlan.from_config(run).draws(np.arange(4 * 6, (4 + steps) * 6))
     assert np.array_equal(
         np.hstack(rows).ravel(), np.array([0, 20, 51])[draws.episode] + draws.frame
@@ -65,6 +70,28 @@ def test_trace_follows_a_config_to_the_run_that_was_made_of_it(root, retime, tmp
     assert frames()[0] == used and frames("--as-written")[0] == as_written
 
 
+def test_a_resumed_run_is_known_by_its_rows_and_not_by_its_edit_list(tmp_path):
+    root = make_dataset(tmp_path / "arm", camera=None)
+
+    def plan_with(edits, name="edits.yaml"):
+        (tmp_path / name).write_text(f"episodes: {edits}")
+        return rt.DrawPlan.from_config({"datasets": [{"path": root, "edits": tmp_path / name}]})
+
+    write_record(tmp_path, plan_with("{0: {cut: [[0, 5]]}}"))
+    check_resume(tmp_path, plan_with("{0: {cut: [[0, 5, waiting]]}}", "copy.yaml"))
+    with pytest.raises(rt.UsageError, match=r"other rows.*edits.yaml, as of then") as refusal:
+        check_resume(tmp_path, plan_with("{0: {cut: [[15, 20]]}}"))  # as many frames are left
+    assert "start_step" not in str(refusal.value)  # a launcher has none
+    unedited = {"datasets": [root]}
+    with pytest.raises(rt.UsageError, match="It had other edits"):
+        check_resume(tmp_path, rt.DrawPlan.from_config(unedited))
+
+    write_record(tmp_path, rt.DrawPlan.from_config(unedited))
+    set_value(data_file(root, 0), "action", 3, 50.0)
+    with pytest.warns(rt.RetimeWarning, match="other rows"):
+        check_resume(tmp_path, rt.DrawPlan.from_config(unedited))
+
+
 @pytest.mark.parametrize("command", ["lerobot-train", "starvla-train"])
 def test_a_launcher_says_what_it_needs(retime, command):
     done = retime(command, "--seed=3")
@@ -72,11 +99,9 @@ def test_a_launcher_says_what_it_needs(retime, command):
 
 
 def test_droid_ranges_go_both_ways(retime, tmp_path):
-    droid, theirs, edits, ours = (
-        rt.open_dataset(example_droid()),
-        *(tmp_path / n for n in ("a.json", "e.yaml", "b.json")),
-    )
-    keys = ["{recording_folderpath}--{file_path}".format(**own.metadata) for own in droid]
+    droid = rt.open_dataset(example_droid())
+    theirs, edits, ours = (tmp_path / name for name in ("a.json", "e.yaml", "b.json"))
+    keys = ["{recording_folderpath}--{file_path}".format(**episode.metadata) for episode in droid]
     ranges = {
         keys[0]: [[2, 6], [4, 8], [11, 999]],
         keys[1]: [],
