@@ -149,7 +149,7 @@ def trace(
 
 # %% ../../nbs/cli/training.ipynb #c45800b6
 _Arguments = Annotated[
-    list[str] | None, typer.Argument(help="A run config, if any, and then the trainer's own.")
+    list[str] | None, typer.Argument(help="A run config, if any, and then the trainer's flags.")
 ]
 
 

@@ -19,7 +19,7 @@ from ..dataset.fingerprints import Reads
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['Integers', 'FoundAnchors', 'Anchors', 'anchors_checksum', 'ManifestEntry']
+__all__ = ['Integers', 'Anchors', 'anchors_checksum', 'ManifestEntry']
 
 # %% ../../nbs/sampling/anchors.ipynb #fdae67ce
 Integers = NDArray[np.int64]
@@ -130,6 +130,3 @@ class ManifestEntry:
 
     def left_out_totals(self) -> Counter[str]:
         return Counter({cause: sum(counts) for cause, counts in self.left_out.items()})
-
-
-FoundAnchors = ManifestEntry  # TEMPORARY
