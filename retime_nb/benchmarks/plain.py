@@ -18,6 +18,7 @@ import torch
 from .timing import median_seconds
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.fingerprints import fingerprint
 from ..files.frame_sources import Frame
 from ..methods.cues import Cues, sampled_rows
 from ..methods.frameskip import FrameSkip, centre_square
@@ -52,8 +53,11 @@ def plain_scores(episodes: Iterable[Episode], model: Any) -> Iterator[Floats]:
 
 # %% ../../nbs/benchmarks/plain.ipynb #6b176c38
 def retime_scores(episodes: list[Episode], method: FrameSkip) -> Iterator[Floats]:
-    outcomes = method.score_all(episodes, {}, lambda own: not method.episode_fingerprint(own))
-    for episode, outcome in zip(episodes, outcomes, strict=True):
+    def is_done(episode: Episode) -> bool:
+        fingerprint(episode, method.reads(episode.dataset))
+        return False
+
+    for episode, outcome in method.score_all(episodes, {}, is_done):
         if outcome is None or isinstance(outcome, Exception):
             raise RuntimeError(f"{episode.place} was not scored.") from outcome
         yield record_of(method, episode, outcome).scores

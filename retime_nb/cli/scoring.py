@@ -22,6 +22,7 @@ from ..files.tables import printable
 if TYPE_CHECKING:
     from retime_nb.dataset.options import DatasetOptions
     from retime_nb.methods.method import Method
+    from retime_nb.scoring.cache import ScoreCache
     from retime_nb.scoring.summary import Summary
 
 # %% auto #0
@@ -42,7 +43,9 @@ _MaxGap = Annotated[int | None, typer.Option(help="Add frames inside longer gaps
 
 def _given(**settings: Any) -> dict[str, Any]:
     given = {name: value for name, value in settings.items() if value is not None}
-    return given | {"max_gap": None} if given.get("max_gap") == 0 else given
+    if given.get("max_gap") == 0:
+        given["max_gap"] = None
+    return given
 
 
 def show_summary(summary: Summary) -> None:
@@ -58,7 +61,8 @@ def _settings(items: list[str] | None) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for item in items or ():
         key, equals, text = item.partition("=")
-        if not equals or (key := key.strip().replace("-", "_")) in settings:
+        key = key.strip().replace("-", "_")
+        if not equals or key in settings:
             raise UsageError(f"--setting takes KEY=VALUE, once per key; got {item!r}.")
         try:
             settings[key] = read_yaml(text)
@@ -78,7 +82,8 @@ def _score(given: dict[str, Any], method: Method, flags: ShardFlags) -> None:
     job.run(sharding)
     cache = ScoreCache(job.folder, sharding.scope)
     show_summary(summarize(cache, job.assigned(sharding.scope)))
-    if failures := job.failures(cache):
+    failures = job.failures(cache)
+    if failures:
         print(failure_table(failures), file=sys.stderr)
         raise RetimeError(
             "Some episodes failed; the rest are done. Repair them and run this again, or leave "
@@ -113,17 +118,20 @@ class MethodFlags:
         from retime_nb.methods.choosing import choose_method
 
         given = _given(**vars(self))
-        name, others = given.pop("method", DEFAULT_METHOD), _settings(given.pop("setting", None))
-        given |= {"vision": False} if given.pop("no_vision", False) else {}
+        name = given.pop("method", DEFAULT_METHOD)
+        by_setting = _settings(given.pop("setting", None))
+        if given.pop("no_vision", False):
+            given["vision"] = False
         if name.strip().lower() in METHODS:  # a method may hold the robot's flags as its settings
-            robot = _given(gripper_dims=flags.gripper_dims or None, action_type=flags.action_type)
             fields = METHODS[name.strip().lower()].model_fields
-            given |= {
-                key: value for key, value in robot.items() if key in fields.keys() - others.keys()
-            }
-        if twice := given.keys() & others.keys():
+            robot = _given(gripper_dims=flags.gripper_dims or None, action_type=flags.action_type)
+            for key, value in robot.items():
+                if key in fields and key not in by_setting:
+                    given[key] = value
+        twice = given.keys() & by_setting.keys()
+        if twice:
             raise UsageError(f"{listing(twice)} is given both by its flag and by --setting.")
-        return choose_method(name, given | others)
+        return choose_method(name, given | by_setting)
 
 # %% ../../nbs/cli/scoring.ipynb #6f0cc23c
 _DEFAULTS_COST = (
@@ -138,6 +146,9 @@ def score(
     datasets: Annotated[list[str] | None, typer.Argument(help="Paths or addresses.")] = None,
     config: Annotated[Path | None, typer.Option(help="Score a run config's datasets.")] = None,
     required_draws: Annotated[Path | None, typer.Option(help="JSON of episodes to score.")] = None,
+    rescore: Annotated[
+        bool, typer.Option("--rescore", help="Give up the cache's records, and score again.")
+    ] = False,
     *,
     settings: MethodFlags,
     sharding: ShardFlags,
@@ -154,42 +165,62 @@ def score(
         from retime_nb.sampling.config import load_config
 
         sources = [entry.options() for entry in load_config(config).datasets]
-    given = {"output_dir": output_dir, "required_draws": required_draws}
+    given = {"output_dir": output_dir, "required_draws": required_draws, "rescore": rescore}
     _score(given | {"datasets": flags.options(sources)}, method, sharding)
 
 # %% ../../nbs/cli/scoring.ipynb #83ab290e
+def _warn_of_changes(cache: ScoreCache) -> dict[str, Any]:
+    """Returns the changes as JSON values."""
+    from retime_nb.scoring.freshness import freshness, method_changes
+
+    of_method = list(method_changes(cache))
+    for text in of_method:
+        warn(text)
+    changed = []
+    for compared in freshness(cache):
+        for text in (compared.warning, compared.note):
+            if text:
+                warn(text)
+        changed += [{"dataset": compared.dataset, "episode": id} for id in compared.changed]
+    return {"changed_episodes": changed, "method_changed": bool(of_method)}
+
+
+def _show_cache(cache: ScoreCache) -> None:
+    from retime_nb.scoring.cache import failure_table
+
+    print(cache)
+    if cache.failures:
+        print("", failure_table(cache.failures), sep="\n")
+    missing = cache.missing
+    if missing:
+        print("\nMissing:", printable(listing(f"{name}:{id}" for name, id in missing)))
+
+
 def status(
     cache: Annotated[Path, typer.Argument(help="A score cache, or what a Slurm job writes.")],
     as_json: JsonFlag = False,
 ) -> None:
     """Show a cache's done, failed, missing and changed episodes, and a job's shards on Slurm."""
-    from retime_nb.scoring.cache import failure_table, open_cache
-    from retime_nb.scoring.freshness import freshness
+    from retime_nb.scoring.cache import open_cache
+    from retime_nb.scoring.manifest import MANIFEST
     from retime_nb.shards.job import records_of
     from retime_nb.shards.slurm import submission_table, submissions
 
     shards = submissions(cache) or submissions(records_of(cache))
-    opened = None if shards and not (cache / "retime_cache.json").exists() else open_cache(cache)
-    compared = list(freshness(opened)) if opened is not None else []
-    for text in filter(None, (text for own in compared for text in (own.warning, own.note))):
-        warn(text)
+    opened = None
+    if not shards or (cache / MANIFEST).exists():
+        opened = open_cache(cache)
+    changes = {} if opened is None else _warn_of_changes(opened)
     if as_json:
-        on_slurm = {"slurm": [vars(shard) for shard in shards]} if shards else {}
-        changed = [
-            {"dataset": own.dataset, "episode": id} for own in compared for id in own.changed
-        ]
-        known = {} if opened is None else opened.status() | {"changed_episodes": changed}
-        print_json(known | on_slurm)
+        values = {} if opened is None else opened.status() | changes
+        if shards:
+            values["slurm"] = [vars(shard) for shard in shards]
+        print_json(values)
         return
     if shards:
         print(submission_table(shards), end="\n\n")
-    if opened is None:
-        return
-    print(opened)
-    if opened.failures:
-        print("", failure_table(opened.failures), sep="\n")
-    if missing := opened.missing:
-        print("\nMissing:", printable(listing(f"{name}:{id}" for name, id in missing)))
+    if opened is not None:
+        _show_cache(opened)
 
 # %% ../../nbs/cli/scoring.ipynb #129b3cd3
 def prune(
@@ -211,8 +242,15 @@ def prune(
     from retime_nb.scoring import pruning
     from retime_nb.scoring.summary import summarize
 
-    cut = _given(ratio=ratio, weights=weights, gripper_boost=gripper_boost, min_keep=min_keep)
-    pruned = pruning.prune(cache, output_dir, method=method, **cut, **_given(max_gap=max_gap))
+    changes = _given(
+        ratio=ratio,
+        weights=weights,
+        gripper_boost=gripper_boost,
+        min_keep=min_keep,
+        max_gap=max_gap,
+    )
+    pruned = pruning.prune(cache, output_dir, method=method, **changes)
     show_summary(summarize(pruned))
-    if lacking := len(pruned.failures) + len(pruned.missing):
+    lacking = len(pruned.failures) + len(pruned.missing)
+    if lacking:
         warn(f"Episodes that are failed or missing, as in {cache}: {lacking}.")

@@ -11,15 +11,18 @@ import importlib.util
 import site
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from enum import Enum
 from functools import cache
 from importlib.machinery import PathFinder
+from itertools import islice
 from pathlib import Path
 
 from .hashing import hash_of
 
 # %% auto #0
-__all__ = ['module_file', 'is_users', 'source_files', 'code_stamp']
+__all__ = ['MAX_HELPER_FILES', 'module_file', 'ModuleKind', 'package_of', 'module_kind', 'imported_names', 'source_files',
+           'written_since_start', 'code_stamp']
 
 # %% ../../nbs/files/source_files.ipynb #4c0001d4
 def module_file(name: str) -> Path | None:
@@ -40,9 +43,58 @@ def module_file(name: str) -> Path | None:
     return Path(file) if file and Path(file).is_file() else None
 
 # %% ../../nbs/files/source_files.ipynb #d2b12a86
-def _imported_names(module: str, file: Path) -> Iterator[str]:
-    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-    for node in ast.walk(ast.parse(file.read_bytes())):
+MAX_HELPER_FILES = 200  # Python files; NumPy has twice as many, and PyTorch ten times
+
+
+class ModuleKind(Enum):
+    USER = "user"
+    HELPER = "helper"
+    LIBRARY = "library"
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_python_or_retime(module: str) -> bool:
+    package = package_of(module)
+    return package in sys.stdlib_module_names or package == "retime_nb"
+
+
+def _package_path(module: str) -> Path | None:
+    """The folder of a module's top-level package, or the file of a module that is in none."""
+    package = package_of(module)
+    file = module_file(package)
+    if file is not None:
+        return file.parent if file.name == "__init__.py" else file
+    file = module_file(module)  # a namespace package has no file of its own
+    if file is None:
+        return None
+    return next((folder for folder in file.parents if folder.name == package), file)
+
+
+@cache
+def _kind_at(package_path: Path) -> ModuleKind:
+    site_folders = [*site.getsitepackages(), site.getusersitepackages()]
+    is_in_site = any(package_path.is_relative_to(folder) for folder in site_folders)
+    if not is_in_site and not any(package_path.parent.glob("*.dist-info")):
+        return ModuleKind.USER
+    first_files = list(islice(package_path.rglob("*.py"), MAX_HELPER_FILES + 1))
+    return ModuleKind.LIBRARY if len(first_files) > MAX_HELPER_FILES else ModuleKind.HELPER
+
+
+def module_kind(module: str, home_packages: Container[str] = ()) -> ModuleKind:
+    if _is_python_or_retime(module):
+        return ModuleKind.LIBRARY
+    if module == "__main__" or package_of(module) in home_packages:
+        return ModuleKind.USER
+    package_path = _package_path(module)
+    return ModuleKind.USER if package_path is None else _kind_at(package_path)
+
+# %% ../../nbs/files/source_files.ipynb #5a404012
+def imported_names(tree: ast.AST, package: str | None) -> Iterator[str]:
+    """The full names that some code of `package` imports. Not all of them are modules."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,44 +104,51 @@ def _imported_names(module: str, file: Path) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def _is_installed(file: Path) -> bool:
-    folders = [*site.getsitepackages(), site.getusersitepackages()]
-    return any(file.is_relative_to(folder) for folder in folders)
+def _imports_of_file(module: str, file: Path) -> list[str]:
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    try:
+        return list(imported_names(ast.parse(file.read_bytes()), package))
+    except (SyntaxError, ValueError):  # as for a compiled module, whose content still counts
+        return []
 
 
-def _package_of(module: str) -> str:
-    return module.partition(".")[0]
+def _files_of_package(module: str) -> Iterator[tuple[str, Path]]:
+    folder = _package_path(module)
+    if folder is None or not folder.is_dir():
+        return
+    for file in folder.rglob("*.py"):
+        name = ".".join(file.relative_to(folder.parent).with_suffix("").parts)
+        yield name.removesuffix(".__init__"), file
 
 
-def is_users(module: str) -> bool:
-    """Whether a module is neither Python's nor ReTime's."""
-    return _package_of(module) not in (*sys.stdlib_module_names, "retime_nb")
-
-
-def source_files(modules: Iterable[str]) -> dict[str, Path]:
+def source_files(modules: Iterable[str], home_packages: Container[str] = ()) -> dict[str, Path]:
     """The files of some modules and of those that they import, by the modules' names."""
     waiting = list(modules)
-    home_packages = {_package_of(module) for module in waiting}
-    found: dict[str, Path] = {}
+    files: dict[str, Path] = {}
     while waiting:
         module = waiting.pop()
-        if module in found or not is_users(module):
+        if module in files or _is_python_or_retime(module):
             continue
         if "." in module:
             waiting.append(module.rpartition(".")[0])
         file = module_file(module)
         if file is None:
             continue
-        found[module] = file
-        if file.suffix == ".py" and (
-            _package_of(module) in home_packages or not _is_installed(file)
-        ):
-            with contextlib.suppress(SyntaxError, ValueError):  # its content still counts
-                waiting += _imported_names(module, file)
-    return dict(sorted(found.items()))
+        files[module] = file
+        kind = module_kind(module, home_packages)
+        if kind is ModuleKind.USER:
+            waiting += _imports_of_file(module, file)
+        elif kind is ModuleKind.HELPER:
+            files.update(_files_of_package(module))
+    return dict(sorted(files.items()))
 
 # %% ../../nbs/files/source_files.ipynb #37d5213c
 _STARTED_NS = time.time_ns()
+
+
+def written_since_start(file: Path) -> bool:
+    """Whether this program may have loaded an earlier content of the file."""
+    return file.stat().st_ctime_ns > _STARTED_NS
 
 
 @cache
@@ -102,10 +161,12 @@ def _package_hash() -> str:
 
 def code_stamp(kind: type) -> str | None:
     """A hash of the source files behind a class; None if they may differ from the loaded code."""
-    modules = [base.__module__ for base in kind.__mro__ if is_users(base.__module__)]
-    files = source_files(modules)
+    modules = [
+        base.__module__ for base in kind.__mro__ if not _is_python_or_retime(base.__module__)
+    ]
+    files = source_files(modules, {package_of(module) for module in modules})
     if any(module not in files for module in modules):
         return None
-    if any(file.stat().st_ctime_ns > _STARTED_NS for file in files.values()):
+    if any(written_since_start(file) for file in files.values()):
         return None
     return hash_of([_package_hash(), *(hash_of(file.read_bytes()) for file in files.values())])

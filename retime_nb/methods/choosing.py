@@ -19,11 +19,12 @@ from ..dataset.episode import Episode
 from ..files.errors import UsageError, listing, unknown
 from ..files.hashing import hash_of
 from ..files.registry import METHODS
-from .code import code_fingerprint, globals_of, is_library, weights_file
-from .method import RUN_TIME, Method
+from ..files.source_files import package_of
+from .code import code_fingerprint, is_self_contained
+from .method import RUN_TIME_FIELDS, Method
 
 # %% auto #0
-__all__ = ['Scorer', 'MethodLike', 'address_of', 'load', 'FunctionMethod', 'choose_method', 'folder_for_shards']
+__all__ = ['Scorer', 'MethodLike', 'address_of', 'import_address', 'FunctionMethod', 'choose_method', 'folder_for_shards']
 
 # %% ../../nbs/methods/choosing.ipynb #7773a35f
 Scorer = Callable[[Episode], ArrayLike]
@@ -31,15 +32,17 @@ Scorer = Callable[[Episode], ArrayLike]
 
 def address_of(scorer: object) -> str:
     """`module:name`, which is also what a cache calls the method."""
-    named = getattr(scorer, "func", scorer)  # of a partial
-    kind: Any = named if hasattr(named, "__qualname__") else type(named)
-    return f"{kind.__module__}:{kind.__qualname__}"
+    named: Any = getattr(scorer, "func", scorer)  # a partial goes by its function
+    if not hasattr(named, "__qualname__"):
+        named = type(named)
+    return f"{named.__module__}:{named.__qualname__}"
 
 
-def load(address: str, folder: str | None = None) -> Any:
+def import_address(address: str, folder: str | None = None) -> Any:
     """Import from the installed packages, or else from `folder` or the working one."""
     module, _, name = address.partition(":")
-    if (folder := folder or str(Path.cwd())) not in sys.path:
+    folder = folder or str(Path.cwd())
+    if folder not in sys.path:
         sys.path.append(folder)
     try:
         importlib.invalidate_caches()
@@ -51,35 +54,6 @@ def load(address: str, folder: str | None = None) -> Any:
         ) from error
 
 # %% ../../nbs/methods/choosing.ipynb #dd4aeb1f
-def _source_fingerprint(scorer: Scorer) -> str:
-    function = inspect.unwrap(getattr(scorer, "func", scorer))
-    bound = [*getattr(scorer, "args", ()), *getattr(scorer, "keywords", {}).values()]
-    bound += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    bound += getattr(function, "__defaults__", None) or ()
-    try:
-        source = inspect.getsource(function if inspect.isroutine(function) else type(function))
-    except (OSError, TypeError):  # typed at a prompt, or compiled
-        code = getattr(function, "__code__", None)
-        source = repr(code and (code.co_code, code.co_names))
-        bound += code.co_consts if code else ()
-    return hash_of([source, [repr(v) for v in bound if isinstance(v, str | int | float)]])
-
-# %% ../../nbs/methods/choosing.ipynb #d2fcd392
-def _is_only_source(scorer: Scorer, own: str) -> bool:
-    if not inspect.isfunction(scorer) or vars(scorer) or scorer.__kwdefaults__:
-        return False
-    bound = [*(scorer.__defaults__ or ()), *(c.cell_contents for c in scorer.__closure__ or ())]
-    named = globals_of(scorer, own)
-    return (
-        all(value is None or isinstance(value, str | int | float) for value in bound)
-        and all(
-            hasattr(value, "__qualname__") and not hasattr(value, "__self__") for value in named
-        )
-        and all(is_library(getattr(value, "__module__", None), own) for value in named)
-        and not any(map(weights_file, [*bound, *scorer.__code__.co_consts]))
-    )
-
-
 class FunctionMethod(Method):
     """Keeps the frames that a function scores highest."""
 
@@ -90,60 +64,94 @@ class FunctionMethod(Method):
     def name(self) -> str:
         return self._address
 
+    @property
+    def home_package(self) -> str:
+        return package_of(self._address.partition(":")[0])
+
     def score(self, episode: Episode, fit: Any) -> ArrayLike:
         return self._function(episode)
 
+    def source_and_arguments(self) -> tuple[str, list[str | float]]:
+        """The function's text, empty if it has none, and the plain values bound to it."""
+        scorer = self._function
+        function = inspect.unwrap(getattr(scorer, "func", scorer))
+        bound = [*getattr(scorer, "args", ()), *getattr(scorer, "keywords", {}).values()]
+        bound += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+        bound += getattr(function, "__defaults__", None) or ()
+        try:
+            source = inspect.getsource(function if inspect.isroutine(function) else type(function))
+        except (OSError, TypeError):  # typed at a prompt, or compiled
+            source = ""
+        return source, [value for value in bound if isinstance(value, str | int | float)]
+
+    def is_self_contained(self) -> bool:
+        """Whether its `source_and_arguments` say all about it."""
+        return is_self_contained(self._function, self.home_package)
+
     def made_with(self) -> dict[str, str]:
-        return {"scorer": _source_fingerprint(self._function)}
+        return {"scorer": hash_of(self.source_and_arguments())}
 
     def fingerprint(self) -> str | None:
-        own = self._address.partition(":")[0].partition(".")[0]
-        return "" if _is_only_source(self._function, own) else code_fingerprint(self._function, own)
+        return code_fingerprint(self._function, self.home_package)
 
 # %% ../../nbs/methods/choosing.ipynb #66d2e069
-def _applying(kind: type[Method], name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    if taken := [key for key in kind.model_fields if key == "method" or hasattr(Method, key)]:
-        raise UsageError(f"{name} cannot have a setting {taken[0]!r}: ReTime uses that name.")
-    own = {key: value for key, value in settings.items() if key in kind.model_fields}
-    for key in [key for key in settings if key not in own and key not in RUN_TIME]:
-        owners = [other for other in METHODS if key in METHODS[other].model_fields]
-        if not owners:
-            raise UsageError(unknown("key", key, kind.model_fields))
-        if METHODS[owners[0]].parse({key: settings[key]}).model_dump(exclude_defaults=True):
-            raise UsageError(
-                f"--{key.replace('_', '-')} is a setting of {listing(owners)}, and the method is "
-                f"{name}. Leave it out, or choose another --method."
-            )
-    return own
+def _applicable_settings(
+    kind: type[Method], name: str, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    for key in kind.model_fields:
+        if key == "method" or hasattr(Method, key):
+            raise UsageError(f"{name} cannot have a setting {key!r}: ReTime uses that name.")
+    applicable = {}
+    for key, value in settings.items():
+        if key in kind.model_fields:
+            applicable[key] = value
+        elif key not in RUN_TIME_FIELDS:
+            owners = [other for other in METHODS if key in METHODS[other].model_fields]
+            if not owners:
+                raise UsageError(unknown("key", key, kind.model_fields))
+            if METHODS[owners[0]].parse({key: value}).model_dump(exclude_defaults=True):
+                raise UsageError(
+                    f"--{key.replace('_', '-')} is a setting of {listing(owners)}, and the method "
+                    f"is {name}. Leave it out, or choose another --method."
+                )
+    return applicable
 
 # %% ../../nbs/methods/choosing.ipynb #30dd24d7
 MethodLike = str | Method | type[Method] | Scorer
+
+
+def _look_up(given: MethodLike, folder: str | None) -> tuple[str, Any]:
+    """The name for messages, and the method, class or function itself."""
+    if not isinstance(given, str):
+        return address_of(given), given
+    if ":" in given:
+        return given.strip(), import_address(given.strip(), folder)
+    name = given.strip().lower()
+    if name not in METHODS:
+        raise UsageError(f"{unknown('method', name, METHODS)} Your own is module:name.")
+    return name, METHODS[name]
 
 
 def choose_method(
     given: MethodLike, settings: Mapping[str, Any], folder: str | None = None
 ) -> Method:
     """The method that a user has named, with these settings. `folder` is for an address."""
-    found: Any = given
-    name = given.strip() if isinstance(given, str) else address_of(given)
-    if isinstance(given, str):
-        if ":" not in name and (name := name.lower()) not in METHODS:
-            raise UsageError(f"{unknown('method', name, METHODS)} Your own is module:name.")
-        found = load(name, folder) if ":" in name else METHODS[name]
-    if isinstance(found, Method):
-        changes = _applying(type(found), name, settings)
-        checked = found.parse(found.model_dump() | changes)
-        return found.model_copy(update={key: getattr(checked, key) for key in changes})
-    if isinstance(found, type) and issubclass(found, Method):
-        if inspect.isabstract(found):
+    name, scorer = _look_up(given, folder)
+    if isinstance(scorer, Method):
+        changes = _applicable_settings(type(scorer), name, settings)
+        checked = scorer.parse(scorer.model_dump() | changes)
+        return scorer.model_copy(update={key: getattr(checked, key) for key in changes})
+    if isinstance(scorer, type) and issubclass(scorer, Method):
+        if inspect.isabstract(scorer):
             raise UsageError(f"{name} has no `score(self, episode, fit)`. Write one.")
-        return found.parse(_applying(found, name, settings))
-    if not callable(found):
+        return scorer.parse(_applicable_settings(scorer, name, settings))
+    if not callable(scorer):
         raise UsageError(
-            f"The scorer {name} is a {type(found).__name__}, not a function or Method."
+            f"The scorer {name} is a {type(scorer).__name__}, not a function or Method."
         )
-    method = FunctionMethod.parse(_applying(FunctionMethod, name, settings))
-    method._function, method._address = found, name
+    method = FunctionMethod.parse(_applicable_settings(FunctionMethod, name, settings))
+    method._function = scorer
+    method._address = name
     return method
 
 # %% ../../nbs/methods/choosing.ipynb #ddbb9d83
@@ -152,12 +160,12 @@ def folder_for_shards(method: Method) -> str | None:
     if method.is_built_in:
         return None
     module, _, name = method.name.partition(":")
-    thing = method._function if isinstance(method, FunctionMethod) else type(method)
-    if module == "__main__" or "<" in name or load(method.name) != thing:
+    scorer = method._function if isinstance(method, FunctionMethod) else type(method)
+    if module == "__main__" or "<" in name or import_address(method.name) != scorer:
         raise UsageError(
             f"Shards cannot import the scorer {name}. Define it at the top level of a module, or "
             "score in this process, without shard_count."
         )
-    top = sys.modules[module.partition(".")[0]]
-    place = next(iter(getattr(top, "__path__", [])), getattr(top, "__file__", None))
-    return place and str(Path(place).parent)
+    package = sys.modules[package_of(module)]
+    paths = [*getattr(package, "__path__", []), getattr(package, "__file__", None)]
+    return str(Path(paths[0]).parent) if paths[0] else None

@@ -6,156 +6,204 @@
 from __future__ import annotations
 
 import contextlib
-import copyreg
-import dis
+import dataclasses
 import functools
-import importlib.util
+import importlib
 import inspect
+import json
+import linecache
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from ..files.hashing import file_stamp, hash_of
+from ..files.hashing import hash_of
+from retime_nb.files.source_files import (
+    ModuleKind,
+    module_kind,
+    source_files,
+    written_since_start,
+)
+from .definitions import Definition, UnknownCodeError, definition_of
+from .values import data_parts, hash_file, is_tensor, weights_file
 
 # %% auto #0
-__all__ = ['is_library', 'globals_of', 'weights_file', 'code_fingerprint']
+__all__ = ['named_values', 'class_members', 'Trace', 'code_fingerprint', 'same_weights_files', 'is_self_contained']
 
 # %% ../../nbs/methods/code.ipynb #1b1a2aa3
-def _found(package: str) -> ModuleSpec | None:
-    loaded = sys.modules.get(package)
-    return getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(package)
+def _imported_modules(definition: Definition, home: str) -> list[ModuleType]:
+    modules = []
+    for name in definition.imports:
+        if module_kind(name, [home]) is not ModuleKind.LIBRARY:
+            with contextlib.suppress(ImportError):  # the name may be that of a module's member
+                modules.append(importlib.import_module(name))
+    return modules
 
 
-def is_library(module: str | None, own: str = "") -> bool:
-    """Whether a module is of Python, of ReTime, or of an installed package other than `own`."""
-    package = (module or "builtins").partition(".")[0]
-    if package in (own, "__main__"):
-        return False
-    if package in sys.stdlib_module_names or package == "retime_nb":
-        return True
-    if not (spec := _found(package)):
-        return False
-    place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return "-packages" in place  # site-packages, or Debian's dist-packages
+def named_values(
+    function: FunctionType, definition: Definition, home: str
+) -> tuple[list[object], set[str]]:
+    """The values that a function names outside itself, and the names of the modules among them."""
+    scope = function.__globals__
+    waiting = [scope[name] for name in definition.global_names if name in scope]
+    waiting += _imported_modules(definition, home)
+    values = []
+    modules = set()
+    while waiting:
+        value = waiting.pop(0)
+        if not isinstance(value, ModuleType):
+            values.append(value)
+        elif value.__name__ not in modules:
+            modules.add(value.__name__)
+            if module_kind(value.__name__, [home]) is not ModuleKind.LIBRARY:
+                members = vars(value)
+                waiting += [members[name] for name in definition.attribute_names if name in members]
+    return values, modules
 
 # %% ../../nbs/methods/code.ipynb #15ac9419
-def _names(code: CodeType, *operations: str) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):  # a lambda or a comprehension inside it
-            yield from _names(constant, *operations)
+_GENERATED_METHODS = {
+    *("__init__", "__repr__", "__hash__", "__setattr__", "__delattr__"),
+    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
+}
 
 
-def globals_of(function: FunctionType, own: str = "") -> list[object]:
-    """The values that a function names outside itself, without libraries and their members."""
-    code, scope = function.__code__, function.__globals__
-    named = [scope[name] for name in _names(code, "LOAD_GLOBAL", "LOAD_NAME") if name in scope]
-    for name in _names(code, "IMPORT_NAME"):
-        with contextlib.suppress(ImportError):
-            named += [] if is_library(name, own) else [importlib.import_module(name)]
-    attributes = list(_names(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
-    found, modules = [], set()
-    for value in named:  # which grows
-        if not isinstance(value, ModuleType):
-            found.append(value)
-        elif value not in modules and not is_library(value.__name__, own):
-            modules.add(value)
-            named += [vars(value)[name] for name in attributes if name in vars(value)]
-    return found
+def _counts_in_class(name: str, member: object) -> bool:
+    if not inspect.isfunction(member):
+        return not name.startswith(("__", "_abc"))
+    if name in _GENERATED_METHODS:
+        return bool(linecache.getlines(inspect.unwrap(member).__code__.co_filename))
+    return not name.startswith("__annotate")
+
+
+def class_members(kind: type) -> dict[str, object]:
+    members = {name: value for name, value in vars(kind).items() if _counts_in_class(name, value)}
+    if dataclasses.is_dataclass(kind):
+        members["default factories"] = [field.default_factory for field in dataclasses.fields(kind)]
+    return members
 
 # %% ../../nbs/methods/code.ipynb #e124c626
-_WRAPPED = ("__wrapped__", "__func__", "fget", "func")  # where wrappers keep their function
-_WRAPPERS = (property, classmethod, staticmethod, functools.cached_property)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_WRAPPER_TYPES = (property, classmethod, staticmethod, functools.cached_property)
+_WRAPPED_ATTRIBUTES = ("__wrapped__", "__func__", "fget", "func")
 
 
-def _data_parts(value: Any) -> list[Any]:
-    torch = sys.modules.get("torch")  # without it there are no tensors
-    if torch and isinstance(value, torch.Tensor):
-        content = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return [str(value.dtype), tuple(value.shape), content]
-    if isinstance(value, np.ndarray) and type(value) is not np.ma.MaskedArray:
-        content = value.tolist() if value.dtype.hasobject else hash_of(value.tobytes())
-        return [str(value.dtype), value.shape, content]
-    if type(value) in (list, tuple):
-        return list(value)
-    if isinstance(value, _LOCKS):
-        return []
-    reducer = copyreg.dispatch_table.get(type(value))
-    reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-    parts = [reduced] if isinstance(reduced, str) else reduced
-    return [type(value), *(list(p) if isinstance(p, Iterator) else p for p in parts)]
-
-# %% ../../nbs/methods/code.ipynb #ae453093
-def _code_parts(value: Any, own: str) -> list[Any] | None:
-    """The parts of code, a function, a class or a module; None for anything else."""
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, value.co_consts]
-    if isinstance(value, ModuleType):
-        return [value.__name__]
-    if isinstance(value, type):
-        if is_library(value.__module__, own):
-            return [value.__module__, value.__qualname__]
-        members = vars(value).items()
-        shown = [
-            (k, v) for k, v in members if inspect.isfunction(v) or not k.startswith(("__", "_abc"))
-        ]
-        return [value.__bases__, shown]
-    if isinstance(value, FunctionType):
-        closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        if not is_library(value.__globals__.get("__name__", "__main__"), own):
-            defaults = value.__defaults__, value.__kwdefaults__
-            return [value.__code__, defaults, vars(value), closure, globals_of(value, own)]
-        return [value.__module__, value.__qualname__, getattr(value, "__wrapped__", closure)]
-    if isinstance(value, _WRAPPERS) or hasattr(value, "cache_info"):
-        return [getattr(value, name) for name in _WRAPPED if hasattr(value, name)]
-    return None
-
-# %% ../../nbs/methods/code.ipynb #f2ed3c75
-_WEIGHTS = (
-    *(".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".onnx"),
-    *(".npy", ".npz", ".pkl", ".joblib", ".h5", ".json", ".yaml"),
-)
+def _plain_values(scope: Mapping[str, object]) -> dict[str, object]:
+    plain_types = (int, float, str, os.PathLike, np.ndarray)
+    return {
+        name: value
+        for name, value in scope.items()
+        if not name.startswith("__") and (isinstance(value, plain_types) or is_tensor(value))
+    }
 
 
-def weights_file(value: object) -> Path | None:
-    """The file of weights that a value names, if it names one."""
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(text, str) and text.lower().endswith(_WEIGHTS):
-        path = os.path.expanduser(text)  # noqa: PTH111  (pathlib raises for texts that are no paths)
-        return Path(path) if os.path.isfile(path) else None  # noqa: PTH113
-    return None
+class Trace:
+    """All that some values hold and reach."""
 
-# %% ../../nbs/methods/code.ipynb #1aae9b32
-def code_fingerprint(value: object, own: str = "") -> str | None:
-    """A hash of all that a value holds and reaches; None if some of that cannot be read.
+    def __init__(self, home: str) -> None:
+        self.home = home
+        self.modules: set[str] = set()
+        self.weights: dict[str, str] = {}  # the hash of each file, by the path as it was given
+        self._hashes: dict[int, tuple[object, str]] = {}  # the object stays, so its id does too
 
-    `own` names a package whose code is followed even if it is installed.
-    """
-    known: dict[int, tuple[object, str]] = {}  # the object stays, so that its id is not reused
-
-    def hashed(value: Any) -> str:
-        if path := weights_file(value):
-            return repr([str(value), file_stamp(path)])
-        if value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes):
-            return repr(value)
-        if id(value) not in known:
-            known[id(value)] = value, "circle"
+    def hash(self, value: Any) -> str:
+        path = weights_file(value)
+        if path is not None and str(path) not in self.weights:
+            self.weights[str(path)] = hash_file(path)
+        if value is None or type(value) in (bool, int, float, str):
+            return json.dumps(value)
+        if type(value) is bytes:
+            return f"bytes {hash_of(value)}"
+        if id(value) not in self._hashes:
+            self._hashes[id(value)] = value, "circle"
             if isinstance(value, set | frozenset):
-                parts = sorted(map(hashed, value))
+                hashes = sorted(self.hash(item) for item in value)
             else:
-                parts = list(map(hashed, _code_parts(value, own) or _data_parts(value)))
-            known[id(value)] = value, hash_of(parts)
-        return known[id(value)][1]
+                hashes = [self.hash(part) for part in self._parts(value)]
+            self._hashes[id(value)] = value, hash_of(hashes)
+        return self._hashes[id(value)][1]
 
+    def _meet(self, module: str) -> ModuleKind:
+        self.modules.add(module)
+        return module_kind(module, [self.home])
+
+    def _parts(self, value: Any) -> list[Any]:
+        if isinstance(value, FunctionType):
+            return self._function_parts(value)
+        if isinstance(value, type):
+            if self._meet(value.__module__) is ModuleKind.USER:
+                return [value.__bases__, class_members(value)]
+            return [value.__module__, value.__qualname__]
+        if isinstance(value, ModuleType):  # one that is passed around, so all of it may be used
+            if self._meet(value.__name__) is ModuleKind.USER:
+                return [item for item in vars(value).items() if not item[0].startswith("__")]
+            return [value.__name__]
+        if isinstance(value, _WRAPPER_TYPES):
+            return [getattr(value, name, None) for name in _WRAPPED_ATTRIBUTES]
+        if hasattr(value, "cache_info"):  # once filled, it may hold the weights of an earlier file
+            return [value.__wrapped__, value.cache_info().currsize > 0]
+        return data_parts(value)
+
+    def _function_parts(self, function: FunctionType) -> list[Any]:
+        closure = [cell.cell_contents for cell in function.__closure__ or ()]
+        module = function.__globals__.get("__name__", "__main__")
+        kind = self._meet(module)
+        if kind is not ModuleKind.USER:
+            parts = [module, function.__qualname__, getattr(function, "__wrapped__", closure)]
+            if kind is ModuleKind.HELPER:
+                parts.append(_plain_values(function.__globals__))
+            return parts
+        definition = definition_of(function)
+        values, modules = named_values(function, definition, self.home)
+        self.modules.update(modules, definition.imports)
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        source = [definition.text, definition.strings, sorted(modules)]
+        return [source, defaults, vars(function), closure, values]
+
+# %% ../../nbs/methods/code.ipynb #de92be6a
+def _hash_sources(trace: Trace) -> dict[str, str]:
+    hashes = {}
+    for module, file in source_files(trace.modules - {"__main__"}, [trace.home]).items():
+        was_compared = file.suffix == ".py" and module_kind(module, [trace.home]) is ModuleKind.USER
+        if not was_compared and module in sys.modules and written_since_start(file):
+            raise UnknownCodeError(f"{file} may have been written since it was imported")
+        hashes[module] = hash_file(file)
+    return hashes
+
+
+def code_fingerprint(value: object, home: str = "") -> str | None:
+    """16 digits for the files of weights that a value names, then 16 for its code and values."""
+    trace = Trace(home)
     try:
-        return hash_of(hashed(value))
+        of_values = trace.hash(value)
+        of_sources = _hash_sources(trace)
     except Exception:  # an object may refuse in any way
         return None
+    return hash_of(trace.weights) + hash_of([of_values, of_sources])
+
+
+def same_weights_files(one: str, other: str) -> bool:
+    """Whether two of these fingerprints were taken of the same files of weights."""
+    return one[:16] == other[:16]
+
+# %% ../../nbs/methods/code.ipynb #65b0bd71
+def _is_installed_code(value: Any, home: str) -> bool:
+    if not hasattr(value, "__qualname__") or hasattr(value, "__self__"):
+        return False
+    module = getattr(value, "__module__", None) or "builtins"
+    return module_kind(module, [home]) is not ModuleKind.USER
+
+
+def is_self_contained(function: object, home: str = "") -> bool:
+    if not isinstance(function, FunctionType) or vars(function) or function.__kwdefaults__:
+        return False
+    definition = definition_of(function)
+    bound = list(function.__defaults__ or ())
+    bound += [cell.cell_contents for cell in function.__closure__ or ()]
+    if not all(value is None or isinstance(value, str | int | float) for value in bound):
+        return False
+    if any(weights_file(value) for value in [*bound, *definition.strings]):
+        return False
+    values, _ = named_values(function, definition, home)
+    return all(_is_installed_code(value, home) for value in values)

@@ -5,59 +5,56 @@
 # %% ../../nbs/methods/cues.ipynb #b5e93c2f
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from ..files.errors import listing
 from .cutting import quantile
-from .records import Floats, stored_floats
-from ..motion.grippers import named_grippers
-from ..motion.paths import in_blocks
+from .records import Floats, Frames, stored_floats
 
 # %% auto #0
-__all__ = ['Bounds', 'MIN_GRIPPER_WIDTH', 'GRIPPER_STEP', 'action_variation', 'sampled_rows', 'coherence_samples', 'gripper_of',
-           'gripper_steps', 'is_protected', 'protected_frames', 'scale', 'task_progress', 'Cues', 'stored_cues',
-           'cue_curves', 'gripper_warnings']
+__all__ = ['VARIANCE_WEIGHT', 'MIN_ACTION_STEP', 'COHERENCE_CAP_PERCENTILE', 'MIN_WIDTH_WITH_GRIPPER', 'GRASP_STEP',
+           'FAST_QUANTILE', 'PROGRESS_WIDTH', 'MIN_RANGE', 'step_sizes', 'action_variation', 'sampled_rows',
+           'coherence_samples', 'gripper_of', 'gripper_steps', 'protected_frames', 'task_progress', 'scale', 'Cues',
+           'stored_cues', 'cue_curves']
 
 # %% ../../nbs/methods/cues.ipynb #8eceed5e
-Bounds = Sequence[int]  # where each episode begins, and where the last ends; empty for just one
+VARIANCE_WEIGHT = 0.1
 
 
-def _ends(bounds: Bounds, length: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The first row of each episode, and the last."""
-    edges = np.array(bounds or (0, length))
-    return edges[:-1], edges[1:] - 1
+def step_sizes(rows: Floats) -> Floats:
+    """The distance from each row to the next, shape (T − 1,)."""
+    return np.asarray(np.sqrt(np.square(rows[1:] - rows[:-1]).sum(axis=1)))
 
 
-def _step_sizes(rows: Floats) -> Floats:
-    return in_blocks(lambda own: np.sqrt(np.square(own[1:] - own[:-1]).sum(axis=1)), rows, 2)
+def _variance_ahead(actions: Floats) -> Floats:
+    """The variance of each row and the two after it, averaged over the dimensions."""
+    variance = np.zeros_like(actions)  # the last row alone has none
+    first, second, third = actions[:-2], actions[1:-1], actions[2:]
+    mean = (first + second + third) / 3
+    variance[:-2] = ((first - mean) ** 2 + (second - mean) ** 2 + (third - mean) ** 2) / 3
+    mean = (actions[-2] + actions[-1]) / 2
+    variance[-2] = ((actions[-2] - mean) ** 2 + (actions[-1] - mean) ** 2) / 2
+    return np.asarray(variance.sum(axis=1) / actions.shape[1])
 
 
-def _spread(*alike: Floats) -> Floats:
-    """The variance among some arrays of one shape, averaged over each row."""
-    mean = reduce(np.add, alike) / len(alike)
-    variance = reduce(np.add, (np.square(own - mean) for own in alike)) / len(alike)
-    return np.asarray(variance.sum(axis=1) / variance.shape[1])
-
-
-def action_variation(actions: Floats, bounds: Bounds = ()) -> Floats:
+def action_variation(actions: Floats) -> Floats:
     """AVI for each frame, shape (T,)."""
-    (firsts, lasts), variation = _ends(bounds, len(actions)), np.zeros(len(actions))
-    variation[:-2] = in_blocks(lambda own: _spread(own[:-2], own[1:-1], own[2:]), actions, 3)
-    variation[lasts - 1] = _spread(actions[lasts - 1], actions[lasts])
-    variation[lasts] = 0  # the last alone has no variance
-    variation[1:] = _step_sizes(actions) + 0.1 * variation[1:]
-    variation[firsts] = np.where(firsts < lasts, variation[np.minimum(firsts + 1, lasts)], 1)
+    variation = np.ones(len(actions))
+    if len(actions) > 1:
+        variation[1:] = step_sizes(actions) + VARIANCE_WEIGHT * _variance_ahead(actions)[1:]
+        variation[0] = variation[1]
     return variation
 
 # %% ../../nbs/methods/cues.ipynb #e7735e6f
-def sampled_rows(length: int, count: int) -> NDArray[np.int64]:
+MIN_ACTION_STEP = 1e-8  # added to the divisor, which is zero in a pause
+COHERENCE_CAP_PERCENTILE = 95
+
+
+def sampled_rows(length: int, count: int) -> Frames:
     """The rows whose frames the encoder sees."""
     return np.linspace(0, length - 1, min(length, count)).astype(np.int64)
 
@@ -66,58 +63,59 @@ def coherence_samples(actions: Floats, features: ArrayLike) -> Floats:
     """c at each of the M >= 2 sampled rows, from their features of shape (M, width)."""
     vectors = np.asarray(features, np.float64)
     rows = sampled_rows(len(actions), len(vectors))
-    ratios = _step_sizes(vectors) / (_step_sizes(actions[rows]) + 1e-8)
-    capped = np.minimum(ratios, np.percentile(ratios, 95))
+    ratios = step_sizes(vectors) / (step_sizes(actions[rows]) + MIN_ACTION_STEP)
+    capped = np.minimum(ratios, np.percentile(ratios, COHERENCE_CAP_PERCENTILE))
     return np.concatenate([capped[:1], capped])
 
 # %% ../../nbs/methods/cues.ipynb #ced4b959
-MIN_GRIPPER_WIDTH, GRIPPER_STEP = 7, 0.1
+MIN_WIDTH_WITH_GRIPPER = 7  # action values: six of an arm, and the gripper
+GRASP_STEP = 0.1  # in the action's units; a larger step of the gripper is a grasp or a release
+FAST_QUANTILE = 0.9  # of an episode's step sizes
 
 
 def gripper_of(actions: Floats) -> Floats | None:
     """The gripper's value at each frame; None where FrameSkip sees no gripper."""
-    return actions[:, -1].copy() if actions.shape[1] >= MIN_GRIPPER_WIDTH else None
+    if actions.shape[1] < MIN_WIDTH_WITH_GRIPPER:
+        return None
+    return actions[:, -1].copy()
 
 
-def gripper_steps(gripper: Floats, bounds: Bounds = ()) -> Floats:
+def gripper_steps(gripper: Floats) -> Floats:
     """|g[t] − g[t−1]|, and zero at frame 0."""
-    steps = np.abs(gripper - np.concatenate([gripper[:1], gripper[:-1]]))
-    steps[list(bounds[:-1])] = 0
-    return np.asarray(steps)
+    steps = np.zeros(len(gripper))
+    steps[1:] = np.abs(gripper[1:] - gripper[:-1])
+    return steps
 
 
-def is_protected(actions: Floats, bounds: Bounds = ()) -> NDArray[np.bool_]:
-    """Which frames FrameSkip calls protected."""
-    protected, steps = np.ones(len(actions), bool), _step_sizes(actions)
-    for start, stop in pairwise(bounds or (0, len(actions))):
-        if len(own := steps[start : stop - 1]):
-            protected[start + 1 : stop - 1] = own[:-1] >= quantile(own, 0.9)
-    if (gripper := gripper_of(actions)) is not None:
-        protected |= gripper_steps(gripper, bounds) > GRIPPER_STEP
-    return protected
-
-
-def protected_frames(actions: Floats) -> NDArray[np.int64]:
-    return is_protected(actions).nonzero()[0]
+def protected_frames(actions: Floats) -> Frames:
+    """The ascending frames that FrameSkip calls protected."""
+    is_protected = np.ones(len(actions), bool)
+    if len(actions) > 2:
+        steps = step_sizes(actions)
+        is_protected[1:-1] = steps[:-1] >= quantile(steps, FAST_QUANTILE)
+    gripper = gripper_of(actions)
+    if gripper is not None:
+        is_protected |= gripper_steps(gripper) > GRASP_STEP
+    return is_protected.nonzero()[0]
 
 # %% ../../nbs/methods/cues.ipynb #6bea6302
-def scale(values: Floats, bounds: Bounds = ()) -> Floats:
-    """Min-max scaling to [0, 1]; all ones where the range is under 1e-6."""
-    if len(bounds) < 3:
-        low, high = values.min(), values.max()
-        return np.ones_like(values) if high - low < 1e-6 else (values - low) / (high - low)
-    low, high = (own.reduceat(values, bounds[:-1]) for own in (np.minimum, np.maximum))
-    low, span = (own.repeat(np.diff(bounds)) for own in (low, high - low))
-    return np.divide(values - low, span, out=np.ones_like(values), where=span >= 1e-6)
+PROGRESS_WIDTH = 0.2
+MIN_RANGE = 1e-6  # values that differ by less count as constant
 
 
-def task_progress(length: int, bounds: Bounds = ()) -> Floats:
+def task_progress(length: int) -> Floats:
     """TPI for each frame."""
-    firsts, lasts = _ends(bounds, length)
-    start, span = (
-        own.repeat(lasts - firsts + 1) for own in (firsts, np.maximum(lasts - firsts, 1))
-    )
-    return np.asarray(np.exp(-(((np.arange(length) - start) / span - 0.5) ** 2) / 0.2))
+    progress = np.arange(length) / max(length - 1, 1)
+    return np.asarray(np.exp(-((progress - 0.5) ** 2) / PROGRESS_WIDTH))
+
+
+def scale(values: Floats) -> Floats:
+    """Min-max scaling to [0, 1]; all ones for constant values."""
+    low = values.min()
+    value_range = values.max() - low
+    if value_range < MIN_RANGE:
+        return np.ones_like(values)
+    return np.asarray((values - low) / value_range)
 
 # %% ../../nbs/methods/cues.ipynb #d7d58f57
 @dataclass(frozen=True, eq=False)
@@ -130,43 +128,44 @@ class Cues:
 
     @classmethod
     def measure(cls, actions: Floats, features: ArrayLike | None = None) -> Cues:
-        seen = features is not None and len(actions) > 1
-        samples = coherence_samples(actions, np.asarray(features)) if seen else None
+        samples = None
+        if features is not None and len(actions) > 1:
+            samples = coherence_samples(actions, features)
         return cls(action_variation(actions), samples, gripper_of(actions))
 
     @property
     def coherence(self) -> Floats:
-        """VAC for each frame. The release spreads the samples evenly, not at their true rows."""
-        length, samples = len(self.variation), self.coherence_samples
-        if samples is None:
+        """VAC for each frame. The authors spread the samples evenly, not at their true rows."""
+        length = len(self.variation)
+        if self.coherence_samples is None:
             return np.ones(length)
-        return np.interp(np.arange(length), np.linspace(0, length - 1, len(samples)), samples)
+        positions = np.linspace(0, length - 1, len(self.coherence_samples))
+        return np.interp(np.arange(length), positions, self.coherence_samples)
 
     @property
     def progress(self) -> Floats:
         return task_progress(len(self.variation))
 
-    def scores(
-        self, weights: tuple[float, float, float], gripper_boost: float, bounds: Bounds = ()
-    ) -> Floats:
-        """The score of each frame, in [0, 1]. A stretch can have no coherence."""
-        action, visual, progress = weights
-        seen = 1.0 if self.coherence_samples is None else scale(self.coherence)
-        total = action * scale(self.variation, bounds) + visual * seen
-        total += progress * scale(task_progress(len(total), bounds), bounds)
+    def scores(self, weights: tuple[float, float, float], gripper_boost: float) -> Floats:
+        """The score of each frame, in [0, 1]."""
+        action_weight, visual_weight, progress_weight = weights
+        coherence = 1.0 if self.coherence_samples is None else scale(self.coherence)
+        total = action_weight * scale(self.variation) + visual_weight * coherence
+        total += progress_weight * scale(self.progress)
         if self.gripper is not None:
-            total *= 1 + gripper_boost * gripper_steps(self.gripper, bounds)
-        return scale(total, bounds)
+            total *= 1 + gripper_boost * gripper_steps(self.gripper)
+        return scale(total)
 
 # %% ../../nbs/methods/cues.ipynb #15f26dde
 def stored_cues(stored: Mapping[str, Any], length: int) -> Cues:
     """Raises KeyError, TypeError or ValueError if they are damaged."""
-    samples, gripper = stored["coherence_samples"], stored["gripper"]
-    return Cues(
-        stored_floats(stored["variation"], "variation", length),
-        None if samples is None else stored_floats(samples, "coherence_samples"),
-        None if gripper is None else stored_floats(gripper, "gripper", length),
-    )
+    samples = stored["coherence_samples"]
+    if samples is not None:
+        samples = stored_floats(samples, "coherence_samples")
+    gripper = stored["gripper"]
+    if gripper is not None:
+        gripper = stored_floats(gripper, "gripper", length)
+    return Cues(stored_floats(stored["variation"], "variation", length), samples, gripper)
 
 
 def cue_curves(cues: Cues) -> dict[str, Floats]:
@@ -174,44 +173,8 @@ def cue_curves(cues: Cues) -> dict[str, Floats]:
     curves = {"action variation": cues.variation, "task progress": cues.progress}
     if cues.coherence_samples is not None:
         curves["visual coherence"] = cues.coherence
-    if cues.gripper is not None and (steps := gripper_steps(cues.gripper)).any():
-        curves[f"gripper step (max {steps.max():.2g})"] = steps
+    if cues.gripper is not None:
+        steps = gripper_steps(cues.gripper)
+        if steps.any():
+            curves[f"gripper step (max {steps.max():.2g})"] = steps
     return {label: scale(values) for label, values in curves.items()}
-
-# %% ../../nbs/methods/cues.ipynb #b0107a40
-def gripper_warnings(
-    names: Sequence[str], step: float | None, travel: float, boost: float
-) -> Iterator[str]:
-    """What goes wrong, from the action's names and its last value's largest step and range."""
-    grippers = named_grippers(names)
-    missed = [names[dim] for dim in grippers if step is None or dim != len(names) - 1]
-    if len(missed) > 3:  # the many joints of a hand go by the hand's name
-        missed = list(dict.fromkeys(name.rpartition(".")[0] for name in missed))
-    if step is None:
-        # An action of two or three values is a pusher or a base, which has no gripper to miss.
-        if missed or len(names) > 3:
-            which = f"the gripper ({listing(missed, 3)})" if missed else "any gripper"
-            yield (
-                f"FrameSkip misses {which}: it looks for one only in actions of "
-                f"{MIN_GRIPPER_WIDTH} or more values. Grasps get no boost and no protection. "
-                "`--method events` finds it."
-            )
-        return
-    last = f"the last action value ({names[-1]})" if names else "the last action value"
-    if missed:
-        yield (
-            f"FrameSkip misses the gripper in {listing(missed, 3)}: it takes only {last} as the "
-            "gripper. With --action-keys you can put one gripper last, and "
-            "`--method events` finds them all."
-        )
-    elif step <= GRIPPER_STEP:
-        yield (
-            f"FrameSkip misses the gripper: it takes {last} for it, whose largest step is "
-            f"{step:.2g}, and only a step above {GRIPPER_STEP} counts as a grasp."
-        )
-    if travel > 2.5 and boost * travel > 5:
-        yield (
-            f"The gripper's units make its boost huge: {last} travels {travel:.3g} units where "
-            f"FrameSkip expects about 1, and multiplies scores by up to {1 + boost * step:.1f}. "
-            f"`retime prune --gripper-boost {2 / travel:.2g}` makes up for that."
-        )

@@ -10,91 +10,101 @@ from bisect import bisect_left
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
+
+from .records import Floats, Frames
 
 # %% auto #0
-__all__ = ['Frames', 'quantile', 'keep_best', 'fill_gaps', 'evenly', 'bound_gaps', 'spread', 'draw_shares', 'effective_frames',
+__all__ = ['quantile', 'keep_best', 'fill_gaps', 'evenly', 'bound_gaps', 'spread', 'draw_shares', 'effective_frames',
            'longest_gap']
 
 # %% ../../nbs/methods/cutting.ipynb #81c633a8
-def quantile(values: NDArray[np.float64], share: float) -> float:
+def quantile(values: Floats, share: float) -> float:
     """`np.quantile` of one axis of finite numbers."""
-    below, part = divmod((len(values) - 1) * share, 1)
+    below, fraction = divmod((len(values) - 1) * share, 1)
     ordered = np.sort(values)  # quicker than a partition at two places
-    low, high = ordered.item(int(below)), ordered.item(min(int(below) + 1, len(values) - 1))
-    return float(low + (high - low) * part if part < 0.5 else high - (high - low) * (1 - part))
+    low = ordered.item(int(below))
+    high = ordered.item(min(int(below) + 1, len(values) - 1))
+    if fraction < 0.5:  # NumPy interpolates from the nearer end
+        return float(low + (high - low) * fraction)
+    return float(high - (high - low) * (1 - fraction))
 
 # %% ../../nbs/methods/cutting.ipynb #4cc337a0
-def keep_best(
-    scores: NDArray[np.float64], protected: NDArray[np.int64], ratio: float, minimum: int = 5
-) -> NDArray[np.int64]:
+def keep_best(scores: Floats, protected: Frames, ratio: float, minimum: int = 5) -> Frames:
     """The ascending frames to keep. Of two frames with one score, the later wins."""
     if ratio >= 1:
         return np.arange(len(scores))
     count = max(minimum, int(ratio * len(scores)))
-    candidate = scores >= quantile(scores, 1 - ratio)
-    if len(best := candidate.nonzero()[0]) == count:  # no other frame can displace one of these
+    is_candidate = scores >= quantile(scores, 1 - ratio)
+    best = is_candidate.nonzero()[0]
+    if len(best) == count:  # no other frame can displace one of these
         return best
-    candidate[protected] = True
-    among = np.arange(len(scores)) if len(best) < count else best
-    worst_first = np.lexsort((scores[among], candidate[among]))  # stable: later frames come later
-    return np.sort(among[worst_first[-count:]])
+    is_candidate[protected] = True
+    contenders = best if len(best) > count else np.arange(len(scores))
+    # The sort is stable, so of equal frames the later comes later.
+    worst_first = np.lexsort((scores[contenders], is_candidate[contenders]))
+    return np.sort(contenders[worst_first[-count:]])
 
 # %% ../../nbs/methods/cutting.ipynb #28f067b1
-def fill_gaps(kept: NDArray[np.int64], max_gap: int) -> NDArray[np.int64]:
+def fill_gaps(kept: Frames, max_gap: int) -> Frames:
     """`kept` with frames added, so that neighbours are at most `max_gap` apart."""
     span = np.arange(kept[0], kept[-1] + 1)
     previous = kept[np.searchsorted(kept, span, side="right") - 1]
     return np.asarray(span[(span - previous) % max_gap == 0], np.int64)
 
 # %% ../../nbs/methods/cutting.ipynb #2ba74267
-Frames = NDArray[np.int64]
-
-
 def evenly(length: int, count: int) -> Frames:
     """`count` frames at equal steps from the first to the last, or all if there are no more."""
     return np.linspace(0, length - 1, min(count, length)).round().astype(np.int64)
 
 # %% ../../nbs/methods/cutting.ipynb #9506043d
-def bound_gaps(kept: Frames, scores: NDArray[np.float64], gap: int) -> Frames:
+def bound_gaps(kept: Frames, scores: Floats, gap: int) -> Frames:
     """`kept` with frames added, so that fewer than `gap` scored frames in a row are dropped."""
-    scored, added = np.flatnonzero(scores), [kept]
-    for before, after in pairwise([-1, *kept.tolist(), len(scores)]):
-        between = scored[slice(*np.searchsorted(scored, [before + 1, after]))]
-        parts = len(between) // gap + 1
-        added.append(between[np.arange(1, parts) * (len(between) + 1) // parts - 1])
-    return np.unique(np.concatenate(added))
+    scored_frames = np.flatnonzero(scores)
+    chosen = [kept]
+    for left, right in pairwise([-1, *kept.tolist(), len(scores)]):
+        start, stop = np.searchsorted(scored_frames, [left + 1, right])
+        between = scored_frames[start:stop]
+        part_count = len(between) // gap + 1
+        borders = np.arange(1, part_count) * (len(between) + 1) // part_count - 1
+        chosen.append(between[borders])
+    return np.unique(np.concatenate(chosen))
 
 # %% ../../nbs/methods/cutting.ipynb #c6aec3b7
-def spread(kept: Frames, scores: NDArray[np.float64], count: int) -> Frames:
+def spread(kept: Frames, scores: Floats, count: int) -> Frames:
     """`kept` with scored frames added, up to `count` in all."""
-    before = [0.0, *np.cumsum(scores).tolist()]  # the score before each frame
+    score_before = [0.0, *np.cumsum(scores).tolist()]
 
-    def gap(left: int, right: int) -> tuple[float, int, int]:
-        return before[left + 1] - before[right], left, right  # the heaviest sorts first
+    def gap_between(left: int, right: int) -> tuple[float, int, int]:
+        score_inside = score_before[right] - score_before[left + 1]
+        return -score_inside, left, right  # a heap gives its smallest first
 
     frames = kept.tolist()
-    gaps = sorted(gap(*ends) for ends in pairwise([-1, *frames, len(scores)]))
-    while len(frames) < count and gaps[0][0] < 0:
-        _, left, right = heapq.heappop(gaps)
-        frames.append(middle := bisect_left(before, (before[left + 1] + before[right]) / 2) - 1)
-        heapq.heappush(gaps, gap(left, middle))
-        heapq.heappush(gaps, gap(middle, right))
+    gaps = [gap_between(left, right) for left, right in pairwise([-1, *frames, len(scores)])]
+    heapq.heapify(gaps)
+    while len(frames) < count:
+        negative_score, left, right = heapq.heappop(gaps)
+        if negative_score >= 0:
+            break
+        halfway = (score_before[left + 1] + score_before[right]) / 2
+        middle = bisect_left(score_before, halfway) - 1
+        frames.append(middle)
+        heapq.heappush(gaps, gap_between(left, middle))
+        heapq.heappush(gaps, gap_between(middle, right))
     return np.array(sorted(frames), np.int64)
 
 # %% ../../nbs/methods/cutting.ipynb #fd697e71
-def draw_shares(kept: NDArray[np.int64], length: int) -> NDArray[np.float64]:
+def draw_shares(kept: Frames, length: int) -> Floats:
     """The share of draws that each kept frame gets, when a draw moves to the next kept frame."""
     counts = np.diff(kept, prepend=-1)
     counts[-1] += length - 1 - kept[-1]  # draws after the last kept frame move back to it
     return np.asarray(counts / length, np.float64)
 
 # %% ../../nbs/methods/cutting.ipynb #ba94d13b
-def effective_frames(kept: NDArray[np.int64], length: int) -> float:
+def effective_frames(kept: Frames, length: int) -> float:
     """1 / Σp² of `draw_shares`: from 1 up to the number of kept frames."""
     return float(1 / np.square(draw_shares(kept, length)).sum())
 
 
-def longest_gap(kept: NDArray[np.int64], length: int) -> int:
+def longest_gap(kept: Frames, length: int) -> int:
     """The most dropped frames in a row, counting those at either end."""
     return int(np.diff(kept, prepend=-1, append=length).max()) - 1

@@ -14,10 +14,11 @@ import orjson
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.fingerprints import Reads
 from ..dataset.info import DatasetInfo
 from ..dataset.options import ActionType
 from ..files.options import AnyCase, Names
-from .method import ActionMethod, Method
+from .method import ActionMethod
 from .records import Floats, Frames, Notice, Record
 from ..motion.fitting import fit_profile
 from ..motion.grippers import chosen_grippers
@@ -53,8 +54,8 @@ class MotionMethod(ActionMethod):
         profile = fit_profile(dataset, self.action_type, self.gripper_dims)
         return profile.model_dump(mode="json", exclude_defaults=True)
 
-    def episode_fingerprint(self, episode: Episode) -> str:
-        return Method.episode_fingerprint(self, episode)
+    def reads(self, dataset: DatasetInfo) -> Reads:
+        return Reads(joined=tuple(dataset.action_keys), all_columns=True, times=True)
 
     def notices(
         self, records: Iterable[Record], names: Sequence[str], reading: Mapping[str, Any]

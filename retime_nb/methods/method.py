@@ -5,23 +5,23 @@
 # %% ../../nbs/methods/method.ipynb #a6857a26
 from __future__ import annotations
 
-import contextlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import pydantic
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
-from ..dataset.fingerprints import same_actions
+from ..dataset.fingerprints import Reads
 from ..dataset.info import DatasetInfo
-from ..files.errors import RetimeError
+from ..files.errors import DataError
 from ..files.options import Options
 from ..files.registry import METHODS
+from ..files.source_files import package_of
 from .code import code_fingerprint
 from .cutting import fill_gaps, keep_best, spread
 from retime_nb.methods.records import (
@@ -30,73 +30,28 @@ from retime_nb.methods.records import (
     Notice,
     Record,
     Scores,
-    checked_frames,
+    ascending_frames,
     checked_scores,
+    frames_expected,
 )
-from ..migrations.fingerprints import fingerprint_v1 as fingerprint  # TEMPORARY
-from ..migrations.fingerprints import old_scorer_fingerprint
 
 # %% auto #0
-__all__ = ['RUN_TIME', 'Outcome', 'kept_frames', 'is_same_episode', 'Method', 'record_of', 'pruned', 'ActionMethod']
+__all__ = ['RUN_TIME_FIELDS', 'Outcome', 'BaseMethod', 'Method', 'kept_frames', 'record_of', 'pruned', 'ActionMethod']
 
 # %% ../../nbs/methods/method.ipynb #db9f0e61
-def kept_frames(method: Method, scores: Floats, protected: Frames) -> Frames:
-    """The ascending frames that a method keeps."""
-    if method.ratio >= 1:
-        return np.arange(len(scores))
-    chosen = method.cut(scores, protected)
-    kept = checked_frames(chosen, len(scores), lambda: f"The frames that {method.name} keeps")
-    if len(kept) < method.min_keep:  # as in an episode that is nearly all pause
-        kept = spread(kept, np.ones(len(scores)), method.min_keep)
-    return fill_gaps(kept, method.max_gap) if method.max_gap else kept
-
-# %% ../../nbs/methods/method.ipynb #4f5f345a
-_Item = TypeVar("_Item")
+RUN_TIME_FIELDS = ("device", "batch_size", "visual_checkpoint")  # may differ from run to run
+_FrameCount = Annotated[int, pydantic.Field(ge=1, le=10**9)]
 
 
-def _readable(read: Callable[[str], _Item], keys: Iterable[str]) -> dict[str, _Item]:
-    found = {}
-    for key in keys:
-        with contextlib.suppress(RetimeError):
-            found[key] = read(key)
-    return found
+class BaseMethod(Options):
+    """The settings and functions that a user's method may replace."""
 
-
-def _columns(episode: Episode) -> dict[str, NDArray[Any]]:
-    # Without `index`, which changes whenever an earlier episode is removed.
-    keys = sorted({*episode.plain_keys} - {"index"})
-    return _readable(episode.__getitem__, keys)
-
-
-def _whole_episode(episode: Episode, cameras: Sequence[str]) -> str:
-    length = len(episode)
-    filmed = _readable(lambda key: fingerprint(length, cameras=[episode.footage(key)]), cameras)
-    about = np.array([episode.task, str(episode.dataset.fps), *filmed.values()], object)
-    return fingerprint(length, episode.actions, _columns(episode) | {"": about})
-
-
-def is_same_episode(method: Method, episode: Episode, stored: str, present: str) -> bool:
-    """Whether a stored fingerprint is the `present` one, or an older form of it."""
-    if stored == present or method.is_built_in or not same_actions(stored, present):
-        return stored == present
-    cameras = episode.dataset.cameras if method.vision else []
-    filmed = _readable(lambda key: episode.footage(key).checksums(), cameras)
-    columns = list(_columns(episode).values())
-    footage = list(map(episode.footage, filmed))
-    return stored == old_scorer_fingerprint(present, columns, episode.task, footage)
-
-# %% ../../nbs/methods/method.ipynb #d623a374
-RUN_TIME = ("device", "batch_size", "visual_checkpoint")  # may change from one run to the next
-_Count = Annotated[int, pydantic.Field(ge=1, le=10**9)]
-
-
-class _Protocol(Options):
     model_config = pydantic.ConfigDict(protected_namespaces=())  # a setting may be `model_path`
 
     ratio: pydantic.PositiveFloat = 0.2  # the share of frames to keep; 1 or more keeps all
     vision: bool = True  # whether the scores depend on the cameras
-    min_keep: _Count = 5
-    max_gap: _Count | None = None
+    min_keep: _FrameCount = 5
+    max_gap: _FrameCount | None = None
 
     def fit(self, dataset: Dataset) -> Any:
         """What `score` needs to know of the whole dataset: arrays, numbers, text, lists, dicts."""
@@ -112,30 +67,64 @@ class _Protocol(Options):
 
     def budget(self, length: int) -> int:
         """How many of so many frames the ratio and `min_keep` ask for."""
-        return min(length, max(self.min_keep, int(min(self.ratio, 1) * length)))
+        by_ratio = int(min(self.ratio, 1) * length)
+        return min(length, max(self.min_keep, by_ratio))
 
     def fingerprint(self) -> str | None:
         """A text that changes whenever the same settings may give other scores; None if unknown."""
-        files = self.model_dump(exclude={*RUN_TIME, *_Protocol.model_fields})  # they may name some
-        own = type(self).__module__.partition(".")[0]
-        return code_fingerprint([type(self), files, self.__pydantic_private__], own)
+        kind = type(self)
+        settings = self.model_dump(exclude={*RUN_TIME_FIELDS, *BaseMethod.model_fields})
+        loaded = {
+            name: value for name, value in vars(self).items() if name not in kind.model_fields
+        }
+        given = [kind, settings, loaded, self.__pydantic_private__]
+        return code_fingerprint(given, home=package_of(kind.__module__))
 
-# %% ../../nbs/methods/method.ipynb #15002e16
-class _Hooks(_Protocol):
+# %% ../../nbs/methods/method.ipynb #1eb420d3
+Outcome = Scores | Exception | None  # None for an episode that was done before
+
+
+class Method(BaseMethod):
+    """A way to choose frames. Subclass it, declare settings as fields, and write `score`."""
+
     remap: ClassVar[str] = "uniform"  # how a training run moves draws to its kept frames
     prunable: ClassVar[tuple[str, ...]] = ("ratio", "min_keep", "max_gap")  # without scoring
     may_exceed_ratio: ClassVar[bool] = False
 
+    @property
+    def is_built_in(self) -> bool:
+        name = type(self).__name__.lower()
+        return name in METHODS and METHODS[name] is type(self)
+
+    @property
+    def name(self) -> str:
+        """What a cache calls it: a built-in name, or `module:Class`."""
+        kind = type(self)
+        if self.is_built_in:
+            return kind.__name__.lower()
+        return f"{kind.__module__}:{kind.__qualname__}"
+
+    def settings(self) -> dict[str, Any]:
+        return {"method": self.name} | self.model_dump(mode="json", exclude=set(RUN_TIME_FIELDS))
+
+    def reads(self, dataset: DatasetInfo) -> Reads:
+        """The parts of an episode that its scores depend on."""
+        return Reads(
+            joined=tuple(dataset.action_keys),
+            all_columns=True,
+            cameras=tuple(dataset.cameras) if self.vision else (),
+            tasks=True,
+            times=True,
+            metadata=True,
+        )
+
     def reading(self, dataset: DatasetInfo) -> dict[str, Any]:
-        """How it reads a dataset, which a cache holds it to. Raises if it cannot."""
+        """The dataset's options that a cache holds it to. Raises if it cannot read the dataset."""
         return {"action_keys": dataset.action_keys}
 
     def made_with(self) -> dict[str, str]:
-        """Fingerprints that a cache treats as settings."""
+        """Hashes that a cache treats as settings."""
         return {}
-
-    def episode_fingerprint(self, episode: Episode) -> str:
-        return _whole_episode(episode, episode.dataset.cameras if self.vision else [])
 
     def for_shards(self) -> dict[str, Any]:
         """The JSON values from which a shard builds this method again."""
@@ -144,6 +133,22 @@ class _Hooks(_Protocol):
     def gpus(self) -> int:
         """How many of this machine's GPUs its shards spread over."""
         return 0
+
+    def score_all(
+        self,
+        episodes: Iterable[Episode],
+        fits: Mapping[str, Any],
+        is_done: Callable[[Episode], bool],
+    ) -> Iterator[tuple[Episode, Outcome]]:
+        """Each episode in order, with its scores or its error. `fits` is by dataset name."""
+        for episode in episodes:
+            outcome: Outcome = None
+            try:
+                if not is_done(episode):
+                    outcome = Scores.of(self.score(episode, fits.get(episode.dataset.name)))
+            except Exception as error:  # the other episodes go on
+                outcome = error
+            yield episode, outcome
 
     def rescored(self, record: Record) -> Floats:
         """A stored episode's scores under these settings."""
@@ -156,63 +161,35 @@ class _Hooks(_Protocol):
     def notices(
         self, records: Iterable[Record], names: Sequence[str], reading: Mapping[str, Any]
     ) -> Iterable[Notice]:
-        """Its doubts about one dataset, given the names of its action's values, and any `fit`."""
+        """Its warnings about one dataset, given the names of the action's values and any `fit`."""
         return ()
 
 # %% ../../nbs/methods/method.ipynb #884a0d78
-Outcome = Scores | Exception | None  # None for an episode that was done before
-
-
-class Method(_Hooks):
-    """A way to choose frames. Subclass it, declare settings as fields, and write `score`."""
-
-    @property
-    def is_built_in(self) -> bool:
-        name = type(self).__name__.lower()
-        return name in METHODS and METHODS[name] is type(self)
-
-    @property
-    def name(self) -> str:
-        """What a cache calls it: a built-in name, or `module:Class`."""
-        kind = type(self)
-        return (
-            kind.__name__.lower() if self.is_built_in else f"{kind.__module__}:{kind.__qualname__}"
-        )
-
-    def settings(self, mode: str = "json") -> dict[str, Any]:
-        return {"method": self.name} | self.model_dump(mode=mode, exclude=set(RUN_TIME))
-
-    def score_all(
-        self,
-        episodes: Iterable[Episode],
-        fits: Mapping[str, Any],
-        is_done: Callable[[Episode], bool],
-    ) -> Iterator[Outcome]:
-        """An outcome per episode, in order. `fits` is by dataset name."""
-        for episode in episodes:
-            try:
-                done = is_done(episode)
-                yield None if done else self._score_one(episode, fits.get(episode.dataset.name))
-            except Exception as error:
-                yield error
-
-    def _score_one(self, episode: Episode, fit: Any) -> Scores:
-        scored = self.score(episode, fit)
-        return scored if isinstance(scored, Scores) else Scores(scored)
+def kept_frames(method: Method, scores: Floats, protected: Frames) -> Frames:
+    """The ascending frames that a method keeps."""
+    length = len(scores)
+    if method.ratio >= 1:
+        return np.arange(length)
+    kept = ascending_frames(method.cut(scores, protected), length)
+    if kept is None:
+        raise DataError(f"The frames that {method.name} keeps {frames_expected(length)}")
+    if len(kept) < method.min_keep:  # as in an episode that is nearly all pause
+        kept = spread(kept, np.ones(length), method.min_keep)
+    if method.max_gap:
+        kept = fill_gaps(kept, method.max_gap)
+    return kept
 
 # %% ../../nbs/methods/method.ipynb #47992d3c
-def record_of(
-    method: Method, episode: Episode, scored: ArrayLike | Scores, fingerprint: str | None = None
-) -> Record:
+def record_of(method: Method, episode: Episode, scored: ArrayLike | Scores) -> Record:
     """The record of what a method's `score` returned."""
-    scored = scored if isinstance(scored, Scores) else Scores(scored)
+    scored = Scores.of(scored)
     scores = checked_scores(scored.values, episode)
-    protected = checked_frames(
-        scored.protected, len(scores), lambda: f"{episode.place}: protected frames"
-    )
+    protected = ascending_frames(scored.protected, len(scores))
+    if protected is None:
+        raise DataError(f"{episode.place}: protected frames {frames_expected(len(scores))}")
     kept = kept_frames(method, scores, protected)
-    name, id = episode.dataset.name, episode.id
-    return Record(name, id, scores, protected, kept, method.ratio, scored.details, fingerprint)
+    name = episode.dataset.name
+    return Record(name, episode.id, scores, protected, kept, method.ratio, scored.details)
 
 
 def pruned(method: Method, record: Record) -> Record:
@@ -221,11 +198,11 @@ def pruned(method: Method, record: Record) -> Record:
     kept = kept_frames(method, scores, record.protected_indices)
     return replace(record, scores=scores, keep_indices=kept, ratio=method.ratio)
 
-# %% ../../nbs/methods/method.ipynb #914b2d07
+# %% ../../nbs/methods/method.ipynb #80784a0f
 class ActionMethod(Method):
     """A method that opens no video, whatever `vision` is asked for."""
 
     vision: Annotated[bool, pydantic.AfterValidator(lambda asked: False)] = False
 
-    def episode_fingerprint(self, episode: Episode) -> str:
-        return fingerprint(len(episode), episode.actions)
+    def reads(self, dataset: DatasetInfo) -> Reads:
+        return Reads(joined=tuple(dataset.action_keys))

@@ -5,7 +5,7 @@
 # %% ../../nbs/methods/records.ipynb #7faae774
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,12 +17,13 @@ from ..dataset.features import EpisodeId
 from ..files.errors import DataError, listing
 
 # %% auto #0
-__all__ = ['Floats', 'Frames', 'checked_actions', 'Scores', 'checked_scores', 'ascending_frames', 'checked_frames',
+__all__ = ['Floats', 'Frames', 'MAX_ACTION', 'checked_actions', 'Scores', 'checked_scores', 'ascending_frames', 'frames_expected',
            'stored_floats', 'Record', 'Notice', 'black_camera']
 
 # %% ../../nbs/methods/records.ipynb #fc443f9f
 Floats = NDArray[np.float64]
 Frames = NDArray[np.int64]
+MAX_ACTION = 1e100  # in any unit; the squares of smaller values stay finite
 
 
 def checked_actions(episode: Episode) -> Floats:
@@ -32,9 +33,9 @@ def checked_actions(episode: Episode) -> Floats:
     actions = episode.actions.astype(np.float64)
     if not actions.size:
         raise DataError(f"{episode.place} has empty actions.")
-    usable = np.abs(actions) < 1e100  # NaN fails too, and the squares of the rest stay finite
-    if not usable.all():
-        row, dimension = np.argwhere(~usable)[0]
+    is_usable = np.abs(actions) < MAX_ACTION  # false for NaN too
+    if not is_usable.all():
+        row, dimension = np.argwhere(~is_usable)[0]
         value = str(actions[row, dimension]).replace("nan", "NaN")
         raise DataError(
             f"{episode.place}: the action in row {row}, dimension {dimension} is {value}; "
@@ -45,22 +46,30 @@ def checked_actions(episode: Episode) -> Floats:
 # %% ../../nbs/methods/records.ipynb #1a5659c3
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """A number per frame, with the frames that the cut should prefer."""
+    """A number per frame, with the frames that should be kept before others."""
 
     values: ArrayLike
     protected: ArrayLike = ()
     details: Mapping[str, Any] = field(default_factory=dict)  # a built-in method's own fields
 
+    @classmethod
+    def of(cls, returned: ArrayLike | Scores) -> Scores:
+        """Whatever a method's `score` returned, as `Scores`."""
+        return returned if isinstance(returned, Scores) else cls(returned)
+
 # %% ../../nbs/methods/records.ipynb #06619173
 def checked_scores(values: ArrayLike, episode: Episode) -> Floats:
     scores = np.array(values, np.float64)
-    if scores.shape != (len(episode),) or not np.isfinite(scores).all():
-        found = f"shape {scores.shape}" if scores.shape != (len(episode),) else "NaN or infinity"
-        raise DataError(
-            f"{episode.place}: the scorer returned {found}; expected {len(episode)} finite "
-            "numbers, one per frame."
-        )
-    return scores
+    if scores.shape != (len(episode),):
+        fault = f"shape {scores.shape}"
+    elif not np.isfinite(scores).all():
+        fault = "NaN or infinity"
+    else:
+        return scores
+    raise DataError(
+        f"{episode.place}: the scorer returned {fault}; expected {len(episode)} finite "
+        "numbers, one per frame."
+    )
 
 
 def ascending_frames(values: ArrayLike, length: int) -> Frames | None:
@@ -70,14 +79,16 @@ def ascending_frames(values: ArrayLike, length: int) -> Frames | None:
         return np.zeros(0, np.int64)
     if frames.ndim != 1 or frames.dtype.kind not in "iu":
         return None
-    frames = np.unique(frames) if np.count_nonzero(frames[1:] <= frames[:-1]) else frames
-    return frames.astype(np.int64) if frames[0] >= 0 and frames[-1] < length else None
+    if np.count_nonzero(frames[1:] <= frames[:-1]):
+        frames = np.unique(frames)
+    if frames[0] < 0 or frames[-1] >= length:
+        return None
+    return frames.astype(np.int64)
 
 
-def checked_frames(values: ArrayLike, length: int, what: Callable[[], str]) -> Frames:
-    if (frames := ascending_frames(values, length)) is None:
-        raise DataError(f"{what()} must be a list of whole numbers from 0 to {length - 1}.")
-    return frames
+def frames_expected(length: int) -> str:
+    """The end of a message about values that `ascending_frames` did not take."""
+    return f"must be a list of whole numbers from 0 to {length - 1}."
 
 # %% ../../nbs/methods/records.ipynb #c715d1a2
 def stored_floats(values: object, name: str, length: int | None = None) -> Floats:
@@ -91,7 +102,7 @@ def stored_floats(values: object, name: str, length: int | None = None) -> Float
 # %% ../../nbs/methods/records.ipynb #b4f7d57d
 @dataclass(frozen=True, eq=False, repr=False)
 class Record:
-    """A scored episode. Other tools store no `fingerprint`."""
+    """A scored episode. It gets its `fingerprint` and `revision` when ReTime stores it."""
 
     dataset: str
     episode: EpisodeId
@@ -113,9 +124,9 @@ class Record:
     @property
     def lost_indices(self) -> Frames:
         """Protected frames that were not kept."""
-        is_lost = np.ones(len(self), bool)
-        is_lost[self.keep_indices] = False
-        return self.protected_indices[is_lost[self.protected_indices]]
+        is_kept = np.zeros(len(self), bool)
+        is_kept[self.keep_indices] = True
+        return self.protected_indices[~is_kept[self.protected_indices]]
 
     def __repr__(self) -> str:
         kept = f"{len(self.keep_indices)} of {len(self)} frames kept"
@@ -123,7 +134,7 @@ class Record:
 
 # %% ../../nbs/methods/records.ipynb #3c9b2610
 class Notice(NamedTuple):
-    """A doubt about one dataset's records, and the episodes that show it."""
+    """A warning about one dataset's records, and the episodes that show it."""
 
     text: str
     episodes: Sequence[EpisodeId] = ()

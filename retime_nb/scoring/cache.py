@@ -5,126 +5,28 @@
 # %% ../../nbs/scoring/cache.ipynb #0e0f50b2
 from __future__ import annotations
 
-import json
 import os
-import shlex
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..dataset.features import EpisodeId
-from ..dataset.options import DatasetOptions
-from ..files.atomic import write_json
 from ..files.errors import DataError
-from ..files.hashing import hash_of
-from ..files.options import as_flags
-from ..files.paths import job_files, user_cache
-from ..files.registry import DEFAULT_METHOD
+from ..files.paths import job_files
 from ..files.tables import Table, Tabular
-from ..methods.method import Method
-from ..methods.records import Frames, Record, ascending_frames, stored_floats
-from .manifest import MANIFEST, Manifest, method_of, read_manifest
+from ..methods.records import Record
+from .advice import fill_command as fill_command  # TEMPORARY
+from .lines import KeptLogs as KeptLogs  # TEMPORARY
+from .lines import ScoreLogs, from_entry
+from .manifest import MANIFEST, Manifest, Source, method_of, read_manifest
 from ..shards.assignment import Key, Shard
 from ..shards.log import Latest, Results, logs_in
 
 # %% auto #0
-__all__ = ['to_entry', 'from_entry', 'ScoreLogs', 'KeptLogs', 'write_status', 'Failure', 'failure_table', 'ScoreCache',
-           'open_cache', 'default_remap', 'fill_command']
+__all__ = ['Failure', 'failure_table', 'CachedRecords', 'ids_by_dataset', 'ScoreCache', 'open_cache', 'default_remap']
 
 # %% ../../nbs/scoring/cache.ipynb #3e5bd02f
-def to_entry(record: Record) -> dict[str, Any]:
-    """A record as the fields of its line."""
-    protected = len(record.protected_indices)
-    retained = protected - len(record.lost_indices)
-    return {
-        "dataset_name": record.dataset,
-        "trajectory_id": record.episode,
-        "trajectory_length": len(record),
-        "retention_ratio": record.ratio,
-        "actual_ratio": len(record.keep_indices) / len(record),
-        "keep_indices": record.keep_indices,
-        "importance_scores": record.scores,
-        "protected_indices": record.protected_indices,
-        "protected_retained_count": retained,
-        "protected_total_count": protected,
-        "protected_retention_rate": retained / protected if protected else 1.0,
-        "vac_frames": 0,  # these three are in every line, and `details` may fill them in
-        "revision": record.revision,
-        "fingerprint": record.fingerprint,
-        "black_frames": 0,
-        "cues": None,
-        **record.details,
-    }
-
-# %% ../../nbs/scoring/cache.ipynb #d9eba8a7
-_COMMON = {
-    *("dataset_name", "trajectory_id", "trajectory_length", "retention_ratio", "actual_ratio"),
-    *("keep_indices", "importance_scores", "protected_indices", "revision", "fingerprint"),
-    *("protected_retained_count", "protected_total_count", "protected_retention_rate"),
-}
-
-
-def _frames(values: Any, name: str, length: int) -> Frames:
-    if (frames := ascending_frames(values, length)) is None:
-        raise ValueError(f"{name} must be whole numbers from 0 to {length - 1}")
-    return frames
-
-
-def from_entry(entry: Mapping[str, Any]) -> Record:
-    """The record in a line. Raises KeyError, TypeError or ValueError for a damaged one."""
-    length = int(entry["trajectory_length"])
-    if not entry["keep_indices"]:
-        raise ValueError("keep_indices is empty")
-    if not isinstance(entry.get("fingerprint") or "", str):
-        raise ValueError("fingerprint is not text")
-    return Record(
-        entry["dataset_name"],
-        entry["trajectory_id"],
-        stored_floats(entry["importance_scores"], "importance_scores", length),
-        _frames(entry.get("protected_indices") or [], "protected_indices", length),
-        _frames(entry["keep_indices"], "keep_indices", length),
-        float(entry["retention_ratio"]),
-        {key: value for key, value in entry.items() if key not in _COMMON and value is not None},
-        entry.get("fingerprint"),
-        int(entry.get("revision") or 0),
-    )
-
-# %% ../../nbs/scoring/cache.ipynb #36e45225
-class ScoreLogs(Results):
-    key_fields = "dataset_name", "trajectory_id"
-
-    def check(self, entry: Mapping[str, Any]) -> object:
-        from_entry(entry)
-        return None
-
-
-class KeptLogs(ScoreLogs):
-    """Notes each record's length and kept frames, so that a run parses no line twice."""
-
-    def check(self, entry: Mapping[str, Any]) -> object:
-        record = from_entry(entry)
-        return len(record), record.keep_indices.astype(np.int32)
-
-
-def write_status(
-    folder: Path, shard: Shard, counts: Counter[str], without_frames: Mapping[str, int]
-) -> None:
-    """`without_frames` counts, by dataset, the episodes that failed because of their video."""
-    status = {"schema_version": 1, "shard_index": shard.index, "shard_count": shard.count}
-    status |= {"assigned": counts.total()}
-    status |= {outcome: counts[outcome] for outcome in ("completed_before", "written", "failed")}
-    # An episode without frames is a failure here, and is never scored without them.
-    video = {
-        name: {"vac_frame_extraction_failures": count, "vac_trajectories_without_frames": 0}
-        for name, count in without_frames.items()
-    }
-    write_json(folder / f"{shard.name}.status.json", status | {"vac_runtime_stats": video})
-
-# %% ../../nbs/scoring/cache.ipynb #f3e7c6cb
 @dataclass(frozen=True)
 class Failure:
     """Why an episode has no record."""
@@ -136,42 +38,20 @@ class Failure:
 
 def failure_table(failures: list[Failure], most: int = 20) -> Table:
     """The first failures with their causes."""
-    title = f"Failed episodes: {len(failures):,}" + f" (the first {most})" * (len(failures) > most)
+    title = f"Failed episodes: {len(failures):,}"
+    if len(failures) > most:
+        title += f" (the first {most})"
     rows = [[failure.dataset, failure.episode, failure.cause] for failure in failures[:most]]
     return Table(title, rows, ["dataset", "episode", "cause"] if rows else [])
 
 # %% ../../nbs/scoring/cache.ipynb #ce26113d
-def _current(logs: Results, manifest: Manifest | None) -> dict[tuple[str, str], Latest]:
-    """The newest word on each episode, ordered by dataset and id."""
-    latest = logs.latest
-    present = {
-        name: manifest.generation(name) if manifest else "" for name in {n for n, _ in latest}
-    }
-    return {
-        key: latest[key]
-        for key in sorted(latest, key=lambda key: (key[0], len(key[1]), key[1]))
-        if latest[key].cause is not None or (latest[key].fingerprint or "")[32:] == present[key[0]]
-    }
+def _by_dataset_and_id(key: tuple[str, str]) -> tuple[str, int, str]:
+    name, id = key
+    return name, len(id), id  # so that "9" comes before "10"
 
 
-def _status(cache: ScoreCache) -> dict[str, Any]:
-    failed = [(failure.dataset, failure.episode) for failure in cache.failures]
-    states = {"done": list(cache), "failed": failed, "missing": cache.missing}
-    datasets: dict[str, dict[str, int]] = {}
-    for state, keys in states.items():
-        for name, _ in keys:
-            datasets.setdefault(name, dict.fromkeys(states, 0))[state] += 1
-    return {
-        **{state: len(keys) for state, keys in states.items()},
-        "datasets": dict(sorted(datasets.items())),
-        "failures": [dict(vars(failure)) for failure in cache.failures],
-        "missing_episodes": [{"dataset": n, "episode": id} for n, id in states["missing"]],
-        "settings": cache.manifest.binding() if cache.manifest else None,
-    }
-
-# %% ../../nbs/scoring/cache.ipynb #d43c2aee
-class ScoreCache(Tabular, Mapping[Key, Record]):
-    """Records by `(dataset name, episode id)`, as they were when the cache was opened."""
+class CachedRecords(Mapping[Key, Record]):
+    """Records by `(dataset name, episode id)`, as they were when the folder was opened."""
 
     def __init__(
         self,
@@ -179,27 +59,45 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
         shard: Shard | None = None,
         logs: Callable[[Path, Shard | None], Results] = ScoreLogs,
     ) -> None:
-        self.path, self.manifest = path, read_manifest(path)
+        self.path = path
+        self.shard = shard
+        self.manifest: Manifest | None = read_manifest(path)
         if self.manifest is None and not any(logs_in(path)):
             raise DataError(
                 f"{path} is not a score cache: it has no {MANIFEST} and no shard files. "
                 "`retime score` makes one."
             )
         self.method = method_of(self.manifest)
-        self._shard, self._index = shard, _current(logs(path, shard), self.manifest)
-        self._done = {key: at for key, at in self._index.items() if at.cause is None}
+        self.sources: Mapping[str, Source] = self.manifest.datasets if self.manifest else {}
+        self.superseded: list[Key] = []
+        self._done: dict[tuple[str, str], Latest] = {}  # by dataset name, and id as text
+        self._failed: dict[tuple[str, str], Failure] = {}
 
-    def __getitem__(self, key: Key) -> Record:
-        name, episode = key
-        latest = self._index.get((name, str(episode)))
-        if latest is None or latest.cause is not None:
-            cause = f" It failed: {latest.cause}" if latest else ""
-            raise KeyError(f"{self.path} has no record of {name}, episode {episode}.{cause}")
-        return from_entry(latest.line.read())
+        lines = logs(path, shard).latest
+        recipes = {name: self.manifest.recipe(name) for name in self.sources if self.manifest}
+        for key in sorted(lines, key=_by_dataset_and_id):
+            name = key[0]
+            latest = lines[key]
+            recipe = latest.made_from.recipe if latest.made_from else ""
+            if latest.cause is not None:
+                self._failed[key] = Failure(name, latest.episode, latest.cause)
+            elif recipe == recipes.get(name, recipe):
+                self._done[key] = latest
+            else:
+                self.superseded.append((name, latest.episode))
 
     def latest(self, key: Key) -> Latest | None:
         """A finished episode's line, without reading it."""
         return self._done.get((key[0], str(key[1])))
+
+    def __getitem__(self, key: Key) -> Record:
+        latest = self.latest(key)
+        if latest is not None:
+            return from_entry(latest.line.read())
+        name, episode = key
+        message = f"{self.path} has no record of {name}, episode {episode}."
+        failure = self._failed.get((name, str(episode)))
+        raise KeyError(f"{message} It failed: {failure.cause}" if failure else message)
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, tuple) and len(key) == 2 and (key[0], str(key[1])) in self._done
@@ -210,23 +108,32 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
     def __len__(self) -> int:
         return len(self._done)
 
+
+def ids_by_dataset(keys: Iterable[Key]) -> dict[str, list[EpisodeId]]:
+    ids: dict[str, list[EpisodeId]] = {}
+    for name, id in keys:
+        ids.setdefault(name, []).append(id)
+    return ids
+
+# %% ../../nbs/scoring/cache.ipynb #d6a25875
+class ScoreCache(Tabular, CachedRecords):
+    """Records by `(dataset name, episode id)`, as they were when the cache was opened."""
+
     @property
     def failures(self) -> list[Failure]:
         """The episodes whose last attempt failed."""
-        failed = self._index.items()
-        return [Failure(key[0], at.episode, at.cause) for key, at in failed if at.cause is not None]
+        return list(self._failed.values())
 
     @property
     def missing(self) -> list[Key]:
         """The episodes that a run has asked for, and that are neither done nor failed."""
-        sources = self.manifest.datasets if self.manifest else {}
-        return [
-            (name, id)
-            for name, source in sources.items()
-            for id in source.episodes
-            if (name, str(id)) not in self._index
-            and (not self._shard or self._shard.owns(name, id))
-        ]
+        missing = []
+        for name, source in self.sources.items():
+            for id in source.episodes:
+                was_tried = (name, str(id)) in self._done or (name, str(id)) in self._failed
+                if not was_tried and (self.shard is None or self.shard.owns(name, id)):
+                    missing.append((name, id))
+        return missing
 
     @property
     def is_foreign(self) -> bool:
@@ -235,25 +142,44 @@ class ScoreCache(Tabular, Mapping[Key, Record]):
 
     def action_keys(self, name: str) -> list[str] | None:
         """The keys whose values a dataset's fingerprints begin with; None if they are unknown."""
-        source = self.manifest.datasets.get(name) if self.manifest else None
+        source = self.sources.get(name)
         return source.reading.get("action_keys") if source else None
 
     @property
     def inputs(self) -> list[str | Path | None]:
         """What no output may replace: the cache's own files, and those that it was made from."""
-        sources = self.manifest.datasets.values() if self.manifest else ()
-        return [*job_files(self.path), *(p for s in sources if s.options for p in s.options.inputs)]
+        paths: list[str | Path | None] = [*job_files(self.path)]
+        for source in self.sources.values():
+            if source.options is not None:
+                paths += source.options.inputs
+        return paths
 
     def status(self) -> dict[str, Any]:
         """Counts of done, failed and missing episodes, in all and per dataset, as plain values."""
-        return _status(self)
+        missing = self.missing
+        failed = [(failure.dataset, failure.episode) for failure in self.failures]
+        states = {"done": list(self), "failed": failed, "missing": missing}
+        datasets: dict[str, dict[str, int]] = {}
+        for state, keys in states.items():
+            for name, ids in ids_by_dataset(keys).items():
+                counts = datasets.setdefault(name, dict.fromkeys(states, 0))
+                counts[state] = len(ids)
+        return {
+            **{state: len(keys) for state, keys in states.items()},
+            "datasets": dict(sorted(datasets.items())),
+            "failures": [asdict(failure) for failure in self.failures],
+            "missing_episodes": [{"dataset": name, "episode": id} for name, id in missing],
+            "settings": self.manifest.binding() if self.manifest else None,
+        }
 
     def _table(self) -> Table:
         rows = [[name, *counts.values()] for name, counts in self.status()["datasets"].items()]
-        title = f"Score cache {self.path.name}" + " (read-only)" * (self.manifest is None)
+        title = f"Score cache {self.path.name}"
+        if self.manifest is None:
+            title += " (read-only)"
         return Table(title, rows, ["dataset", "done", "failed", "missing"])
 
-# %% ../../nbs/scoring/cache.ipynb #d6a25875
+
 def open_cache(path: str | os.PathLike[str]) -> ScoreCache:
     """Open a score cache of ours, or a folder of FrameSkip shard files."""
     return ScoreCache(Path(path).expanduser().absolute())
@@ -262,57 +188,3 @@ def open_cache(path: str | os.PathLike[str]) -> ScoreCache:
 def default_remap(path: Path) -> str:
     """`next` or `uniform`: the rule that suits the method of the cache at `path`."""
     return method_of(read_manifest(path)).remap
-
-# %% ../../nbs/scoring/cache.ipynb #4934aa88
-def _setting_flags(manifest: Manifest | None) -> Iterator[str]:
-    method = method_of(manifest)
-    yield from ["--method", method.name] * (method.name != DEFAULT_METHOD)
-    if manifest and not (method.is_built_in or manifest.scorer):  # whose defaults we do not know
-        settings = {key: value for key, value in manifest.settings.items() if key != "method"}
-    else:
-        settings = method.model_dump(
-            mode="json", exclude_defaults=True, exclude={"address", "own_cut"}
-        )
-    for key, value in settings.items():
-        if (key, value) == ("vision", False):
-            yield "--no-vision"
-        elif key in Method.prunable and value is not None:
-            yield from (f"--{key.replace('_', '-')}", str(value))
-        else:
-            yield from ("--setting", f"{key}={json.dumps(value)}")
-
-# %% ../../nbs/scoring/cache.ipynb #b9ef3ce4
-def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> str:
-    """The `retime score` that adds these episodes of a dataset to the cache at `path`."""
-    manifest, name = read_manifest(path), dataset.dataset_name
-    source = manifest.datasets.get(name) if manifest else None
-    reading = {
-        "align",
-        "action_keys",
-        "state_keys",
-        "cameras",
-        "fps",
-        "edits",
-        "action_type",
-        "gripper_dims",
-    }
-    options = ((source and source.options) or dataset).model_dump(
-        include=reading, exclude_defaults=True
-    )
-    options |= dataset.model_dump(include={"name", "split"}, exclude_defaults=True)
-    if source and source.fit:
-        options |= dataset.model_dump(
-            include={"episodes", "exclude_episodes"}, exclude_defaults=True
-        )
-    elif len(ids) <= 100:
-        options["episodes"] = tuple(ids)
-    else:
-        options["required_draws"] = file = user_cache() / f"required_{hash_of([name, ids])}.json"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(file, {"datasets": {name: ids}})
-    words = ["retime", "score", dataset.path, "-o", str(path), *_setting_flags(manifest)]
-    method = method_of(manifest)
-    for key in options.keys() & type(method).model_fields.keys():
-        if (own := getattr(method, key)) == type(method).model_fields[key].default:
-            words += ["--setting", f"{key}={json.dumps(own)}"]  # else its flag would set this too
-    return shlex.join([*words, *as_flags(options)])

@@ -5,44 +5,71 @@
 # %% ../../nbs/scoring/freshness.ipynb #3446d57f
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from ..dataset.changes import Inputs, Verdict
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
+from ..dataset.fingerprints import Reads
 from ..files.errors import DataError, RetimeError, listing
 from ..formats.opening import open_with
-from ..methods.method import is_same_episode
-from .cache import ScoreCache
+from ..migrations.score_caches import FingerprintsV1
+from .cache import ScoreCache, ids_by_dataset
 
 # %% auto #0
-__all__ = ['MOST', 'MOST_IF_SLOW', 'scored_dataset', 'is_current', 'Freshness', 'freshness']
+__all__ = ['MAX_COMPARED', 'MAX_COMPARED_IF_SLOW', 'scored_dataset', 'is_current', 'method_changes', 'Freshness', 'freshness']
 
 # %% ../../nbs/scoring/freshness.ipynb #705e033f
 def scored_dataset(cache: ScoreCache, name: str, **changes: Any) -> Dataset:
     """All episodes of a dataset as it was last scored, but for the `changes` to its options."""
-    source = cache.manifest.datasets.get(name) if cache.manifest else None
+    source = cache.sources.get(name)
     if source is None or source.options is None:
         raise DataError("The cache does not say where its dataset is.")
     whole = {"episodes": None, "exclude_episodes": None}
     return open_with(source.options.model_copy(update=whole | changes))
 
 
+@functools.lru_cache(maxsize=8)  # making one walks the dataset's folder
+def _inputs(dataset: Dataset, reads: Reads, matches_earlier: FingerprintsV1) -> Inputs:
+    return Inputs(dataset, reads, matches_earlier=matches_earlier)
+
+
 def is_current(cache: ScoreCache, name: str, id: EpisodeId, dataset: Dataset) -> bool:
     """Whether a record is of the episode as it is now. Of other tools', only the length tells."""
-    record = cache[name, id]
+    latest = cache.latest((name, id))
     try:
         episode = dataset.episode(id)
-        if not record.fingerprint:
-            return len(record) == len(episode)
-        present = cache.method.episode_fingerprint(episode)
-        return is_same_episode(cache.method, episode, record.fingerprint[:32], present)
+        if cache.is_foreign or latest is None or latest.made_from is None:
+            return len(cache[name, id]) == len(episode)
+        method = cache.method
+        inputs = _inputs(dataset, method.reads(dataset), FingerprintsV1.of(method.settings()))
+        verdict, _ = inputs.compare(episode, latest.made_from)
     except RetimeError:  # it is gone, or can no longer be read
         return False
+    return verdict is not Verdict.DATA_CHANGED
 
-# %% ../../nbs/scoring/freshness.ipynb #cc961846
-MOST, MOST_IF_SLOW = 500, 20
+# %% ../../nbs/scoring/freshness.ipynb #a8613bdd
+def method_changes(cache: ScoreCache) -> Iterator[str]:
+    """A warning for each way in which records are of another method than the present one."""
+    if cache.manifest is not None and cache.manifest.is_outdated:
+        yield (
+            f"The method {cache.method.name} has changed since an earlier ReTime made this cache. "
+            "The cache trains as it is. For the present method's scores, score into a new folder."
+        )
+    for name, ids in ids_by_dataset(cache.superseded).items():
+        yield (
+            f"{name}: the episodes {listing(ids, 10)} count as missing, because they were scored "
+            "before the method's code, weights or fit changed, or before --rescore."
+        )
+
+# %% ../../nbs/scoring/freshness.ipynb #d63cee2f
+MAX_COMPARED = 500  # episodes per dataset, which take about a second
+MAX_COMPARED_IF_SLOW = 20  # in a format that reads an episode whole
 
 
 @dataclass(frozen=True)
@@ -52,36 +79,51 @@ class Freshness:
     dataset: str
     changed: Sequence[EpisodeId] = ()
     note: str = ""  # on what was not compared
+    remedy: str = "Run `retime score` again."
 
     @property
     def warning(self) -> str:
-        return bool(self.changed) * (
+        if not self.changed:
+            return ""
+        return (
             f"{self.dataset}: the episodes {listing(self.changed, 10)} have changed or gone since "
-            "they were scored. Run `retime score` again."
+            f"they were scored. {self.remedy}"
         )
 
 
 def _newest_first(dataset: Dataset, ids: list[EpisodeId]) -> list[EpisodeId]:
-    existing = [id for id in ids if id in dataset.declared_lengths]
-    paths = {e.id: dataset.reader.table_path(e.recording.id) for e in dataset.read_ahead(existing)}
-    times = {path: path.stat().st_ctime for path in set(paths.values()) if path.exists()}
-    return sorted(
-        ids, key=lambda id: -times[paths[id]] if paths.get(id) in times else -float("inf")
-    )
+    """Episodes that are gone come before all others."""
+
+    @functools.cache
+    def time_of_file(path: Path) -> float:
+        return path.stat().st_ctime if path.exists() else math.inf
+
+    def time_of_episode(id: EpisodeId) -> float:
+        if id not in dataset.declared_lengths:
+            return math.inf
+        return time_of_file(dataset.reader.table_path(dataset.timelines.recording_id(id)))
+
+    return sorted(ids, key=time_of_episode, reverse=True)
+
+
+def _compare(cache: ScoreCache, name: str, ids: list[EpisodeId]) -> Freshness:
+    try:
+        dataset = scored_dataset(cache, name)
+        limit = MAX_COMPARED_IF_SLOW if dataset.reader.slow_to_seek else MAX_COMPARED
+        chosen = set(_newest_first(dataset, ids)[:limit])
+    except RetimeError as error:
+        return Freshness(name, note=f"{name} was not compared with its scores. {error}")
+    changed = [id for id in ids if id in chosen and not is_current(cache, name, id, dataset)]
+    note = ""
+    if len(ids) > limit:
+        note = f"Of {name}, only the {limit} episodes written last were compared with their scores."
+    if cache.manifest is not None and cache.manifest.code.is_earlier:
+        return Freshness(name, changed, note, remedy="Run `retime score` into a new folder.")
+    return Freshness(name, changed, note)
 
 
 def freshness(cache: ScoreCache) -> Iterator[Freshness]:
-    scored: dict[str, list[EpisodeId]] = {}
-    for name, id in cache:
-        scored.setdefault(name, []).append(id)
-    for name, ids in scored.items() if not cache.is_foreign else ():
-        try:
-            dataset = scored_dataset(cache, name)
-            most = MOST_IF_SLOW if dataset.reader.slow_to_seek else MOST
-            chosen = set(_newest_first(dataset, ids)[:most])
-        except RetimeError as error:
-            yield Freshness(name, note=f"{name} was not compared with its scores. {error}")
-            continue
-        changed = [id for id in ids if id in chosen and not is_current(cache, name, id, dataset)]
-        note = f"Of {name}, only the {most} episodes written last were compared with their scores."
-        yield Freshness(name, changed, note * (len(ids) > most))
+    """How each dataset compares with its records; nothing for another tool's cache."""
+    if not cache.is_foreign:
+        for name, ids in ids_by_dataset(cache).items():
+            yield _compare(cache, name, ids)

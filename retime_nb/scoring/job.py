@@ -8,221 +8,116 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import pydantic
 from filelock import FileLock
 
 from ..dataset.dataset import Dataset, by_name
 from ..dataset.episode import Episode
-from ..dataset.features import EpisodeId
-from ..dataset.options import DatasetOptions, PathsAreDatasets, match_ids
-from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
-from ..files.hashing import hash_arrays
-from ..files.json_files import read_json
+from ..dataset.options import DatasetOptions, PathsAreDatasets
+from ..files.errors import RetimeWarning, UsageError
 from ..files.options import Options, PathText
 from ..files.paths import require_outside
 from ..files.registry import DEFAULT_METHOD
 from ..formats.opening import as_dataset, open_with
 from ..methods.choosing import MethodLike, choose_method, folder_for_shards
-from ..methods.method import Method, Outcome, is_same_episode, record_of
-from ..methods.records import checked_actions
-from .cache import Failure, ScoreCache, ScoreLogs, to_entry, write_status
-from .generations import UNKNOWN, settle_code, settle_fit
-from .manifest import Manifest, Source, conflicts, read_manifest, register
+from ..methods.method import Method
+from ..methods.records import Record, checked_actions
+from .cache import Failure, ScoreCache
+from .lines import ScoreLogs, write_status
+from .manifest import Manifest, conflicts, read_manifest, register
+from retime_nb.scoring.recipes import (
+    UNKNOWN,
+    after_scoring,
+    has_fit,
+    method_fingerprint,
+    recognize_earlier,
+    settle_code,
+    settle_fit,
+)
+from .requests import asked_manifest, requested_episodes
+from .results import Failed, ScoreInputs, ScoreStore, result_of
 from .summary import summarize
 from ..shards.assignment import Key, Shard
 from ..shards.job import Job, Sharding
-from ..shards.log import ResultLog
 
 # %% auto #0
-__all__ = ['requested_episodes', 'ScoreParameters', 'ScoreJob', 'score']
+__all__ = ['ScoreParameters', 'Claim', 'claim_cache', 'ScoreJob', 'score']
 
 # %% ../../nbs/scoring/job.ipynb #4083f80d
-def requested_episodes(
-    datasets: Mapping[str, Dataset], required: str | Mapping[str, Any] | None
-) -> dict[str, list[EpisodeId]]:
-    """The ids to score in each dataset, in the dataset's order."""
-    if required is None:
-        return {name: dataset.episode_ids for name, dataset in datasets.items()}
-    source = required if isinstance(required, str) else "required_draws"
-    lists = (read_json(Path(required)) if isinstance(required, str) else required).get("datasets")
-    if not isinstance(lists, dict) or not all(isinstance(ids, list) for ids in lists.values()):
-        raise DataError(f'{source} must have the form {{"datasets": {{"name": [0, 1]}}}}.')
-    requested = {}
-    for name, wanted in lists.items():
-        if name not in datasets:
-            raise UsageError(f"{source}: {unknown('dataset', name, datasets)}")
-        ids = match_ids(wanted, list(datasets[name].declared_lengths), f"{source}: {name}")
-        requested[name] = [id for id in datasets[name].episode_ids if id in ids]
-    return {name: requested[name] for name in datasets if name in requested}
-
-# %% ../../nbs/scoring/job.ipynb #66660f61
-def _first_actions(dataset: Dataset) -> set[str]:
-    known = set()
-    for id in list(dataset.declared_lengths)[:16]:
-        with contextlib.suppress(RetimeError):
-            known.add(hash_arrays(Episode(dataset, id).actions))
-    return known
-
-
-def _refuse_namesake(dataset: Dataset, before: DatasetOptions | None) -> None:
-    if before is None or Path(before.path) == dataset.path:
-        return
-    try:
-        other = open_with(before.model_copy(update={"action_keys": dataset.options.action_keys}))
-    except RetimeError:
-        return
-    if (known := _first_actions(other)) and not known & _first_actions(dataset):
-        by_name([other, dataset])
-
-# %% ../../nbs/scoring/job.ipynb #ef06b497
-def _source(job: ScoreJob, name: str, stored: Manifest | None) -> Source:
-    dataset = job.datasets[name]
-    reading = job.method.reading(dataset)
-    for finding in dataset.reader.findings:
-        if finding.kind == "unreadable":
-            warnings.warn(f"{name}: {finding.message}", RetimeWarning, stacklevel=6)
-    if stored and name in stored.datasets:
-        _refuse_namesake(dataset, stored.datasets[name].options)
-    options = dataset.options.model_copy(update={"episodes": None, "exclude_episodes": None})
-    ids, names = list(job.episodes[name]), dataset.action_names
-    return Source(reading=reading, options=options, action_names=names, episodes=ids)
-
-
-def _asked(job: ScoreJob) -> Manifest:
-    stored, method = read_manifest(job.folder), job.method
-    sources = {name: _source(job, name, stored) for name in job.episodes}
-    own_cut = not method.is_built_in and type(method).cut is not Method.cut
-    asked = {"settings": method.settings(), "datasets": sources, "own_cut": own_cut}
-    return Manifest.parse(asked | method.made_with())
-
-# %% ../../nbs/scoring/job.ipynb #c400ed86
-def _claim(job: ScoreJob, asked: Manifest, sharding: Sharding | None) -> Manifest:
-    with contextlib.ExitStack() as held:
-        if sharding and type(job.method).fit is not Method.fit:
-            job.folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(job.folder / ".fit.lock"))
-        stored = read_manifest(job.folder)
-        if not (stored and conflicts(stored, asked)):  # else it is about to be refused
-            code, sources = stored.code if stored else None, {}
-            code = settle_code(job.method, code, sharding) if sharding else code or ()
-            for name, source in asked.datasets.items():
-                fit = stored.datasets.get(name, source).fit if stored else None
-                fit = settle_fit(job.method, code, job.datasets[name], fit) if sharding else fit
-                sources[name] = source.model_copy(update={"fit": fit})
-            asked = asked.model_copy(update={"code": code, "datasets": sources})
-        present = {name: dataset.declared_lengths for name, dataset in job.datasets.items()}
-        register(job.folder, asked, present)
-    return asked
-
-# %% ../../nbs/scoring/job.ipynb #2e8ca617
-class _ShardRun:
-    def __init__(self, method: Method, manifest: Manifest, log: ResultLog) -> None:
-        self._method, self._log, self._trusted = method, log, manifest.code != (UNKNOWN,)
-        self._generations = {name: manifest.generation(name) for name in manifest.datasets}
-        self._present: dict[Key, str] = {}  # of the episodes under way whose actions are sound
-        self.without_frames = Counter[str]()
-
-    def is_done(self, episode: Episode) -> bool:
-        checked_actions(episode)
-        self._present[episode.dataset.name, episode.id] = ""
-        return self.has(episode, self._method.episode_fingerprint(episode))
-
-    def has(self, episode: Episode, present: str) -> bool:
-        """Whether there is a record of an episode whose fingerprint is `present`."""
-        self._present[key := (episode.dataset.name, episode.id)] = present
-        stored = self._log.results.fingerprint(key)
-        if not (stored and self._trusted and stored[32:] == self._generations[key[0]]):
-            return False
-        return is_same_episode(self._method, episode, stored[:32], present)
-
-    def store(self, episode: Episode, outcome: Outcome) -> str:
-        name = episode.dataset.name
-        present = self._present.pop(key := (name, episode.id), None)
-        if outcome is None:
-            return "completed_before"
-        try:
-            if isinstance(outcome, Exception):
-                raise outcome
-            record = record_of(
-                self._method, episode, outcome, f"{present}{self._generations[name]}"
-            )
-        except Exception as error:
-            self._log.fail(key, str(error) if isinstance(error, RetimeError) else repr(error))
-            self.without_frames[name] += (
-                present is not None and self._method.vision and self._method.is_built_in
-            )
-            return "failed"
-        self._log.add(key, to_entry(record))
-        return "written"
-
-# %% ../../nbs/scoring/job.ipynb #4fc3e3a4
-def _outcomes(
-    job: ScoreJob, run: _ShardRun, groups: Mapping[str, Sequence[EpisodeId]]
-) -> Iterator[tuple[Episode, Outcome]]:
-    fits = {name: s.fit.result for name, s in job.manifest.datasets.items() if s.fit}
-
-    def one_by_one(episodes: Iterable[Episode]) -> Iterator[tuple[Episode, Outcome]]:
-        waiting = deque[Episode]()
-
-        def taken() -> Iterator[Episode]:
-            for episode in episodes:
-                waiting.append(episode)
-                yield episode
-
-        for outcome in job.method.score_all(taken(), fits, run.is_done):
-            yield waiting.popleft(), outcome
-
-    return one_by_one(e for n, ids in groups.items() for e in job.datasets[n].read_ahead(ids))
-
-
-def _work(job: ScoreJob, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-    groups = {name: [id for _, id in own] for name, own in groupby(keys, itemgetter(0))}
-    counts, job.logs = Counter[str](), ScoreLogs(job.folder, shard)
-    with job.logs.writing() as log:
-        run = _ShardRun(job.method, job.manifest, log)
-        for episode, outcome in _outcomes(job, run, groups):
-            counts[word := run.store(episode, outcome)] += 1
-            yield word
-    write_status(job.folder, shard, counts, {name: run.without_frames[name] for name in groups})
-
-# %% ../../nbs/scoring/job.ipynb #fa3821fe
 class ScoreParameters(Options):
     """What to score and where to. A dataset is a path, or `open_dataset`'s arguments."""
 
     datasets: Annotated[list[DatasetOptions], PathsAreDatasets, pydantic.Field(min_length=1)]
     output_dir: PathText
     required_draws: PathText | dict[str, Any] | None = None
+    rescore: bool = False
 
 
-def _for_shards(job: ScoreJob) -> dict[str, Any]:
-    given = job.given.model_dump(mode="json")
-    for options, (name, dataset) in zip(given["datasets"], job.datasets.items(), strict=True):
-        if name in job.episodes:
-            camera = job.manifest.datasets[name].reading.get("camera")
-            options["action_keys"] = dataset.action_keys
-            options["cameras"] = [camera] if camera else options["cameras"]
-    method = {"method": job.method.name, "settings": job.method.for_shards()}
-    # The starting process reads the failures from the cache.
-    more = {
-        "scorer_folder": folder_for_shards(job.method),
-        "settled": True,
-        "raise_on_failure": False,
+class Claim(NamedTuple):
+    """A run's manifest, and what else was settled with it."""
+
+    manifest: Manifest
+    fingerprint: str = ""  # of the method, as the run begins
+    replace_all: bool = False  # whether the run uses none of the records of its recipe
+
+
+def _settle(job: ScoreJob, asked: Manifest, stored: Manifest | None, sharding: Sharding) -> Claim:
+    method = job.method
+    fingerprint = method_fingerprint(method, sharding.in_process)
+    code = stored.code if stored else None
+    if stored and stored.code.is_earlier and not job.given.rescore:
+        code = recognize_earlier(method, fingerprint, stored, job.folder)
+    trusts_nothing = job.given.rescore or fingerprint == UNKNOWN
+    is_one_of_several = sharding.scope.count > 1
+    code = settle_code(method, fingerprint, code, trusts_nothing and not is_one_of_several)
+
+    sources = dict(asked.datasets)
+    if has_fit(method):
+        for name, source in asked.datasets.items():
+            fit = stored.datasets.get(name, source).fit if stored else None
+            fit = settle_fit(method, code, job.inputs[name], fit, refit=trusts_nothing)
+            sources[name] = source.model_copy(update={"fit": fit})
+    manifest = asked.model_copy(update={"code": code, "datasets": sources})
+    return Claim(manifest, fingerprint, replace_all=trusts_nothing and is_one_of_several)
+
+
+def _as_settled(asked: Manifest, stored: Manifest) -> Manifest:
+    """What a shard asks for, with the code and the fits that its starter has stored."""
+    sources = {
+        name: source.model_copy(update={"fit": stored.datasets.get(name, source).fit})
+        for name, source in asked.datasets.items()
     }
-    return given | method | more
+    return asked.model_copy(update={"code": stored.code, "datasets": sources})
 
-# %% ../../nbs/scoring/job.ipynb #999dcec5
-class ScoreJob(Job[Any]):
+
+def claim_cache(job: ScoreJob, sharding: Sharding | None) -> Claim:
+    asked = asked_manifest(job.method, job.datasets, job.episodes, read_manifest(job.folder))
+    with contextlib.ExitStack() as held:
+        if sharding and has_fit(job.method):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(job.folder / ".fit.lock"))
+        stored = read_manifest(job.folder)
+        if stored and conflicts(stored, asked):
+            claim = Claim(asked)  # which `register` refuses
+        elif sharding is not None:
+            claim = _settle(job, asked, stored, sharding)
+        else:
+            manifest = _as_settled(asked, stored) if stored else asked
+            claim = Claim(manifest, replace_all=job.given.rescore)
+        present = {name: dataset.declared_lengths for name, dataset in job.datasets.items()}
+        register(job.folder, claim.manifest, present)
+    return claim
+
+# %% ../../nbs/scoring/job.ipynb #66660f61
+class ScoreJob(Job[Record | Failed]):
     """`sharding` says how it will be run; None is a shard of a job that is already settled."""
 
     notebook = "score_shard"
-    logs: ScoreLogs | None = None  # as the last shard in this process left them
 
     def __init__(
         self,
@@ -231,62 +126,101 @@ class ScoreJob(Job[Any]):
         sharding: Sharding | None,
         opened: Sequence[Dataset] = (),
     ) -> None:
-        self.given, self.method, self.folder = given, method, Path(given.output_dir)
+        self.given = given
+        self.method = method
+        self.folder = Path(given.output_dir)
         self.datasets = by_name(opened or [open_with(options) for options in given.datasets])
         require_outside(self.folder, [dataset.path for dataset in self.datasets.values()])
         self.episodes = requested_episodes(self.datasets, given.required_draws)
         if not any(self.episodes.values()):
             raise UsageError("No episodes are selected, so there is nothing to score.")
-        asked = _asked(self)
         self.gpus = 0 if sharding and sharding.slurm else method.gpus()
         self.takes_any_gpu = ":" not in str(getattr(method, "device", ""))
-        self.manifest = _claim(self, asked, sharding)
+        self.inputs = {name: ScoreInputs(self.datasets[name], method) for name in self.episodes}
+        self.claim = claim_cache(self, sharding)
+        for name, inputs in self.inputs.items():
+            inputs.recipe = self.claim.manifest.recipe(name)
+        self.logs: ScoreLogs | None = None  # as the last shard in this process left them
+        self._video_failures: Counter[str] = Counter()
 
     def parameters(self) -> dict[str, Any]:
-        return _for_shards(self)
+        given = self.given.model_dump(mode="json")
+        for options, (name, dataset) in zip(given["datasets"], self.datasets.items(), strict=True):
+            if name in self.episodes:
+                options["action_keys"] = dataset.action_keys
+                camera = self.claim.manifest.datasets[name].reading.get("camera")
+                if camera:
+                    options["cameras"] = [camera]
+        return given | {
+            "method": self.method.name,
+            "settings": self.method.for_shards(),
+            "scorer_folder": folder_for_shards(self.method),
+            "settled": True,
+            "rescore": self.claim.replace_all,
+            "raise_on_failure": False,  # the starting process reads the failures from the cache
+        }
+
+    def compute(self, episode: Episode) -> Record | Failed:
+        ((_, result),) = self.compute_all(iter([episode]), is_current=lambda _: False)
+        assert result is not None
+        return result
+
+    def compute_all(
+        self, episodes: Iterator[Episode], is_current: Callable[[Episode], bool]
+    ) -> Iterator[tuple[Episode, Record | Failed | None]]:
+        def is_done(episode: Episode) -> bool:
+            if is_current(episode):
+                return True
+            checked_actions(episode)
+            return False
+
+        sources = self.claim.manifest.datasets
+        fits = {name: source.fit.result for name, source in sources.items() if source.fit}
+        for episode, outcome in self.method.score_all(episodes, fits, is_done):
+            yield episode, None if outcome is None else result_of(self.method, episode, outcome)
+
+    @contextlib.contextmanager
+    def store(self, shard: Shard) -> Iterator[ScoreStore]:
+        self.logs = ScoreLogs(self.folder, shard)
+        with self.logs.writing() as log:
+            yield ScoreStore(log, self._video_failures, self.claim.replace_all)
 
     def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        return _work(self, shard, keys)
+        self._video_failures = Counter({name: 0 for name, _ in keys})
+        counts: Counter[str] = Counter()
+        with contextlib.closing(super().work(shard, keys)) as outcomes:
+            for outcome in outcomes:
+                counts[outcome] += 1
+                yield outcome
+        write_status(self.folder, shard, counts, self._video_failures)
 
     def missing(self, keys: Sequence[Key]) -> list[Key]:
-        done = () if self.manifest.code == (UNKNOWN,) else ScoreCache(self.folder)
-        return [key for key in keys if key not in done]
-
-    def stamp(self) -> object:
-        return [dataset.stamp() for dataset in self.datasets.values()]
+        if self.claim.replace_all:
+            return list(keys)
+        cache = ScoreCache(self.folder)
+        return [key for key in keys if key not in cache]
 
     def failures(self, cache: ScoreCache) -> list[Failure]:
         """The cache's failures among the episodes that this job asked for."""
-        asked = {name: set(ids) for name, ids in self.episodes.items()}
-        return [f for f in cache.failures if f.episode in asked.get(f.dataset, ())]
+        asked = set(self.assigned(Shard(0, 1)))
+        return [item for item in cache.failures if (item.dataset, item.episode) in asked]
 
 # %% ../../nbs/scoring/job.ipynb #f90db298
-def _note_own_changes(job: ScoreJob) -> None:
-    code = job.manifest.code
-    is_known = code and not code[0].startswith(UNKNOWN)
-    if is_known and (after := job.method.fingerprint()) and after not in code:
-        known = code[0], *code[1:][-7:], after
-        register(job.folder, job.manifest.model_copy(update={"code": known}), present={})
+def _note_method_after_scoring(job: ScoreJob) -> None:
+    manifest = job.claim.manifest
+    code = after_scoring(job.method, job.claim.fingerprint, manifest.code)
+    if code != manifest.code:
+        register(job.folder, manifest.model_copy(update={"code": code}), present={})
 
 
-def _run(job: ScoreJob, sharding: Sharding) -> ScoreCache:
-    try:
-        job.run(sharding)
-    finally:
-        if sharding.in_process:
-            _note_own_changes(job)
-    cache, messages = ScoreCache(job.folder, logs=lambda *own: job.logs or ScoreLogs(*own)), []
-    if failed := job.failures(cache):
-        messages.append(
-            f"Failed episodes: {len(failed)}; see cache.failures. First: {failed[0].cause}"
-        )
+def _warnings_of(job: ScoreJob, cache: ScoreCache) -> Iterator[str]:
+    failures = job.failures(cache)
+    if failures:
+        yield f"Failed episodes: {len(failures)}; see cache.failures. First: {failures[0].cause}"
     if job.method.may_exceed_ratio:
-        messages += summarize(cache, job.assigned(Shard(0, 1))).warnings
-    for message in messages:
-        warnings.warn(message, RetimeWarning, stacklevel=3)
-    return cache
+        yield from summarize(cache, job.assigned(Shard(0, 1))).warnings
 
-# %% ../../nbs/scoring/job.ipynb #79eec236
+
 def score(
     datasets: Dataset | str | os.PathLike[str] | Sequence[Dataset | str | os.PathLike[str]],
     output_dir: str | os.PathLike[str],
@@ -296,6 +230,7 @@ def score(
     shard_index: int | None = None,
     slurm: Mapping[str, Any] | None = None,
     required_draws: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    rescore: bool = False,
     visual_checkpoint: str | os.PathLike[str] | None = None,
     device: str | None = None,
     batch_size: int | None = None,
@@ -305,16 +240,32 @@ def score(
 
     `method` is a built-in name, a `Method`, a function from an `Episode` to a number per frame,
     or either as "module:name". `settings` are `ratio`, `min_keep`, `max_gap`, `vision`, and the
-    method's own. Finished episodes are not scored again. One that cannot be scored gives a
-    warning, is listed in the cache's `failures`, and is tried again next time.
+    method's own. Finished episodes are not scored again, unless `rescore` gives up all of the
+    cache's records. One that cannot be scored gives a warning, is listed in the cache's
+    `failures`, and is tried again next time.
     `slurm` submits the shards, with any of partition, account, qos, constraint, time, gpus,
     gpu_type, cpus and memory.
     """
-    several = [datasets] if isinstance(datasets, Dataset | str | os.PathLike) else datasets
-    opened = [as_dataset(item) for item in several]
+    if isinstance(datasets, Dataset | str | os.PathLike):
+        datasets = [datasets]
+    opened = [as_dataset(dataset) for dataset in datasets]
     sharding = Sharding.of(shard_count, shard_index, slurm)
     run_time = {"visual_checkpoint": visual_checkpoint, "device": device, "batch_size": batch_size}
-    chosen = choose_method(method, settings | {k: v for k, v in run_time.items() if v is not None})
-    given = {"output_dir": output_dir, "required_draws": required_draws}
-    parameters = ScoreParameters.parse(given | {"datasets": [d.options for d in opened]})
-    return _run(ScoreJob(parameters, chosen, sharding, opened), sharding)
+    settings |= {key: value for key, value in run_time.items() if value is not None}
+    chosen = choose_method(method, settings)
+    given = {
+        "datasets": [dataset.options for dataset in opened],
+        "output_dir": output_dir,
+        "required_draws": required_draws,
+        "rescore": rescore,
+    }
+    job = ScoreJob(ScoreParameters.parse(given), chosen, sharding, opened)
+    try:
+        job.run(sharding)
+    finally:
+        if sharding.in_process:
+            _note_method_after_scoring(job)
+    cache = ScoreCache(job.folder, logs=lambda folder, shard: job.logs or ScoreLogs(folder, shard))
+    for message in _warnings_of(job, cache):
+        warnings.warn(message, RetimeWarning, stacklevel=2)
+    return cache

@@ -17,18 +17,20 @@ from ..dataset.features import EpisodeId
 from ..dataset.options import DatasetOptions
 from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
-from ..files.json_files import read_versioned
+from ..files.json_files import read_json, read_versioned
 from ..files.options import Options, differences
 from ..files.registry import DEFAULT_METHOD, METHODS
 from ..methods.method import Method
 from ..methods.records import Floats, Frames
+from ..migrations.score_caches import upgrade_manifest
 from ..shards.job import Json, claim
 
 # %% auto #0
-__all__ = ['MANIFEST', 'FORMAT_VERSION', 'Fit', 'Source', 'Manifest', 'read_manifest', 'method_of', 'conflicts', 'register']
+__all__ = ['MANIFEST', 'FORMAT_VERSION', 'AbsentMethod', 'Code', 'Fit', 'Source', 'Manifest', 'read_manifest', 'method_of',
+           'conflicts', 'register']
 
 # %% ../../nbs/scoring/manifest.ipynb #ccebd476
-class _Absent(Method):
+class AbsentMethod(Method):
     """Stands in for a user's method, with the settings that all methods have."""
 
     address: str
@@ -41,16 +43,28 @@ class _Absent(Method):
     def score(self, episode: Episode, fit: Any) -> ArrayLike:
         raise UsageError(f"Scoring needs the code of the method. Give --method {self.name}.")
 
-    def cut(self, scores: Floats, protected: Frames) -> ArrayLike:
+    def require_default_cut(self) -> None:
         if self.own_cut:
             raise UsageError(
                 f"{self.name} has a cut of its own, and code is never imported because a cache "
                 f"names it. Run `retime prune` with --method {self.name} (in Python, method=)."
             )
+
+    def cut(self, scores: Floats, protected: Frames) -> ArrayLike:
+        self.require_default_cut()
         return super().cut(scores, protected)
 
 # %% ../../nbs/scoring/manifest.ipynb #0e1b000c
-MANIFEST, FORMAT_VERSION = "retime_cache.json", 1
+MANIFEST = "retime_cache.json"
+FORMAT_VERSION = 2
+
+
+class Code(Options):
+    """What a cache knows of its method's code and weights."""
+
+    history: tuple[str, ...] = ()  # the method's fingerprint, each time that the cache began anew
+    fingerprints: tuple[str, ...] = ()  # the present one, and any that scoring turned it into
+    is_earlier: bool = False  # an earlier release made the records, maybe with other code
 
 
 class Fit(Options):
@@ -58,7 +72,7 @@ class Fit(Options):
 
     result: Any
     episodes: list[EpisodeId]
-    stamp: str  # of those episodes' files, and of the method
+    stamp: str  # while this is the same, the method is not fitted again
 
 
 class Source(Options):
@@ -70,87 +84,96 @@ class Source(Options):
     episodes: list[EpisodeId]  # all that any run has asked for
     fit: Fit | None = None
 
-# %% ../../nbs/scoring/manifest.ipynb #e93344fa
+
 class Manifest(Options):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any]
     encoder: str | None = None  # the fingerprint of its weights
-    scorer: str | None = None  # the fingerprint of a user's function's source
+    scorer: str | None = None  # the hash of a user's function's source and arguments
     imported: bool = False  # pruned from another tool's scores, whose settings are unknown
     datasets: dict[str, Source]
-    code: tuple[str, ...] = ()  # a user's method's fingerprint, and any that scoring turned it into
+    code: Code = Code()
     own_cut: bool = False
 
     @cached_property
     def method(self) -> Method:
-        return _method(self)
+        settings = dict(self.settings)
+        name = str(settings.pop("method", DEFAULT_METHOD))
+        if ":" not in name:
+            return METHODS[name].parse(settings)
+        common = {key: value for key, value in settings.items() if key in Method.model_fields}
+        return AbsentMethod.parse(common | {"address": name, "own_cut": self.own_cut})
 
     def binding(self) -> dict[str, Any]:
         """What every record of the cache has in common."""
-        made = {"encoder": self.encoder, "scorer": self.scorer, "imported": self.imported}
-        settings = self.method.settings("python") if self.method.is_built_in else self.settings
-        if self.scorer:  # a function has no settings of its own, whatever the file lists
-            settings = {key: settings.get(key) for key in ("method", *Method.model_fields)}
-        return settings | {key: value for key, value in made.items() if value}
+        settings = self.method.settings() if self.method.is_built_in else self.settings
+        made_with = {"encoder": self.encoder, "scorer": self.scorer, "imported": self.imported}
+        return settings | {key: value for key, value in made_with.items() if value}
 
-    def generation(self, name: str) -> str:
-        """What follows the 32 digits of a current record's fingerprint."""
+    def recipe(self, name: str) -> str:
+        """That of a dataset's current records; empty while settings alone decide the scores."""
         fit = self.datasets[name].fit if name in self.datasets else None
-        return hash_of([self.code[:1], fit and fit.result]) if self.code or fit else ""
+        if not self.code.history and fit is None:
+            return ""
+        return hash_of([self.code.history, fit.result if fit else None])
 
-    def as_json(self) -> Json:
-        unused = {key: True for key in ("code", "own_cut") if not getattr(self, key)}
-        sources = {name: {"fit"} for name, source in self.datasets.items() if not source.fit}
-        return self.model_dump(mode="json", exclude={**unused, "datasets": sources})
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the method is built in, and has changed since it made the records."""
+        return self.code.is_earlier and self.method.is_built_in
 
-# %% ../../nbs/scoring/manifest.ipynb #f80a3c64
-def _method(manifest: Manifest) -> Method:
-    name = str(manifest.settings.get("method", DEFAULT_METHOD))
-    kind: type[Method] = _Absent if ":" in name else METHODS[name]
-    known = Method.model_fields if kind is _Absent else kind.model_fields
-    settings = {key: value for key, value in manifest.settings.items() if key in known}
-    return kind.parse(
-        settings | ({"address": name, "own_cut": manifest.own_cut} if kind is _Absent else {})
-    )
-
-
-def _parsed(stored: Json, path: Path) -> Manifest:
+# %% ../../nbs/scoring/manifest.ipynb #5f3b3993
+def _parse_manifest(stored: Json, path: Path) -> Manifest:
     try:
         manifest = Manifest.parse(stored)
-        _ = manifest.method
+        _ = manifest.method  # checks the settings
     except UsageError as error:
         raise DataError(f"{path}: {error} Restore the file, or score into a new folder.") from None
     return manifest
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """The cache's manifest; None if it has none, as when another tool wrote it."""
+    """The cache's manifest; None if it has none."""
     path = folder / MANIFEST
-    return _parsed(read_versioned(path, FORMAT_VERSION), path) if path.exists() else None
+    if not path.exists():
+        return None
+    stored = read_json(path)
+    if stored.get("format_version") == 1:
+        stored = upgrade_manifest(stored)
+    elif stored.get("format_version") != FORMAT_VERSION:
+        stored = read_versioned(path, FORMAT_VERSION)  # refuses it
+    return _parse_manifest(stored, path)
 
 
 def method_of(manifest: Manifest | None) -> Method:
-    """The method of a cache. One without a manifest has the layout, and so the method, of ours."""
+    """The method of a cache. One without a manifest has FrameSkip's layout, and so its method."""
     return manifest.method if manifest else METHODS[DEFAULT_METHOD]()
 
 # %% ../../nbs/scoring/manifest.ipynb #c596f6ea
 def conflicts(stored: Manifest, asked: Manifest) -> list[str]:
     """How a run's settings differ from a cache's."""
-    found = differences(stored.binding(), asked.binding())
-    for name in asked.datasets.keys() & stored.datasets.keys() if not found else ():
-        readings = stored.datasets[name].reading, asked.datasets[name].reading
-        found += [f"{name}'s {difference}" for difference in differences(*readings)]
-    return found
+    binding = stored.binding()
+    if stored.code.is_earlier and not asked.code.is_earlier and stored.scorer:
+        binding["scorer"] = asked.scorer  # it was hashed in another way; see `recognize_earlier`
+    phrases = differences(binding, asked.binding())
+    if phrases:
+        return phrases
+    for name, source in asked.datasets.items():
+        if name in stored.datasets:
+            of_reading = differences(stored.datasets[name].reading, source.reading)
+            phrases += [f"{name}'s {phrase}" for phrase in of_reading]
+    return phrases
 
 
-def _merged(stored: Manifest, asked: Manifest, present: Mapping[str, Container[EpisodeId]]) -> Json:
+def _merge(stored: Manifest, asked: Manifest, present: Mapping[str, Container[EpisodeId]]) -> Json:
     datasets = dict(stored.datasets)
     for name, source in asked.datasets.items():
-        before = datasets.get(name, source).episodes
-        still = [id for id in before if name not in present or id in present[name]]
-        episodes = list(dict.fromkeys([*still, *source.episodes]))
+        expected = datasets.get(name, source).episodes
+        if name in present:
+            expected = [id for id in expected if id in present[name]]
+        episodes = list(dict.fromkeys([*expected, *source.episodes]))
         datasets[name] = source.model_copy(update={"episodes": episodes})
-    return asked.model_copy(update={"datasets": datasets}).as_json()
+    return asked.model_copy(update={"datasets": datasets}).model_dump(mode="json")
 
 
 def register(folder: Path, asked: Manifest, present: Mapping[str, Container[EpisodeId]]) -> None:
@@ -158,9 +181,10 @@ def register(folder: Path, asked: Manifest, present: Mapping[str, Container[Epis
     path = folder / MANIFEST
     claim(
         path,
-        asked.as_json(),
-        compare=lambda stored, _: conflicts(_parsed(stored, path), asked),
-        merge=lambda stored, _: _merged(_parsed(stored, path), asked, present),
+        asked.model_dump(mode="json"),
+        compare=lambda stored, _: conflicts(_parse_manifest(stored, path), asked),
+        merge=lambda stored, _: _merge(_parse_manifest(stored, path), asked, present),
         results="shard_*_of_*.jsonl",
         advice="`retime prune` makes another ratio or other weights without scoring.",
+        upgrade=upgrade_manifest,
     )

@@ -7,80 +7,89 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..dataset.features import EpisodeId
+from ..dataset.changes import MadeFrom
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_arrays
 from ..files.paths import require_outside, typed_path
 from ..methods.choosing import MethodLike, choose_method
 from ..methods.method import Method, pruned
-from .cache import ScoreCache, ScoreLogs, open_cache, to_entry, write_status
-from .manifest import Manifest, Source, register
+from ..methods.records import Record
+from .cache import ScoreCache, ids_by_dataset, open_cache
+from .lines import ScoreLogs, to_entry, write_status
+from .manifest import AbsentMethod, Manifest, Source, register
 from ..shards.assignment import Shard
 from ..shards.log import exclusive
 from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['prune']
+__all__ = ['changed_manifest', 'pruning_method', 'prune']
 
 # %% ../../nbs/scoring/pruning.ipynb #c5f80f0b
-def _imported(cache: ScoreCache) -> Manifest:
-    episodes: dict[str, list[EpisodeId]] = {}
-    for name, id in cache:
-        episodes.setdefault(name, []).append(id)
+def _imported_manifest(cache: ScoreCache) -> Manifest:
     sources = {
         name: Source(reading={}, options=None, action_names=[], episodes=ids)
-        for name, ids in episodes.items()
+        for name, ids in ids_by_dataset(cache).items()
     }
     ratio = next((record.ratio for record in cache.values()), 1)
     settings = cache.method.parse({"ratio": ratio}).settings()
     return Manifest(settings=settings, imported=True, datasets=sources)
 
 
-def _changed(cache: ScoreCache, changes: dict[str, Any]) -> Manifest:
-    manifest = cache.manifest or _imported(cache)
+def changed_manifest(cache: ScoreCache, changes: dict[str, Any]) -> Manifest:
+    """The manifest that scoring with these changes to the settings would give."""
+    manifest = cache.manifest or _imported_manifest(cache)
     allowed = Method.prunable if manifest.imported else manifest.method.prunable
-    if others := [name for name in changes if name not in allowed]:
+    others = [name for name in changes if name not in allowed]
+    if others:
         raise UsageError(
             f"Changing {listing(others)} needs a new `retime score`. From what {cache.path} "
             f"stores, pruning can change {listing(allowed)}."
         )
     checked = manifest.method.parse(manifest.method.model_dump() | changes)
     settings = manifest.settings | checked.model_dump(mode="json", include=set(changes))
-    return Manifest.parse(manifest.as_json() | {"settings": settings})
+    return Manifest.parse(manifest.model_dump(mode="json") | {"settings": settings})
 
-# %% ../../nbs/scoring/pruning.ipynb #1d072e43
-def _cutting(manifest: Manifest, given: MethodLike | None) -> Method:
+# %% ../../nbs/scoring/pruning.ipynb #10b7aa28
+def pruning_method(manifest: Manifest, given: MethodLike | None) -> Method:
     if given is None:
-        if manifest.own_cut:
-            manifest.method.cut(np.zeros(1), np.zeros(0, np.int64))  # refuses, with the remedy
+        if isinstance(manifest.method, AbsentMethod):
+            manifest.method.require_default_cut()
         return manifest.method
     settings = {key: value for key, value in manifest.settings.items() if key != "method"}
     method = choose_method(given, settings)
-    if method.name != manifest.method.name or (
-        manifest.own_cut and method.fingerprint() not in manifest.code
-    ):
+    has_other_code = manifest.own_cut and method.fingerprint() not in manifest.code.fingerprints
+    if method.name != manifest.method.name or has_other_code:
         raise UsageError(
             f"The cache was made with {manifest.method.name} as it was then. Another method, or "
             "other code, needs a new `retime score`."
         )
     return method
 
-# %% ../../nbs/scoring/pruning.ipynb #5b624fc7
-def _write(source: ScoreCache, folder: Path, method: Method) -> None:
-    shard, counts = Shard(0, 1), Counter(failed=len(source.failures))
+# %% ../../nbs/scoring/pruning.ipynb #77407616
+def _made_from(source: ScoreCache, record: Record) -> MadeFrom:
+    latest = source.latest(record.key)
+    if latest is not None and latest.made_from is not None:
+        return latest.made_from
+    return MadeFrom(hash_arrays(record.scores, record.protected_indices))
+
+
+def _write_records(source: ScoreCache, folder: Path, method: Method) -> None:
+    shard = Shard(0, 1)
+    counts = Counter(failed=len(source.failures))
     with exclusive(folder / shard.name), counting(len(source), "episode") as tick:
         with ScoreLogs(folder).writing() as log:
             for key, record in source.items():
-                known = record.fingerprint or hash_arrays(record.scores, record.protected_indices)
-                if not (done := log.results.fingerprint(key) == known):
-                    log.add(key, to_entry(pruned(method, replace(record, fingerprint=known))))
-                counts["completed_before" if done else "written"] += 1
+                made_from = _made_from(source, record)
+                if log.results.made_from(key) == made_from:
+                    counts["completed_before"] += 1
+                else:
+                    log.add(key, to_entry(pruned(method, record), made_from))
+                    counts["written"] += 1
                 tick()
             for failure in source.failures:
                 log.fail((failure.dataset, failure.episode), failure.cause)
@@ -100,11 +109,12 @@ def prune(
     cache's own, and is needed if that is a user's with a `cut`.
     """
     source = cache if isinstance(cache, ScoreCache) else open_cache(cache)
-    folder, manifest = typed_path(output_dir).absolute(), _changed(source, changes)
+    folder = typed_path(output_dir).absolute()
+    manifest = changed_manifest(source, changes)
     if folder.resolve() == source.path.resolve():
         raise UsageError(f"{folder} is the cache to be read. Choose a new folder for the result.")
     require_outside(folder, source.inputs)
-    cutting = _cutting(manifest, method)
+    chosen = pruning_method(manifest, method)
     register(folder, manifest, present={})
-    _write(source, folder, cutting)
+    _write_records(source, folder, chosen)
     return ScoreCache(folder)

@@ -5,7 +5,6 @@
 # %% ../../nbs/scoring/summary.ipynb #43b32d57
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from ..dataset.features import EpisodeId
 from ..files.tables import Table
 from ..methods.cutting import effective_frames, longest_gap
 from ..methods.records import Notice, Record
-from .cache import ScoreCache
+from .cache import ScoreCache, ids_by_dataset
 from ..shards.assignment import Key
 
 # %% auto #0
@@ -48,7 +47,8 @@ class Totals:
         self.effective += effective_count(record, remap)
         gap = longest_gap(record.keep_indices, len(record))
         if gap > self.longest_gap or self.episodes == 1:
-            self.longest_gap, self.longest_gap_episode = gap, record.episode
+            self.longest_gap = gap
+            self.longest_gap_episode = record.episode
         return record
 
     def cells(self) -> list[str]:
@@ -65,11 +65,14 @@ class Totals:
 def _totals(cache: ScoreCache, name: str, ids: Iterable[EpisodeId]) -> Totals:
     totals = Totals()
     records = (totals.add(cache[name, id], cache.method.remap) for id in ids)
-    source = cache.manifest.datasets.get(name) if cache.manifest else None
+    source = cache.sources.get(name)
     if source and not cache.is_foreign:
-        reading = source.reading | ({"fit": source.fit.result} if source.fit else {})
+        reading = dict(source.reading)
+        if source.fit:
+            reading["fit"] = source.fit.result
         totals.notices += cache.method.notices(records, source.action_names, reading)
-    deque(records, maxlen=0)  # those that the method did not ask for
+    for _ in records:  # those that the method did not look at are added too
+        pass
     return totals
 
 # %% ../../nbs/scoring/summary.ipynb #1a8c2175
@@ -81,7 +84,10 @@ class Summary:
 
     @property
     def warnings(self) -> list[str]:
-        return [f"{name}: {n.text}" for name, own in self.datasets.items() for n in own.notices]
+        texts = []
+        for name, totals in self.datasets.items():
+            texts += [f"{name}: {notice.text}" for notice in totals.notices]
+        return texts
 
     def table(self) -> Table:
         rows = [[name, *totals.cells()] for name, totals in self.datasets.items()]
@@ -92,13 +98,15 @@ class Summary:
         return "\n".join([repr(self.table()), *(f"warning: {text}" for text in self.warnings)])
 
     def _repr_html_(self) -> str:
-        notes = Table("Warnings", [[text] for text in self.warnings])
-        return self.table()._repr_html_() + (notes._repr_html_() if self.warnings else "")
+        html = self.table()._repr_html_()
+        if self.warnings:
+            html += Table("Warnings", [[text] for text in self.warnings])._repr_html_()
+        return html
 
 
 def summarize(cache: ScoreCache, keys: Iterable[Key] | None = None) -> Summary:
     """Summarize a cache, or those of `keys` that it has."""
-    ids: dict[str, list[EpisodeId]] = {}
-    for name, id in cache if keys is None else filter(cache.__contains__, keys):
-        ids.setdefault(name, []).append(id)
+    if keys is None:
+        keys = cache
+    ids = ids_by_dataset(key for key in keys if key in cache)
     return Summary({name: _totals(cache, name, ids[name]) for name in sorted(ids)})

@@ -9,7 +9,7 @@ import hashlib
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -26,8 +26,10 @@ from safetensors.torch import load_file
 from ..files.errors import RetimeError, UsageError, listing
 
 # %% auto #0
-__all__ = ['State', 'MODEL', 'MEAN', 'DEVIATION', 'to_timm_names', 'cached_weights', 'Checkpoint', 'load_checkpoint',
-           'choose_device', 'gpus_to_share', 'pinned', 'feed_for', 'centre_squares', 'without_tf32', 'Encoder']
+__all__ = ['State', 'FEATURE_WIDTH', 'BLOCK_COUNT', 'PATCH_PIXELS', 'TRAINED_TOKENS', 'IMAGE_PIXELS', 'MODEL', 'MEAN',
+           'DEVIATION', 'CPU_BATCH_SIZE', 'GPU_BATCH_SIZE', 'to_timm_names', 'cached_weights', 'Checkpoint',
+           'load_checkpoint', 'choose_device', 'gpus_to_share', 'pinned', 'feed_for', 'centre_squares', 'without_tf32',
+           'Encoder']
 
 # %% ../../nbs/vision/encoder.ipynb #e6e64224
 State = dict[str, torch.Tensor]
@@ -42,12 +44,15 @@ _RENAMES = {
     "lambda1": "gamma",
     "layernorm": "norm",
 }
-_OLD_NAME = re.compile("|".join(map(re.escape, _RENAMES)))
+_HUB_NAME = re.compile("|".join(map(re.escape, _RENAMES)))
 
 
 def to_timm_names(state: State) -> State:
     """The tensors of a checkpoint in either naming, under timm's names and in float32."""
-    renamed = {_OLD_NAME.sub(lambda m: _RENAMES[m[0]], k): v.float() for k, v in state.items()}
+    renamed = {}
+    for key, tensor in state.items():
+        timm_key = _HUB_NAME.sub(lambda match: _RENAMES[match[0]], key)
+        renamed[timm_key] = tensor.float()
     renamed.pop("mask_token", None)
     for key in [key for key in renamed if ".attn.query." in key]:
         parts = [renamed.pop(key.replace("query", part)) for part in ("query", "key", "value")]
@@ -55,10 +60,25 @@ def to_timm_names(state: State) -> State:
     return renamed
 
 # %% ../../nbs/vision/encoder.ipynb #beb74875
-def _expected_shapes(width: int = 384) -> dict[str, tuple[int, ...]]:
-    layers: dict[str, tuple[int, ...]] = {"patch_embed.proj": (width, 3, 14, 14), "norm": (width,)}
-    shapes: dict[str, tuple[int, ...]] = {"cls_token": (1, 1, width), "pos_embed": (1, 1370, width)}
-    for block in (f"blocks.{number}" for number in range(12)):
+FEATURE_WIDTH = 384
+BLOCK_COUNT = 12
+PATCH_PIXELS = 14
+TRAINED_TOKENS = 1370  # 37 × 37 patches of an image of 518 pixels, and the class token
+IMAGE_PIXELS = 224  # the side of the square that FrameSkip shows the model
+
+
+def _expected_shapes() -> dict[str, tuple[int, ...]]:
+    width = FEATURE_WIDTH
+    layers: dict[str, tuple[int, ...]] = {
+        "patch_embed.proj": (width, 3, PATCH_PIXELS, PATCH_PIXELS),
+        "norm": (width,),
+    }
+    shapes: dict[str, tuple[int, ...]] = {
+        "cls_token": (1, 1, width),
+        "pos_embed": (1, TRAINED_TOKENS, width),
+    }
+    for number in range(BLOCK_COUNT):
+        block = f"blocks.{number}"
         layers |= {f"{block}.attn.qkv": (3 * width, width), f"{block}.attn.proj": (width, width)}
         layers |= {f"{block}.mlp.fc1": (4 * width, width), f"{block}.mlp.fc2": (width, 4 * width)}
         layers |= {f"{block}.norm1": (width,), f"{block}.norm2": (width,)}
@@ -68,7 +88,8 @@ def _expected_shapes(width: int = 384) -> dict[str, tuple[int, ...]]:
     return shapes
 
 # %% ../../nbs/vision/encoder.ipynb #78166754
-_REPOSITORY, _FILE = "facebook/dinov2-small", "model.safetensors"
+_REPOSITORY = "facebook/dinov2-small"
+_FILE = "model.safetensors"
 _REMEDY = (
     f"Give a local copy of {_REPOSITORY}'s {_FILE} with --visual-checkpoint PATH, "
     "or score without images with --no-vision."
@@ -80,8 +101,9 @@ def cached_weights() -> Path | None:
     return Path(cached) if isinstance(cached, str) else None
 
 
-def _fetch() -> Path:
-    if cached := cached_weights():
+def _fetch_weights() -> Path:
+    cached = cached_weights()
+    if cached:
         return cached
     try:
         return Path(huggingface_hub.hf_hub_download(_REPOSITORY, _FILE))
@@ -90,7 +112,7 @@ def _fetch() -> Path:
         raise RetimeError(f"Cannot download the DINOv2 weights ({cause}). {_REMEDY}") from error
 
 
-def _read(path: Path) -> State:
+def _read_tensors(path: Path) -> State:
     if path.suffix.lower() not in (".pt", ".pth", ".bin"):
         return load_file(path)
     if torch.__version__ < "2.6":
@@ -112,14 +134,16 @@ class Checkpoint:
 
 def load_checkpoint(given: str | None = None) -> Checkpoint:
     """The weights in the file or folder `given`, or else those of the Hugging Face Hub."""
-    path = _fetch() if given is None else Path(given)
-    path = path / _FILE if path.is_dir() else path
+    path = _fetch_weights() if given is None else Path(given)
+    if path.is_dir():
+        path /= _FILE
     try:
         if not path.exists():
             raise ValueError("there is no such file")
-        state = to_timm_names(_read(path))
+        state = to_timm_names(_read_tensors(path))
         shapes = {key: tuple(tensor.shape) for key, tensor in state.items()}
-        if wrong := sorted({key for key, _ in shapes.items() ^ _expected_shapes().items()}):
+        wrong = sorted({key for key, _ in shapes.items() ^ _expected_shapes().items()})
+        if wrong:
             raise ValueError(f"these tensors do not fit DINOv2-small: {listing(wrong, 3)}")
     except (
         OSError, RuntimeError, ValueError, TypeError, KeyError, AttributeError, SafetensorError
@@ -135,8 +159,12 @@ def choose_device(name: str | None = None) -> torch.device:
     """The device called `name`; by default CUDA if there is one, else the CPU."""
     if name is None or name.lower() == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-    present = ["cpu", *["cuda"] * bool(gpus), *gpus, *["mps"] * torch.backends.mps.is_available()]
+    present = ["cpu"]
+    if torch.cuda.device_count():
+        present.append("cuda")
+        present += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        present.append("mps")
     if name.lower() not in present:
         raise UsageError(
             f"--device {name} is not available here. Choose from {', '.join(present)}."
@@ -150,53 +178,6 @@ def gpus_to_share(name: str | None) -> int:
     if device.type == "cpu":
         return 0
     return torch.cuda.device_count() if device == torch.device("cuda") else 1
-
-# %% ../../nbs/vision/encoder.ipynb #6ba699ea
-class _OneDnnLinear(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-
-    def forward(self, values: torch.Tensor) -> torch.Tensor:
-        linear = torch.ops.mkldnn._linear_pointwise
-        return cast(torch.Tensor, linear(values, self.weight, self.bias, "none", [], ""))
-
-
-def _onednn_is_faster() -> bool:
-    processor = Path("/proc/cpuinfo")
-    return (
-        torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        and processor.exists()
-        and b"AuthenticAMD" in processor.read_bytes()
-    )
-
-
-def _use_onednn(model: torch.nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, torch.nn.Linear):
-                setattr(parent, name, _OneDnnLinear(child))
-
-# %% ../../nbs/vision/encoder.ipynb #176970d9
-class _ClassTokenOnly(torch.nn.Module):
-    def __init__(self, block: Any) -> None:
-        super().__init__()
-        self.block: Any = block
-
-    def forward(self, tokens: torch.Tensor, **unused: Any) -> torch.Tensor:
-        block, attention = self.block, self.block.attn
-        heads = attention.qkv(block.norm1(tokens)).unflatten(-1, (3, attention.num_heads, -1))
-        queries, keys, values = heads.permute(2, 0, 3, 1, 4)
-        # Written out, because for one query the fused kernel's last digits depend on the thread.
-        weights = ((queries[:, :, :1] * keys).sum(-1) * attention.scale).softmax(-1)
-        seen = (weights[..., None] * values).sum(-2)
-        results = []
-        # One by one, because in a product of so few rows the last digits depend on a row's place.
-        for start, own in zip(tokens[:, :1], seen.flatten(1)[:, None], strict=True):
-            token = start + block.ls1(attention.proj(own))
-            results.append(token + block.ls2(block.mlp(block.norm2(token))))
-        return torch.stack(results)
 
 # %% ../../nbs/vision/encoder.ipynb #7864a90e
 def pinned(device: torch.device, frames: NDArray[np.uint8]) -> Sequence[torch.Tensor]:
@@ -216,8 +197,8 @@ def feed_for(device: torch.device) -> Callable[[NDArray[np.uint8]], Sequence[tor
     return partial(pinned, torch.device("cuda", number))
 
 
-def centre_squares(frames: torch.Tensor, side: int = 224) -> torch.Tensor:
-    """`centre_square` of frames (n, height, width, 3), on their device."""
+def centre_squares(frames: torch.Tensor, side: int = IMAGE_PIXELS) -> torch.Tensor:
+    """Frames (n, height, width, 3), resized to a shorter side of `side` and cropped square."""
     height, width = (int(side * size / min(frames.shape[1:3])) for size in frames.shape[1:3])
     if (height, width) != frames.shape[1:3]:
         planes = frames.permute(0, 3, 1, 2).float()
@@ -225,35 +206,37 @@ def centre_squares(frames: torch.Tensor, side: int = 224) -> torch.Tensor:
             planes = torch.nn.functional.interpolate(planes, size, mode="bilinear", antialias=True)
             planes = (planes + 0.5).floor()
         frames = planes.permute(0, 2, 3, 1)
-    top, left = round((height - side) / 2), round((width - side) / 2)
+    top = round((height - side) / 2)
+    left = round((width - side) / 2)
     return frames[:, top : top + side, left : left + side]
 
 # %% ../../nbs/vision/encoder.ipynb #314e5b91
 MODEL = "vit_small_patch14_dinov2.lvd142m"
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
+DEVIATION = (0.229, 0.224, 0.225)
 
 
-def _model(checkpoint: Checkpoint, tuned_for_cpu: bool) -> torch.nn.Module:
+def _build_model(checkpoint: Checkpoint) -> torch.nn.Module:
     import timm  # takes seconds, and a finished cache never needs it
     from timm.layers.pos_embed import resample_abs_pos_embed
 
     with torch.random.fork_rng(devices=[]):  # its random start must not use the caller's seed
-        model: Any = timm.create_model(MODEL, num_classes=0, img_size=224)
-    positions = resample_abs_pos_embed(checkpoint.state["pos_embed"], [16, 16])
+        model: Any = timm.create_model(MODEL, num_classes=0, img_size=IMAGE_PIXELS)
+    patches = IMAGE_PIXELS // PATCH_PIXELS
+    positions = resample_abs_pos_embed(checkpoint.state["pos_embed"], [patches, patches])
     model.load_state_dict(checkpoint.state | {"pos_embed": positions})
-    if tuned_for_cpu:
-        model.blocks[-1] = _ClassTokenOnly(model.blocks[-1])
-        if _onednn_is_faster():
-            _use_onednn(model)
     return cast(torch.nn.Module, model.eval())
 
 # %% ../../nbs/vision/encoder.ipynb #6acb3da6
 def _padded(images: Iterable[Any], size: int, device: torch.device) -> torch.Tensor:
     """The images' centre squares, and zeros after them: (size, 3, 224, 224), from 0 to 1."""
-    batch, filled = torch.zeros((size, 224, 224, 3), device=device), 0
-    for _, alike in groupby(images, key=lambda image: image.shape):
-        tensors = (i if torch.is_tensor(i) else torch.tensor(i) for i in alike)
-        pixels = torch.stack([own.to(device, non_blocking=True) for own in tensors])
+    batch = torch.zeros((size, IMAGE_PIXELS, IMAGE_PIXELS, 3), device=device)
+    filled = 0
+    for _, of_one_size in groupby(images, key=lambda image: image.shape):
+        tensors = [
+            image if torch.is_tensor(image) else torch.tensor(image) for image in of_one_size
+        ]
+        pixels = torch.stack([tensor.to(device, non_blocking=True) for tensor in tensors])
         batch[filled : filled + len(pixels)] = centre_squares(pixels)
         filled += len(pixels)
     return batch.permute(0, 3, 1, 2) / 255
@@ -261,19 +244,24 @@ def _padded(images: Iterable[Any], size: int, device: torch.device) -> torch.Ten
 # %% ../../nbs/vision/encoder.ipynb #f619e2b4
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    matmul, cudnn = cast(Any, torch.backends.cuda.matmul), cast(Any, torch.backends.cudnn)
-    owners, name, off = (
-        ((matmul, cudnn.conv), "fp32_precision", "ieee")
-        if torch.__version__ >= "2.9"
-        else ((matmul, cudnn), "allow_tf32", False)
-    )
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    switches: list[tuple[Any, str, object]]
+    if torch.__version__ >= "2.9":
+        switches = [(matmul, "fp32_precision", "ieee"), (cudnn.conv, "fp32_precision", "ieee")]
+    else:
+        switches = [(matmul, "allow_tf32", False), (cudnn, "allow_tf32", False)]
     with ExitStack() as restoring:
-        for owner in owners:
+        for owner, name, off in switches:
             restoring.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, off)
         yield
 
 # %% ../../nbs/vision/encoder.ipynb #29550542
+CPU_BATCH_SIZE = 4  # images; this many stay in a processor's caches
+GPU_BATCH_SIZE = 64
+
+
 class Encoder:
     """DINOv2-small on a device."""
 
@@ -284,13 +272,14 @@ class Encoder:
         batch_size: int | None,
         precision: str = "float32",
     ) -> None:
-        self.device, self._precision = choose_device(device), getattr(torch, precision)
-        on_cpu = self.device.type == "cpu"
-        self.batch_size = batch_size or (4 if on_cpu else 64)  # 4 stay in a CPU's caches
+        self.device = choose_device(device)
+        default_size = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
+        self.batch_size = batch_size or default_size
+        self._precision = getattr(torch, precision)
         with self._on_device():
-            self._model = _model(checkpoint, on_cpu and precision == "float32").to(self.device)
-            both = torch.tensor([MEAN, DEVIATION], device=self.device)
-            self._mean, self._deviation = both.view(2, 3, 1, 1)
+            self._model = _build_model(checkpoint).to(self.device)
+            self._mean = torch.tensor(MEAN, device=self.device).view(3, 1, 1)
+            self._deviation = torch.tensor(DEVIATION, device=self.device).view(3, 1, 1)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -305,11 +294,12 @@ class Encoder:
 
     def __call__(self, images: Sequence[Any] | NDArray[np.uint8]) -> NDArray[np.float32]:
         """Features (n, 384) of at most `batch_size` uint8 RGB arrays or tensors, of any size."""
-        lower = self._precision != torch.float32
         with self._on_device(), without_tf32(), torch.inference_mode():
-            normalized = (
-                _padded(images, self.batch_size, self.device) - self._mean
-            ) / self._deviation
-            with torch.autocast(self.device.type, self._precision) if lower else nullcontext():
+            batch = _padded(images, self.batch_size, self.device)
+            normalized = (batch - self._mean) / self._deviation
+            if self._precision == torch.float32:
                 features = self._model(normalized)
+            else:
+                with torch.autocast(self.device.type, self._precision):
+                    features = self._model(normalized)
             return np.asarray(features[: len(images)].float().cpu().numpy())

@@ -20,7 +20,7 @@ from retime_nb.methods.events import Events, event_scores
 from retime_nb.methods.method import kept_frames
 from retime_nb.motion.fitting import profile_of
 from retime_nb.motion.paths import Motion
-from retime_nb.scoring.cache import fill_command
+from retime_nb.scoring.advice import fill_command
 
 seeds, kinds = st.integers(0, 2**32), st.sampled_from(["position", "velocity"])
 
@@ -39,7 +39,7 @@ def motion(seed, kind, noise=0.003, width=5):
 
 def gripper(length, changes, ramp=1, noise=0, seed=0):
     edges = [frame + side * ramp / 2 - 0.5 for frame in changes for side in (-1, 1)]
-    levels = [(at + side) % 2 for at in range(len(changes)) for side in (0, 1)]
+    levels = [(change + side) % 2 for change in range(len(changes)) for side in (0, 1)]
     return np.interp(range(length), edges, levels) + np.random.default_rng(seed).normal(
         0, noise, length
     )
@@ -86,7 +86,7 @@ def test_events_on_real_actions_in_other_units(real, tmp_path, name):
     dataset = rt.open_dataset(real / name)
     columns = [{key: -0.5 * e[key] for key in ("action", "observation.state")} for e in dataset]
     layout = Layout(dataset.fps, names={key: dataset.dimension_names(key) for key in columns[0]})
-    other = write_lerobot_v3(tmp_path / "other", [Recording("", own) for own in columns], layout)
+    other = write_lerobot_v3(tmp_path / "other", [Recording("", take) for take in columns], layout)
     cache = rt.score([dataset, other], tmp_path / "cache", method="events")
     for position, episode in enumerate(dataset):
         record = cache[name, episode.id]
@@ -156,7 +156,7 @@ def test_uniform_and_random(tmp_path):
     assert uniform["d", 0].keep_indices.tolist() == list(range(0, 41, 5))
     caches = [rt.score(path, tmp_path / str(seed), method="random", seed=seed) for seed in (0, 1)]
     kept = {tuple(record.keep_indices) for cache in caches for record in cache.values()}
-    assert len(kept) == 4 and {len(own) for own in kept} == {8}
+    assert len(kept) == 4 and {len(frames) for frames in kept} == {8}
 
 
 def test_a_function_as_the_method(tmp_path):

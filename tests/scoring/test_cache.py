@@ -247,6 +247,6 @@ def test_the_highest_revision_wins_in_any_file(folder):
 
 def test_a_newer_format_is_refused(root, folder):
     rt.score(root, folder, vision=False)
-    (folder / "retime_cache.json").write_text('{"format_version": 2}')
+    (folder / "retime_cache.json").write_text('{"format_version": 3}')
     with pytest.raises(rt.DataError, match="upgrade"):
         rt.open_cache(folder)

@@ -100,6 +100,16 @@ def in_a_file(tmp_path):
     return lambda episode: np.arange(len(episode)) * np.load(path)[0], change
 
 
+def in_a_file_of_the_same_size_and_time(tmp_path):
+    path = tmp_path / "weights.npy"
+
+    def change(weight):
+        np.save(path, [weight])
+        os.utime(path, (0, 0))
+
+    return lambda episode: np.arange(len(episode)) * np.load(path)[0], change
+
+
 def in_a_method(tmp_path):
     class Weighted(rt.Method):
         _weight: int
@@ -113,7 +123,7 @@ def in_a_method(tmp_path):
 
 HIDING_PLACES = [
     *(in_an_object, in_a_bound_method, in_a_partial, in_a_global_of_a_helper),
-    *(in_a_decorated_torch_model, in_a_file, in_a_method),
+    *(in_a_decorated_torch_model, in_a_file, in_a_file_of_the_same_size_and_time, in_a_method),
 ]
 
 
@@ -319,13 +329,13 @@ def test_shards_say_that_they_miss_a_change_made_in_this_process(root, folder, m
 
 def test_a_fingerprint_is_the_same_in_every_process(mine):
     code = "import my_methods; print(my_methods.Ends().fingerprint())"
-    found = {
+    printed = {
         subprocess.check_output(
             [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": n}
         )
         for n in "12"
     }
-    assert len(found) == 1 and b"None" not in found.pop()
+    assert len(printed) == 1 and b"None" not in printed.pop()
 
 
 @pytest.mark.parametrize(

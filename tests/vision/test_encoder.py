@@ -1,4 +1,4 @@
-"""The tuned encoder against timm's plain model, and the weights in each form."""
+"""The encoder against timm's plain model, and the weights in each form."""
 
 import pickle
 from functools import partial
@@ -16,7 +16,6 @@ import retime_nb as rt
 from retime_nb.methods.frameskip import centre_square
 from retime_nb.vision.encoder import DEVIATION, MEAN, MODEL, Encoder, load_checkpoint
 
-needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +23,7 @@ def checkpoint():
     return load_checkpoint()
 
 
-@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
-def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, onednn):
-    monkeypatch.setattr("retime_nb.vision.encoder._onednn_is_faster", lambda: onednn)
+def test_features_equal_those_of_the_plain_model(checkpoint, demo):
     images = rt.open_dataset(demo).episode(0).frames("front", [0, 40], centre_square)
     plain = timm.create_model(MODEL, num_classes=0, dynamic_img_size=True).eval()
     plain.load_state_dict(checkpoint.state, strict=True)
@@ -36,9 +33,7 @@ def test_features_equal_those_of_the_plain_model(checkpoint, demo, monkeypatch, 
     np.testing.assert_allclose(ours, wanted, atol=2e-4)
 
 
-@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=needs_onednn)])
-def test_features_do_not_depend_on_the_place_in_a_batch(checkpoint, monkeypatch, request, onednn):
-    monkeypatch.setattr("retime_nb.vision.encoder._onednn_is_faster", lambda: onednn)
+def test_features_do_not_depend_on_the_place_in_a_batch(checkpoint, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)  # each takes half of the batch
     image = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)

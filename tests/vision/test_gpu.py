@@ -49,8 +49,8 @@ def test_whole_frames_from_threads_give_the_same_scores(demo, tmp_path, weights,
         # A batch of four has frames of two sizes.
         run = {"visual_checkpoint": weights, "device": device, "batch_size": 4}
         method = FrameSkip(visual_frames=3, precision=precision, **run)
-        found = score_with_vision(method, episodes, lambda episode: False, 2, feed)
-        return np.concatenate([scored.values for scored in found])
+        scored = score_with_vision(method, episodes, lambda episode: False, 2, feed)
+        return np.concatenate([outcome.values for _, outcome in scored])
 
     wanted = scores("cpu", "float32", None)
     feed = feed_for(torch.device(device)) if device == "cuda" else list
@@ -90,9 +90,9 @@ def test_tf32_is_off_only_while_the_encoder_runs(weights, request, device):
 
     def note(*_):
         if torch.__version__ >= "2.9":
-            during.extend(own.fp32_precision == "tf32" for own in (matmul, cudnn.conv))
+            during.extend(backend.fp32_precision == "tf32" for backend in (matmul, cudnn.conv))
         else:
-            during.extend(own.allow_tf32 for own in (matmul, cudnn))
+            during.extend(backend.allow_tf32 for backend in (matmul, cudnn))
 
     request.addfinalizer(partial(setattr, matmul, "allow_tf32", matmul.allow_tf32))
     matmul.allow_tf32 = True  # as many training scripts do
@@ -107,8 +107,8 @@ def test_floats_from_several_threads_are_the_levels_over_255(demo, device, monke
     monkeypatch.setenv("RETIME_CORES", "2")
     config = {"datasets": [demo], "image_size": [240, 321], "per_device_batch_size": 11}
     floats, levels = (
-        next(iter(rt.build_dataloader(config | own)))["observation.images.top"]
-        for own in ({"num_workers": 2}, {"num_workers": 0, "image_dtype": "uint8"})
+        next(iter(rt.build_dataloader(config | changes)))["observation.images.top"]
+        for changes in ({"num_workers": 2}, {"num_workers": 0, "image_dtype": "uint8"})
     )
     assert torch.equal(floats.to(device), (levels / 255).to(device))
     assert device == "cpu" or floats.is_pinned()

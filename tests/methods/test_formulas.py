@@ -1,4 +1,4 @@
-"""The cues and the cut equal their plain definitions."""
+"""The cues and the choice of frames equal their plain definitions."""
 
 import numpy as np
 from hypothesis import given
@@ -18,9 +18,12 @@ NUMBERS = st.floats(-1e6, 1e6)
     st.integers(1, 6),
 )
 def test_keeping_the_best_is_its_definition(scores, protected, ratio, minimum):
-    protected, least = {at for at in protected if at < len(scores)}, np.quantile(scores, 1 - ratio)
-    ranked = sorted((s >= least or at in protected, s, at) for at, s in enumerate(scores))
-    wanted = sorted(at for *_, at in ranked[-max(minimum, int(ratio * len(scores))) :])
+    protected = {frame for frame in protected if frame < len(scores)}
+    least = np.quantile(scores, 1 - ratio)
+    ranked = sorted(
+        (score >= least or frame in protected, score, frame) for frame, score in enumerate(scores)
+    )
+    wanted = sorted(frame for *_, frame in ranked[-max(minimum, int(ratio * len(scores))) :])
     assert keep_best(scores, np.array(list(protected), int), ratio, minimum).tolist() == wanted
 
 
