@@ -58,7 +58,9 @@ def _find_definition(function: FunctionType) -> ast.AST:
     nodes = ast.walk(surrounding_source(function))
     matches = [node for node in nodes if _starts_like(node, function.__code__)]
     if len(matches) != 1:
-        raise UnknownCodeError(f"{function.__qualname__} needs a line of its own in its source")
+        raise UnknownCodeError(
+            f"{function.__qualname__} shares its first line with another function"
+        )
     return matches[0]
 
 # %% ../../nbs/methods/definitions.ipynb #353f26bc

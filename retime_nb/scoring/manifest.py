@@ -100,7 +100,8 @@ class Manifest(Options):
         settings = dict(self.settings)
         name = str(settings.pop("method", DEFAULT_METHOD))
         if ":" not in name:
-            return METHODS[name].parse(settings)
+            kind: type[Method] = METHODS[name]
+            return kind.parse(settings)
         common = {key: value for key, value in settings.items() if key in Method.model_fields}
         return AbsentMethod.parse(common | {"address": name, "own_cut": self.own_cut})
 
