@@ -48,13 +48,14 @@ def from_json(texts: Iterable[str]) -> NDArray[Any]:
 def _move_lasting(messages: Messages, old_times: NDArray[Any], new_times: NDArray[Any]) -> Messages:
     """The lasting messages on a new clock, given each kept row's old and new time."""
     beginnings = []
-    latest: dict[tuple[Any, ...], Any] = {}  # the last timestamp of those that begin together
+    latest: dict[tuple[Any, ...], float] = {}  # the last timestamp of those that begin together
     for message in messages:
         timestamp = message["timestamp"]
         row = int(old_times.searchsorted(np.float32(timestamp)))
         beginning = (row, message.get("style"), message.get("role"), message.get("camera"))
         beginnings.append(beginning)
-        latest[beginning] = max(timestamp, latest.get(beginning, timestamp))
+        if beginning not in latest or timestamp > latest[beginning]:
+            latest[beginning] = timestamp
 
     moved = []
     for message, beginning in zip(messages, beginnings, strict=True):
