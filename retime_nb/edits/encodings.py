@@ -77,7 +77,7 @@ class Encoder:
         """A file of this name, with the keys of `header` and then the episodes."""
         as_json = is_json(path)
         entries = [self._encode_entry(id, edit, as_json) for id, edit in edits.items()]
-        without_episodes = header | {"episodes": {}}
+        without_episodes: dict[str, Any] = header | {"episodes": {}}
         if as_json:
             opening = orjson.dumps(without_episodes).removesuffix(b"}}")
             return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"

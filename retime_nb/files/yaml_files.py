@@ -79,7 +79,7 @@ def _with_merged_entries(mapping: dict[str, Any]) -> dict[str, Any]:
 
 # %% ../../nbs/files/yaml_files.ipynb #bc69d923
 MAX_LEVELS = 20  # of nesting; none of ReTime's files needs more than five
-MAX_REPEATED_VALUES = 10**6  # through aliases; these take about a second to check
+MAX_REPEATED_VALUES = 10**6  # through aliases; far more than a person would repeat
 
 
 def _require_shallow(levels: int) -> None:

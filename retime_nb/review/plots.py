@@ -209,7 +209,7 @@ def plot_draws(
         ax.set_xlabel("way through the episode (%)")
         subject = name
     else:
-        edges = np.arange(len(base_counts) + 1) - 0.5
+        edges = np.arange(len(base_counts) + 1, dtype=np.float64) - 0.5
         ax.set_xlabel("frame")
         subject = f"{name}, episode {episode}"
     ax.stairs(trained_counts, edges, fill=True, color=BLUE, label="trained on")

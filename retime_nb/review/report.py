@@ -75,7 +75,7 @@ def edits_content(edits: EditList, recorded: Dataset, target: Path) -> Content:
     return Content(subject, [edits_part(edits, recorded)], edits.settings)
 
 # %% ../../nbs/review/report.ipynb #5cffa977
-MAX_FAILURES_SHOWN = 100  # episodes; `retime status --json` has them all
+MAX_FAILURES_SHOWN = 100  # episodes; a longer table would not be read
 
 
 def _add_black_camera_notice(part: Part, summary: Summary) -> None:
