@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from ..dataset.findings import Finding
 from ..dataset.reader import CameraSource, Reader
 from ..files.errors import DataError
 from ..files.frame_sources import StoredImage, VideoSpan
-from ..files.hashing import file_stamp, hash_of
 from ..files.json_files import unreadable
 from ..files.paths import inside, visible_files
 from .lerobot_catalogue import split_in as split_in  # TEMPORARY
@@ -124,21 +122,8 @@ def unused_files(reader: LeRobotCameras) -> Iterator[str]:
 class LeRobotReader(LeRobotCameras, Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
-    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:  # TEMPORARY
-        parts: list[object] = [self._shared_stamp, repr(dict(self.entries[episode]))]
-        with contextlib.suppress(DataError, OSError):
-            parts.append(file_stamp(self.row_files.path_of(episode)))
-        for camera in cameras:
-            with contextlib.suppress(DataError, OSError):
-                span = self.videos(camera).span(episode)
-                parts.append([camera, span.start, span.end, file_stamp(span.path)])
-        return parts
-
-    @cached_property
-    def _shared_stamp(self) -> str:  # TEMPORARY
-        depths = {key: feature.depth for key, feature in self.features.items() if feature.depth}
-        others = filter(None, [self.subtasks, depths])
-        return hash_of(repr([self._task_table, self.slices, *others]))
+    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
+        return None  # the default would look up each episode's file, only to say the same
 
     def checks(
         self, rows: Mapping[EpisodeId, int], tasks: set[int]

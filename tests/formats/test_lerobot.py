@@ -196,3 +196,14 @@ def test_changing_a_returned_array_changes_nothing_else(tmp_path):
     episode = rt.open_dataset(make_dataset(tmp_path, camera=None)).episode(0)
     episode["action"][:] = 0
     assert np.array_equal(episode["action"], actions_of(0, 20))
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_stamp_opens_no_data_file_and_still_follows_them(tmp_path, version, monkeypatch):
+    root = make_dataset(tmp_path, version=version)
+    dataset = rt.open_dataset(root)
+    with monkeypatch.context() as patched:
+        patched.setattr(pq, "ParquetFile", None)
+        before = dataset.stamp()
+    edit_columns(dataset.reader.table_path(0), action=lambda rows: rows[::-1])
+    assert rt.open_dataset(root).stamp() != before

@@ -1,9 +1,7 @@
-"""The quick ways through many episodes give what the plain ways give."""
+"""Episodes that are read ahead, in blocks, are the same as episodes that are read alone."""
 
 import pickle
-import sqlite3
 import warnings
-from contextlib import closing
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -20,9 +18,9 @@ from retime_nb.files.atomic import write_json
 from retime_nb.formats import parquet, read_ahead
 from retime_nb.formats.lerobot import LeRobotReader
 from retime_nb.formats.parquet_files import decode_groups
-from retime_nb.loading.rows import CopiedRows
+from retime_nb.loading.rows import write_copy
 from retime_nb.sampling.config import RunDatasets, load_config
-from retime_nb.sampling.validity import find_anchors
+from retime_nb.sampling.searching import find_anchors
 from retime_nb.stats.computing import relative_action
 from retime_nb.stats.measuring import StatsPlan, measure_all
 
@@ -36,9 +34,14 @@ def packed(root, count=12, group=5, change=lambda rows: None):
     table = {"episode_index": range(count), "length": [5] * count, "data/file_index": [0] * count}
     pq.write_table(pa.table(table), root / "meta/episodes/0.parquet")
     index = range(5 * count)
-    rows = {"episode_index": [n // 5 for n in index], "frame_index": [n % 5 for n in index]}
-    rows |= {"timestamp": [n % 5 / 10 for n in index], "action": [[n, -1.0] for n in index]}
-    change(rows := rows | {"count": list(index)})
+    rows = {
+        "episode_index": [row // 5 for row in index],
+        "frame_index": [row % 5 for row in index],
+        "timestamp": [row % 5 / 10 for row in index],
+        "action": [[row, -1.0] for row in index],
+        "count": list(index),
+    }
+    change(rows)
     pq.write_table(pa.table(rows), root / "0.parquet", group)
     return rt.open_dataset(root)
 
@@ -128,21 +131,45 @@ def test_a_block_decodes_nothing_by_the_layout_of_a_replaced_file(tmp_path):
     assert first["count"].tolist() == [7] * 5
 
 
-def results(dataset, folder):
-    """All that the jobs with a quick way make of a dataset."""
+def results_of_jobs(dataset, folder):
+    """The anchors, scores, statistics and copied rows of a dataset."""
     entry = {"path": dataset.path, "episodes": dataset.episode_ids}
     run = {"datasets": [entry], "delta_timestamps": {"action": [0, 0.2]}, "pad": False}
-    found, _ = find_anchors(RunDatasets.of(load_config(run)).contents[0])
+    anchors, _ = find_anchors(RunDatasets.of(load_config(run)).contents[0])
     cache = rt.score(dataset, folder, vision=False, ratio=0.3, min_keep=1)
     measured = measure_all(replace(StatsPlan.of(dataset, "none"), finite_only=True, keep_bytes=0))
-    copy = CopiedRows(dataset, dataset.episode_ids, ["action", "said", "timestamp"])
-    with closing(sqlite3.connect(copy.path)) as rows:
-        return [
-            [repr(own) for own in (*vars(found).values(), cache.failures)],
-            (folder / "shard_00_of_01.jsonl").read_text().splitlines(),
-            [measured.tables.tolist(), [block.tolist() for block in measured.blocks()]],
-            rows.execute("SELECT * FROM episodes").fetchall(),
-        ]
+    copy = folder / "rows.arrow"
+    write_copy(copy, dataset.reader, dataset.episode_ids, ["action", "said", "timestamp"])
+    return [
+        [repr(field) for field in vars(anchors).values()],
+        cache.failures,
+        (folder / "shard_00_of_01.jsonl").read_text().splitlines(),
+        measured.tables.tolist(),
+        [block.tolist() for block in measured.blocks()],
+        repr(pa.ipc.open_file(copy.read_bytes()).read_all().to_pylist()),  # as text, for NaN
+    ]
+
+
+def random_rows(lengths, width, oddities, rng):
+    ids = np.arange(len(lengths)).repeat(lengths)
+    frames = np.concatenate([np.arange(length) for length in lengths])
+    decimals = 0 if "ties" in oddities else 3
+    actions = rng.normal(size=(len(ids), width)).round(decimals).astype("f4")
+    if "NaN" in oddities:
+        actions[rng.integers(len(ids)), 1] = np.nan
+    tasks = ids % 3
+    if "two tasks" in oddities:
+        tasks[rng.integers(len(ids))] += 1
+    rows = {
+        "episode_index": ids,
+        "frame_index": frames,
+        "task_index": tasks,
+        "said": ids.astype(str),
+        "action": list(actions),
+    }
+    if "no clock" not in oddities:
+        rows["timestamp"] = frames / 10
+    return rows
 
 
 @pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
@@ -158,35 +185,23 @@ def results(dataset, folder):
 def test_jobs_make_the_same_of_a_block_as_of_its_episodes(
     tmp_path_factory, lengths, most_rows, group, oddities, width, seed
 ):
-    root, rng = tmp_path_factory.mktemp("block"), np.random.default_rng(seed)
-    ids, count = np.arange(len(lengths)).repeat(lengths), sum(lengths)
-    frames = np.concatenate([np.arange(length) for length in lengths])
-    actions = rng.normal(size=(count, width)).round(0 if "ties" in oddities else 3).astype("f4")
-    tasks = ids % 3
-    actions[rng.integers(count), 1] *= np.nan if "NaN" in oddities else 1
-    tasks[rng.integers(count)] += "two tasks" in oddities
-    rows = {
-        "episode_index": ids,
-        "frame_index": frames,
-        "task_index": tasks,
-        "said": ids.astype(str),
-    }
-    rows |= {"action": list(actions)} | (
-        {} if "no clock" in oddities else {"timestamp": frames / 10}
-    )
+    root = tmp_path_factory.mktemp("block")
+    rows = random_rows(lengths, width, oddities, np.random.default_rng(seed))
     packed(root)
     table = {"episode_index": range(len(lengths)), "length": lengths}
     table |= {"data/file_index": [0] * len(lengths), "tasks": [[f"{n} long"] for n in lengths]}
     pq.write_table(pa.table(table), root / "meta/episodes/0.parquet")
     pq.write_table(pa.table({"task": ["push", "pull"]}), root / "meta/tasks.parquet")
     pq.write_table(pa.table(rows), root / "0.parquet", group)
-    some = [id for id in range(len(lengths)) if id % 3 != 1 or "some episodes" not in oddities]
-    dataset = rt.open_dataset(root, episodes=some)
+    ids = list(range(len(lengths)))
+    if "some episodes" in oddities:
+        ids = [id for id in ids if id % 3 != 1]
+    dataset = rt.open_dataset(root, episodes=ids)
 
     with patch.object(read_ahead, "MOST_ROWS", most_rows):
-        quick = results(dataset, tmp_path_factory.mktemp("quick"))
+        quick = results_of_jobs(dataset, tmp_path_factory.mktemp("quick"))
     with patch.object(LeRobotReader, "read_ahead", Reader.read_ahead):
-        assert quick == results(dataset, tmp_path_factory.mktemp("plain"))
+        assert quick == results_of_jobs(dataset, tmp_path_factory.mktemp("plain"))
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -200,7 +215,8 @@ def test_no_chunk_runs_into_the_next_episode_of_a_block(tmp_path, whole):
 def test_rows_that_were_not_declared_take_no_more_room_than_twice_their_size(tmp_path):
     dataset = packed(tmp_path)
     dataset.reader.declared_lengths = dict.fromkeys(range(12))
-    measured = measure_all(plan := StatsPlan.of(dataset, "none"))
+    plan = StatsPlan.of(dataset, "none")
+    measured = measure_all(plan)
     assert measured.rows.are_kept and measured._kept.shape[1] <= 2 * 60
     assert np.hstack(list(measured.blocks()))[plan.places["count"]].tolist() == [list(range(60))]
 
@@ -213,7 +229,8 @@ def test_a_finished_job_has_what_a_reader_of_its_folder_finds(tmp_path):
         dataset = packed(tmp_path / "data", change=change)
         with warnings.catch_warnings(record=True):
             cache = rt.score(dataset, tmp_path / "scores", vision=False)
-        assert cache._index == rt.open_cache(cache.path)._index
+        assert cache._done == rt.open_cache(cache.path)._done
+        assert cache.failures == rt.open_cache(cache.path).failures
         with (cache.path / "shard_00_of_01.jsonl").open("a") as log:
             log.write('\n{"torn')
     assert cache[dataset.name, 3].revision == 2
