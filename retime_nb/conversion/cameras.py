@@ -27,7 +27,9 @@ from ..files.depth import Depth, is_depth
 from ..files.errors import DataError
 from ..files.frame_sources import Frame, StoredImage, VideoSpan
 from ..files.images import decode_image, encode_image
-from ..files.video import FrameIndex, VideoFile, holds_depth
+from ..files.video import VideoFile
+from ..files.video_index import FrameIndex
+from ..files.video_pixels import holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0

@@ -23,6 +23,7 @@ from .staging import Stager
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
 from ..files.errors import RetimeWarning, UsageError, listing
+from ..files.options import Options
 from ..files.tables import Table, Tabular
 from ..formats.opening import open_dataset
 from ..shards.job import Sharding
@@ -195,11 +196,14 @@ def convert(
     The arguments are the flags of `retime convert`. Give a split, a rate or a choice of episodes
     to `open_dataset`. The same call resumes a conversion, or recognizes that it is finished.
     """
-    given = {key: value for key, value in locals().items() if value is not None}
-    given["source"] = source_options(source, edits)
-    given["mapping"] = {key: given[key] for key in KeyMapping.model_fields if key in given}
-    given["filters"] = {key: given[key] for key in Filters.model_fields if key in given}
-    asked = {key: given[key] for key in ConvertParameters.model_fields if key in given}
-    return run_conversion(
-        ConvertParameters.parse(asked), Sharding.of(shard_count, shard_index, slurm)
-    )
+    given = {name: value for name, value in locals().items() if value is not None}
+
+    def given_fields(group: type[Options]) -> dict[str, Any]:
+        return {name: given[name] for name in group.model_fields if name in given}
+
+    arguments = given_fields(ConvertParameters)
+    arguments["source"] = source_options(source, edits)
+    arguments["mapping"] = given_fields(KeyMapping)
+    arguments["filters"] = given_fields(Filters)
+    sharding = Sharding.of(shard_count, shard_index, slurm)
+    return run_conversion(ConvertParameters.parse(arguments), sharding)

@@ -27,7 +27,8 @@ from .task_numbers import first_numbers
 from ..dataset.columns import POSITIONAL
 from ..dataset.features import MAX_WIDTH
 from ..stats.pixels import Pixels
-from ..stats.results import RunningStats, plain
+from ..stats.results import plain
+from ..stats.running import RunningStats
 
 # %% auto #0
 __all__ = ['Layout', 'made', 'frame_grid', 'recorded_time_key', 'written_schema', 'episode_table', 'NumberedEpisode',

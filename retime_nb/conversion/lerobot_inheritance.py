@@ -22,7 +22,8 @@ from ..files.atomic import json_bytes
 from ..files.depth import Depth
 from ..files.errors import DataError, RetimeWarning, listing
 from ..files.json_files import read_json
-from ..files.video import VideoFile, holds_depth, open_video
+from ..files.video import VideoFile, open_video
+from ..files.video_pixels import holds_depth
 
 # %% auto #0
 __all__ = ['VIDEO_ATTEMPTS', 'source_codec', 'shared_depth_codes', 'joined_tools', 'layout_from', 'copy_modality',

@@ -20,7 +20,7 @@ from ..dataset.language import FIELDS, to_json
 from ..files.errors import DataError
 from ..files.json_files import read_json
 from ..files.options import differences
-from ..formats.parquet import to_numpy
+from ..formats.arrow_values import to_numpy
 
 # %% auto #0
 __all__ = ['Facts', 'Columns', 'Schema', 'TEXT_TYPES', 'dtype_of', 'to_arrow', 'write_arrow', 'read_arrow', 'write_facts',

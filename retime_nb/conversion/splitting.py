@@ -42,7 +42,7 @@ def split_off_validation(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key]
         raise UsageError("One recording cannot be split. Leave out --validation-fraction.")
 
     is_held_out = hold_out_recordings(np.array(labels), np.array(tasks), recordings, fraction, SEED)
-    training = [keys[position] for position in np.flatnonzero(~is_held_out)]
-    validation = [keys[position] for position in np.flatnonzero(is_held_out)]
+    training = [keys[position] for position in np.flatnonzero(~is_held_out).tolist()]
+    validation = [keys[position] for position in np.flatnonzero(is_held_out).tolist()]
     splits = {"train": f"0:{len(training)}", "val": f"{len(training)}:{len(keys)}"}
     return training + validation, splits

@@ -16,7 +16,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..files.errors import DataError
 from ..files.frame_sources import Frame
-from ..files.video import FrameIndex
+from ..files.video_index import FrameIndex
 from ..stats.pixels import NO_PIXELS, Pixels, pixels_of
 from ..stats.stored import stored_episode_stats
 from ..stats.summaries import Floats

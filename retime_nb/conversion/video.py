@@ -21,7 +21,7 @@ import numpy as np
 from ..files.depth import Depth
 from ..files.errors import UsageError, unknown
 from ..files.frame_sources import Frame
-from ..files.video import pixel_converter
+from ..files.video_pixels import pixel_converter
 
 # %% auto #0
 __all__ = ['ENCODERS', 'DEPTH_PIXELS', 'MIN_COLOUR_SIDE', 'MIN_DEPTH_SIDE', 'Encoding', 'frame_rate', 'writing_mp4',

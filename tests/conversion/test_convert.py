@@ -148,7 +148,7 @@ def test_no_frame_is_lost_or_leaks_in(tmp_path, codec, version, to):
     root = make_dataset(tmp_path / "in", lengths, version, codec=codec)
     done = rt.convert(rt.open_dataset(root, exclude_episodes=[3]), tmp_path / "out", to)
     expected = [[1000 * id + row for row in range(lengths[id])] for id in (0, 1, 2, 4)]
-    assert played(done.path) == [number for own in expected for number in own]
+    assert played(done.path) == [number for numbers in expected for number in numbers]
     assert [shown(e[CAMERA]) for e in rt.open_dataset(done.path, align="time")] == expected
     if version == "v2.1":
         assert done.cameras == {"copied": 4}
@@ -174,7 +174,7 @@ def test_codec_quality_and_gop(demo, tmp_path, codec):
         ).path
         (path,) = root.rglob("*.mp4")
         with av.open(str(path)) as container:
-            keys = [at for at, packet in enumerate(container.demux()) if packet.is_keyframe]
+            keys = [number for number, packet in enumerate(container.demux()) if packet.is_keyframe]
         sizes.append(path.stat().st_size)
         assert np.diff(keys).max() == 7 and rt.check(root).ok
         assert rt.open_dataset(root).features["observation.images.top"].codec == codec
@@ -200,7 +200,7 @@ def test_a_video_that_no_encoder_takes_becomes_images(retime_command, tmp_path):
     recording = Recording("wave", {"action": np.eye(6)}, {"top": frames})
     root = write_lerobot_v3(tmp_path / "in", [recording], Layout(10), Encoding("h264"))
     command = [*retime_command, "convert", root, tmp_path / "out", "--to", "lerobot-v3", "--gop=5"]
-    # In a process of its own, so that waiting for one's own decoder fails instead of hanging.
+    # In a process of its own, so that waiting for a decoder that it holds fails instead of hanging.
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "stored as images" in done.stderr
     old, new = (rt.open_dataset(path).episode(0)["top"] for path in (root, tmp_path / "out"))
@@ -340,7 +340,7 @@ def test_any_shards_in_any_order_choose_the_same_episodes(data, kinds):
         return rows | {"episode_metadata/file_path": path}
 
     count, enough, skip = data.draw(st.tuples(st.integers(1, 4), st.integers(1, 5), st.booleans()))
-    good = [at for at, kind in enumerate(kinds) if kind == "s"][:enough]
+    good = [number for number, kind in enumerate(kinds) if kind == "s"][:enough]
     reached = kinds[: good[-1]] if len(good) == enough else kinds
     with tempfile.TemporaryDirectory() as folder:
         source = write_rlds(Path(folder), "d", [[episode(*pair) for pair in enumerate(kinds)]])
@@ -489,7 +489,7 @@ class ActionsWriter(Writer):
 
     def assemble(self, root, folders):
         schema = common_schema(map(Part, folders))
-        return {"actions": [Part(own).columns(schema)["action"].tolist() for own in folders]}
+        return {"actions": [Part(path).columns(schema)["action"].tolist() for path in folders]}
 
 
 def test_a_new_format_is_one_class_and_one_line(demo, tmp_path, monkeypatch):

@@ -58,7 +58,10 @@ def edit_features(root, change):
 
 
 def named(root, names):
-    return edit_features(root, lambda own: own | {"action": own["action"] | {"names": names}})
+    def name_values(features):
+        return features | {"action": features["action"] | {"names": names}}
+
+    return edit_features(root, name_values)
 
 
 def job_for(source, target, **more):
@@ -72,7 +75,8 @@ def job_for(source, target, **more):
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=30))
 def test_the_text_of_frames_gives_them_back(steps):
     text, frames = frames_text(np.cumsum(steps).tolist()), np.cumsum(steps).tolist()
-    assert [n for own in text.split(",") for n in range(*map(int, own.split(":")))] == frames
+    ranges = [range(*map(int, part.split(":"))) for part in text.split(",")]
+    assert [frame for evenly_spaced in ranges for frame in evenly_spaced] == frames
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -272,6 +276,18 @@ def test_deltas_that_outgrow_their_limit_are_a_warning(tmp_path):
     assert np.allclose(rt.open_dataset(done.path).episode(0).actions, action[::2] + action[1::2])
 
 
+def test_a_dense_reward_takes_the_nearest_row_and_a_sparse_one_is_kept(tmp_path):
+    columns = {"action": np.arange(20.0)[:, None], "dense_reward": np.linspace(0, 1, 20)}
+    columns["dense_reward"][:12] = 0
+    columns["next.reward"] = columns["next.done"] = np.eye(20)[-1]
+    root = write_lerobot_v3(tmp_path / "in", [Recording("push", columns)], Layout(20))
+    source = rt.open_dataset(root, action_type="position")
+    with pytest.warns(rt.RetimeWarning, match=r"nearest recorded row: dense_reward\.$"):
+        (episode,) = rt.open_dataset(rt.convert(source, tmp_path / "out", "zarr", resample=10).path)
+    assert np.array_equal(episode["dense_reward"], columns["dense_reward"][::2])
+    assert episode["next.reward"].sum() == episode["next.done"].sum() == 1
+
+
 def test_a_false_rate_is_not_resampled(tmp_path):
     root = make_dataset(tmp_path / "in", camera=None, timestamps=lambda rows: np.arange(rows) / 8)
     with pytest.raises(rt.UsageError, match="--fps 8"):
@@ -330,7 +346,11 @@ def test_a_wrong_change_is_refused(retime, demo, tmp_path, flags, words):
 
 def other_camera(root, key="observation.images.overhead"):
     (root / f"videos/chunk-000/{CAMERA}").rename(root / f"videos/chunk-000/{key}")
-    return edit_features(root, lambda own: {key if k == CAMERA else k: v for k, v in own.items()})
+
+    def rename(features):
+        return {key if name == CAMERA else name: features[name] for name in features}
+
+    return edit_features(root, rename)
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -345,7 +365,7 @@ def test_sources_are_merged_by_name(retime, tmp_path, to):
     assert "names no values of observation.state" in result.err
     copy = rt.open_dataset(tmp_path / "out")
     rows = [("a", 0, range(3, 12)), ("a", 1, range(9)), ("b", 1, range(11))]
-    assert origins(copy) == [(name, id, frame) for name, id, own in rows for frame in own]
+    assert origins(copy) == [(name, id, frame) for name, id, frames in rows for frame in frames]
     assert [n for e in copy for n in shown(e[CAMERA])] == [
         1000 * i + n for _, i, n in origins(copy)
     ]
@@ -361,11 +381,11 @@ def test_any_order_of_names_gives_the_first_sources(orders):
     with tempfile.TemporaryDirectory() as folder:
         roots = [
             write_lerobot_v3(
-                Path(folder, str(at)),
+                Path(folder, str(number)),
                 [Recording("wave", {"action": np.tile(order, (3, 1))})],
                 Layout(10, names={"action": [JOINTS[n] for n in order]}),
             )
-            for at, order in enumerate(orders)
+            for number, order in enumerate(orders)
         ]
         copy = rt.open_dataset(rt.convert(roots, Path(folder, "out"), "lerobot-v3").path)
         assert [episode.actions[2].tolist() for episode in copy] == [orders[0]] * len(orders)
@@ -403,7 +423,7 @@ def test_what_does_not_fit_is_refused_with_advice_that_works(retime, tmp_path, m
     )
     lines = [line for line in result.err.splitlines() if line.startswith("- ")]
     advice = [re.search(r"(--[\w-]+ \S+?)( --[\w-]+ \S+?)?\.( |$)", line)[0] for line in lines]
-    result = retime(*command, *(word for own in advice for word in shlex.split(own.rstrip(". "))))
+    result = retime(*command, *(word for text in advice for word in shlex.split(text.rstrip(". "))))
     assert result.status == 0, result.err
     assert {name for name, _, _ in origins(rt.open_dataset(tmp_path / "out"))} == {"a", "b"}
 
@@ -456,15 +476,16 @@ def test_annotations_follow_joined_and_edited_tasks(tmp_path):
         write_lines(
             root / "meta/tasks.jsonl", [{"task_index": n, "task": t} for n, t in enumerate(texts)]
         )
+        pointers = [0, 0, 0, len(texts) - 1]
         for id in range(2):
-            edit_columns(data_file(root, id), **{key: lambda _, own=texts: [0, 0, 0, len(own) - 1]})
+            edit_columns(data_file(root, id), **{key: lambda _, pointers=pointers: pointers})
     edits = [edit_list(tmp_path, {1: {"task": "stack"}}), None]
     root = rt.convert(roots, tmp_path / "out", "lerobot-v2.1", edits=edits).path
     table = [
         json.loads(line)["task"] for line in (root / "meta/tasks.jsonl").read_text().splitlines()
     ]
-    found = [[table[n] for n in episode[key][2:]] for episode in rt.open_dataset(root)]
-    assert found == [[task, "valid"] for task in ("count", "stack", "wave", "wave")]
+    pointed_at = [[table[n] for n in episode[key][2:]] for episode in rt.open_dataset(root)]
+    assert pointed_at == [[task, "valid"] for task in ("count", "stack", "wave", "wave")]
 
 
 def test_a_merge_resumes_in_shards_and_names_its_bad_episodes(tmp_path):
@@ -478,9 +499,8 @@ def test_a_merge_resumes_in_shards_and_names_its_bad_episodes(tmp_path):
     for index in (2, 0, 1):  # each is built as a shard's notebook does it
         job = ConvertJob(ConvertParameters.parse(json.loads(json.dumps(first.parameters()))))
         job.run_shard(Shard(index, 3))
-    assert job.finish()["episodes"] == 4 and snapshot(job.target.root) == snapshot(
-        whole.target.root
-    )
+    assert job.finish()["episodes"] == 4
+    assert snapshot(job.target.root) == snapshot(whole.target.root)
     with pytest.raises(rt.RetimeError, match="sources is"):
         job_for(sources[::-1], tmp_path / "shards", **more)
 
@@ -497,9 +517,10 @@ def test_a_validation_split(retime, tmp_path, to):
     assert result.status == 0 and ("seq -s, 0 17" in result.err) == (to != "zarr")
     train, val = (rt.open_dataset(tmp_path / "out", split=name) for name in ("train", "val"))
     assert sorted(episode.task for episode in val) == ["rare"] * 2 + ["usual"] * 4
-    ours, theirs = ({id for _, id, _ in origins(own)} for own in (train, val))
+    ours, theirs = ({id for _, id, _ in origins(split)} for split in (train, val))
     assert len(train) == 18 and not ours & theirs and len(ours | theirs) == 12
     for episode in val:
         recorded = builders.actions_of(episode.metadata["source_episode"], 30)
         assert np.array_equal(episode.actions, recorded[recorded_frames(episode)])
-    assert not [f for own in (train, val) for f in rt.check(own).findings if "stat" in f.kind]
+    for split in (train, val):
+        assert not [finding for finding in rt.check(split).findings if "stat" in finding.kind]

@@ -31,8 +31,8 @@ def true(tmp_path_factory):
     return rt.convert(root, folder / "v21", "lerobot-v2.1").path
 
 
-def own_stats(root, key="top"):
-    return [own[key] for _, _, own in stored_episode_stats(root)]
+def episode_stats(root, key="top"):
+    return [stats[key] for _, _, stats in stored_episode_stats(root)]
 
 
 def nudged(true, target, change=lambda id, stats: None, episodes=None):
@@ -47,7 +47,7 @@ def nudged(true, target, change=lambda id, stats: None, episodes=None):
 
 
 def shifts(root, true):
-    pairs = zip(own_stats(root), own_stats(true), strict=False)
+    pairs = zip(episode_stats(root), episode_stats(true), strict=False)
     return [round(float(np.subtract(a["mean"], b["mean"]).mean()), 9) for a, b in pairs]
 
 
@@ -55,7 +55,7 @@ def test_confirmed_statistics_are_reused_and_those_of_columns_never(true, tmp_pa
     v3 = rt.convert(nudged(true, tmp_path / "in"), tmp_path / "v3", "lerobot-v3").path
     again = rt.convert(v3, tmp_path / "v21", "lerobot-v2.1", num_episodes=2).path
     assert set(shifts(v3, true)) == set(shifts(again, true)) == {NUDGE}
-    assert own_stats(v3, "action") == own_stats(true, "action")
+    assert episode_stats(v3, "action") == episode_stats(true, "action")
     whole, measured = stored_stats(v3)["top"], rt.compute_stats(v3)["top"]
     for name, values in measured.items():
         assert np.allclose(whole[name], values + NUDGE * (name == "mean"), atol=1e-3), name
@@ -64,19 +64,19 @@ def test_confirmed_statistics_are_reused_and_those_of_columns_never(true, tmp_pa
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda own: {"mean": own["mean"][::-1]},
-        lambda own: {"std": [0.01] * 3},
-        lambda own: {"max": [255] * 3},
-        lambda own: {"mean": [float("nan")] * 3},
-        lambda own: {"min": "none"},
-        lambda own: {"count": [ROWS * 64 * 64]},
+        lambda stats: {"mean": stats["mean"][::-1]},
+        lambda stats: {"std": [0.01] * 3},
+        lambda stats: {"max": [255] * 3},
+        lambda stats: {"mean": [float("nan")] * 3},
+        lambda stats: {"min": "none"},
+        lambda stats: {"count": [ROWS * 64 * 64]},
     ],
 )
 def test_an_episode_with_wrong_statistics_is_measured(true, tmp_path, wrong):
-    source = nudged(true, tmp_path / "in", lambda id, own: id == 1 and own.update(wrong(own)))
+    source = nudged(true, tmp_path / "in", lambda id, stats: id == 1 and stats.update(wrong(stats)))
     copy = rt.convert(source, tmp_path / "out", "lerobot-v3", num_episodes=3).path
     assert shifts(copy, true) == [NUDGE, 0, NUDGE]
-    means = [own["mean"] for own in own_stats(copy)]
+    means = [stats["mean"] for stats in episode_stats(copy)]
     assert np.allclose(stored_stats(copy)["top"]["mean"], np.mean(means, axis=0), atol=1e-12)
 
 
@@ -87,7 +87,7 @@ def test_changed_frames_are_measured(true, tmp_path, options):
         options["edits"].write_text("episodes: {0: {cut: [[0, 2]]}}")
     source = nudged(true, tmp_path / "in")
     copy = rt.convert(source, tmp_path / "out", "lerobot-v3", num_episodes=1, **options).path
-    assert own_stats(copy)[0]["mean"] == rt.compute_stats(copy)["top"]["mean"].tolist()
+    assert episode_stats(copy)[0]["mean"] == rt.compute_stats(copy)["top"]["mean"].tolist()
 
 
 def test_few_episodes_are_measured(true, tmp_path):
@@ -101,10 +101,10 @@ def test_stated_moments_merge_as_the_pixels_do(parts):
     rng, total, every = np.random.default_rng(0), NO_PIXELS, []
     for count, is_stated in parts:
         every.append(rng.integers(0, rng.integers(1, 257), (count, 4, 4, 3), np.uint8))
-        own = Pixels.of(every[-1])
+        pixels = Pixels.of(every[-1])
         if is_stated:
-            own = Pixels(np.ones((3, 256), int), count, stated=own.moments())
-        total += Pixels.from_json(json.loads(json.dumps(own.to_json())))
+            pixels = Pixels(np.ones((3, 256), int), count, stated=pixels.moments())
+        total += Pixels.from_json(json.loads(json.dumps(pixels.to_json())))
     assert np.allclose(total.moments(), Pixels.of(np.concatenate(every)).moments())
 
 

@@ -57,7 +57,7 @@ def test_an_unfinished_dataset_never_opens(tmp_path):
 def test_quantiles_are_exact_whether_or_not_the_rows_are_kept(tmp_path, monkeypatch, room):
     monkeypatch.setattr("retime_nb.stats.results.CHUNK_VALUES", room)
     actions = np.random.default_rng(0).normal(size=(4, 10, 2))
-    episodes = (Recording("wave", {"action": own}) for own in actions)
+    episodes = (Recording("wave", {"action": rows}) for rows in actions)
     root = write_lerobot_v3(tmp_path / "out", episodes, Layout(10))
     stored = json.loads((root / "meta/stats.json").read_text())["action"]
     assert stored["q90"] == np.quantile(np.vstack(actions), 0.9, axis=0).tolist()
