@@ -82,8 +82,8 @@ def scoring_table(dataset: Dataset, precisions: Sequence[str], rounds: int) -> T
     (floor,) = median_seconds(lambda: list(map_ahead(_decode, dataset, usable_cores())))
     names = ["plain", *(f"ReTime, {p}" for p in precisions), "only decoding, on all cores"]
     rows = [
-        [name, f"{1 / own:,.1f}", f"{seconds[0] / own:.1f}×"]
-        for name, own in zip(names, [*seconds, floor / len(dataset)], strict=True)
+        [name, f"{1 / taken:,.1f}", f"{seconds[0] / taken:.1f}×"]
+        for name, taken in zip(names, [*seconds, floor / len(dataset)], strict=True)
     ]
     title = "Scoring, with " + (
         "DINOv2's weights" if found else "random weights: DINOv2's are absent"
@@ -98,8 +98,8 @@ def loader_row(dataset: Dataset, batch: int, workers: int, dtype: str, seconds: 
 
     def turn() -> None:
         for _ in range(workers):
-            moved = [own.to(device) for own in map(next(batches).get, CAMERAS)]
-            assert all(own.shape[:2] == (batch, 3) for own in moved)
+            moved = [frames.to(device) for frames in map(next(batches).get, CAMERAS)]
+            assert all(frames.shape[:2] == (batch, 3) for frames in moved)
 
     for _ in range(3):
         turn()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,14 @@ def step_sizes(rows: Floats) -> Floats:
 
 def _variance_ahead(actions: Floats) -> Floats:
     """The variance of each row and the two after it, averaged over the dimensions."""
-    variance = np.zeros_like(actions)  # the last row alone has none
+    variance = np.zeros(actions.shape)  # the last row alone has none
     first, second, third = actions[:-2], actions[1:-1], actions[2:]
     mean = (first + second + third) / 3
-    variance[:-2] = ((first - mean) ** 2 + (second - mean) ** 2 + (third - mean) ** 2) / 3
-    mean = (actions[-2] + actions[-1]) / 2
-    variance[-2] = ((actions[-2] - mean) ** 2 + (actions[-1] - mean) ** 2) / 2
+    squares = np.square(first - mean) + np.square(second - mean) + np.square(third - mean)
+    variance[:-2] = squares / 3
+    first, second = actions[-2:]
+    mean = (first + second) / 2
+    variance[-2] = (np.square(first - mean) + np.square(second - mean)) / 2
     return np.asarray(variance.sum(axis=1) / actions.shape[1])
 
 
@@ -117,6 +120,11 @@ def scale(values: Floats) -> Floats:
         return np.ones_like(values)
     return np.asarray((values - low) / value_range)
 
+
+@lru_cache(maxsize=256)  # episodes of one dataset have few different lengths
+def _scaled_progress(length: int) -> Floats:
+    return scale(task_progress(length))
+
 # %% ../../nbs/methods/cues.ipynb #d7d58f57
 @dataclass(frozen=True, eq=False)
 class Cues:
@@ -151,7 +159,7 @@ class Cues:
         action_weight, visual_weight, progress_weight = weights
         coherence = 1.0 if self.coherence_samples is None else scale(self.coherence)
         total = action_weight * scale(self.variation) + visual_weight * coherence
-        total += progress_weight * scale(self.progress)
+        total += progress_weight * _scaled_progress(len(total))
         if self.gripper is not None:
             total *= 1 + gripper_boost * gripper_steps(self.gripper)
         return scale(total)
