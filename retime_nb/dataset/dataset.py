@@ -49,7 +49,9 @@ class Dataset(DatasetInfo, Tabular):
         files = stamp_files(self.path)
         code = self.reader.code_stamp()
         is_certain = code is not None and files.touched_ns <= self.opened_ns
-        elsewhere = [self.reader.stamp(id, self.cameras) for id in self.reader.declared_lengths]
+        elsewhere = (
+            [] if self.reader.lies_under_root else self.reader.stamps_outside_root(self.cameras)
+        )
         unrelated = {"path", "name", "episodes", "exclude_episodes", "edits"}
         return hash_of(
             {

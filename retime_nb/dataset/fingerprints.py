@@ -16,6 +16,7 @@ import orjson
 from numpy.typing import ArrayLike, NDArray
 
 from .episode import Episode
+from .footage import Footage
 from ..files.errors import RetimeError
 from ..files.hashing import hash_arrays, hash_of
 
@@ -32,7 +33,7 @@ class Reads:
     all_columns: bool = False  # every column of numbers or text
     cameras: tuple[str, ...] = ()
     tasks: bool = False
-    times: bool = False  # the timestamps, the frame rate and the clock
+    times: bool = False  # the timestamps, the frame rate and the timeline
     metadata: bool = False
     as_float32: bool = False  # whether `joined` is rounded, as a conversion may do
 
@@ -63,16 +64,26 @@ def _all_columns(episode: Episode) -> list[ArrayLike]:
     return parts
 
 
+def _frames_shown(footage: Footage) -> list[ArrayLike]:
+    rows = np.arange(len(footage.episode))
+    if footage.by_index:
+        return [rows]
+    if footage.recorded.by_index:
+        return [footage.numbers(rows)]
+    return [footage.numbers(rows), footage.index.times.round(4)]  # repacking may round a time
+
+
 def _camera(episode: Episode, camera: str) -> list[ArrayLike]:
+    if not len(episode):
+        return []
     footage = episode.footage(camera)
-    rows = np.arange(len(episode))
-    shown = rows if footage.by_index else footage.numbers(rows)
     levels: ArrayLike = footage.depth.levels if footage.depth else []
-    return [footage.checksums(), shown, levels]
+    return [footage.checksums(), levels, *_if_readable(partial(_frames_shown, footage))]
 
 
 def _tasks(episode: Episode) -> list[ArrayLike]:
-    return [_digits([(task, len(list(rows))) for task, rows in groupby(episode.tasks)])]
+    runs = [(task, len(list(rows))) for task, rows in groupby(episode.tasks)]
+    return [_digits(runs)]
 
 
 def _times(episode: Episode) -> list[ArrayLike]:
@@ -80,6 +91,8 @@ def _times(episode: Episode) -> list[ArrayLike]:
     parts: list[ArrayLike] = [[len(episode), episode.dataset.fps or 0]]
     if episode.has_times:
         parts.append(episode.timestamps)
+    if timeline.changes_frames:
+        parts.append(timeline.frames)
     if timeline.clock is not None:
         parts += [timeline.clock, _digits(timeline.interpolation)]
     return parts

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .features import EpisodeId, Feature, Slice, is_plain
 from .findings import Finding
-from ..files.errors import DataError, UsageError, unknown
+from ..files.errors import DataError, RetimeError, UsageError, unknown
 from ..files.frame_sources import StoredImage, VideoSpan
 from ..files.hashing import stamp_files
 from ..files.source_files import code_stamp
@@ -164,12 +164,24 @@ class FormatChecks:
 class Reader(CameraSource, FormatChecks):
     """One dataset in one format. Making a reader reads metadata only, and readers pickle."""
 
+    lies_under_root: bool = False  # true spares asking for each episode's `stamp`
+
     def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
         """JSON values that change with whatever an episode is made from outside `root`."""
         path = self.table_path(episode)
         if path.is_relative_to(self.root):
             return None
         return stamp_files(path).digits
+
+    def stamps_outside_root(self, cameras: Sequence[str]) -> list[object]:
+        """Each episode's `stamp`. One whose files are lost gets a stamp like any other."""
+        stamps: list[object] = []
+        for episode in self.declared_lengths:
+            try:
+                stamps.append(self.stamp(episode, cameras))
+            except (OSError, RetimeError):
+                stamps.append("unreadable")
+        return stamps
 
     @classmethod
     def code_stamp(cls) -> str | None:

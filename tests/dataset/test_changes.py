@@ -242,7 +242,7 @@ def test_a_corrected_reader_is_normalized_anew_in_the_next_program(tmp_path):
     program = """
 import lab_reader, retime_nb as rt
 run = {"datasets": ["takes"], "normalize": {"action": "mean_std"}, "num_workers": 0}
-batch = next(iter(rt.build_dataloader(run | {"per_device_batch_size": 2000, "image_size": 8})))
+batch = next(iter(rt.build_dataloader(run | {"per_device_batch_size": 96, "image_size": 8})))
 print(float(batch["action"].std(0).mean()), rt.open_dataset("takes").stamp())
 """
 
