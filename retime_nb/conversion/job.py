@@ -64,13 +64,13 @@ def while_needed(
 ) -> Iterator[Episode]:
     """A shard's episodes, for as long as they may be needed. The caller counts its `outcomes`."""
     asked = stager.asked
-    all_keys = iter(stager.keys)
+    keys_in_order = iter(stager.keys)
     staged_by_others = 0
     for episode in episodes:
         if outcomes["bad"] and not asked.skip_bad:
             return
         if asked.num_episodes and asked.may_pass_over_episodes:
-            for key in all_keys:  # from this shard's previous episode up to this one
+            for key in keys_in_order:  # from this shard's previous episode up to this one
                 if staged_by_others + outcomes["staged"] >= asked.num_episodes:
                     return
                 if key == (episode.dataset.name, episode.id):

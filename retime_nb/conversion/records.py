@@ -73,7 +73,7 @@ def _has_same_sources(record: Json, stager: Stager) -> bool:
             return False
         recorded_keys += [(name, id) for id in described[name]["fingerprints"]]
 
-    keys = stager.keys
+    keys = stager.all_keys
     if record["episodes"] == stager.asked.num_episodes:
         keys = keys[: len(recorded_keys)]
     if [(name, str(id)) for name, id in keys] != recorded_keys:
@@ -98,7 +98,7 @@ def _expected_content(stager: Stager, key: Key) -> version_1.Expected | None:
 
 
 def _candidates(stager: Stager) -> Iterator[version_1.Candidate]:
-    for key in stager.keys:
+    for key in stager.all_keys:
         yield version_1.Candidate(stager.label(key), partial(_expected_content, stager, key))
 
 

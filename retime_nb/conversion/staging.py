@@ -51,13 +51,14 @@ class Stager:
         self.writer = _make_writer(asked, sources)
         self.parts = PartStore(folder, list(self.sources))
         self.inputs: dict[str, Inputs] = {}
-        self.keys: list[Key] = []
+        self.all_keys: list[Key] = []
         for source in sources:
             recipe = hash_of([recipe_of(source), self.writer.recipe()])
             self.inputs[source.name] = Inputs(source.dataset, reads_of(source), recipe)
-            self.keys += [(source.name, id) for id in source.dataset.episode_ids]
+            self.all_keys += [(source.name, id) for id in source.dataset.episode_ids]
+        self.keys = self.all_keys  # those that may be needed
         if not asked.may_pass_over_episodes:
-            self.keys = self.keys[: asked.num_episodes]
+            self.keys = self.all_keys[: asked.num_episodes]
 
     def label(self, key: Key) -> str:
         """The episode as `--exclude-episodes` takes it."""

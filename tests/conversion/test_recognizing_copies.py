@@ -117,6 +117,13 @@ def test_a_new_episode_matters_unless_the_count_was_reached(tmp_path):
         rt.convert(longer, tmp_path / "all", "zarr")
 
 
+def test_a_copy_that_skipped_an_episode_is_recognized_without_skip_bad(tmp_path):
+    source = make_dataset(tmp_path / "in", (4, 3, 5, 4), camera=None)
+    data_file(source, 1).write_bytes(b"cut short")
+    done = rt.convert(source, tmp_path / "out", "zarr", num_episodes=2, skip_bad=True)
+    assert rt.convert(source, done.path, "zarr", num_episodes=2) == done
+
+
 def test_parts_are_staged_again_when_the_first_source_gets_another_codec(tmp_path):
     first = make_dataset(tmp_path / "first", (4,), codec="av1")
     second = make_dataset(tmp_path / "second", (4,), codec="av1")
