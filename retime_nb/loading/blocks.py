@@ -86,7 +86,7 @@ def _allocate_private(length: int) -> torch.Tensor:
 
 def _allocate_shared(length: int) -> torch.Tensor:
     block = torch.empty(length, dtype=torch.uint8, device="cpu")
-    block.share_memory_()  # type: ignore[no-untyped-call]
+    block.share_memory_()
     return block
 
 

@@ -171,7 +171,7 @@ def constants(
     """What is added to all samples of each dataset. `example` gives one of a dataset's."""
     masks = {index: _masks(contents) for index, contents in drawn.items()}
     added = {}
-    dataset_with_key = {}
+    dataset_with_key: dict[str, int] = {}
     for index, by_key in masks.items():
         added[index] = {f"{key}_mask": mask for key, mask in by_key.items()}
         dataset_with_key |= dict.fromkeys(by_key, index)

@@ -64,7 +64,7 @@ class PackIndex:
         name = inputs.dataset.name
         (camera,) = inputs.reads.cameras
         untried = {id: self._newest_first.get((name, id, camera), []) for id in ids}
-        current = {}
+        current: dict[EpisodeId, StoredBatch] = {}
         while any(untried.values()):
             newest = {id: batches[0] for id, batches in untried.items() if batches}
             stored = {id: entry.made_from for id, (entry, _) in newest.items()}

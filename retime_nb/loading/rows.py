@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -32,8 +31,8 @@ from ..files.paths import user_cache
 from ..shards.progress import counting
 
 # %% auto #0
-__all__ = ['RECORDINGS_AT_ONCE', 'UNUSED_DAYS', 'MOST_OPEN_COPIES', 'CopiedRecording', 'read_recording', 'TableWriter',
-           'recording_in', 'write_copy', 'remove_outdated', 'CopiedRows']
+__all__ = ['Shapes', 'RECORDINGS_AT_ONCE', 'UNUSED_DAYS', 'MOST_OPEN_COPIES', 'CopiedRecording', 'read_recording', 'TableWriter',
+           'shapes_in', 'recording_in', 'write_copy', 'remove_outdated', 'CopiedRows']
 
 # %% ../../nbs/loading/rows.ipynb #8ad878fc
 class CopiedRecording(Recording):
@@ -76,6 +75,9 @@ def read_recording(reader: Reader, id: EpisodeId, keys: Sequence[str]) -> Copied
     return CopiedRecording(reader, id, stored_keys, source.tasks(), columns)
 
 # %% ../../nbs/loading/rows.ipynb #72ecf707
+Shapes = dict[str, list[int]]  # by column, the shape of one frame's values
+
+
 def _fits_arrow(values: NDArray[Any]) -> bool:
     if values.dtype == object:
         return all(isinstance(value, str) for value in values.flat)
@@ -115,17 +117,20 @@ class TableWriter:
         return pa.record_batch(list(map(pa.array, cells, self.schema.types)), schema=self.schema)
 
 
-def recording_in(batch: Any, reader: Reader, id: EpisodeId) -> CopiedRecording:
+def shapes_in(schema: Any) -> Shapes:
+    return dict(json.loads(schema.metadata[b"shapes"]))
+
+
+def recording_in(batch: Any, shapes: Shapes, reader: Reader, id: EpisodeId) -> CopiedRecording:
     """The recording in a record batch of one row."""
-    header, *cells = (column[0] for column in batch.columns)
-    stored_keys, task_runs = json.loads(header.as_py())
+    header, *cells = batch.columns
+    stored_keys, task_runs = json.loads(header[0].as_py())
     tasks: list[str] = []
     for task, frames in task_runs:
         tasks += [task] * frames
-    shapes = orjson.loads(batch.schema.metadata[b"shapes"])
     columns = {}
     for (key, shape), cell in zip(shapes.items(), cells, strict=True):
-        if cell.is_valid:
+        if not cell.null_count:
             columns[key] = cell.values.to_numpy(zero_copy_only=False).reshape(len(tasks), *shape)
     return CopiedRecording(reader, id, stored_keys, tasks, columns)
 
@@ -179,9 +184,10 @@ def remove_outdated(folder: Path, source: str, stamp: str) -> None:
 MOST_OPEN_COPIES = 64  # in one process; a mixture has one for each large dataset
 
 
-def _open_copy(path: Path) -> tuple[Any, Any]:
+def _open_copy(path: Path) -> tuple[Any, Any, Shapes]:
     file = pa.OSFile(str(path))
-    return file, pa.ipc.open_file(file)
+    batches = pa.ipc.open_file(file)
+    return file, batches, shapes_in(batches.schema)
 
 
 _copies = OpenFiles(_open_copy, lambda opened: opened[0].close(), MOST_OPEN_COPIES)
@@ -207,8 +213,9 @@ class CopiedRows:
 
     def recording(self, id: EpisodeId) -> Recording:
         try:
-            with _copies.using(self.path) as (_, file):
-                return recording_in(file.get_batch(self._positions[id]), self._reader, id)
+            with _copies.using(self.path) as (_, batches, shapes):
+                batch = batches.get_batch(self._positions[id])
+            return recording_in(batch, shapes, self._reader, id)
         except FileNotFoundError:
             return Recording(self._reader, id)
         except (OSError, IndexError, ValueError, pa.ArrowException) as error:

@@ -61,7 +61,7 @@ def find_conflicts(ours: Options, theirs: Mapping[str, Any], trainer: str) -> li
     return conflicts
 
 # %% ../../nbs/trainers/launching.ipynb #5b497aa2
-# The keys that change samples in ways for which every trainer has means of its own.
+# The keys that change samples in ways for which each trainer has its own means.
 _RUN_KEYS: dict[str, Any] = {"relative": {}, "normalize": {}, "clip": None, "pad_to": {}}
 _ENTRY_KEYS: dict[str, Any] = {
     "rename": {},

@@ -72,7 +72,7 @@ def _row_indices(dataset: Dataset, id: EpisodeId, length: int) -> Any:
 class OpenPiSampler:
     """The indices that one process gives openpi's `TorchDataLoader`, from `start_step` on.
 
-    `batch_size` is openpi's own, of all processes together. The rank and the world size are by
+    `batch_size` is as in openpi, of all processes together. The rank and the world size are by
     default those of `torch.distributed`, or else of the environment.
     """
 

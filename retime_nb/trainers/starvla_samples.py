@@ -104,7 +104,7 @@ class ConfiguredStarVla(StarVla):
     def _transformed(self, sample: Sample) -> Sample:
         robot = self._robots[sample["dataset_index"]]
         language_key = next(iter(robot.groups["language"]), None)
-        data = {}
+        data: dict[str, Any] = {}
         for groups in robot.groups.values():
             data |= {key: sample.pop(key) for key in groups if key in sample}
         if language_key:
