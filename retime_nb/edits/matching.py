@@ -8,7 +8,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Sequence
 
-from ..dataset.changes import Inputs, MadeFrom, changed_episodes, note_unchanged
+from ..dataset.changes import Inputs, MadeFrom, changed_episodes
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
@@ -18,7 +18,7 @@ from .edit_mapping import EditMapping
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 # %% auto #0
-__all__ = ['bind', 'content_fingerprint', 'list_inputs', 'changed_since_listed', 'note_list_fits', 'require_unchanged']
+__all__ = ['bind', 'content_fingerprint', 'with_length', 'list_inputs', 'changed_since_listed', 'require_unchanged']
 
 # %% ../../nbs/edits/matching.ipynb #8fe086e1
 def _fill_in_length(edit: Edit, length: int) -> None:
@@ -56,56 +56,42 @@ def content_fingerprint(episode: Episode, keys: Sequence[str]) -> str:
     """16 digits for some columns of an episode; zeros if they cannot be read."""
     return fingerprint(episode, _reads(keys))
 
-
-def list_inputs(dataset: Dataset, keys: Sequence[str]) -> Inputs:  # TEMPORARY
-    return Inputs(dataset, _reads(keys))
-
 # %% ../../nbs/edits/matching.ipynb #950bfea4
-def _with_length(digits: str, frames: int | None) -> str:
-    return f"{digits}, {frames} frames"
+def with_length(digits: str, frames: int | None) -> str:
+    """A content fingerprint and a length, as the one text that is compared."""
+    return f"{digits}, {frames} frames" if digits != NOT_READ else NOT_READ
 
 
 class _ListInputs(Inputs):
-    """What an edit list knows each recording by."""
-
     def made_from(self, episode: Episode) -> MadeFrom:
         made_from = super().made_from(episode)
         if made_from.fingerprint == NOT_READ:  # then its length may be unreadable too
             return made_from
-        return made_from._replace(fingerprint=_with_length(made_from.fingerprint, len(episode)))
+        return made_from._replace(fingerprint=with_length(made_from.fingerprint, len(episode)))
 
 
-def _listed_fingerprints(edits: Iterable[Edit]) -> dict[EpisodeId, str]:
-    fingerprints: dict[EpisodeId, str] = {}
-    for edit in edits:
-        if edit.fingerprint == NOT_READ:
-            fingerprints[edit.id] = NOT_READ
-        elif edit.fingerprint:
-            fingerprints[edit.id] = _with_length(edit.fingerprint, edit.frames)
-    return fingerprints
+def list_inputs(dataset: Dataset, keys: Sequence[str]) -> Inputs:
+    """What an edit list knows a dataset's recordings by: these columns, and their length."""
+    return _ListInputs(dataset, _reads(keys))
 
 
 def changed_since_listed(
     edits: EditMapping, dataset: Dataset, ids: Iterable[EpisodeId]
 ) -> list[EpisodeId]:
     """Those of the episodes whose content or length is not what the list says."""
-    fingerprints = _listed_fingerprints(edits[id] for id in ids)
-    if not fingerprints:
+    stored = {}
+    for id in ids:
+        edit = edits[id]
+        if edit.fingerprint:
+            stored[id] = MadeFrom(with_length(edit.fingerprint, edit.frames))
+    if not stored:
         return []
     if edits.robot is None:
         raise UsageError(
-            f"{edits.place}: episode {next(iter(fingerprints))} has a fingerprint, which cannot "
-            "be checked without the list's `robot`. Copy that too, or delete the fingerprint."
+            f"{edits.place}: episode {next(iter(stored))} has a fingerprint, which cannot be "
+            "checked without the list's `robot`. Copy that too, or delete the fingerprint."
         )
-    stored = {id: MadeFrom(digits) for id, digits in fingerprints.items()}
-    return changed_episodes(_ListInputs(dataset, _reads(edits.robot.keys)), stored)
-
-
-def note_list_fits(edits: EditMapping, dataset: Dataset) -> None:
-    """Remember that a list fits the dataset that it was just made from, to spare a comparison."""
-    assert edits.robot is not None
-    inputs = _ListInputs(dataset, _reads(edits.robot.keys))
-    note_unchanged(inputs, _listed_fingerprints(edits.values()))
+    return changed_episodes(list_inputs(dataset, edits.robot.keys), stored)
 
 # %% ../../nbs/edits/matching.ipynb #e185a190
 def require_unchanged(edits: EditMapping, dataset: Dataset, ids: Sequence[EpisodeId]) -> None:

@@ -24,7 +24,7 @@ from ..motion.paths import true_ranges
 from .lanes import Curve, Lane, Span, make_curve
 from ..scoring.cache import ScoreCache
 from ..scoring.freshness import is_current, scored_dataset
-from ..scoring.generations import fitted
+from ..scoring.recipes import fitted
 
 # %% auto #0
 __all__ = ['AS_STORED', 'ScoredPiece', 'score_lane', 'CachedScores', 'LiveScores', 'lane_at_ratio', 'ScoreLanes']
