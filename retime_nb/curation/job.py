@@ -18,8 +18,9 @@ from .shard_job import run_in_shards as run_in_shards  # TEMPORARY
 from ..dataset.changes import note_unchanged
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
-from ..edits.edit_list import EditList, keep_persons_edits, read_edits
-from ..edits.matching import list_inputs
+from ..edits.authorship import keep_persons_edits
+from ..edits.edit_list import EditList, read_edits
+from ..edits.matching import _listed_fingerprints, list_inputs
 from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
 from ..shards.job import Sharding
@@ -57,8 +58,9 @@ def _curate_recordings(
         for id, take in zip(dataset.episode_ids, takes_in_order, strict=True):
             takes[id] = take
             tick()
-    note_unchanged(inputs_before_reading, {id: take.content for id, take in takes.items()})
-    return list_edits(dataset, takes, rule, settings)
+    edits = list_edits(dataset, takes, rule, settings)
+    note_unchanged(inputs_before_reading, _listed_fingerprints(edits.values()))
+    return edits
 
 # %% ../../nbs/curation/job.ipynb #1ae6bcbb
 def curated(

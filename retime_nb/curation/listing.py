@@ -31,7 +31,7 @@ def edit_of(id: EpisodeId, take: Take, faults: Sequence[Fault]) -> Edit:
     if faults and faults[0].weight == UNUSABLE:
         edit.drop = faults[0].reason
         edit.drop_by = TOOL
-    edit.seal = edit.proposal
+    edit.seal = edit.expected_seal
     return edit
 
 # %% ../../nbs/curation/listing.ipynb #0eb49d6e

@@ -33,7 +33,7 @@ from .slurm import run_on_slurm
 from .threads import map_ahead
 
 # %% auto #0
-__all__ = ['Json', 'CLAIM_WAIT_S', 'Result', 'claim', 'Sharding', 'Store', 'LogStore', 'Job', 'records_of']
+__all__ = ['Json', 'CLAIM_WAIT_S', 'Result', 'claim', 'Sharding', 'Store', 'LogStore', 'ShardedFolder', 'Job', 'records_of']
 
 # %% ../../nbs/shards/job.ipynb #584aa769
 Json = dict[str, Any]
@@ -139,14 +139,35 @@ class LogStore:
         self._log.add(key, {**result, **made_from._asdict()})
         return "written"
 
+# %% ../../nbs/shards/job.ipynb #0d03b766
+class ShardedFolder:
+    """A job's folder and episodes, as its shards divide them."""
+
+    folder: Path
+    episodes: Mapping[str, Sequence[EpisodeId]]  # by dataset name
+
+    @property
+    def records(self) -> Path:
+        """The folder for executed notebooks and Slurm's logs."""
+        return self.folder
+
+    def holding(self, shard: Shard) -> AbstractContextManager[object]:
+        """Be the only process that works on a shard."""
+        return exclusive(self.folder / shard.name)
+
+    def assigned(self, shard: Shard) -> list[Key]:
+        """A shard's episodes, in the order of their datasets."""
+        keys: list[Key] = []
+        for name, ids in self.episodes.items():
+            keys += [(name, id) for id in ids if shard.owns(name, id)]
+        return keys
+
 # %% ../../nbs/shards/job.ipynb #95b52c64
-class Job(ABC, Generic[Result]):
+class Job(ShardedFolder, ABC, Generic[Result]):
     """Work on episodes that can be split into shards, killed, and run again."""
 
     notebook: ClassVar[str]  # the name of the notebook in `jobs/` that runs one shard
-    folder: Path
     inputs: Mapping[str, Inputs]  # what it reads, by dataset name
-    episodes: Mapping[str, Sequence[EpisodeId]]  # by dataset name
     threads = 0  # that compute side by side; with 0, the caller's does
     gpus = 0  # of this machine, to spread the shards over
     takes_any_gpu = False  # whether a shard works on the first GPU that it sees
@@ -155,9 +176,9 @@ class Job(ABC, Generic[Result]):
     def parameters(self) -> Mapping[str, Any]:
         """The JSON values from which the notebook builds this job again."""
 
+    @abstractmethod
     def compute(self, episode: Episode) -> Result:
         """One episode's result."""
-        raise NotImplementedError  # TEMPORARY: becomes abstract
 
     def compute_all(
         self, episodes: Iterator[Episode], is_current: Callable[[Episode], bool]
@@ -214,22 +235,6 @@ class Job(ABC, Generic[Result]):
     def stamp(self) -> object:
         """JSON values that change if a result that is not `missing` may be stale."""
         return [[inputs.stamp, inputs.recipe] for inputs in self.inputs.values()]
-
-    @property
-    def records(self) -> Path:
-        """The folder for executed notebooks and Slurm's logs."""
-        return self.folder
-
-    def holding(self, shard: Shard) -> AbstractContextManager[object]:
-        """Be the only process that works on a shard."""
-        return exclusive(self.folder / shard.name)
-
-    def assigned(self, shard: Shard) -> list[Key]:
-        """A shard's episodes, in the order of their datasets."""
-        keys: list[Key] = []
-        for name, ids in self.episodes.items():
-            keys += [(name, id) for id in ids if shard.owns(name, id)]
-        return keys
 
     def run_shard(self, shard: Shard) -> Counter[str]:
         """Do one shard's work in this process, and count the outcomes."""

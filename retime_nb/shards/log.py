@@ -178,10 +178,6 @@ class Latest:
     noted: Any = None  # what `Results.check` gave
 
     @property
-    def fingerprint(self) -> str | None:  # TEMPORARY
-        return self.made_from.fingerprint if self.made_from else None
-
-    @property
     def rank(self) -> tuple[int, bool, int]:
         is_result = self.cause is None
         return self.revision, is_result, self.attempt
@@ -236,10 +232,6 @@ class Results:
         """An episode's latest result or failure; None if it has neither."""
         name, id = key
         return self.latest.get((name, str(id)))
-
-    def fingerprint(self, key: Key) -> str | None:  # TEMPORARY
-        made_from = self.made_from(key)
-        return made_from.fingerprint if made_from else None
 
     def made_from(self, key: Key) -> MadeFrom | None:
         """What an episode's result was made from; None if it has no result."""

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from builders import data_file, set_value
+from builders import data_file, edit_columns
 
 import retime_nb as rt
 from retime_nb.shards.assignment import Shard
@@ -42,7 +42,10 @@ def test_a_result_of_version_1_holds_until_its_episode_changes(options, folder):
     for _ in range(2):  # the second time, the manifest is of version 2 and the results are not
         assert outcomes(options, folder) == {"completed_before": count}
     assert json.loads(Path(folder, "retime_stats.json").read_text())["format_version"] == 2
-    set_value(data_file(Path("data/arm"), 1), "action", 12, 7.0)
+    # The edit list would refuse another action or state.
+    edit_columns(
+        data_file(Path("data/arm"), 1), timestamp=lambda times: [2 * time for time in times]
+    )
     assert outcomes(options, folder) == {"completed_before": count - 1, "written": 1}
 
 

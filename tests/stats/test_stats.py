@@ -199,6 +199,7 @@ def test_shards_resume_and_equal_one_process(tmp_path, retime):
     write_table(data_file(root, (changed + 1) % 6), pa.table(rows_of(0, 0)))
 
     sharded = retime(*command, "--shard-count", 2)
+    assert sharded.status == 0, sharded.err
     assert sharded.out == retime("stats", root, "--json").out
     assert (
         json.loads(sharded.out)["action"]["max"][0] == 7
