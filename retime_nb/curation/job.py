@@ -20,7 +20,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
 from ..edits.authorship import keep_persons_edits
 from ..edits.edit_list import EditList, read_edits
-from ..edits.matching import _listed_fingerprints, list_inputs
+from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
 from ..shards.job import Sharding
@@ -58,9 +58,9 @@ def _curate_recordings(
         for id, take in zip(dataset.episode_ids, takes_in_order, strict=True):
             takes[id] = take
             tick()
-    edits = list_edits(dataset, takes, rule, settings)
-    note_unchanged(inputs_before_reading, _listed_fingerprints(edits.values()))
-    return edits
+    fingerprints = {id: with_length(take.content, take.frames) for id, take in takes.items()}
+    note_unchanged(inputs_before_reading, fingerprints)
+    return list_edits(dataset, takes, rule, settings)
 
 # %% ../../nbs/curation/job.ipynb #1ae6bcbb
 def curated(

@@ -23,7 +23,6 @@ from ..files.tables import Table, Tabular
 from .measuring import Measurements, StatsPlan
 from .pixels import NO_PIXELS, Pixels
 from .quantiles import BATCH_VALUES, Rows, exact_quantiles, weighted_quantiles
-from .running import RunningStats as RunningStats  # TEMPORARY
 from .summaries import QUANTILE_ROWS, Floats, Summary, is_binary, merge_tables
 
 CHUNK_VALUES = BATCH_VALUES  # TEMPORARY
