@@ -21,7 +21,7 @@ from ..methods.method import Method, pruned
 from ..methods.records import Record
 from .cache import ScoreCache, ids_by_dataset, open_cache
 from .lines import ScoreLogs, to_entry, write_status
-from .manifest import AbsentMethod, Manifest, Source, register
+from .manifest import AbsentMethod, Manifest, Source, read_manifest, register
 from ..shards.assignment import Shard
 from ..shards.log import exclusive
 from ..shards.progress import counting
@@ -96,6 +96,18 @@ def _write_records(source: ScoreCache, folder: Path, method: Method) -> None:
         write_status(folder, shard, counts, {name: 0 for name, _ in source})
 
 
+def _require_not_earlier(folder: Path, manifest: Manifest) -> None:
+    """Refuse to replace an earlier release's records, on which a run may depend."""
+    stored = read_manifest(folder)
+    if stored is None or not stored.code.is_earlier:
+        return
+    if any(stored.recipe(name) != manifest.recipe(name) for name in stored.datasets):
+        raise UsageError(
+            f"{folder} holds an earlier ReTime's records, of another version of the method. "
+            "Choose a new folder for the result."
+        )
+
+
 def prune(
     cache: ScoreCache | str | os.PathLike[str],
     output_dir: str | os.PathLike[str],
@@ -114,6 +126,7 @@ def prune(
     if folder.resolve() == source.path.resolve():
         raise UsageError(f"{folder} is the cache to be read. Choose a new folder for the result.")
     require_outside(folder, source.inputs)
+    _require_not_earlier(folder, manifest)
     chosen = pruning_method(manifest, method)
     register(folder, manifest, present={})
     _write_records(source, folder, chosen)

@@ -65,6 +65,8 @@ def test_a_cache_of_a_corrected_method_stays_and_the_advice_works(name, retime):
     loader_on(folder).load_state_dict(state)
 
     assert len(jobs.score(name, "new")) == 6 and retime("status", "new").err == ""
+    with pytest.raises(rt.UsageError, match="new folder"):
+        rt.prune("new", folder)
     again = rt.score("data/arm", folder, rescore=True, **jobs.SCORINGS[name][1])
     assert jobs.cache_values(again) == jobs.cache_values(rt.open_cache("new"))
     assert retime("status", folder).err == ""
