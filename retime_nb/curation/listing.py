@@ -36,7 +36,7 @@ def edit_of(id: EpisodeId, take: Take, faults: Sequence[Fault]) -> Edit:
 
 # %% ../../nbs/curation/listing.ipynb #0eb49d6e
 MIN_SHARE_OF_SPEED = 0.95  # of the speed that was asked for; less is worth a warning
-MAX_SAFE_EXCESS = 1.1  # times the recorded top speed or acceleration; within a controller's margin
+MAX_SAFE_EXCESS = 1.1  # times the recorded top speed or acceleration; more gets a warning
 
 
 def _report_pace(edits: EditList, rule: Rule, asked_speed: float | None) -> None:

@@ -57,7 +57,7 @@ def histogram_table(histogram: NDArray[Any], bin_values: Floats) -> Floats:
     return table
 
 # %% ../../nbs/stats/pixels.ipynb #f93f0a61
-MAX_DISTANCES = 8192  # bins; a stored histogram then takes about 100 KB
+MAX_DISTANCES = 8192  # bins; bounds the size of an episode's stored histogram
 SIGNIFICANT_BITS = 11  # rounding to these moves no distance by more than 0.05%
 
 

@@ -153,7 +153,7 @@ def with_chunks(
 
 # %% ../../nbs/stats/relative.ipynb #1235a052
 USUAL_CHUNK_LENGTHS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 150, 256)
-_LONGEST_GUESS = 1000  # steps; no policy predicts more
+_LONGEST_GUESS = 1000  # steps; far more than the usual lengths
 
 
 def _likely_chunk_lengths(stored_count: object, episode_lengths: NDArray[np.int64]) -> list[int]:

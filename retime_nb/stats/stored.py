@@ -33,7 +33,7 @@ __all__ = ['CAMERA_TOLERANCE', 'VALUE_TOLERANCE', 'FLOAT32_STEP', 'MAX_SUMMING_E
            'require_writable', 'write_stats']
 
 # %% ../../nbs/stats/stored.ipynb #9714ca62
-_EPISODES_AT_ONCE = 256  # as Python values, an episode's statistics take some 100 KB
+_EPISODES_AT_ONCE = 256  # bounds the memory, since rows become Python values
 
 
 def stored_stats(root: Path) -> dict[str, Any]:
