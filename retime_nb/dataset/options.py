@@ -58,12 +58,6 @@ class DatasetOptions(Options):
     action_type: Annotated[ActionType, AnyCase] = "auto"
     gripper_dims: Names = None
 
-    @pydantic.model_serializer(mode="wrap")
-    def _without_unused(self, dump: Any) -> Any:
-        """Stored files of a dataset that has no use for these keys do without them."""
-        unused = {"edits": None, "action_type": "auto", "gripper_dims": None}
-        return {key: value for key, value in dump(self).items() if unused.get(key, ...) != value}
-
     @property
     def dataset_name(self) -> str:
         return self.name or Path(self.path).name
