@@ -136,8 +136,6 @@ class Edit:
         drop = self.drop if self.drop_by == TOOL else None
         return hash_of([ranges, drop, self.fingerprint])[:8]
 
-    proposal = expected_seal  # TEMPORARY
-
     @property
     def is_sealed(self) -> bool:
         """Whether the tool's cuts and drop are as it left them."""

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from .authorship import keep_persons_edits as keep_persons_edits  # TEMPORARY
+from .authorship import keep_persons_edits
 from .edit_mapping import EditMapping, count_totals, totals_table
 from .encodings import Encoder, is_json, read_content
 from .entries import digits_as_int, first_mistake, parse_edit, with_known_keys

@@ -116,10 +116,10 @@ def test_a_length_that_disagrees_with_the_data_is_refused(tmp_path, frames):
         rt.open_edits(path, dataset)
 
 
-def test_a_list_is_compared_with_the_data_only_once(tmp_path, monkeypatch):
+def test_a_list_that_was_just_made_opens_without_reading_an_episode(tmp_path, monkeypatch):
     dataset, path = make_dataset(tmp_path / "d", camera=None), tmp_path / "edits.yaml"
     rt.curate(dataset, strength=0).save(path)
-    reader = rt.open_dataset(dataset, edits=path).reader
+    reader = rt.open_dataset(dataset).reader
     for method in ("column", "length"):
         monkeypatch.setattr(type(reader), method, lambda *_: pytest.fail("An episode was read."))
     assert len(rt.open_dataset(dataset, edits=path)) == 3
