@@ -17,7 +17,8 @@ from ..sampling.normalizing import training_stats
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Sample
 from ..stats.measuring import StatsPlan
-from ..stats.relative import ChunkPlan, Relation, chunk_plan
+from ..stats.relations import Relation
+from ..stats.relative import ChunkPlan, chunk_plan
 from ..stats.results import Stats
 
 # %% auto #0

@@ -19,7 +19,8 @@ from ..files.errors import DataError, UsageError, unknown
 from ..sampling.contents import SampleContents
 from ..sampling.modes import values_of
 from ..stats.matching import picked
-from ..stats.relative import ChunkPlan, Relation
+from ..stats.relations import Relation
+from ..stats.relative import ChunkPlan
 from ..stats.summaries import Floats
 
 # %% auto #0
