@@ -34,7 +34,7 @@ class Reads:
     cameras: tuple[str, ...] = ()
     tasks: bool = False
     times: bool = False  # the timestamps, the frame rate and the timeline
-    metadata: bool = False
+    metadata: bool = False  # the source's notes, and each row's recorded frame
     as_float32: bool = False  # whether `joined` is rounded, as a conversion may do
 
 # %% ../../nbs/dataset/fingerprints.ipynb #c9afae36
@@ -98,6 +98,10 @@ def _times(episode: Episode) -> list[ArrayLike]:
     return parts
 
 
+def _metadata(episode: Episode) -> list[ArrayLike]:
+    return [_digits(episode.metadata), episode.timeline.frames]
+
+
 def _if_readable(read: Callable[[], list[ArrayLike]]) -> list[ArrayLike]:
     try:
         return read()
@@ -133,7 +137,7 @@ def _other_parts(episode: Episode, reads: Reads) -> Iterator[Callable[[], list[A
     if reads.times:
         yield partial(_times, episode)
     if reads.metadata:
-        yield lambda: [_digits(episode.metadata)]
+        yield partial(_metadata, episode)
 
 
 def fingerprint(episode: Episode, reads: Reads) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 # %% auto #0
-__all__ = ['hash_of', 'hash_arrays', 'FilesStamp', 'stamp_files', 'file_stamp', 'tree_stamp']
+__all__ = ['hash_of', 'hash_arrays', 'FilesStamp', 'stamp_files']
 
 # %% ../../nbs/files/hashing.ipynb #b882397b
 _as_json = json.JSONEncoder(sort_keys=True).encode
@@ -44,6 +44,9 @@ def hash_arrays(*arrays: ArrayLike) -> str:
     return hasher.hexdigest()[:32]
 
 # %% ../../nbs/files/hashing.ipynb #943ebd33
+_TOOL_FOLDERS = (".git", ".cache")
+
+
 def _files_below(root: Path) -> Iterator[tuple[str, os.stat_result]]:
     if root.is_file():
         yield root.name, root.stat()
@@ -60,7 +63,7 @@ def _files_below(root: Path) -> Iterator[tuple[str, os.stat_result]]:
         for item in sorted(os.scandir(folder), key=lambda item: item.name):
             if item.is_file():
                 yield prefix + item.name, item.stat()
-            elif item.is_dir() and not item.name.startswith("."):
+            elif item.is_dir() and item.name not in _TOOL_FOLDERS:
                 folders.append((f"{prefix}{item.name}/", item.path))
 
 
@@ -81,30 +84,3 @@ def stamp_files(root: Path) -> FilesStamp:
         )
         touched_ns = max(touched_ns, stat.st_ctime_ns)
     return FilesStamp(hasher.hexdigest()[:16], touched_ns)
-
-# %% ../../nbs/files/hashing.ipynb #c9ccafc6
-# TEMPORARY
-def file_stamp(path: Path) -> tuple[str, int, int]:
-    """A file's name, size and time."""
-    stat = path.stat()
-    return path.name, stat.st_size, stat.st_mtime_ns
-
-
-def tree_stamp(root: Path) -> int:
-    """A number for the names, sizes and times of a file, or of all files in and below a folder."""
-    total = int(hash_of(file_stamp(root)), 16) if root.is_file() else 0
-    folders, seen = [("", str(root))], set()
-    while folders:
-        prefix, folder = folders.pop()
-        if (real := os.path.realpath(folder)) in seen or not Path(real).is_dir():
-            continue
-        seen.add(real)
-        files = []
-        for item in os.scandir(folder):
-            if item.is_dir() and not item.name.startswith("."):
-                folders.append((f"{prefix}{item.name}/", item.path))
-            elif item.is_file():
-                stat = item.stat()
-                files.append((item.name, stat.st_size, stat.st_mtime_ns))
-        total += int(hash_of([prefix, sorted(files)]), 16)  # a sum has no order
-    return total

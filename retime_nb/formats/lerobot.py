@@ -122,8 +122,7 @@ def unused_files(reader: LeRobotCameras) -> Iterator[str]:
 class LeRobotReader(LeRobotCameras, Reader):
     """A LeRobot dataset of version 2.0, 2.1 or 3.0."""
 
-    def stamp(self, episode: EpisodeId, cameras: Sequence[str]) -> object:
-        return None  # the default would look up each episode's file, only to say the same
+    lies_under_root = True
 
     def checks(
         self, rows: Mapping[EpisodeId, int], tasks: set[int]

@@ -161,6 +161,8 @@ def _fill_blanks(tasks: list[str], texts: NDArray[Any]) -> list[str]:
 class RldsReader(RldsRows):
     """One split of an RLDS dataset."""
 
+    lies_under_root = True
+
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
         leaf = self._step_leaves[camera]
         feature = self.features[camera]

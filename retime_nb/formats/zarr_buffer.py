@@ -154,6 +154,8 @@ class ZarrRows(ArrayReader):
 class ZarrReader(ZarrRows):
     """A replay buffer in a folder or a zip file."""
 
+    lies_under_root = True
+
     def split(self, name: str) -> Sequence[EpisodeId]:
         attributes = self._store.attributes("")
         splits = attributes.get("splits") if "retime_conversion" in attributes else None

@@ -13,32 +13,31 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..dataset.footage import Footage
-from ..files.hashing import hash_arrays, hash_of
+from ..files.hashing import hash_arrays
 
 # %% auto #0
-__all__ = ['fingerprint_v1', 'old_pack_fingerprint', 'old_stats_fingerprint', 'old_anchors_fingerprint', 'old_scorer_fingerprint',
-           'temporary_stamp', 'temporary_dataset_stamp']
+__all__ = ['fingerprint_v1']
 
-# %% ../../nbs/migrations/fingerprints.ipynb #6db0f5c6
-def _content(footage: Footage) -> list[ArrayLike]:
-    return [footage.checksums(), *([footage.depth.levels] if footage.depth else [])]
-
-
-def _camera(footage: Footage, length: int, rows: NDArray[np.intp] | None) -> list[ArrayLike]:
+# %% ../../nbs/migrations/fingerprints.ipynb #d8fd0b72
+def _camera_parts(footage: Footage, length: int, rows: NDArray[np.intp] | None) -> list[ArrayLike]:
+    parts: list[ArrayLike] = [footage.checksums()]
+    if footage.depth:
+        parts.append(footage.depth.levels)
     if rows is None and footage.by_index:
-        return [*_content(footage), [length]]
-    return [*_content(footage), footage.numbers(np.arange(length) if rows is None else rows)]
+        return [*parts, [length]]
+    return [*parts, footage.numbers(np.arange(length) if rows is None else rows)]
 
 
-def _label(text: str) -> NDArray[np.uint32]:
+def _text_digits(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u4")
 
 
-def _column(key: str, values: NDArray[Any]) -> list[ArrayLike]:
-    is_text = values.dtype.kind not in "biuf"
-    return [_label(repr([key, values.tolist()])), []] if is_text else [_label(key), values]
+def _column_parts(key: str, values: NDArray[Any]) -> list[ArrayLike]:
+    if values.dtype.kind in "biuf":
+        return [_text_digits(key), values]
+    return [_text_digits(repr([key, values.tolist()])), []]
 
-# %% ../../nbs/migrations/fingerprints.ipynb #d8fd0b72
+
 def fingerprint_v1(
     length: int,
     actions: ArrayLike | None = None,
@@ -46,50 +45,14 @@ def fingerprint_v1(
     cameras: Sequence[Footage] = (),
     rows: NDArray[np.intp] | None = None,
 ) -> str:
-    """32 hexadecimal digits for what a job reads of an episode of `length` rows.
+    """32 hexadecimal digits for what a job read of an episode of `length` rows.
 
-    `rows` are those at which it looks at the `cameras`; by default, all.
+    `rows` are those at which it looked at the `cameras`; by default, all.
     """
     of_actions = "0" * 32 if actions is None else hash_arrays(actions)
-    rest = [part for footage in cameras for part in _camera(footage, length, rows)]
-    rest += [part for key, values in (columns or {}).items() for part in _column(key, values)]
-    return of_actions[:16] + (hash_arrays(*rest)[:16] if rest else of_actions[16:])
-
-
-def old_pack_fingerprint(footage: Footage, length: int) -> str:
-    return hash_arrays(*_camera(footage, length, None))
-
-
-def old_stats_fingerprint(
-    keys: Sequence[str], matrix: NDArray[Any], cameras: Mapping[str, Footage]
-) -> str:
-    """`matrix` has the values of the columns `keys`, in the shape (width, rows)."""
-    rows = np.arange(matrix.shape[1])
-    frames = [a for f in cameras.values() if rows.size for a in (*_content(f), f.numbers(rows))]
-    return hash_of([list(keys), list(cameras), hash_arrays(matrix, *frames)])
-
-
-def old_anchors_fingerprint(
-    present: str, columns: Mapping[str, NDArray[Any]], task: str, *more: ArrayLike
-) -> str:
-    """`more` is the timestamps, each camera's checksums, and each one's rows that have a frame."""
-    numbers = [v for k, v in columns.items() if v.dtype != object and k != "index"]
-    return present[:16] + hash_of([hash_arrays(*numbers, *more), task, list(columns)])
-
-
-def old_scorer_fingerprint(
-    present: str, columns: Sequence[NDArray[Any]], task: str, cameras: Sequence[Footage]
-) -> str:
-    arrays = [*columns, *(footage.checksums() for footage in cameras)]
-    parts = [hash_arrays(a) if a.dtype.kind in "biuf" else str(a.tolist()) for a in arrays]
-    return present[:16] + hash_of([task, *parts])
-
-# %% ../../nbs/migrations/fingerprints.ipynb #63fa334b
-def temporary_stamp(dataset: Any, id: Any, cameras: Sequence[str]) -> object:  # TEMPORARY
-    recorded = dataset.reader.stamp(dataset.timelines.recording_id(id), cameras)
-    return [recorded, dataset.timelines.stamp] if dataset.timelines.stamp else recorded
-
-
-def temporary_dataset_stamp(dataset: Any, with_cameras: bool) -> str:  # TEMPORARY
-    cameras = dataset.cameras if with_cameras else []
-    return hash_of([[id, temporary_stamp(dataset, id, cameras)] for id in dataset.episode_ids])
+    parts: list[ArrayLike] = []
+    for footage in cameras:
+        parts += _camera_parts(footage, length, rows)
+    for key, values in (columns or {}).items():
+        parts += _column_parts(key, values)
+    return of_actions[:16] + hash_arrays(*parts)[:16] if parts else of_actions

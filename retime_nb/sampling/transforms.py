@@ -50,14 +50,14 @@ def _add_state(action: Any, state: Any, relation: Relation, now: int | None, sig
     state = _as_floats(state)
     if now is not None:
         state = state[..., now, :]
-    state = state[..., relation.theirs]
+    state = state[..., relation.state_dims]
     if _is_tensor(action) and not _is_tensor(state):
         state = action.new_tensor(np.array(state.tolist()))
     elif _is_tensor(state) and not _is_tensor(action):
         state = np.array(state.tolist())
     while 1 < state.ndim < action.ndim:  # a batch of states, and a chunk of actions for each
         state = state[..., None, :]
-    action[..., relation.own] += sign * state
+    action[..., relation.action_dims] += sign * state
     return action
 
 # %% ../../nbs/sampling/transforms.ipynb #caa58724
@@ -142,6 +142,9 @@ FORMAT_VERSION = 1
 def write_transforms(folder: Path, transforms: Mapping[str, Transform]) -> None:
     datasets = {name: asdict(transform) for name, transform in transforms.items()}
     for stored in datasets.values():
+        for relation in stored["relations"].values():
+            relation["own"] = relation.pop("action_dims")
+            relation["theirs"] = relation.pop("state_dims")
         for normalizer in stored["normalizers"].values():
             for name, values in normalizer.items():
                 normalizer[name] = np.asarray(values).tolist()
@@ -149,7 +152,10 @@ def write_transforms(folder: Path, transforms: Mapping[str, Transform]) -> None:
 
 
 def _parse_transform(stored: dict[str, Any]) -> Transform:
-    relations = {key: Relation(**relation) for key, relation in stored["relations"].items()}
+    relations = {
+        key: Relation(relation["state"], relation["own"], relation["theirs"])
+        for key, relation in stored["relations"].items()
+    }
     normalizers = {}
     for key, normalizer in stored["normalizers"].items():
         arrays = {

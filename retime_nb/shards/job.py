@@ -30,6 +30,7 @@ from .progress import counting
 from .resources import Slurm
 from .runner import job_notebook, shard_runs
 from .slurm import run_on_slurm
+from .submissions import forget_done_shards
 from .threads import map_ahead
 
 # %% auto #0
@@ -250,6 +251,8 @@ class Job(ShardedFolder, ABC, Generic[Result]):
 
     def run(self, sharding: Sharding) -> None:
         """Run the shards, wait for them, and raise their errors."""
+        if sharding.slurm is None:
+            forget_done_shards(self.records)
         if sharding.in_process:
             self.run_shard(sharding.scope)
         else:

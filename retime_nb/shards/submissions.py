@@ -5,17 +5,19 @@
 # %% ../../nbs/shards/submissions.ipynb #5a0aafee
 from __future__ import annotations
 
+import contextlib
 import getpass
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..files.errors import DataError
 from ..files.json_files import read_json
 from ..files.tables import Table
 
 # %% auto #0
-__all__ = ['job_file', 'end_file', 'Submitted', 'submissions', 'submission_table']
+__all__ = ['job_file', 'end_file', 'Submitted', 'submissions', 'forget_done_shards', 'submission_table']
 
 # %% ../../nbs/shards/submissions.ipynb #3d18b598
 def job_file(folder: Path, shard_name: str) -> Path:
@@ -88,6 +90,15 @@ def submissions(folder: Path) -> list[Submitted]:
         state, error = _state_and_error(stored["job"], end_file(folder, name), queue)
         shards.append(Submitted(name, stored["job"], stored["log"], stored["asked"], state, error))
     return shards
+
+# %% ../../nbs/shards/submissions.ipynb #39a1b0a4
+def forget_done_shards(folder: Path) -> None:
+    """Remove the records of the submissions that ended well."""
+    for end in (folder / "slurm").glob("shard_*.end.json"):
+        with contextlib.suppress(DataError):  # a shard beside this one has just removed it
+            if not read_json(end)["error"]:
+                job_file(folder, end.name.removesuffix(".end.json")).unlink(missing_ok=True)
+                end.unlink(missing_ok=True)
 
 # %% ../../nbs/shards/submissions.ipynb #7a9220c7
 def submission_table(shards: Sequence[Submitted]) -> Table:

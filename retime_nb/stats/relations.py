@@ -78,8 +78,8 @@ class Relation:
     """Which values of a column are relative to which values of the column `state`."""
 
     state: str
-    own: list[int]  # positions in the relative column
-    theirs: list[int]  # the position of each one's partner in the state
+    action_dims: list[int]  # positions in the relative column
+    state_dims: list[int]  # the position of each one's partner in the state
 
 
 def _column_with(values: Values, name: str) -> str:
@@ -110,11 +110,11 @@ def relations(values: Values, asked: Mapping[str, str]) -> dict[str, Relation]:
         state_places = values.places(state)
         for place, partner in pair(values, name, state_name).items():
             dim = action_places.index(place)
-            if relation.state != state or state in by_column or dim in relation.own:
+            if relation.state != state or state in by_column or dim in relation.action_dims:
                 raise UsageError(
                     f"relative: each value of {key} takes one value of one other column, which "
                     "is not relative itself. Join the state's columns with state_keys."
                 )
-            relation.own.append(dim)
-            relation.theirs.append(state_places.index(partner))
+            relation.action_dims.append(dim)
+            relation.state_dims.append(state_places.index(partner))
     return by_column

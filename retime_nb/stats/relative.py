@@ -42,7 +42,7 @@ class ChunkPlan(StatsPlan):
     def related(self, chunks: Floats, is_pad: Any, episode: Episode) -> Floats:
         """Chunks of shape (anchors, steps, width), made relative."""
         state = self.state.read(episode)
-        chunks[..., self.relation.own] -= state[:, None, self.relation.theirs]
+        chunks[..., self.relation.action_dims] -= state[:, None, self.relation.state_dims]
         return chunks
 
     def _window(self, episode: Episode) -> WindowRows:
@@ -96,7 +96,7 @@ def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
     stored = stored_columns(dataset)
     values = Values(dataset, {"action": plan.action}, stored)
     action_places = values.places("action")
-    relative_places = {action_places[dim] for dim in plan.relation.own}
+    relative_places = {action_places[dim] for dim in plan.relation.action_dims}
     plans = []
     for group in dataset.reader.slices:
         if not group.startswith("action."):
@@ -125,7 +125,7 @@ def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
 
 # %% ../../nbs/stats/relative.ipynb #b3767eaf
 def _relative_dims(plans: Sequence[ChunkPlan]) -> list[tuple[list[str], list[int]]]:
-    return [(list(plan.columns), sorted(plan.relation.own)) for plan in plans]
+    return [(list(plan.columns), sorted(plan.relation.action_dims)) for plan in plans]
 
 
 def with_chunks(

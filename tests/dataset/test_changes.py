@@ -30,8 +30,6 @@ import retime_nb as rt
 from retime_nb.formats import locating
 from retime_nb.loading import dataset as loading
 
-pytestmark = pytest.mark.xfail(reason="TEMPORARY")
-
 CHANGES = ["nothing", "touched", "rows", "video", "file names", "reader", "edits", "options"]
 TABLE = """
 score cache     kept  kept  redone   kept     redone   redone   redone   refused

@@ -112,9 +112,6 @@ def test_a_change_outside_the_root_is_noticed(lab, options, tmp_path, reader):
     assert np.allclose(largest_action(), 2 * before)
 
 
-@pytest.mark.xfail(
-    raises=FileNotFoundError, reason="TEMPORARY: Dataset.stamp asks for left-out takes"
-)
 def test_a_lost_take_can_be_left_out(lab, options, tmp_path):
     archive_of(lab, 0).unlink()  # the reader's `stamp` now raises for it
     dataset = rt.open_dataset(**options, exclude_episodes=[0])

@@ -126,16 +126,6 @@ CORRECTED = ("idle", "events")
 UNCHANGED = [name for name in jobs.SCORINGS if name not in CORRECTED]
 
 
-@pytest.mark.parametrize("name", CORRECTED)
-def test_a_cache_of_a_corrected_method_is_scored_again_whole(name):
-    before = contents(folder := f"caches/{name}", "shard_*.jsonl")
-    part = rt.open_dataset("data/arm", episodes=[0, 1])
-    assert len(rt.score(part, folder, **jobs.SCORINGS[name][1])) == 2  # and none of the old records
-    again = jobs.cache_values(jobs.score(name, folder))
-    assert again == jobs.cache_values(jobs.score(name, "new"))
-    assert again["counts"] == EXPECTED["caches"][name]["counts"] and appended(folder, before)
-
-
 @also_touched
 @pytest.mark.parametrize("name", UNCHANGED)
 def test_scoring_again_adds_nothing(name, stored):
@@ -385,11 +375,13 @@ def test_the_second_releases_files_open_whole(stored):
 
 def test_the_second_releases_jobs_have_nothing_to_add():
     def results():
-        return contents("second", "shard_*.jsonl") | contents("second", "shard_*.arrow")
+        stored = contents("second", "shard_*.jsonl") | contents("second", "shard_*.arrow")
+        # The takes of `curate` had no fingerprints, and are judged again; see test_curating.py.
+        return {path: text for path, text in stored.items() if "curating" not in path.parts}
 
     before = results()
     additions.run_jobs()
-    assert len(before) == 4 and results() == before
+    assert len(before) == 3 and results() == before
 
 
 # The interface

@@ -54,3 +54,13 @@ def test_a_shard_is_submitted_again_only_if_its_results_may_be_stale(tmp_path, s
     assert [count_submissions(), count_submissions()] == [2, 0]
     set_value(data_file(root, 1), "action", 3, 7.0)
     assert [count_submissions(), count_submissions()] == [2, 0]
+
+
+def test_a_local_run_on_other_data_makes_the_shards_run_again(tmp_path, submitted):
+    root, work = make_dataset(tmp_path / "arm", [20] * 6, camera=None), tmp_path / "work"
+    on_slurm = {"shard_count": 2, "work_dir": work, "slurm": {"time": "1:00:00"}}
+    first = rt.curate(root, **on_slurm)
+    rt.curate(rt.open_dataset(root, align="index"), work_dir=work)
+    submitted.clear()
+    assert dict(rt.curate(root, **on_slurm)) == dict(first)
+    assert len(submitted) == 2
