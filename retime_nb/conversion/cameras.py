@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from .frames import frames_by_row
 from .packets import decoding_lead, header_hash
-from .parts import Facts, write_arrow
+from .parts import Facts, Part, write_arrow
 from .splicing import is_whole_file, splice
 from .stored_pixels import StoredMoments, confirm_moments
 from .video import DEPTH_PIXELS, Encoding, encode_video
@@ -33,7 +33,7 @@ from ..files.video_pixels import holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
-__all__ = ['MAX_IMAGE_BYTES', 'stage_images', 'video_facts', 'stage_video', 'blosc', 'stage_chunks']
+__all__ = ['MAX_IMAGE_BYTES', 'stage_images', 'video_facts', 'stage_video', 'blosc', 'stage_chunks', 'staged_frames']
 
 # %% ../../nbs/conversion/cameras.ipynb #38671826
 MAX_IMAGE_BYTES = 2**31 - 1  # of one episode's camera; Arrow counts a column's bytes in 32 bits
@@ -164,3 +164,29 @@ def stage_chunks(footage: Footage, path: Path) -> Facts:
     if is_depth(frame) and len(declared_shape) == 2:
         shape = shape[:2]
     return {"dtype": frame.dtype.name, "form": "chunks", "shape": shape}
+
+# %% ../../nbs/conversion/cameras.ipynb #ac2ac8df
+def _chunk_frames(path: Path, facts: Facts, length: int) -> Iterator[Frame]:
+    compressor = blosc()
+    height, width = facts["shape"][:2]
+    for row in range(length):
+        try:
+            pixels = compressor.decode((path / str(row)).read_bytes())
+        except RuntimeError as error:
+            raise DataError(f"{path}: the frame of row {row} is damaged.") from error
+        yield np.frombuffer(pixels, facts["dtype"]).reshape(height, width, -1)
+
+
+def staged_frames(part: Part, key: str, depth: Depth | None) -> Generator[Frame, None, None]:
+    """The frames that a part holds of a camera. `depth` is that of the camera in its source."""
+    facts = part.cameras[key]
+    path = part.camera_path(key)
+    if facts["form"] == "chunks":
+        yield from _chunk_frames(path, facts, len(part))
+    elif facts["form"] == "images":
+        for image in part.images(key):
+            yield decode_image(image.as_py(), str(path), depth is not None)
+    else:
+        video = VideoFile(path)
+        index = video.index(VideoSpan(path))
+        yield from video.decode(index, range(len(index.pts)), depth=depth)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import shutil
 from dataclasses import dataclass, field, replace
 
+from .earlier_parts import review_earlier_parts
 from .parts import Part, common_schema, count_contents
 from .records import describe_sources
 from .settings import all_settings
@@ -103,8 +104,11 @@ def _write_dataset(target: Target, writer: Writer) -> None:
 
 
 def _seal_if_complete(target: Target, stager: Stager) -> None:
+    is_idle = not target.has_running_shard()
+    if is_idle:
+        review_earlier_parts(stager)
     selection = select_episodes(stager)
-    if selection.missing or target.has_running_shard():
+    if selection.missing or not is_idle:
         return
     if not stale_episodes(stager, selection.made_from):
         seal(target, stager, selection)

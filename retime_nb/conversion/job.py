@@ -7,26 +7,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from .earlier_parts import confirm_part, earlier_outcome
 from .finishing import finish
 from .parameters import ConvertParameters
 from .part_store import Draft, PartStore
 from .rates import require_true_rate
 from .records import require_same_settings, require_same_sources
 from .settings import part_settings
-from .staging import Stager, stage_episode
+from .staging import Stager, give_decoders, stage_episode
 from .target import Target, claim_target, explain_write_errors
 from ..dataset.changes import Verdict, note_unchanged
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..files.errors import DataError
 from ..files.paths import require_outside
 from ..migrations.conversions import is_version_1
 from ..shards.assignment import Key, Shard
 from ..shards.job import Job, Json, records_of
-from ..shards.threads import decoding_threads, map_ahead
+from ..shards.threads import map_ahead
 
 # %% auto #0
 __all__ = ['take_target', 'while_needed', 'stage_needed', 'ConvertJob']
@@ -52,6 +52,8 @@ def take_target(target: Target, stager: Stager) -> None:
 
 # %% ../../nbs/conversion/job.ipynb #abc04cad
 def _has_current_part(stager: Stager, key: Key) -> bool:
+    if earlier_outcome(stager, key) == "staged":
+        confirm_part(stager, stager.episode(key))
     result = stager.parts.result(key)
     if result is None or result.outcome != "staged":
         return False
@@ -80,12 +82,6 @@ def while_needed(
         yield episode
 
 # %% ../../nbs/conversion/job.ipynb #d8d35be1
-def _give_decoders(stager: Stager, episode: Episode) -> None:
-    for camera in stager.sources[episode.dataset.name].mapper.cameras:
-        with suppress(DataError):  # staging meets the same error, and stores it as the cause
-            episode.footage(camera).alone()
-
-
 def stage_needed(
     stager: Stager, episodes: Iterator[Episode], is_current: Callable[[Episode], bool], threads: int
 ) -> Iterator[tuple[Episode, Draft | None]]:
@@ -94,11 +90,12 @@ def stage_needed(
     def attempt(episode: Episode) -> tuple[Episode, Draft | None]:
         is_new = stager.parts.made_from((episode.dataset.name, episode.id)) is None
         if is_new:  # the fingerprint then uses these decoders too
-            _give_decoders(stager, episode)
+            give_decoders(stager, episode)
+            confirm_part(stager, episode)
         if is_current(episode):
             return episode, None
         if not is_new:
-            _give_decoders(stager, episode)
+            give_decoders(stager, episode)
         return episode, stage_episode(stager, episode)
 
     outcomes: Counter[str] = Counter()
@@ -130,7 +127,7 @@ class ConvertJob(Job[Draft]):
         for name, id in self.stager.keys:
             episodes[name].append(id)
         self.episodes = episodes
-        self.threads = decoding_threads() if asked.num_workers is None else asked.num_workers
+        self.threads = self.stager.threads
         take_target(self.target, self.stager)
 
     def parameters(self) -> Json:
@@ -159,7 +156,9 @@ class ConvertJob(Job[Draft]):
     def missing(self, keys: Sequence[Key]) -> list[Key]:
         if self.is_sealed():
             return []
-        return [key for key in keys if self.stager.parts.made_from(key) is None]
+        without_result = [key for key in keys if self.stager.parts.made_from(key) is None]
+        # A part of an earlier release is left for `work` to compare, not for the login node.
+        return [key for key in without_result if earlier_outcome(self.stager, key) != "staged"]
 
     @contextmanager
     def holding(self, shard: Shard) -> Iterator[None]:

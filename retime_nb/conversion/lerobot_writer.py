@@ -117,6 +117,17 @@ class LeRobotWriter(Writer):
         stored = self._stored_moments(footage)
         return stage_video(footage, path, self.fps, encoding, may_copy=not tuning, stored=stored)
 
+    def would_stage_as(self, key: str, facts: Facts) -> bool:
+        is_video = facts["dtype"] == "video"
+        if self.codecs[key] == "images":
+            return not is_video
+        depth = self._depth_codes[key]
+        encoding = Encoding("hevc" if depth else self.codecs[key], depth=depth)
+        if is_video:
+            return bool(facts["codec"] == encoding.codec)
+        height, width, channels = facts["shape"]
+        return not encoding.fits(height, width) or (channels == 1) != bool(depth)
+
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
         info = self.write_files(root, folders, layout_from(self.mappers, self.fps, self.splits))
         copy_modality(self.mappers[0], root)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from .parts import Part
 from ..dataset.changes import MadeFrom
+from ..files.atomic import write_json
 from ..files.json_files import read_json
 from ..shards.assignment import Key
 
@@ -76,3 +77,8 @@ class PartStore:
             shutil.rmtree(folder.replace(self.draft_folder(key)))
         result.folder.replace(folder)
         return result.outcome
+
+    def confirm(self, key: Key, made_from: MadeFrom) -> None:
+        """Note what a staged part that is in place, but has no result, is made from."""
+        stored = {"outcome": "staged", "made_from": made_from._asdict()}
+        write_json(self.folder_of(key) / "result.json", stored)

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from .frames import frames_by_row
+from .earlier_parts import expected_from
 from .mapping import value_names
 from .settings import FORMAT_VERSION, all_settings
 from .sources import Source
@@ -92,9 +92,7 @@ def _expected_content(stager: Stager, key: Key) -> version_1.Expected | None:
     episode = stager.episode(key)
     if not stager.asked.filters.passes(episode):
         return None
-    content = content_of(stager, episode)
-    frames = {name: frames_by_row(footage) for name, footage in content.cameras.items()}
-    return version_1.Expected(content.columns, content.tasks, frames, content.facts)
+    return expected_from(content_of(stager, episode))
 
 
 def _candidates(stager: Stager) -> Iterator[version_1.Candidate]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,9 +29,10 @@ from ..files.errors import DataError
 from ..files.hashing import hash_of
 from ..files.registry import WRITERS
 from ..shards.assignment import Key
+from ..shards.threads import decoding_threads
 
 # %% auto #0
-__all__ = ['Stager', 'Content', 'content_of', 'stage_episode', 'stale_episodes']
+__all__ = ['Stager', 'Content', 'content_of', 'give_decoders', 'stage_episode', 'stale_episodes']
 
 # %% ../../nbs/conversion/staging.ipynb #245e4f7a
 def _make_writer(asked: ConvertParameters, sources: list[Source]) -> Writer:
@@ -47,6 +49,7 @@ class Stager:
     def __init__(self, asked: ConvertParameters, folder: Path) -> None:
         sources, self.merge_warnings = open_sources(asked)
         self.asked = asked
+        self.threads = decoding_threads() if asked.num_workers is None else asked.num_workers
         self.sources = {source.name: source for source in sources}
         self.writer = _make_writer(asked, sources)
         self.parts = PartStore(folder, list(self.sources))
@@ -117,6 +120,12 @@ def content_of(stager: Stager, episode: Episode) -> Content:
     return content
 
 # %% ../../nbs/conversion/staging.ipynb #eb4e1fd0
+def give_decoders(stager: Stager, episode: Episode) -> None:
+    for camera in stager.sources[episode.dataset.name].mapper.cameras:
+        with suppress(DataError):  # staging meets the same error, and stores it as the cause
+            episode.footage(camera).alone()
+
+
 def _write_draft(stager: Stager, episode: Episode, folder: Path) -> str:
     if not stager.asked.filters.passes(episode):
         write_facts(folder, {"outcome": "filtered"})

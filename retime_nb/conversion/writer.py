@@ -50,6 +50,10 @@ class Writer(ABC):
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         """Write one episode's frames, and return at least their `dtype`, `shape` and `form`."""
 
+    def would_stage_as(self, key: str, facts: Facts) -> bool:
+        """Whether the frames of a camera of the copy would now take the form that `facts` tell."""
+        return True
+
     @abstractmethod
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
         """Write the parts in `folders` as a dataset, and return the opening file's content.

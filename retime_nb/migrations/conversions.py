@@ -10,6 +10,8 @@ import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +20,16 @@ from numpy.typing import NDArray
 from ..dataset.changes import Inputs
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.language import to_json
 from ..files.errors import DataError
 from ..files.frame_sources import Frame
 from ..files.hashing import hash_of
+from ..files.json_files import read_json
 from ..files.paths import user_cache
 
 # %% auto #0
 __all__ = ['ROUNDING', 'SQUARE_PIXELS', 'TOLERANCE_LEVELS', 'is_version_1', 'upgrade_settings', 'Expected', 'same_rows',
-           'same_frames', 'same_episode', 'Candidate', 'copy_holds']
+           'same_frames', 'same_episode', 'Candidate', 'copy_holds', 'outcome_of_part', 'same_part']
 
 # %% ../../nbs/migrations/conversions.ipynb #253e1dcc
 _OMITTED: dict[str, Any] = {
@@ -116,12 +120,24 @@ def _largest_local_error(expected: Frame, stored: Frame) -> float:
     return float(np.abs(sums).max()) / SQUARE_PIXELS**2
 
 
-def _same_frame(expected: Frame, stored: Frame, is_video: bool) -> bool:
+def _same_frame(expected: Frame, stored: Frame, may_be_encoded: bool) -> bool:
     if expected.shape != stored.shape:
         return False
-    if is_video and stored.shape[2] == 3:
+    if may_be_encoded and stored.shape[2] == 3:
         return _largest_local_error(expected, stored) <= TOLERANCE_LEVELS
     return _same_values(expected, stored)
+
+
+def _same_camera(
+    expected: Generator[Frame, None, None], stored: Iterable[Frame], may_be_encoded: bool
+) -> bool:
+    with contextlib.closing(expected):  # it holds the source's decoder
+        for frame, stored_frame in zip_longest(expected, stored):
+            if frame is None or stored_frame is None:
+                return False
+            if not _same_frame(frame, stored_frame, may_be_encoded):
+                return False
+    return True
 
 
 def same_frames(expected: Expected, copy: Episode) -> bool:
@@ -129,10 +145,9 @@ def same_frames(expected: Expected, copy: Episode) -> bool:
         return False
     for camera, frames in expected.frames.items():
         footage = copy.footage(camera).alone()
-        with contextlib.closing(frames):  # it holds the source's decoder
-            for frame, stored in zip(frames, footage.decode(range(len(copy))), strict=False):
-                if not _same_frame(frame, stored, is_video=footage.span is not None):
-                    return False
+        stored = footage.decode(range(len(copy)))
+        if not _same_camera(frames, stored, may_be_encoded=footage.span is not None):
+            return False
     return True
 
 # %% ../../nbs/migrations/conversions.ipynb #e6dfa66d
@@ -145,11 +160,16 @@ def _origin(metadata: Mapping[str, Any]) -> tuple[str, str]:
     return _as_text(metadata.get("source_dataset")), _as_text(metadata.get("source_episode"))
 
 
-def same_episode(expected: Expected, copy: Episode) -> bool:
-    stored = copy.metadata
-    for key, value in expected.facts["about"].items():
+def _same_metadata(expected: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    for key, value in expected.items():
         if key in stored and _as_text(stored[key]) != _as_text(value):
             return False
+    return True
+
+
+def same_episode(expected: Expected, copy: Episode) -> bool:
+    if not _same_metadata(expected.facts["about"], copy.metadata):
+        return False
     return same_rows(expected, copy) and same_frames(expected, copy)
 
 # %% ../../nbs/migrations/conversions.ipynb #90136563
@@ -219,4 +239,53 @@ def copy_holds(
     with contextlib.suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.touch()
+    return True
+
+# %% ../../nbs/migrations/conversions.ipynb #775bf5fd
+def outcome_of_part(folder: Path) -> str | None:
+    """`staged`, `filtered` or `bad` for a part of version 1; None for anything else."""
+    try:
+        facts = read_json(folder / "part.json")
+    except DataError:
+        return None
+    return str(facts["outcome"]) if "stamp" in facts else None
+
+
+def _same_part_facts(expected: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    if "was_on_grid" in expected and expected["was_on_grid"] != stored.get("was_on_grid"):
+        return False
+    if set(expected["about"]) != set(stored["about"]):
+        return False
+    return _same_metadata(expected["about"], stored["about"])
+
+
+def _same_part_column(expected: NDArray[Any], stored: NDArray[Any], holds_messages: bool) -> bool:
+    if expected.shape != stored.shape or expected.dtype != stored.dtype:
+        return False
+    if holds_messages:
+        return list(to_json(expected)) == list(stored)
+    return _same_values(expected, stored)
+
+
+def same_part(
+    expected: Expected,
+    columns: Mapping[str, NDArray[Any]],
+    tasks: Sequence[str],
+    frames: Mapping[str, Iterable[Frame]],
+    facts: Mapping[str, Any],
+) -> bool:
+    """Whether a part with this content and these `facts` holds what would be staged now."""
+    if list(expected.tasks) != list(tasks) or not _same_part_facts(expected.facts, facts):
+        return False
+    if set(expected.columns) != set(columns) or set(expected.frames) != set(frames):
+        return False
+    for key, values in expected.columns.items():
+        dtype, _ = facts["columns"][key]
+        if not _same_part_column(values, columns[key], holds_messages=dtype == "language"):
+            return False
+    for key, expected_frames in expected.frames.items():
+        camera = facts["cameras"][key]
+        may_be_encoded = camera["dtype"] == "video" and camera["form"] != "copied"
+        if not _same_camera(expected_frames, frames[key], may_be_encoded):
+            return False
     return True

@@ -19,7 +19,11 @@ from builders import (
 from released import additions, jobs
 
 import retime_nb as rt
+from retime_nb.conversion import earlier_parts, job
+from retime_nb.conversion.job import ConvertJob
+from retime_nb.conversion.parameters import ConvertParameters
 from retime_nb.migrations import conversions
+from retime_nb.shards.assignment import Shard
 
 RELEASED = Path(__file__).parents[1] / "released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())["conversions"]
@@ -161,3 +165,171 @@ def test_a_newer_version_is_refused(name):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
     with pytest.raises(rt.DataError, match=r"format version 3.*upgrade"):
         convert_arm(path.parents[1])
+
+
+# Parts. The first of two shards has staged episodes 0 and 5; see write_parts.py in the fixtures.
+
+PART_EDITS = Path("third/parts_edits.json")
+PART_SETTINGS = {
+    "video": {"to": "lerobot-v3", "codec": "h264", "crf": 25},
+    "images": {"to": "lerobot-v2.1", "codec": "images"},
+    "zarr": {"to": "zarr", "resize": "16x16"},
+}
+in_every_form = pytest.mark.parametrize("form", PART_SETTINGS)
+
+
+@pytest.fixture
+def staged_ids(monkeypatch):
+    """The episodes that this process stages."""
+    ids = []
+    stage_episode = job.stage_episode
+
+    def stage_and_note(stager, episode):
+        ids.append(episode.id)
+        return stage_episode(stager, episode)
+
+    for module in (job, earlier_parts):
+        monkeypatch.setattr(module, "stage_episode", stage_and_note)
+    return ids
+
+
+def parts_job(form, **changes):
+    source = rt.open_dataset(ARM, episodes=[0, 1, 5], edits=PART_EDITS).options
+    arguments = {"source": source, "target": f"third/parts_{form}"} | PART_SETTINGS[form]
+    return ConvertJob(ConvertParameters.parse(arguments | changes))
+
+
+def convert_parts(form, target=None):
+    source = rt.open_dataset(ARM, episodes=[0, 1, 5], edits=PART_EDITS)
+    return rt.convert(source, target or f"third/parts_{form}", **PART_SETTINGS[form])
+
+
+def change_rows_of_first():
+    edit_columns(data_file(ARM, 0), action=lambda rows: rows[::-1])
+
+
+def change_text_of_first():
+    edit_columns(data_file(ARM, 0), note=lambda rows: ["again"] * len(rows))
+
+
+def change_video_of_first():
+    frames = rt.open_dataset(ARM).episode(0)[jobs.CAMERA]
+    frames[7] = numbered(77)
+    write_video(video_file(ARM, 0), frames)
+
+
+def edit_first(change):
+    edits = json.loads(PART_EDITS.read_text())
+    change(edits["episodes"]["0"])
+    PART_EDITS.write_text(json.dumps(edits))
+
+
+def move_cut_of_first():
+    edit_first(lambda edit: edit.update(cut=[[0, 6], [10, edit["cut"][1][1]]]))
+
+
+def change_task_of_first():
+    edit_first(lambda edit: edit.update(task="wave"))
+
+
+@in_every_form
+def test_unchanged_parts_are_kept_whatever_the_file_times(form, staged_ids):
+    for path in Path("data").rglob("*"):
+        os.utime(path)
+    assert convert_parts(form).episodes == 3
+    assert staged_ids == [1]
+    assert convert_parts(form).finished
+
+
+@in_every_form
+@pytest.mark.parametrize(
+    "change",
+    [
+        change_rows_of_first,
+        change_text_of_first,
+        change_video_of_first,
+        move_cut_of_first,
+        change_task_of_first,
+    ],
+)
+def test_only_the_part_of_a_changed_episode_is_staged_again(form, change, staged_ids):
+    change()
+    resumed = convert_parts(form)
+    assert sorted(staged_ids) == [0, 1]
+    fresh = convert_parts(form, "new")
+    assert jobs.dataset_values(resumed.path)[0] == jobs.dataset_values(fresh.path)[0]
+
+
+@pytest.mark.parametrize("change", [change_rows_of_first, change_video_of_first])
+def test_a_copied_video_is_kept_unless_its_episode_changed(change, staged_ids):
+    change()
+    assert convert_arm("converted/unfinished").finished
+    assert sorted(staged_ids) == [0, 1, 2, 3, 4]
+
+
+@in_every_form
+@pytest.mark.parametrize("name", ["rows.arrow", "camera_0", "part.json"])
+def test_a_damaged_part_is_staged_again(form, name, staged_ids):
+    path = Path(f"third/parts_{form}/retime_unfinished/parts/0", name)
+    if path.is_dir():
+        path = path / "2"
+    path.write_bytes(path.read_bytes()[:40])
+    assert convert_parts(form).finished
+    assert sorted(staged_ids) == [0, 1]
+
+
+@in_every_form
+def test_the_last_shard_finishes_with_the_parts_of_the_other(form, staged_ids):
+    conversion = parts_job(form)
+    assert conversion.finish() is None
+    conversion.run_shard(Shard(1, 2))
+    assert conversion.finish()["episodes"] == 3 and staged_ids == [1]
+
+
+@in_every_form
+def test_the_last_shard_leaves_a_changed_part_to_its_shard(form, staged_ids):
+    change_video_of_first()
+    conversion = parts_job(form)
+    conversion.run_shard(Shard(1, 2))
+    assert conversion.finish() is None
+    assert conversion.run_shard(Shard(0, 2)) == {"staged": 1, "completed_before": 1}
+    assert conversion.finish()["episodes"] == 3 and staged_ids == [1, 0]
+
+
+def test_a_shard_stops_early_for_the_parts_of_the_other(staged_ids):
+    conversion = parts_job("zarr", num_episodes=1, skip_bad=True)
+    conversion.run_shard(Shard(1, 2))
+    assert conversion.finish()["episodes"] == 1 and staged_ids == []
+
+
+def test_parts_are_not_missing_and_are_compared_once(monkeypatch):
+    conversion = parts_job("video")
+    assert conversion.missing(conversion.assigned(Shard(0, 1))) == [("arm", 1)]
+    assert conversion.run_shard(Shard(0, 2)) == {"completed_before": 2}
+
+    monkeypatch.setattr(conversions, "same_part", lambda *_: pytest.fail("compared again"))
+    os.utime(data_file(ARM, 0))
+    assert parts_job("video").run_shard(Shard(0, 2)) == {"completed_before": 2}
+    change_rows_of_first()
+    assert parts_job("video").run_shard(Shard(0, 2)) == {"staged": 1, "completed_before": 1}
+    assert convert_parts("video").finished
+
+
+def test_a_part_in_another_codec_than_the_copys_is_staged_again(staged_ids):
+    path = Path("third/parts_video/retime_unfinished/parts/0/part.json")
+    path.write_text(path.read_text().replace('"h264"', '"av1"'))
+    assert convert_parts("video").finished
+    assert sorted(staged_ids) == [0, 1]
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_the_last_shard_judges_a_bad_episode_of_the_other_again(is_repaired, staged_ids):
+    if not is_repaired:
+        data_file(ARM, 5).write_bytes(b"cut short")
+    source = rt.open_dataset(ARM, episodes=[0, 1, 5], cameras=[]).options
+    arguments = {"source": source, "target": "third/parts_bad", "to": "zarr", "skip_bad": True}
+    conversion = ConvertJob(ConvertParameters.parse(arguments))
+    assert conversion.missing(conversion.assigned(Shard(0, 2))) == [("arm", 5)]
+    conversion.run_shard(Shard(1, 2))
+    assert list(conversion.finish()["skipped"]) == ([] if is_repaired else ["5"])
+    assert staged_ids == [1, 5]
