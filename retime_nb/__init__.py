@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from retime_nb.checks.checking import check as check
     from retime_nb.conversion.converting import convert as convert
-    from retime_nb.curation.job import curate as curate
+    from retime_nb.curation.curating import curate as curate
     from retime_nb.dataset.dataset import Dataset as Dataset
     from retime_nb.dataset.episode import Episode as Episode
     from retime_nb.dataset.features import Feature as Feature
@@ -73,7 +73,7 @@ _MODULES = {
     "check": "checks.checking",
     "compute_stats": "stats.computing",
     "convert": "conversion.converting",
-    "curate": "curation.job",
+    "curate": "curation.curating",
     "cycle": "loading.loader",
     "euler_to_rotation_6d": "motion.rotations",
     "explore": "review.screen",

@@ -20,7 +20,7 @@ from .plain import seconds_per_episode
 from .timing import median_seconds, record
 from ..conversion.converting import convert
 from ..conversion.lerobot import Layout
-from ..conversion.recordings import Recording, write_lerobot_v3
+from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..demo.dataset import demo_recording
@@ -56,7 +56,7 @@ def filmed(episodes: int, rows: int = 90, size: tuple[int, int] = (480, 640)) ->
     scene = np.stack([resized(frame, size) for frame in take.cameras[CAMERAS[0]][:rows]])
     frames = np.clip(scene + rng.integers(-8, 9, (*size, 1), np.int16), 0, 255).astype(np.uint8)
     columns = {key: values[:rows] for key, values in take.columns.items()}
-    recording = Recording(take.task, columns, {CAMERAS[0]: frames})
+    recording = EpisodeArrays(take.task, columns, {CAMERAS[0]: frames})
     packed = write_lerobot_v3(scratch() / "one", [recording], Layout(10))
     one, root = convert(packed, scratch(), "lerobot-v2.1").path, scratch() / "filmed"
     info = read_json(one / "meta/info.json")
@@ -72,7 +72,11 @@ def filmed(episodes: int, rows: int = 90, size: tuple[int, int] = (480, 640)) ->
 
 # %% ../../nbs/benchmarks/gpu.ipynb #878230a2
 def _decode(episode: Episode) -> None:
-    list(episode.footage(CAMERAS[0]).alone().decode(sampled_rows(len(episode), 16).tolist()))
+    list(
+        episode.footage(CAMERAS[0])
+        .with_private_decoder()
+        .decode(sampled_rows(len(episode), 16).tolist())
+    )
 
 
 def scoring_table(dataset: Dataset, precisions: Sequence[str], rounds: int) -> Table:

@@ -15,7 +15,7 @@ import numpy as np
 import retime_nb as rt
 from .worlds import Floats, World
 from ..conversion.lerobot import Layout
-from ..conversion.recordings import Recording, write_lerobot_v3
+from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 
 # %% auto #0
 __all__ = ['TASKS', 'DEMONSTRATIONS', 'PAUSE_STEPS', 'STOP_CHANCE', 'HESITATION_CHANCE', 'WANDER', 'TREMOR', 'GRIP_STEPS',
@@ -129,12 +129,12 @@ class SlowOperator(Operator):
         return np.asarray(self.hold() + np.append(move, 0))
 
 # %% ../../nbs/benchmarks/scripted.ipynb #da26eb0b
-def _recording(task: str, rows: list[tuple[Floats, Floats]]) -> Recording:
+def _recording(task: str, rows: list[tuple[Floats, Floats]]) -> EpisodeArrays:
     states, actions = (np.array(column, np.float32) for column in zip(*rows, strict=True))
-    return Recording(task, {"observation.state": states, "action": actions})
+    return EpisodeArrays(task, {"observation.state": states, "action": actions})
 
 
-def _attempts(task: str, seed: int, data: str) -> Iterator[Recording]:
+def _attempts(task: str, seed: int, data: str) -> Iterator[EpisodeArrays]:
     from metaworld.policies import ENV_POLICY_MAP
 
     world, expert = MetaWorld(task, seed), ENV_POLICY_MAP[f"{task}-v3"]()
@@ -196,7 +196,7 @@ class Belt(World):
         return np.hstack([now, np.tanh((now[:, 3:] - now[:, :2]) / 0.05)])
 
 # %% ../../nbs/benchmarks/scripted.ipynb #a7ecc79c
-def _belt_attempts(seed: int) -> Iterator[Recording]:
+def _belt_attempts(seed: int) -> Iterator[EpisodeArrays]:
     world = Belt(seed)
     for placement in range(50):
         pace = Pace(np.random.default_rng([seed, placement]), pauses=False)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .timing import output_of
-from ..conversion.lerobot import made
+from ..conversion.lerobot import with_parent_folder
 from ..demo.examples import scratch
 from ..files.atomic import write_json
 from ..files.frame_sources import Frame
@@ -40,15 +40,17 @@ def repeated_v21(source: Path, count: int) -> Path:
         numbers = {"episode_index": np.full(len(rows), id), "index": first + np.arange(len(rows))}
         for key, values in numbers.items():
             rows = rows.set_column(rows.column_names.index(key), key, pa.array(values))
-        pq.write_table(rows, made(root / V2_DATA.format(**new)))
+        pq.write_table(rows, with_parent_folder(root / V2_DATA.format(**new)))
         for key in cameras:
-            copy = made(root / V2_VIDEO.format(video_key=key, **new))
+            copy = with_parent_folder(root / V2_VIDEO.format(video_key=key, **new))
             shutil.copyfile(source / V2_VIDEO.format(video_key=key, **old), copy)
         first += len(rows)
     for name in ("meta/episodes.jsonl", "meta/episodes_stats.jsonl"):
         entries = list(read_json_lines(source / name))
         lines = (entries[id % len(entries)] | {"episode_index": id} for id in range(count))
-        made(root / name).write_text("".join(json.dumps(line) + "\n" for line in lines))
+        with_parent_folder(root / name).write_text(
+            "".join(json.dumps(line) + "\n" for line in lines)
+        )
     shutil.copyfile(source / "meta/tasks.jsonl", root / "meta/tasks.jsonl")
     totals = {"total_episodes": count, "total_frames": first, "total_videos": count * len(cameras)}
     write_json(root / "meta/info.json", info | totals | {"splits": {"train": f"0:{count}"}})

@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 from ..files.atomic import write_json
 from ..files.json_files import read_json
 from ..files.tables import Table
-from ..formats.parquet import to_numpy
+from ..formats.arrow_values import to_numpy
 from ..shards.threads import usable_cores
 
 # %% auto #0

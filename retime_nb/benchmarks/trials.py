@@ -25,7 +25,7 @@ from .policy import Pictures, roll_out, train
 from .scripted import TASKS, Belt, MetaWorld, write_demonstrations
 from .worlds import Aloha, FilmedAloha, Floats, PushT, World
 from ..conversion.lerobot import Layout
-from ..conversion.recordings import Recording, write_lerobot_v3
+from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 from ..conversion.video import Encoding
 from ..dataset.episode import window_rows
 from ..edits.edit import Edit, Speed
@@ -155,10 +155,10 @@ def _world(task: str, policy: str, seed: int) -> World:
 
 
 def _filmed(dataset: rt.Dataset, target: Path) -> None:
-    def recording(episode: rt.Episode) -> Recording:
+    def recording(episode: rt.Episode) -> EpisodeArrays:
         frames = np.array([world.picture(state) for state in episode.joined(world.state_keys)])
         columns = {key: episode[key] for key in world.state_keys} | {"action": episode.actions}
-        return Recording("transfer the cube", columns, {"observation.images.near": frames})
+        return EpisodeArrays("transfer the cube", columns, {"observation.images.near": frames})
 
     world = FilmedAloha(0)
     write_lerobot_v3(target, map(recording, dataset), Layout(world.fps), Encoding("h264", crf=5))

@@ -15,7 +15,7 @@ from ..dataset.episode import Episode
 from ..dataset.findings import Finding
 from ..motion.paths import OTHER_UNITS
 from ..stats.measuring import Measurements
-from ..stats.normalizers import FAR, Normalizer, outlier
+from ..stats.normalizers import FAR, Normalizer, describe_outlier
 from ..stats.results import Stats
 from ..stats.summaries import STATISTICS, Floats
 
@@ -88,7 +88,7 @@ def check_quantile_ranges(stats: Stats, measured: Measurements) -> Iterator[Find
     remedy = "Clip after normalizing, give that value another mode, or leave those episodes out."
     for key, tables in _motion_columns(measured):
         normalizer = Normalizer.from_stats(stats[key], "quantile")
-        if message := outlier(key, stats[key], normalizer, ["quantile"]):
+        if message := describe_outlier(key, stats[key], normalizer, ["quantile"]):
             ends = normalizer(tables[:, :2].reshape(-1, *stats[key]["min"].shape))
             far = np.abs(ends).reshape(len(tables), -1).max(axis=1) > FAR
             ids = tuple(measured.plan.ids[at] for at in np.flatnonzero(far).tolist())

@@ -14,9 +14,10 @@ from ..dataset.columns import BOOKKEEPING
 from ..dataset.dataset import Dataset
 from ..dataset.findings import Finding
 from ..files.errors import listing
+from ..stats.mismatches import mismatches
 from ..stats.relative import is_relative
 from ..stats.results import Stats
-from ..stats.stored import mismatches, stored_episode_stats, stored_stats
+from ..stats.stored import stored_episode_stats, stored_stats
 from ..stats.summaries import QUANTILES, Floats, Summary
 
 # %% auto #0

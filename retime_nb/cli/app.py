@@ -14,7 +14,7 @@ import typer
 import retime_nb
 from . import curating, datasets, demo, reviewing, scoring, statistics, training
 from .console import plain_messages, stopping_promptly
-from .flags import with_typed_paths
+from .flags import with_expanded_paths
 
 # %% auto #0
 __all__ = ['make_app', 'main']
@@ -65,7 +65,7 @@ def make_app() -> typer.Typer:
         training.export_ranges,
         training.import_ranges,
     ):
-        app.command()(with_typed_paths(command))
+        app.command()(with_expanded_paths(command))
     for launcher in (training.lerobot_train, training.starvla_train):
         app.command(context_settings={"ignore_unknown_options": True})(launcher)
     return app

@@ -79,7 +79,9 @@ def curate(
     flags: DatasetFlags,
 ) -> None:
     """Cut the dead time and find the bad takes, in an edit list."""
-    from retime_nb.curation.job import CurateSettings, curated, run_in_shards
+    from retime_nb.curation.curating import curate_options
+    from retime_nb.curation.job import run_in_shards
+    from retime_nb.curation.rule import CurateSettings
     from retime_nb.edits.edit_list import has_content, read_edits
     from retime_nb.edits.next_steps import copy_command, review_command
     from retime_nb.files.paths import require_output_file
@@ -99,7 +101,7 @@ def curate(
             f"Shard {shards.shard_index} is done, in {folder}. Run without --shard-index to finish."
         )
         return
-    edits = curated(options, settings, work_dir, sharding)
+    edits = curate_options(options, settings, work_dir, sharding)
     edits.save(output)
     if as_json:
         print_json(_as_json(edits))

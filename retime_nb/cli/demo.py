@@ -28,7 +28,7 @@ def demo(
 ) -> None:
     """Generate a small dataset, clean it, score it and write its reports."""
     from retime_nb.conversion.converting import convert
-    from retime_nb.curation.job import curate
+    from retime_nb.curation.curating import curate
     from retime_nb.demo.dataset import write_demo_dataset, write_raw_dataset
     from retime_nb.review.report import write_report
     from retime_nb.scoring.job import score

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from ..files.errors import UsageError, unknown
-from ..files.paths import typed_path
+from ..files.paths import expand_user_path
 
 if TYPE_CHECKING:
     from retime_nb.dataset.options import DatasetOptions
 
 # %% auto #0
-__all__ = ['flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags', 'with_typed_paths']
+__all__ = ['flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags', 'with_expanded_paths']
 
 # %% ../../nbs/cli/flags.ipynb #edbe139e
 def flag(metavar: str, text: str) -> Any:
@@ -80,8 +80,8 @@ def _flags_of_dataset(flags: DatasetFlags, position: int, count: int) -> dict[st
 def apply_flags(
     flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]
 ) -> list[DatasetOptions]:
-    from retime_nb.dataset.options import DatasetOptions, own_ids
-    from retime_nb.formats.locating import located
+    from retime_nb.dataset.options import DatasetOptions, ids_for_dataset
+    from retime_nb.formats.locating import locate_options
 
     entries: list[dict[str, Any]] = [
         {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
@@ -91,7 +91,7 @@ def apply_flags(
         entry | _flags_of_dataset(flags, position, len(entries))
         for position, entry in enumerate(entries)
     ]
-    parsed = [located(DatasetOptions.parse(values)) for values in overruled]
+    parsed = [locate_options(DatasetOptions.parse(values)) for values in overruled]
     names = [options.dataset_name for options in parsed]
 
     applied = []
@@ -100,10 +100,10 @@ def apply_flags(
         if flags.episodes:
             if not options.episodes:
                 raise UsageError("--episodes names no episode. Is a variable unset?")
-            chosen = own_ids(options.episodes, options.dataset_name, names)
+            chosen = ids_for_dataset(options.episodes, options.dataset_name, names)
             values["episodes"] = chosen or entry.get("episodes")
         if flags.exclude_episodes:
-            excluded = own_ids(options.exclude_episodes or (), options.dataset_name, names)
+            excluded = ids_for_dataset(options.exclude_episodes or (), options.dataset_name, names)
             values["exclude_episodes"] = [*(entry.get("exclude_episodes") or ()), *excluded]
         applied.append(DatasetOptions.parse(values))
     return applied
@@ -172,10 +172,10 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return _with_signature(command, run, [*kept, *added])
 
 # %% ../../nbs/cli/flags.ipynb #cfee67f8
-def with_typed_paths(command: Callable[..., None]) -> Callable[..., None]:
+def with_expanded_paths(command: Callable[..., None]) -> Callable[..., None]:
     def path(text: str) -> Path:
         try:
-            return typed_path(text)
+            return expand_user_path(text)
         except UsageError as error:  # Typer would drop the message of a ValueError
             raise typer.BadParameter(str(error)) from None
 

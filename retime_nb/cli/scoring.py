@@ -204,7 +204,7 @@ def status(
     from retime_nb.scoring.cache import open_cache
     from retime_nb.scoring.manifest import MANIFEST
     from retime_nb.shards.job import records_of
-    from retime_nb.shards.slurm import submission_table, submissions
+    from retime_nb.shards.submissions import submission_table, submissions
 
     shards = submissions(cache) or submissions(records_of(cache))
     opened = None

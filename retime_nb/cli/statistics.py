@@ -38,22 +38,22 @@ def _deliver(
     results: dict[str, Stats], format: str | None, output: Path | None, as_json: bool
 ) -> None:
     from retime_nb.files.atomic import json_bytes, write_output
-    from retime_nb.stats.results import json_lines, plain
+    from retime_nb.stats.results import json_lines, stats_as_json
     from retime_nb.trainers.statistics import exported
 
     first = next(iter(results.values()))
     if output:
         if _is_per_episode(output):
-            by_episode = {id: plain(summaries) for id, summaries in first.episodes.items()}
+            by_episode = {id: stats_as_json(summaries) for id, summaries in first.episodes.items()}
             write_output(output, json_lines(by_episode))
         else:
             write_output(output, json_bytes(exported(results, format or DEFAULT_TRAINER)))
     if format and (as_json or not output):
         print_json(exported(results, format))
     elif as_json and first.episodes:
-        print_json(plain(first))
+        print_json(stats_as_json(first))
     elif as_json:
-        print_json({embodiment: plain(mixture) for embodiment, mixture in results.items()})
+        print_json({embodiment: stats_as_json(mixture) for embodiment, mixture in results.items()})
     else:
         print(*results.values(), sep="\n\n")
 
@@ -96,7 +96,7 @@ def _run_shard(
     datasets: list[Dataset], images: str, work_dir: Path | None, shards: ShardFlags
 ) -> None:
     from retime_nb.shards.job import Sharding
-    from retime_nb.stats.computing import measure_in_shards
+    from retime_nb.stats.job import measure_in_shards
 
     job = measure_in_shards(datasets, images, work_dir, Sharding.of(**shards.arguments()))
     print(
@@ -109,9 +109,9 @@ def _chunks(
 ) -> Callable[[StatsPlan], list[ChunkPlan]] | None:
     if not (steps or run.relative or any(entry.relative for entry in run.datasets)):
         return None
-    from retime_nb.sampling.config import RunDatasets
     from retime_nb.sampling.contents import sample_contents
     from retime_nb.sampling.normalizing import chunk_plans
+    from retime_nb.sampling.run_datasets import RunDatasets
     from retime_nb.stats.computing import relative_action
 
     trainer = TRAINERS[format or DEFAULT_TRAINER]()

@@ -27,12 +27,12 @@ from .task_numbers import first_numbers
 from ..dataset.columns import POSITIONAL
 from ..dataset.features import MAX_WIDTH
 from ..stats.pixels import Pixels
-from ..stats.results import plain
+from ..stats.results import stats_as_json
 from ..stats.running import RunningStats
 
 # %% auto #0
-__all__ = ['Layout', 'made', 'frame_grid', 'recorded_time_key', 'written_schema', 'episode_table', 'NumberedEpisode',
-           'source_metadata', 'Assembly']
+__all__ = ['Layout', 'with_parent_folder', 'frame_grid', 'recorded_time_key', 'written_schema', 'episode_table',
+           'NumberedEpisode', 'source_metadata', 'Assembly']
 
 # %% ../../nbs/conversion/lerobot.ipynb #8dcf9458
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Layout:
         return {"chunk_index": chunk_index, "file_index": file_index}
 
 
-def made(path: Path) -> Path:
+def with_parent_folder(path: Path) -> Path:
     """`path`, with its folder in place."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
@@ -207,7 +207,7 @@ class Assembly:
         for number, (part, columns) in enumerate(self._parts_with_columns()):
             first_row = self.running_stats.rows
             pixels = {key: Pixels.from_json(facts["pixels"]) for key, facts in part.cameras.items()}
-            stats = plain(self.running_stats.add(columns, pixels))
+            stats = stats_as_json(self.running_stats.add(columns, pixels))
             table = episode_table(part, columns, self.schema)
             yield NumberedEpisode(part, number, first_row, table, stats)
 
@@ -217,4 +217,4 @@ class Assembly:
         def read_again() -> Iterator[Columns]:
             return (columns for _, columns in self._parts_with_columns())
 
-        return plain(self.running_stats.whole(read_again))
+        return stats_as_json(self.running_stats.whole(read_again))

@@ -13,7 +13,13 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from .lerobot import Assembly, Layout, NumberedEpisode, made, source_metadata
+from retime_nb.conversion.lerobot import (
+    Assembly,
+    Layout,
+    NumberedEpisode,
+    source_metadata,
+    with_parent_folder,
+)
 from .lerobot_info import describe_dataset
 from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
@@ -26,9 +32,9 @@ __all__ = ['assemble_v21', 'V21Writer']
 def _write_episode(root: Path, assembly: Assembly, episode: NumberedEpisode) -> None:
     chunk = episode.number // assembly.layout.files_per_chunk
     indices = {"episode_chunk": chunk, "episode_index": episode.number}
-    pq.write_table(episode.table, made(root / V2_DATA.format(**indices)))
+    pq.write_table(episode.table, with_parent_folder(root / V2_DATA.format(**indices)))
     for key in assembly.videos:
-        path = made(root / V2_VIDEO.format(video_key=key, **indices))
+        path = with_parent_folder(root / V2_VIDEO.format(video_key=key, **indices))
         if not path.exists():
             episode.part.camera_path(key).replace(path)
 

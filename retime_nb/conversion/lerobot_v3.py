@@ -15,7 +15,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .lerobot import Assembly, Layout, NumberedEpisode, made, source_metadata
+from retime_nb.conversion.lerobot import (
+    Assembly,
+    Layout,
+    NumberedEpisode,
+    source_metadata,
+    with_parent_folder,
+)
 from .lerobot_info import describe_dataset
 from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
@@ -83,7 +89,7 @@ class VideoSeries:
         if not path.exists():
             draft = videos[0][0].with_suffix(".joined")
             join_videos(draft, videos, self.layout.fps, self._pending.lead)
-            draft.replace(made(path))
+            draft.replace(with_parent_folder(path))
         for staged_path, _ in videos:
             staged_path.unlink(missing_ok=True)
         self._file_number += 1
@@ -119,7 +125,7 @@ def write_episodes(root: Path, assembly: Assembly) -> Iterator[tuple[Entry, dict
     episode = next(episodes, None)
     while episode is not None:
         indices = layout.file_indices(next(file_numbers))
-        path = made(root / V3_DATA.format(**indices))
+        path = with_parent_folder(root / V3_DATA.format(**indices))
         with pq.ParquetWriter(path, episode.table.schema) as writer:
             for _ in range(EPISODES_PER_DATA_FILE):
                 writer.write_table(episode.table)
@@ -183,7 +189,9 @@ def _write_episode_table(root: Path, assembly: Assembly) -> None:
                 tables.append(_batch_table(batch, indices, types))
         if not tables:
             return
-        pq.write_table(pa.concat_tables(tables), made(root / _EPISODE_TABLE.format(**indices)))
+        pq.write_table(
+            pa.concat_tables(tables), with_parent_folder(root / _EPISODE_TABLE.format(**indices))
+        )
 
 
 def assemble_v3(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str, Any]:

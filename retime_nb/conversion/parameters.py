@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from .filters import Filters
-from .filters import is_success as is_success  # TEMPORARY
 from .frames import Flip, Size
 from .mapping import KeyMapping
 from ..dataset.options import DatasetOptions, PathsAreDatasets

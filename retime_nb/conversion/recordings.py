@@ -21,16 +21,16 @@ from .lerobot import Layout
 from .lerobot_v3 import assemble_v3
 from .parts import Facts, write_part
 from .video import Encoding, encode_video
-from ..files.atomic import filling, write_json
+from ..files.atomic import naming_full_disk, write_json
 from ..files.errors import DataError, RetimeError
 from ..files.video import VideoFile
 
 # %% auto #0
-__all__ = ['Recording', 'stage_arrays', 'write_lerobot_v3']
+__all__ = ['EpisodeArrays', 'stage_arrays', 'write_lerobot_v3']
 
 # %% ../../nbs/conversion/recordings.ipynb #0bd5f9c3
 @dataclass(frozen=True)
-class Recording:
+class EpisodeArrays:
     """One episode in memory. Every array has one entry per row; cameras are uint8 RGB."""
 
     task: str
@@ -38,7 +38,7 @@ class Recording:
     cameras: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)
 
 
-def stage_arrays(folder: Path, episode: Recording, fps: float, encoding: Encoding) -> None:
+def stage_arrays(folder: Path, episode: EpisodeArrays, fps: float, encoding: Encoding) -> None:
     def write_camera(key: str, path: Path) -> Facts:
         encode_video(path, episode.cameras[key], fps, encoding)
         return video_facts(VideoFile(path))
@@ -54,13 +54,16 @@ def stage_arrays(folder: Path, episode: Recording, fps: float, encoding: Encodin
 
 # %% ../../nbs/conversion/recordings.ipynb #e76ea6c9
 def write_lerobot_v3(
-    target: Path, episodes: Iterable[Recording], layout: Layout, encoding: Encoding | None = None
+    target: Path,
+    episodes: Iterable[EpisodeArrays],
+    layout: Layout,
+    encoding: Encoding | None = None,
 ) -> Path:
     """Write a dataset to the new folder `target`, holding one episode's frames at a time."""
     draft = target.with_name(f".{target.name}.partial")
     parts = draft / "parts"
     target.parent.mkdir(parents=True, exist_ok=True)
-    with filling(target), FileLock(f"{draft}.lock"):
+    with naming_full_disk(target), FileLock(f"{draft}.lock"):
         if target.exists() and any(target.iterdir()):
             raise RetimeError(f"{target} is not empty, and is left alone. Choose a new folder.")
         shutil.rmtree(draft, ignore_errors=True)  # what a killed writer left

@@ -131,7 +131,7 @@ def _column_slots(source: Source, episode: Episode) -> dict[str, Slot]:
 
 
 def _camera_slot(source: Source, episode: Episode, key: str) -> Slot:
-    footage = episode.footage(key).alone()
+    footage = episode.footage(key).with_private_decoder()
     (frame,) = frames_by_row(footage, [0])
     shows = "colour"
     if is_depth(frame):

@@ -24,7 +24,7 @@ from .writer import Writer
 from ..dataset.changes import Inputs, MadeFrom, changed_episodes
 from ..dataset.episode import Episode
 from ..dataset.footage import Footage
-from ..dataset.language import retimed
+from ..dataset.language import retime_messages
 from ..files.errors import DataError
 from ..files.hashing import hash_of
 from ..files.registry import WRITERS
@@ -96,7 +96,7 @@ def _put_messages_on_grid(columns: Columns, episode: Episode, fps: float) -> Non
     rows = np.arange(len(episode))
     for key, values in columns.items():
         if dtype_of(values) == "language" and episode.has_times:
-            columns[key] = retimed(values, rows, episode.timestamps, rows / fps)
+            columns[key] = retime_messages(values, rows, episode.timestamps, rows / fps)
 
 
 def content_of(stager: Stager, episode: Episode) -> Content:
@@ -123,7 +123,7 @@ def content_of(stager: Stager, episode: Episode) -> Content:
 def give_decoders(stager: Stager, episode: Episode) -> None:
     for camera in stager.sources[episode.dataset.name].mapper.cameras:
         with suppress(DataError):  # staging meets the same error, and stores it as the cause
-            episode.footage(camera).alone()
+            episode.footage(camera).with_private_decoder()
 
 
 def _write_draft(stager: Stager, episode: Episode, folder: Path) -> str:

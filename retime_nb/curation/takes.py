@@ -19,7 +19,7 @@ from .faults import UNUSABLE, Fault
 from .pace import Paced, Pacing
 from .pictures import Picture, small_pictures
 from ..dataset.episode import Episode
-from ..edits.edit import Cut, packed
+from ..edits.edit import Cut, encode_pace
 from ..edits.matching import content_fingerprint
 from ..files.errors import DataError
 from ..files.hashing import hash_arrays
@@ -97,7 +97,7 @@ def _look_at_cameras(
     camera_faults: list[Fault] = []
     for camera in cameras:
         try:
-            footage = episode.footage(camera).alone()
+            footage = episode.footage(camera).with_private_decoder()
             camera_faults += faults.short_video(footage)
             pictures = small_pictures(footage, rows)
         except DataError:
@@ -158,7 +158,7 @@ def take_of(
 
     if is_comparable:
         if pacing:
-            take.pace = packed(Paced(motion).durations(pacing, is_waiting))
+            take.pace = encode_pace(Paced(motion).durations(pacing, is_waiting))
         take.actions = hash_arrays(motion.matrix[:, : len(profile.action)])[:16]
         take.events = events_of(motion)[:, 1].tolist()
         take.outline = outline_of(motion)

@@ -137,7 +137,7 @@ class Footage(FrameMatching):
     def depth(self) -> Depth | None:
         return self.episode.dataset.features[self.camera].depth
 
-    def alone(self) -> Footage:
+    def with_private_decoder(self) -> Footage:
         """Give this camera of this episode a private decoder, until the episode is dropped."""
         if self._clip is not None:
             self._clip.private_video = VideoFile(self._clip.span.path)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Messages', 'FIELDS', 'message_column', 'to_json', 'from_json', 'retimed', 'with_cameras']
+__all__ = ['Messages', 'FIELDS', 'message_column', 'to_json', 'from_json', 'retime_messages', 'with_cameras']
 
 # %% ../../nbs/dataset/language.ipynb #19d10c31
 Messages = list[dict[str, Any]]
@@ -71,7 +71,7 @@ def _move_events(column: NDArray[Any], frames: NDArray[np.intp]) -> list[Message
     return [list(chain.from_iterable(column[start:stop])) for start, stop in pairwise(borders)]
 
 
-def retimed(
+def retime_messages(
     column: NDArray[Any], frames: NDArray[np.intp], before: NDArray[Any], after: NDArray[Any]
 ) -> NDArray[Any]:
     """A column whose rows had the times `before`, for its rows `frames` at the times `after`."""

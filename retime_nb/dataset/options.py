@@ -17,7 +17,7 @@ from ..files.errors import UsageError, listing
 from ..files.options import AnyCase, Names, Options, PathText
 
 # %% auto #0
-__all__ = ['ActionType', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'match_ids', 'own_ids']
+__all__ = ['ActionType', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'match_ids', 'ids_for_dataset']
 
 # %% ../../nbs/dataset/options.ipynb #945dfb5b
 def is_remote(path: object) -> bool:
@@ -114,7 +114,7 @@ def match_ids(wanted: Iterable[object], ids: Sequence[_Id], dataset: str) -> set
     return {ids_by_text[name] for name in names}
 
 # %% ../../nbs/dataset/options.ipynb #b9de8b01
-def own_ids(items: Sequence[str], name: str, names: Sequence[str]) -> list[str]:
+def ids_for_dataset(items: Sequence[str], name: str, names: Sequence[str]) -> list[str]:
     """The items that are for the dataset `name`: those with its prefix, or with none of `names`."""
     ids = []
     for item in items:

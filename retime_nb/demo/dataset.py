@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from ..conversion.lerobot import Layout
-from ..conversion.recordings import Recording, write_lerobot_v3
+from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 from ..conversion.video import Encoding
 
 # %% auto #0
@@ -96,12 +96,12 @@ def render(motion: Motion, row: int, view: str, colour: str) -> NDArray[np.uint8
 # %% ../../nbs/demo/dataset.ipynb #2f7edfb3
 def demo_recording(
     number: int, seed: int = 0, views: Sequence[str] = ("front", "top")
-) -> Recording:
+) -> EpisodeArrays:
     """Episode `number` of the demo dataset."""
     motion = pick_and_place(np.random.default_rng([seed, number]))
     colour = list(_CUBES)[number % len(_CUBES)]
     rows = range(len(motion.poses))
-    return Recording(
+    return EpisodeArrays(
         f"put the {colour} cube on the plate",
         {"observation.state": motion.poses, "action": motion.commands},
         {
@@ -128,7 +128,7 @@ def write_demo_dataset(
 FUMBLED, STALE = 3, 6
 
 
-def raw_recording(number: int) -> Recording:
+def raw_recording(number: int) -> EpisodeArrays:
     """Take `number`, as it comes from the recorder."""
     motion = pick_and_place(np.random.default_rng([1, number]))
     rng = np.random.default_rng(number)
@@ -144,7 +144,9 @@ def raw_recording(number: int) -> Recording:
     if number == STALE:
         take.poses[0, 0] += 0.15
     columns = {"observation.state": take.poses, "action": take.commands}
-    return Recording("put the red cube on the plate", columns, {"observation.images.front": frames})
+    return EpisodeArrays(
+        "put the red cube on the plate", columns, {"observation.images.front": frames}
+    )
 
 
 def write_raw_dataset(target: Path, episodes: int = 10) -> Path:

@@ -11,7 +11,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from .edit import PERSON, TOOL, Cut, Edit
 from .edit_mapping import EditMapping
-from .matching import bind, changed_since_listed, content_fingerprint
+from .matching import changed_since_listed, content_fingerprint, match_to_dataset
 from ..files.errors import DataError, listing
 
 # %% auto #0
@@ -55,7 +55,7 @@ def _entries_to_carry_over(old: EditMapping, new: EditMapping, dataset: Dataset)
         was_skipped = id not in new and id in dataset.reader.declared_lengths
         if id in edited_by_person or was_skipped:
             carried.put(edit)
-    bind(carried, dataset)
+    match_to_dataset(carried, dataset)
     changed = changed_since_listed(carried, dataset, carried)
     misplaced = [id for id in changed if persons_part(carried[id]) != Edit(id)]
     if misplaced:

@@ -20,7 +20,7 @@ from ..files.errors import UsageError
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS_PER_FRAME', 'Cut', 'Speed', 'Flag', 'packed', 'decode_pace', 'Edit',
+__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS_PER_FRAME', 'Cut', 'Speed', 'Flag', 'encode_pace', 'decode_pace', 'Edit',
            'require_fitting']
 
 # %% ../../nbs/edits/edit.ipynb #3c914b47
@@ -67,7 +67,7 @@ Floats = NDArray[np.float64]
 TICKS_PER_FRAME = 240  # fits in a byte, and divides into halves, thirds and fifths
 
 
-def packed(durations: Floats) -> str:
+def encode_pace(durations: Floats) -> str:
     """Durations of at most 1 as the text of a pace; empty if all are 1."""
     ticks = np.clip(np.round(durations * TICKS_PER_FRAME), 1, TICKS_PER_FRAME).astype(np.uint8)
     if (ticks == TICKS_PER_FRAME).all():

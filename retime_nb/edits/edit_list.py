@@ -20,7 +20,7 @@ from .encodings import Encoder, is_json, read_content
 from .entries import digits_as_int, first_mistake, parse_edit, with_known_keys
 from ..files.atomic import write_output
 from ..files.errors import DataError, RetimeWarning, UsageError
-from ..files.paths import require_output_file, typed_path
+from ..files.paths import expand_user_path, require_output_file
 from ..files.tables import Table, Tabular
 from ..motion.profile import Profile
 
@@ -41,7 +41,7 @@ class EditList(Tabular, EditMapping):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""
-        path = typed_path(path)
+        path = expand_user_path(path)
         inputs = [] if self.dataset is None else [self.dataset.path]
         require_output_file(path, inputs)
         is_new_from_tool = self.path is None and self.settings and self.dataset is not None

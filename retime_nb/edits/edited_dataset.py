@@ -22,7 +22,7 @@ from ..dataset.timeline import Timeline, Timelines
 from .edit import Edit
 from .edit_list import EditList, read_edits
 from .edited_timeline import EditedTimeline
-from .matching import bind, require_unchanged
+from .matching import match_to_dataset, require_unchanged
 from .splits import robot_and_splits
 from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
@@ -138,7 +138,7 @@ class EditedTimelines(Timelines):
 def through_edits(recorded: Dataset, options: DatasetOptions) -> Dataset:
     """The dataset that `options.edits` makes of all the recordings of a split."""
     edits = read_edits(Path(str(options.edits)))
-    bind(edits, recorded)
+    match_to_dataset(edits, recorded)
     timelines = EditedTimelines(recorded, edits)
     dataset = Dataset(recorded.reader, options, timelines, recorded.opened_ns)
     used = {timelines.recording_id(id) for id in dataset.episode_ids}
@@ -157,7 +157,7 @@ def edits_applied(dataset: DatasetInfo) -> EditList:
 def completed(edits: EditList, dataset: Dataset) -> EditList:
     """The list, checked against a dataset, with an entry and a length for each of its episodes."""
     recorded = edits.dataset = dataset.recorded
-    bind(edits, recorded)
+    match_to_dataset(edits, recorded)
     require_unchanged(edits, recorded, recorded.episode_ids)
     for episode in recorded:
         edit = edits.get(episode.id) or Edit(episode.id)

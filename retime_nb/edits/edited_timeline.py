@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.columns import POSITIONAL
-from ..dataset.language import retimed
+from ..dataset.language import retime_messages
 from ..dataset.recording import Recording
 from ..dataset.timeline import Timeline
 from ..dataset.windows import nearest
@@ -186,4 +186,4 @@ class EditedTimeline(EditedRows):
         else:
             before = np.arange(len(recorded)) / (self._fps or 1)
             after = self.times / (self._fps or 1)
-        return retimed(recorded, self.frames, before, after)
+        return retime_messages(recorded, self.frames, before, after)

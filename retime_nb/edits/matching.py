@@ -18,7 +18,7 @@ from .edit_mapping import EditMapping
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 # %% auto #0
-__all__ = ['bind', 'content_fingerprint', 'with_length', 'list_inputs', 'changed_since_listed', 'require_unchanged']
+__all__ = ['match_to_dataset', 'content_fingerprint', 'with_length', 'list_inputs', 'changed_since_listed', 'require_unchanged']
 
 # %% ../../nbs/edits/matching.ipynb #8fe086e1
 def _fill_in_length(edit: Edit, length: int) -> None:
@@ -28,7 +28,7 @@ def _fill_in_length(edit: Edit, length: int) -> None:
     require_fitting(edit)
 
 
-def bind(edits: EditMapping, dataset: Dataset) -> None:
+def match_to_dataset(edits: EditMapping, dataset: Dataset) -> None:
     """Check the list's episodes and ranges against a dataset, and fill in their lengths."""
     known_ids = dataset.reader.declared_lengths.keys()
     if any(id not in known_ids for id in edits):

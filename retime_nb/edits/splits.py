@@ -16,7 +16,7 @@ from ..dataset.options import DatasetOptions
 from .edit import TOOL, Edit
 from .edit_list import EditList
 from ..files.atomic import write_json
-from ..files.build_once import built_once
+from ..files.build_once import load_or_build
 from ..files.errors import DataError
 from ..files.hashing import hash_of
 from ..files.json_files import read_json
@@ -88,5 +88,5 @@ def robot_and_splits(
 
     described = listed_robot.model_dump() if listed_robot else None
     name = hash_of([recorded.stamp(), described, list(to_test.items())])
-    found = built_once(user_cache() / "edits" / f"{name}.json", _load, build)
+    found = load_or_build(user_cache() / "edits" / f"{name}.json", _load, build)
     return Profile.parse(found["robot"]), dict(zip(to_test, found["splits"], strict=True))

@@ -16,14 +16,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # %% auto #0
-__all__ = ['DISK_FULL', 'filling', 'write_atomically', 'json_bytes', 'write_json', 'remove_leftovers', 'write_output']
+__all__ = ['DISK_FULL', 'naming_full_disk', 'write_atomically', 'json_bytes', 'write_json', 'remove_leftovers', 'write_output']
 
 # %% ../../nbs/files/atomic.ipynb #d5f8fa55
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def filling(path: Path | str) -> Iterator[None]:
+def naming_full_disk(path: Path | str) -> Iterator[None]:
     """Name `path` in the error of a full disk, unless that names a file already."""
     try:
         yield

@@ -12,13 +12,13 @@ from typing import TypeVar
 from filelock import FileLock
 
 # %% auto #0
-__all__ = ['built_once']
+__all__ = ['load_or_build']
 
 # %% ../../nbs/files/build_once.ipynb #002d8fa7
 _Built = TypeVar("_Built")
 
 
-def built_once(
+def load_or_build(
     path: Path, load: Callable[[Path], _Built | None], build: Callable[[Path], _Built]
 ) -> _Built:
     """What `load` finds at `path`, or else what `build` stores there and returns.

@@ -15,7 +15,7 @@ from typing import Any
 from .errors import DataError
 
 # %% auto #0
-__all__ = ['MAX_TEXT_BYTES', 'MAX_JSON_DEPTH', 'reading', 'is_lfs_pointer', 'unreadable', 'read_json', 'read_versioned',
+__all__ = ['MAX_TEXT_BYTES', 'MAX_JSON_DEPTH', 'reading', 'is_lfs_pointer', 'unreadable_error', 'read_json', 'read_versioned',
            'read_json_lines']
 
 # %% ../../nbs/files/json_files.ipynb #176c8d0a
@@ -44,7 +44,7 @@ def is_lfs_pointer(path: Path) -> bool:
         return file.read(len(signature)) == signature
 
 
-def unreadable(path: Path, kind: str, cause: object) -> DataError:
+def unreadable_error(path: Path, kind: str, cause: object) -> DataError:
     """The error for a file that could not be read as `kind`, with the likeliest remedy."""
     if not path.is_file():
         return DataError(f"{path} is missing; expected {kind}. Restore the file.")
@@ -74,9 +74,9 @@ def _parse_object(text: str, path: Path, first_line: int = 1) -> dict[str, Any]:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise unreadable(path, "JSON", f"line {line}: {error.msg}") from error
+        raise unreadable_error(path, "JSON", f"line {line}: {error.msg}") from error
     except ValueError as error:  # such as an integer of thousands of digits
-        raise unreadable(path, "JSON", f"line {first_line}: {error}") from error
+        raise unreadable_error(path, "JSON", f"line {first_line}: {error}") from error
     if not isinstance(value, dict):
         raise DataError(f"{path}, line {first_line}: expected a JSON object, found {value!r:.40}.")
     brackets = text.count("[") + text.count("{")  # with few of them, the walk can be skipped

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 
 from .errors import UsageError, unknown
-from .paths import typed_path
+from .paths import expand_user_path
 
 # %% auto #0
 __all__ = ['MAX_PROBLEMS', 'Names', 'AnyCase', 'PathText', 'Options', 'as_flags', 'differences']
@@ -89,7 +89,7 @@ def _as_absolute_path(value: Any) -> Any:
         value = str(value)  # a folder may be named 2025
     if not isinstance(value, str | os.PathLike):
         return value
-    return os.path.abspath(typed_path(value))  # noqa: PTH100  (it keeps links, and folds `..`)
+    return os.path.abspath(expand_user_path(value))  # noqa: PTH100  (it keeps links, and folds `..`)
 
 
 AnyCase = pydantic.BeforeValidator(_as_lower_case)

@@ -13,11 +13,11 @@ from pathlib import Path, PureWindowsPath
 from .errors import DataError, UsageError
 
 # %% auto #0
-__all__ = ['InputPaths', 'inside', 'typed_path', 'require_outside', 'require_output_file', 'job_files', 'user_cache',
+__all__ = ['InputPaths', 'path_inside', 'expand_user_path', 'require_outside', 'require_output_file', 'job_files', 'user_cache',
            'visible_files']
 
 # %% ../../nbs/files/paths.ipynb #5320cc48
-def inside(root: Path, relative: str) -> Path:
+def path_inside(root: Path, relative: str) -> Path:
     """`root / relative`, refused if it is absolute or climbs out with `..`."""
     parts = relative.replace("\\", "/").split("/")
     is_absolute = not parts[0] or bool(PureWindowsPath(relative).drive)
@@ -36,7 +36,7 @@ def _require_utf8(path: Path) -> None:
         raise UsageError(f"The path {shown} is not UTF-8. Rename it, or make a link to it.")
 
 
-def typed_path(given: str | os.PathLike[str]) -> Path:
+def expand_user_path(given: str | os.PathLike[str]) -> Path:
     """A path as a person or their script gave it, with `~` expanded."""
     text = os.path.expanduser(given)  # noqa: PTH111  (pathlib raises for an unknown user)
     if not text.strip() or "\0" in text:

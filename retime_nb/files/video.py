@@ -17,11 +17,8 @@ import av
 from .depth import Depth
 from .frame_sources import Frame, VideoSpan
 from .handles import OpenFiles
-from .json_files import unreadable
-from .video_index import FrameIndex as FrameIndex  # TEMPORARY: only the `as`
-from .video_index import index_from_header, index_from_packets
-from .video_pixels import holds_depth as holds_depth  # TEMPORARY
-from .video_pixels import pixel_converter as pixel_converter  # TEMPORARY
+from .json_files import unreadable_error
+from .video_index import FrameIndex, index_from_header, index_from_packets
 from .video_tracks import Track
 
 # %% auto #0
@@ -72,7 +69,7 @@ def _decode_frames(track: Track, index: FrameIndex, numbers: Sequence[int]) -> I
             frame = _advance_to(frames, pts)
         if frame is None:
             seconds = (pts - track.first_pts) * track.tick_s
-            raise unreadable(track.path, "a video", f"damaged frame at {seconds:.2f} s")
+            raise unreadable_error(track.path, "a video", f"damaged frame at {seconds:.2f} s")
         yield frame
 
 # %% ../../nbs/files/video.ipynb #25dd9533
@@ -81,7 +78,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (av.FFmpegError, OSError) as error:
-        raise unreadable(path, "a video", error.strerror) from error
+        raise unreadable_error(path, "a video", error.strerror) from error
 
 
 _PRIVATE_TRACKS = OpenFiles(Track, Track.close, most=0)  # remembers none, so none is shared

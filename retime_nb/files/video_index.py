@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .errors import DataError
 from .frame_sources import VideoSpan
-from .json_files import unreadable
+from .json_files import unreadable_error
 from .video_tracks import Track
 
 # %% auto #0
@@ -71,7 +71,7 @@ def _require_complete(track: Track, last_dts: float) -> None:
     count = 0 if first is None else 1 + sum(1 for _ in packets)
     promised = track.stream.frames
     if count < promised:
-        raise unreadable(track.path, "a video", f"it has {count} of its {promised} frames")
+        raise unreadable_error(track.path, "a video", f"it has {count} of its {promised} frames")
 
 
 def index_from_packets(track: Track, span: VideoSpan) -> FrameIndex:
@@ -82,7 +82,7 @@ def index_from_packets(track: Track, span: VideoSpan) -> FrameIndex:
     last_dts = low
     for packet in track.packets_from(math.ceil(start)):
         if packet.pts is None or packet.is_corrupt:
-            raise unreadable(track.path, "a video", "a frame is cut short or has no time")
+            raise unreadable_error(track.path, "a video", "a frame is cut short or has no time")
         if packet.dts is not None:
             last_dts = packet.dts
             if last_dts >= high:

@@ -15,7 +15,7 @@ from typing import Any
 
 import av
 
-from .json_files import unreadable
+from .json_files import unreadable_error
 from .video_pixels import PixelConverter
 
 # %% auto #0
@@ -33,10 +33,10 @@ def _open_stream(path: Path) -> tuple[Any, Any]:
         container = av.open(str(path), metadata_errors="ignore", options=options)
         on_failure.callback(container.close)
         if not container.streams.video:
-            raise unreadable(path, "a video", "it has no video stream")
+            raise unreadable_error(path, "a video", "it has no video stream")
         stream = container.streams.video[0]
         if stream.codec_context is None or not stream.time_base:
-            raise unreadable(path, "a video", "its codec is unknown")
+            raise unreadable_error(path, "a video", "its codec is unknown")
         stream.codec_context.thread_count = 1  # more threads would decode ahead, for nothing
         on_failure.pop_all()
     return container, stream
@@ -84,7 +84,7 @@ class Track:
                 if is_at_start:
                     return iter(())
             elif first.pts is None:
-                raise unreadable(self.path, "a video", "its frames have no time stamps")
+                raise unreadable_error(self.path, "a video", "its frames have no time stamps")
             elif first.pts <= pts or is_at_start:
                 return itertools.chain([first], packets)
             target -= step_back

@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from ..files.build_once import built_once
+from ..files.build_once import load_or_build
 from ..files.errors import DataError, UsageError, unknown
 from ..files.hashing import hash_of
-from ..files.paths import inside, user_cache
+from ..files.paths import path_inside, user_cache
 from ..shards.progress import progress_bar
 
 # %% auto #0
@@ -84,7 +84,7 @@ def _fetch_from_hub(address: str) -> tuple[Path, str]:
     repository, revision, folder = _parse_hub_address(address)
     name = repository.partition("/")[2]
     home = Path(os.environ.get("HF_LEROBOT_HOME") or f"{constants.HF_HOME}/lerobot").expanduser()
-    recording = inside(home, repository)
+    recording = path_inside(home, repository)
     if not revision and not folder and _is_local_recording(recording):
         return recording, name
 
@@ -104,7 +104,7 @@ def _fetch_from_hub(address: str) -> tuple[Path, str]:
         cause = " ".join(str(error).split()) if is_online else "the Hub does not answer."
         raise DataError(f"Cannot fetch {address}: {cause}") from error
     if folder:
-        return inside(Path(snapshot), folder), Path(folder).name
+        return path_inside(Path(snapshot), folder), Path(folder).name
     return Path(snapshot), name
 
 # %% ../../nbs/formats/fetching.ipynb #a49dd5fa
@@ -152,7 +152,7 @@ def _stays_inside(entry: zipfile.ZipInfo, folder: Path) -> bool:
     if stat.S_ISLNK(unix_mode):
         return False
     try:
-        inside(folder, entry.filename)
+        path_inside(folder, entry.filename)
     except DataError:
         return False
     return True
@@ -215,13 +215,13 @@ def _parse_zip_address(address: str) -> _ZipAddress:
 # %% ../../nbs/formats/fetching.ipynb #0617b5b7
 def _fetch_zip(address: str) -> tuple[Path, str]:
     url, checksum, inner_path = _parse_zip_address(address)
-    root = built_once(
+    root = load_or_build(
         user_cache() / "downloads" / hash_of([url, checksum]),
         load=lambda folder: folder,
         build=lambda folder: _download_and_unpack(url, checksum, folder),
     )
     if inner_path is not None:
-        return inside(root, inner_path), Path(inner_path).name
+        return path_inside(root, inner_path), Path(inner_path).name
 
     name = Path(unquote(urlsplit(url).path)).stem or "download"
     while root.is_dir():

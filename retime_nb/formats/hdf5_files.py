@@ -16,7 +16,7 @@ from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
 from ..files.errors import DataError, UsageError, listing, unknown
 from ..files.handles import OpenFiles, handle_key
-from ..files.json_files import read_json, unreadable
+from ..files.json_files import read_json, unreadable_error
 from .arrays import unread_finding
 from .hdf5_episodes import EpisodeGroup
 from retime_nb.formats.hdf5_groups import (
@@ -56,7 +56,7 @@ def _reading(path: Path) -> Iterator[_OpenFile]:
     except UsageError:
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-        raise unreadable(path, "an HDF5 file", error) from error
+        raise unreadable_error(path, "an HDF5 file", error) from error
 
 
 class EpisodePlace(NamedTuple):
@@ -214,7 +214,7 @@ def _maniskill_entries(path: Path, file_version: object) -> dict[str, dict[str, 
         entries = content.get("episodes", ())
         return {f"traj_{entry['episode_id']}": common | entry for entry in entries}
     except (KeyError, TypeError) as error:
-        raise unreadable(path, "ManiSkill's list of episodes", repr(error)) from error
+        raise unreadable_error(path, "ManiSkill's list of episodes", repr(error)) from error
 
 
 def maniskill_metadata(place: EpisodePlace) -> dict[str, Any]:

@@ -19,9 +19,8 @@ from ..dataset.findings import Finding
 from ..dataset.reader import CameraSource, Reader
 from ..files.errors import DataError
 from ..files.frame_sources import StoredImage, VideoSpan
-from ..files.json_files import unreadable
-from ..files.paths import inside, visible_files
-from .lerobot_catalogue import split_in as split_in  # TEMPORARY
+from ..files.json_files import unreadable_error
+from ..files.paths import path_inside, visible_files
 from .lerobot_columns import LeRobotTexts
 from .lerobot_files import V2_VIDEO, V3_VIDEO, PathTemplate
 from .lerobot_videos import VideoFiles
@@ -35,11 +34,11 @@ def _read_image(root: Path, cell: Any) -> bytes:
         return bytes(cell or b"")
     if cell.get("bytes") or not cell.get("path"):
         return bytes(cell.get("bytes") or b"")
-    path = inside(root, cell["path"])
+    path = path_inside(root, cell["path"])
     try:
         return path.read_bytes()
     except OSError as error:
-        raise unreadable(path, "an image", error.strerror) from error
+        raise unreadable_error(path, "an image", error.strerror) from error
 
 # %% ../../nbs/formats/lerobot.ipynb #f51445be
 _EPISODES_TO_TRY = 100  # to find a readable one, without opening every file of a broken dataset

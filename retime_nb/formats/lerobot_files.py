@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..files.errors import DataError
-from ..files.paths import inside
+from ..files.paths import path_inside
 from .lerobot_meta import as_count
 
 # %% auto #0
@@ -66,7 +66,7 @@ class PathTemplate:
 
     def __init__(self, root: Path, text: str) -> None:
         self.root = root
-        relative = inside(root, text).relative_to(root).as_posix()
+        relative = path_inside(root, text).relative_to(root).as_posix()
         try:
             self._parts = _parse_template(relative)
         except ValueError as error:
@@ -84,7 +84,7 @@ class PathTemplate:
             name += part.text
             if part.role:
                 name += format(values[part.role], part.format_spec)
-        return inside(self.root, name)
+        return path_inside(self.root, name)
 
     def find(self, camera: str = "") -> Iterator[tuple[dict[str, int], Path]]:
         """Each existing file that fits, in no order, with the numbers in its path by role."""

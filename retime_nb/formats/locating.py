@@ -21,7 +21,7 @@ from ..files.errors import DataError, UsageError, listing
 from ..files.registry import READERS
 
 # %% auto #0
-__all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember_reader', 'reader_for', 'located']
+__all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember_reader', 'reader_for', 'locate_options']
 
 # %% ../../nbs/formats/locating.ipynb #00d6af4f
 def require_reader(cls: object) -> type[Reader]:
@@ -162,7 +162,7 @@ def reader_for(root: Path) -> type[Reader]:
 _Options = TypeVar("_Options", bound=DatasetOptions)
 
 
-def located(options: _Options) -> _Options:
+def locate_options(options: _Options) -> _Options:
     """The options with a local path, fetched if need be, and any name that the path lacks."""
     root = Path(options.path)
     name = None

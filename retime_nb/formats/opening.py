@@ -16,7 +16,7 @@ from ..dataset.features import EpisodeId
 from ..dataset.options import DatasetOptions
 from ..dataset.reader import Catalogue, Reader
 from ..files.errors import UsageError, listing
-from .locating import located, reader_for, remember_reader, require_reader
+from .locating import locate_options, reader_for, remember_reader, require_reader
 
 if TYPE_CHECKING:
     from retime_nb.edits.edit_list import EditList
@@ -27,7 +27,7 @@ __all__ = ['open_with', 'open_dataset', 'as_dataset', 'open_edits', 'register_re
 # %% ../../nbs/formats/opening.ipynb #2fee572b
 def open_with(options: DatasetOptions) -> Dataset:
     """Open a dataset from options that are already checked."""
-    options = located(options)
+    options = locate_options(options)
     root = Path(options.path)
     opened_ns = time.time_ns()
     reader = reader_for(root).for_split(root, options.split)

@@ -20,10 +20,13 @@ from numpy.typing import NDArray
 from ..dataset.language import message_column
 from ..files.errors import DataError, RaggedError, listing
 from ..files.handles import handle_key
-from .arrow_values import to_messages
-from .arrow_values import to_numpy as to_numpy  # TEMPORARY
-from .parquet_files import ParquetLayout, decode_groups, reading_lock
-from .parquet_files import reading_parquet as reading_parquet  # TEMPORARY
+from .arrow_values import to_messages, to_numpy
+from retime_nb.formats.parquet_files import (
+    ParquetLayout,
+    decode_groups,
+    reading_lock,
+    reading_parquet,
+)
 
 # %% auto #0
 __all__ = ['CACHE_BYTES', 'GroupDecoder', 'RowFile', 'open_rows']

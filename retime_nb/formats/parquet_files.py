@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ..files.errors import DataError
 from ..files.handles import OpenFiles, handle_key
-from ..files.json_files import unreadable
+from ..files.json_files import unreadable_error
 from .arrow_values import is_image_type, is_language_type, is_plain_type, to_numpy
 
 # %% auto #0
@@ -35,7 +35,7 @@ def reading_parquet(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException, UnicodeError) as error:
-        raise unreadable(path, "a parquet file", str(error).strip().rstrip(".")) from error
+        raise unreadable_error(path, "a parquet file", str(error).strip().rstrip(".")) from error
 
 
 def read_table(path: Path, is_wanted: Callable[[str], object] = lambda key: True) -> Any:

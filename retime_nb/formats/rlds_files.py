@@ -17,7 +17,7 @@ from ..dataset.features import EpisodeId
 from ..files.errors import DataError, UsageError, unknown
 from ..files.handles import handle_key
 from ..files.json_files import read_json
-from ..files.paths import inside
+from ..files.paths import path_inside
 from .tfrecord import RecordFile
 
 # %% auto #0
@@ -74,7 +74,7 @@ def split_files(root: Path, split: str) -> tuple[list[RecordFile], list[int]]:
     files = []
     for number in range(len(counts)):
         name = _file_name(template, info["name"], split, number, len(counts))
-        files.append(RecordFile(inside(root, name)))
+        files.append(RecordFile(path_inside(root, name)))
     return files, counts
 
 # %% ../../nbs/formats/rlds_files.ipynb #75cd36f4

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import google_crc32c
 
 from ..files.errors import DataError
-from ..files.json_files import unreadable
+from ..files.json_files import unreadable_error
 
 # %% auto #0
 __all__ = ['MAX_RECORD_BYTES', 'example_type', 'masked_crc', 'RecordFile']
@@ -69,7 +69,7 @@ class RecordFile:
         self._starts = {0: 0}  # the position in bytes of each record that has been found
 
     def _damaged(self, number: int, cause: str) -> DataError:
-        return unreadable(self.path, "a TFRecord file", f"record {number} {cause}")
+        return unreadable_error(self.path, "a TFRecord file", f"record {number} {cause}")
 
     def _seek_payload(self, file: BinaryIO, number: int) -> int:
         """Go to a record's payload, and return its length."""

@@ -20,7 +20,7 @@ from ..dataset.language import from_json
 from ..files.errors import DataError, unknown
 from .array_reader import ArrayReader, Gap
 from .arrays import Rows, require_rows, unread_finding
-from .lerobot import split_in
+from .lerobot_catalogue import split_in
 from .lerobot_meta import as_number
 from .zarr_arrays import ZarrArray, is_safe
 from .zarr_stores import Store, ZipStore, walk_store

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ..files.errors import DataError
 from ..files.handles import OpenFiles
-from ..files.json_files import MAX_TEXT_BYTES, read_json, unreadable
+from ..files.json_files import MAX_TEXT_BYTES, read_json, unreadable_error
 from .arrays import Rows
 
 # %% auto #0
@@ -145,7 +145,7 @@ class ZipStore(Store):
             try:
                 archive = in_use.enter_context(_open_zips.using(self.root))
             except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-                raise unreadable(self.root, "a zip file", error) from error
+                raise unreadable_error(self.root, "a zip file", error) from error
             yield archive
 
     def has_file(self, name: str) -> bool:
@@ -164,7 +164,7 @@ class ZipStore(Store):
         except (ValueError, RecursionError):
             value = None
         if not isinstance(value, dict):
-            raise unreadable(self.root, "zarr", f"{name} is no JSON object")
+            raise unreadable_error(self.root, "zarr", f"{name} is no JSON object")
         return value
 
     def read_rows(self, name: str, rows: Rows) -> NDArray[Any]:

@@ -22,7 +22,7 @@ from ..files.errors import DataError
 from ..files.frame_sources import Frame
 from ..files.handles import OpenFiles
 from ..files.images import decode_image
-from ..files.json_files import unreadable
+from ..files.json_files import unreadable_error
 from ..migrations.packs import upgrade_entry
 
 # %% auto #0
@@ -78,7 +78,9 @@ _files = OpenFiles(_map_file, lambda opened: opened[0].close(), MOST_OPEN_FILES)
 
 
 def _damaged(path: Path, cause: object) -> DataError:
-    return DataError(f"{unreadable(path, 'a pack file', cause)} Or delete it, and pack again.")
+    return DataError(
+        f"{unreadable_error(path, 'a pack file', cause)} Or delete it, and pack again."
+    )
 
 
 class StoredBatch(NamedTuple):

@@ -212,7 +212,7 @@ class PackJob(Job[list[NewBatch]]):
         settings = self.plan.datasets.settings
         batches = []
         for camera, rows in self._rows_to_pack(name, episode.id).items():
-            footage = episode.footage(camera).alone()
+            footage = episode.footage(camera).with_private_decoder()
             fingerprint, _, stamp = self._camera_inputs[name, camera].made_from(episode)
             frames = sized_frames(settings.trainer, footage, rows, settings.image_size)
             images = {row: encode_image(frame, self._parameters.quality) for row, frame in frames}

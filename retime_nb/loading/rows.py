@@ -23,7 +23,7 @@ from ..dataset.features import EpisodeId
 from ..dataset.options import DatasetOptions
 from ..dataset.reader import Reader
 from ..dataset.recording import Recording
-from ..files.build_once import built_once
+from ..files.build_once import load_or_build
 from ..files.errors import RetimeError
 from ..files.handles import OpenFiles
 from ..files.hashing import hash_of
@@ -207,7 +207,7 @@ class CopiedRows:
             return path
 
         name = f"{source}-{stamp}-{hash_of([ids, keys])}.arrow"
-        self.path = built_once(user_cache() / "rows" / name, load=Path, build=build)
+        self.path = load_or_build(user_cache() / "rows" / name, load=Path, build=build)
         with suppress(OSError):  # the cache may be read-only
             os.utime(self.path)  # so that it counts as used
 

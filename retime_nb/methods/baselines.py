@@ -12,7 +12,7 @@ import numpy as np
 import pydantic
 
 from ..dataset.episode import Episode
-from .cutting import evenly
+from .keeping import evenly
 from .method import ActionMethod
 from .records import Floats, Frames
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .cutting import quantile
+from .keeping import quantile
 from .records import Floats, Frames, stored_floats
 
 # %% auto #0

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ..dataset.episode import Episode
 from ..files.errors import listing
-from .cutting import bound_gaps, spread
 from .idle import MotionMethod, motion_of
+from .keeping import bound_gaps, spread
 from .method import pruned
 from .records import Floats, Frames, Notice, Record, Scores
 from ..motion.paths import Motion, events_of, true_ranges

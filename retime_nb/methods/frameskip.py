@@ -130,7 +130,7 @@ def _sampled_frames(episode: Episode, count: int, full_size: bool) -> Frame:
     rows = sampled_rows(len(episode), count)
     if not full_size:
         return episode.frames(camera, rows, centre_square)
-    episode.footage(camera).alone()  # threads in one packed file must not take turns
+    episode.footage(camera).with_private_decoder()  # threads in one packed file must not take turns
     return episode.frames(camera, rows, as_picture)
 
 

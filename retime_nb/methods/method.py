@@ -23,7 +23,7 @@ from ..files.options import Options
 from ..files.registry import METHODS
 from ..files.source_files import package_of
 from .code import code_fingerprint
-from .cutting import fill_gaps, keep_best, spread
+from .keeping import fill_gaps, keep_best, spread
 from retime_nb.methods.records import (
     Floats,
     Frames,

@@ -144,7 +144,7 @@ def same_frames(expected: Expected, copy: Episode) -> bool:
     if set(expected.frames) != set(copy.dataset.declared_cameras):
         return False
     for camera, frames in expected.frames.items():
-        footage = copy.footage(camera).alone()
+        footage = copy.footage(camera).with_private_decoder()
         stored = footage.decode(range(len(copy)))
         if not _same_camera(frames, stored, may_be_encoded=footage.span is not None):
             return False

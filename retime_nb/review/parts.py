@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..checks.checking import check
-from ..curation.job import curate
+from ..curation.curating import curate
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
@@ -22,7 +22,7 @@ from ..edits.edit import Edit
 from ..edits.edit_list import EditList
 from ..files.errors import DataError, RetimeError
 from ..files.tables import Table
-from ..methods.cutting import longest_gap
+from ..methods.keeping import longest_gap
 from ..motion.profile import Profile
 from .episode_lanes import lanes_of, robot_of
 from .lanes import Lane, draw_lanes, make_curve

@@ -15,12 +15,12 @@ from typing import Any
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from ..dataset.options import match_ids, own_ids
+from ..dataset.options import ids_for_dataset, match_ids
 from ..edits.edit_list import EditList
 from ..files.atomic import write_output
 from ..files.errors import RetimeWarning, UsageError
 from ..files.options import Names, Options
-from ..files.paths import require_output_file, typed_path
+from ..files.paths import expand_user_path, require_output_file
 from ..files.tables import Table
 from ..formats.opening import as_dataset, open_edits
 from ..methods.records import black_camera
@@ -121,7 +121,7 @@ MAX_PLOTS = 500  # each adds tens of kilobytes to the page
 
 
 def _named_rows(part: Part, episodes: Sequence[str], dataset_names: Sequence[str]) -> list[Row]:
-    wanted = own_ids(episodes, part.name, dataset_names)
+    wanted = ids_for_dataset(episodes, part.name, dataset_names)
     ids = match_ids(wanted, [row.id for row in part.rows], part.name)
     return [row for row in part.rows if row.id in ids]
 
@@ -163,7 +163,7 @@ def write_report(
     It plots the `episodes`, or else the `max_episodes` worst. The thumbnails of a cache are from
     the first of `cameras`, if those are given. Returns a cache's summary, or the edit list.
     """
-    target = typed_path(path)
+    target = expand_user_path(path)
     selection = _Selection.parse({"episodes": episodes, "cameras": cameras})
     if not 0 <= max_episodes <= MAX_PLOTS:
         raise UsageError(

@@ -15,7 +15,7 @@ from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList, has_content, read_edits
 from ..edits.entries import entry_of
-from ..edits.matching import bind, require_unchanged
+from ..edits.matching import match_to_dataset, require_unchanged
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
 from ..files.paths import require_output_file
@@ -58,7 +58,7 @@ class EditFile:
         if file_hash == self._file_hash:
             return
         edits = EditList() if file_hash == _NO_FILE else read_edits(self.path)
-        bind(edits, self._recorded)
+        match_to_dataset(edits, self._recorded)
         require_unchanged(edits, self._recorded, self._recorded.episode_ids)
         edits.dataset = self._recorded
         self.edits = edits

@@ -16,7 +16,7 @@ import traitlets
 from ..dataset.dataset import Dataset
 from ..edits.edit_list import EditList
 from ..files.errors import RetimeError, UsageError, unknown
-from ..files.paths import typed_path
+from ..files.paths import expand_user_path
 from ..formats.opening import as_dataset
 from .lanes import web_file
 from .session import Answer, Session
@@ -53,7 +53,7 @@ def open_session(
         edits = edits.path
     dataset = as_dataset(dataset)
     edits = edits or dataset.options.edits
-    path = typed_path(edits).absolute() if edits else None
+    path = expand_user_path(edits).absolute() if edits else None
     opened = [cache if isinstance(cache, ScoreCache) else open_cache(cache) for cache in caches]
     return Session(dataset.without_edits(), path, opened)
 

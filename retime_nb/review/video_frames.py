@@ -26,7 +26,7 @@ def encode_jpegs(
     episode: Episode, camera: str, rows: Sequence[int], max_pixels: int
 ) -> Iterator[bytes]:
     """The pictures at ascending rows, at most `max_pixels` long, as they are decoded."""
-    footage = episode.footage(camera).alone()
+    footage = episode.footage(camera).with_private_decoder()
     numbers = footage.numbers(np.asarray(rows, np.intp))
     first_frame = next(footage.decode(numbers[:1].tolist()))
     height, width = first_frame.shape[:2]

@@ -22,10 +22,10 @@ from ..files.atomic import write_atomically
 from ..files.errors import UsageError, unknown
 from ..files.json_files import reading
 from ..files.options import AnyCase, Names, Options, PathText
-from ..files.paths import job_files, typed_path
+from ..files.paths import expand_user_path, job_files
 from ..files.registry import DEFAULT_TRAINER, TRAINERS
 from ..files.yaml_files import Dumper, read_yaml
-from ..formats.locating import located
+from ..formats.locating import locate_options
 
 if TYPE_CHECKING:
     from retime_nb.sampling.trainer import Trainer
@@ -169,7 +169,7 @@ def config_values(config: ConfigLike) -> tuple[Any, str]:
     values: Any = config
     try:
         if isinstance(config, str | os.PathLike):
-            path = typed_path(config)
+            path = expand_user_path(config)
             source = str(path)
             values = _read_config_file(path)
         if OmegaConf.is_config(values):
@@ -188,7 +188,7 @@ def load_config(config: ConfigLike) -> RunConfig:
     Remote datasets are fetched, and stand in the result with their local paths.
     """
     run = RunConfig.parse(*config_values(config))
-    return run.model_copy(update={"datasets": [located(entry) for entry in run.datasets]})
+    return run.model_copy(update={"datasets": [locate_options(entry) for entry in run.datasets]})
 
 # %% ../../nbs/sampling/config.ipynb #fae6d959
 CONFIG_NAME = "retime_config.yaml"  # trainers keep their own config.yaml in the same folder
@@ -251,9 +251,3 @@ class SampleSettings:
             value = getattr(self, key)
             values[key] = list(value) if isinstance(value, tuple) else value
         return values
-
-# %% ../../nbs/sampling/config.ipynb #ea631373
-def __getattr__(name: str) -> Any:  # TEMPORARY: this cell; the name is in sampling.run_datasets
-    if name != "RunDatasets":
-        raise AttributeError(name)
-    return getattr(__import__("retime_nb.sampling.run_datasets", fromlist=[name]), name)

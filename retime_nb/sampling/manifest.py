@@ -19,7 +19,7 @@ import orjson
 from ..dataset.changes import Inputs
 from ..dataset.fingerprints import Reads
 from ..files.atomic import write_atomically
-from ..files.build_once import built_once
+from ..files.build_once import load_or_build
 from ..files.errors import DataError, RetimeError, RetimeWarning, listing
 from ..files.hashing import hash_of
 from ..files.json_files import read_json
@@ -201,7 +201,7 @@ def _load_or_make(
         return manifest
 
     require_outside(path, run.paths)
-    return built_once(path, load, build)
+    return load_or_build(path, load, build)
 
 # %% ../../nbs/sampling/manifest.ipynb #977e9e02
 def _can_create(path: Path) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from ..dataset.columns import BOOKKEEPING
 from ..files.errors import RetimeWarning, UsageError, listing, unknown
 from .contents import SampleContents
-from ..stats.matching import Place, Values, matched
+from ..stats.matching import Place, Values, match_columns
 from ..stats.normalizers import mode_named
 
 # %% auto #0
@@ -30,7 +30,7 @@ def in_one_order(mixture: Sequence[SampleContents]) -> list[SampleContents]:
         contents.entry.embodiment if contents.entry.weight else index
         for index, contents in enumerate(mixture)
     ]
-    reordered = matched([values_of(contents) for contents in mixture], groups)
+    reordered = match_columns([values_of(contents) for contents in mixture], groups)
     return [
         replace(contents, columns=columns)
         for contents, columns in zip(mixture, reordered, strict=True)

@@ -16,7 +16,7 @@ import numpy as np
 import orjson
 
 from ..files.atomic import write_json
-from ..files.build_once import built_once
+from ..files.build_once import load_or_build
 from ..files.errors import DataError, RetimeWarning, UsageError
 from ..files.hashing import hash_of
 from ..files.json_files import read_json
@@ -29,9 +29,10 @@ from .transforms import Transform
 from ..stats.computing import by_embodiment, combine
 from ..stats.matching import Picked
 from ..stats.measuring import StatsPlan, measure_all
-from ..stats.normalizers import Normalizer, outlier
-from ..stats.relative import ChunkPlan, chunk_plan, relations
-from ..stats.results import Stats, plain
+from ..stats.normalizers import Normalizer, describe_outlier
+from ..stats.relations import relations
+from ..stats.relative import ChunkPlan, chunk_plan
+from ..stats.results import Stats, stats_as_json
 
 # %% auto #0
 __all__ = ['chunk_plans', 'training_stats', 'Scaling', 'write_statistics']
@@ -64,7 +65,7 @@ def chunk_plans(contents: SampleContents) -> list[ChunkPlan]:
 # %% ../../nbs/sampling/normalizing.ipynb #32c13b7a
 def _to_json(stats: Stats) -> dict[str, Any]:
     return {
-        "features": plain(stats),
+        "features": stats_as_json(stats),
         "binary": {key: mask.tolist() for key, mask in stats.binary.items()},
         "counts": [stats.frame_count, stats.episode_count],
     }
@@ -134,7 +135,7 @@ def training_stats(
         return {embodiment: _from_json(embodiment, stats) for embodiment, stats in stored.items()}
 
     path = user_cache() / "statistics" / f"{hash_of(made_from)}.json"
-    return built_once(path, _load_cached, build)
+    return load_or_build(path, _load_cached, build)
 
 # %% ../../nbs/sampling/normalizing.ipynb #25a9a907
 def _stats_key(contents: SampleContents, key: str) -> str:
@@ -178,7 +179,7 @@ class Scaling:
         summary = self.stats[embodiment][_stats_key(contents, key)]
         normalizer = Normalizer.from_stats(summary, modes, contents.settings.clip)
         if not contents.settings.clip:
-            problem = outlier(key, summary, normalizer, modes)
+            problem = describe_outlier(key, summary, normalizer, modes)
             if problem:
                 message = f"{embodiment}: {problem} Set `clip: 5`, or cut such rows."
                 warnings.warn(message, RetimeWarning, stacklevel=2)

@@ -20,8 +20,7 @@ from ..files.paths import require_outside
 from ..files.randomness import hashed
 from ..files.tables import Table, Tabular
 from .anchors import Anchors, Integers
-from .config import CONFIG_NAME as CONFIG_NAME  # TEMPORARY: only the `as`
-from .config import ConfigLike, RunConfig, load_config, write_config
+from .config import CONFIG_NAME, ConfigLike, RunConfig, load_config, write_config
 from .left_out import left_out_causes, report_faults, report_lost_shares
 from .manifest import FILE_NAME, current_manifest, write_manifest
 from .proposals import Proposal, require_covered
@@ -162,7 +161,6 @@ class DrawPlan(Sampler, Tabular):
             self.datasets, config.valid_anchor_manifest_path, migration
         )
         self.manifest_entries = [self.manifest.datasets[name] for name in self.names]
-        self.found = self.manifest_entries  # TEMPORARY
         weights = [dataset.weight for dataset in config.datasets]
         for name, entry, weight in zip(self.names, self.manifest_entries, weights, strict=True):
             report_faults(name, entry, is_drawn=weight > 0)
@@ -252,9 +250,3 @@ def write_run_files(config: RunConfig, plan: DrawPlan, folder: Path) -> None:
         "remap": plan.proposal.rule if plan.proposal else None,
     }
     write_config(folder / CONFIG_NAME, config.model_copy(update=resolved))
-
-# %% ../../nbs/sampling/plan.ipynb #45bd71af
-def __getattr__(name: str) -> Any:  # TEMPORARY: this cell; the names are in sampling.states
-    if name not in ("save_state", "restore_state", "OtherDrawsError"):
-        raise AttributeError(name)
-    return getattr(__import__("retime_nb.sampling.states", fromlist=[name]), name)

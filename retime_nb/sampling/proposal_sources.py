@@ -17,7 +17,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.fingerprints import NOT_READ, Reads, fingerprint, same_actions
 from ..files.errors import DataError, listing
-from ..formats.parquet import reading_parquet
+from ..formats.parquet_files import reading_parquet
 from .anchors import Anchors, ManifestEntry
 from .remapping import Intervals, intervals
 from ..scoring.cache import ScoreCache

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ..dataset.features import EpisodeId
 from ..files.atomic import write_atomically
-from ..files.build_once import built_once
+from ..files.build_once import load_or_build
 from ..files.errors import RetimeError, RetimeWarning, listing
 from ..files.hashing import hash_of, stamp_files
 from ..files.paths import user_cache
@@ -29,7 +29,9 @@ from retime_nb.sampling.proposal_sources import (
 from .remapping import ProposedFrames
 from .run_datasets import RunDatasets
 from .stream import Stream
-from ..scoring.cache import KeptLogs, ScoreCache, default_remap, fill_command
+from ..scoring.advice import fill_command
+from ..scoring.cache import ScoreCache, default_remap
+from ..scoring.lines import KeptLogs
 
 # %% auto #0
 __all__ = ['MANY_EPISODES', 'read_once', 'Proposal', 'require_covered']
@@ -77,7 +79,7 @@ def read_once(
 
     checksums = [[name, anchors_checksum(anchors)] for name, anchors in training.items()]
     name = hash_of([str(proposal), rule, checksums])
-    return built_once(user_cache() / "proposals" / f"{name}.npz", load, build)
+    return load_or_build(user_cache() / "proposals" / f"{name}.npz", load, build)
 
 # %% ../../nbs/sampling/proposals.ipynb #c2eccc32
 def _is_table(path: Path) -> bool:

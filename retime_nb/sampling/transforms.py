@@ -17,7 +17,7 @@ from ..files.atomic import write_json
 from ..files.errors import DataError, UsageError, listing, unknown
 from ..files.json_files import read_versioned
 from ..stats.normalizers import Normalizer
-from ..stats.relative import Relation
+from ..stats.relations import Relation
 
 # %% auto #0
 __all__ = ['FILE_NAME', 'FORMAT_VERSION', 'Transform', 'write_transforms', 'open_transform']

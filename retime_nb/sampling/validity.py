@@ -141,9 +141,3 @@ def episode_anchors(inspection: Inspection) -> EpisodeAnchors:
         if not detail and cause not in _ASKED_FOR:
             detail = f"{cause} in {key!r}, first at frame {newly_excluded[0]}."
     return EpisodeAnchors(len(is_anchor), inspection.task, true_ranges(is_anchor), left_out, detail)
-
-# %% ../../nbs/sampling/validity.ipynb #4fe6caf0
-def __getattr__(name: str) -> Any:  # TEMPORARY: this cell; the name is in sampling.searching
-    if name != "find_anchors":
-        raise AttributeError(name)
-    return getattr(__import__("retime_nb.sampling.searching", fromlist=[name]), name)

@@ -16,8 +16,6 @@ from ..files.errors import DataError
 from ..files.paths import job_files
 from ..files.tables import Table, Tabular
 from ..methods.records import Record
-from .advice import fill_command as fill_command  # TEMPORARY
-from .lines import KeptLogs as KeptLogs  # TEMPORARY
 from .lines import ScoreLogs, from_entry
 from .manifest import MANIFEST, Manifest, Source, method_of, read_manifest
 from ..shards.assignment import Key, Shard

@@ -15,7 +15,7 @@ import numpy as np
 from ..dataset.changes import MadeFrom
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_arrays
-from ..files.paths import require_outside, typed_path
+from ..files.paths import expand_user_path, require_outside
 from ..methods.choosing import MethodLike, choose_method
 from ..methods.method import Method, pruned
 from ..methods.records import Record
@@ -121,7 +121,7 @@ def prune(
     cache's own, and is needed if that is a user's with a `cut`.
     """
     source = cache if isinstance(cache, ScoreCache) else open_cache(cache)
-    folder = typed_path(output_dir).absolute()
+    folder = expand_user_path(output_dir).absolute()
     manifest = changed_manifest(source, changes)
     if folder.resolve() == source.path.resolve():
         raise UsageError(f"{folder} is the cache to be read. Choose a new folder for the result.")

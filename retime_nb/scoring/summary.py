@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..dataset.features import EpisodeId
 from ..files.tables import Table
-from ..methods.cutting import effective_frames, longest_gap
+from ..methods.keeping import effective_frames, longest_gap
 from ..methods.records import Notice, Record
 from .cache import ScoreCache, ids_by_dataset
 from ..shards.assignment import Key

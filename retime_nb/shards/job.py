@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from ..dataset.changes import Inputs, MadeFrom, Verdict
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..files.atomic import filling, remove_leftovers, write_json
+from ..files.atomic import naming_full_disk, remove_leftovers, write_json
 from ..files.errors import RetimeError
 from ..files.hashing import hash_of
 from ..files.json_files import read_json, read_versioned
@@ -241,7 +241,11 @@ class Job(ShardedFolder, ABC, Generic[Result]):
         """Do one shard's work in this process, and count the outcomes."""
         keys = self.assigned(shard)
         counts: Counter[str] = Counter()
-        with filling(self.folder), self.holding(shard), counting(len(keys), "episode") as tick:
+        with (
+            naming_full_disk(self.folder),
+            self.holding(shard),
+            counting(len(keys), "episode") as tick,
+        ):
             remove_leftovers(self.folder / shard.name)
             with closing(self.work(shard, keys)) as outcomes:  # it ends while the lock is held
                 for outcome in outcomes:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import errors
-from ..files.atomic import filling, write_atomically, write_json
+from ..files.atomic import naming_full_disk, write_atomically, write_json
 from .assignment import Shard
 from .log import exclusive
 
@@ -188,7 +188,7 @@ def run_notebook(run: NotebookRun, lifeline: Lifeline, env: Mapping[str, str]) -
     with private as folder, exclusive(run.record):
         executed = Path(folder) / run.record.name
         try:
-            with filling(folder):
+            with naming_full_disk(folder):
                 _execute(run, Path(folder), lifeline, env)
         except Exception as error:
             raise _explain(error, run.record) from error

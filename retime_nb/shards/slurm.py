@@ -23,11 +23,15 @@ from .assignment import MAX_SHARDS
 from .local import run_in_slots
 from .log import exclusive
 from .progress import progress_bar
-from .resources import Slurm as Slurm  # TEMPORARY
+from .resources import Slurm
 from .runner import NotebookRun
-from .submissions import Submitted, end_file, job_file
-from .submissions import submission_table as submission_table  # TEMPORARY
-from .submissions import submissions as submissions  # TEMPORARY
+from retime_nb.shards.submissions import (
+    Submitted,
+    end_file,
+    job_file,
+    submission_table,
+    submissions,
+)
 
 # %% auto #0
 __all__ = ['MAX_REQUEUES', 'run_on_slurm']

@@ -17,11 +17,10 @@ from ..files.errors import RetimeWarning, UsageError
 from ..formats.opening import as_dataset
 from ..shards.job import Sharding
 from ..shards.threads import decoding_threads
-from .job import gather
-from .job import measure_in_shards as measure_in_shards  # TEMPORARY
-from .matching import Values, matched
+from .job import gather, measure_in_shards
+from .matching import Values, match_columns
 from .measuring import Measurements, StatsPlan, measure_all
-from .normalizers import Normalizer, outlier
+from .normalizers import Normalizer, describe_outlier
 from .relations import relations
 from .relative import ChunkPlan, chunk_plan, with_chunks
 from .results import Stats, dataset_stats, keep_shared_columns, weighted_stats
@@ -78,7 +77,7 @@ def _warn_of_outliers(stats: Stats) -> None:
         if key not in stats:
             continue
         normalizer = Normalizer.from_stats(stats[key], "quantile")
-        description = outlier(key, stats[key], normalizer, ["quantile"])
+        description = describe_outlier(key, stats[key], normalizer, ["quantile"])
         if description:
             remedy = "Cut such rows, or clip what is normalized (`clip: 5` in a run config)."
             warnings.warn(f"{stats.title}: {description} {remedy}", RetimeWarning, stacklevel=3)
@@ -162,7 +161,7 @@ def _mixture_plans(
     values = [Values(plan.dataset, plan.columns) for plan in plans]
     matched_plans = [
         replace(plan, columns=columns)
-        for plan, columns in zip(plans, matched(values, used_embodiments), strict=True)
+        for plan, columns in zip(plans, match_columns(values, used_embodiments), strict=True)
     ]
     return by_embodiment(matched_plans, used_embodiments)
 

@@ -21,7 +21,7 @@ from ..dataset.episode import Episode
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 # %% auto #0
-__all__ = ['Place', 'MAX_NAMED_WIDTH', 'Picked', 'picked', 'Values', 'Names', 'names_of', 'find_by_name', 'matched']
+__all__ = ['Place', 'MAX_NAMED_WIDTH', 'Picked', 'picked', 'Values', 'Names', 'names_of', 'find_by_name', 'match_columns']
 
 # %% ../../nbs/stats/matching.ipynb #2c8a8bc4
 @dataclass(frozen=True)
@@ -175,7 +175,9 @@ def _match_column(key: str, first: Values, other: Values) -> Column:
     return other.columns[key]
 
 
-def matched(datasets: Sequence[Values], embodiments: Sequence[object]) -> list[dict[str, Column]]:
+def match_columns(
+    datasets: Sequence[Values], embodiments: Sequence[object]
+) -> list[dict[str, Column]]:
     """Each dataset's columns, with their values in the order of its embodiment."""
     first_with_names: dict[object, Values] = {}  # by embodiment, key and shape
     matched_columns = []

@@ -16,7 +16,7 @@ from ..files.errors import UsageError, unknown
 from .summaries import Floats
 
 # %% auto #0
-__all__ = ['MODES', 'MIN_SPREAD', 'FAR', 'mode_named', 'Normalizer', 'outlier']
+__all__ = ['MODES', 'MIN_SPREAD', 'FAR', 'mode_named', 'Normalizer', 'describe_outlier']
 
 # %% ../../nbs/stats/normalizers.ipynb #11954818
 _RANGE_OF_MODE = {"min_max": ("min", "max"), "quantile": ("q01", "q99")}
@@ -126,7 +126,7 @@ class Normalizer:
 FAR = 20  # a normalized value of this size has 400 times the squared error of a usual one
 
 
-def outlier(
+def describe_outlier(
     key: str, stats: Mapping[str, Any], normalizer: Normalizer, modes: Sequence[str]
 ) -> str:
     """A sentence on the value that is normalized furthest out; empty unless that is `FAR`."""

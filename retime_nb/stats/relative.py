@@ -18,8 +18,7 @@ from ..dataset.windows import WindowRows, by_index
 from ..files.errors import UsageError, listing
 from .matching import Values, find_by_name, names_of
 from .measuring import StatsPlan, finite_rows, measure_all
-from .relations import Relation as Relation  # TEMPORARY
-from .relations import relations as relations  # TEMPORARY
+from .relations import Relation, relations
 from .results import Stats, dataset_stats, weighted_stats
 from .summaries import Floats
 

@@ -22,14 +22,11 @@ from ..files.errors import DataError, UsageError, listing
 from ..files.tables import Table, Tabular
 from .measuring import Measurements, StatsPlan
 from .pixels import NO_PIXELS, Pixels
-from .quantiles import BATCH_VALUES, Rows, exact_quantiles, weighted_quantiles
+from .quantiles import Rows, exact_quantiles, weighted_quantiles
 from .summaries import QUANTILE_ROWS, Floats, Summary, is_binary, merge_tables
 
-CHUNK_VALUES = BATCH_VALUES  # TEMPORARY
-
 # %% auto #0
-__all__ = ['CHUNK_VALUES', 'EpisodeStats', 'Stats', 'dataset_stats', 'keep_shared_columns', 'weighted_stats', 'plain',
-           'json_lines']
+__all__ = ['EpisodeStats', 'Stats', 'dataset_stats', 'keep_shared_columns', 'weighted_stats', 'stats_as_json', 'json_lines']
 
 # %% ../../nbs/stats/results.ipynb #bd414fb6
 class EpisodeStats(Mapping[EpisodeId, dict[str, Summary]]):
@@ -188,7 +185,7 @@ def weighted_stats(title: str, parts: Sequence[Measurements], shares: Sequence[f
     return _make_stats(title, parts, table, cameras)
 
 # %% ../../nbs/stats/results.ipynb #4c3fad17
-def plain(features: Mapping[str, Summary]) -> dict[str, dict[str, Any]]:
+def stats_as_json(features: Mapping[str, Summary]) -> dict[str, dict[str, Any]]:
     """Statistics as JSON values, which is LeRobot's layout."""
     as_lists = {}
     for key, summary in features.items():

@@ -22,10 +22,10 @@ from ..files.atomic import json_bytes, remove_leftovers, write_atomically
 from ..files.errors import DataError, RetimeWarning, UsageError
 from ..files.json_files import read_json, read_json_lines
 from ..formats.lerobot_meta import as_count, episode_table_files
-from ..formats.parquet import reading_parquet
-from .mismatches import mismatches as mismatches  # TEMPORARY
+from ..formats.parquet_files import reading_parquet
+from .mismatches import mismatches
 from .relative import is_relative
-from .results import Stats, json_lines, plain
+from .results import Stats, json_lines, stats_as_json
 from .summaries import Floats, Summary
 
 # %% auto #0
@@ -101,7 +101,7 @@ def _new_episode_lines(root: Path, stats: Stats, keys: Sequence[str]) -> bytes:
         if stored_id is not None:
             episodes[stored_id] = stored
     for id, measured in stats.episodes.items():
-        episodes[id] = episodes.get(id, {}) | plain({key: measured[key] for key in keys})
+        episodes[id] = episodes.get(id, {}) | stats_as_json({key: measured[key] for key in keys})
     return json_lines({id: episodes[id] for id in sorted(episodes)})
 
 
@@ -116,7 +116,7 @@ def _new_files(
     if any(path.suffix == ".jsonl" for path in tables):
         files[root / "meta/episodes_stats.jsonl"] = _new_episode_lines(root, stats, episode_keys)
     if dataset_keys:
-        measured = plain({key: stats[key] for key in dataset_keys})
+        measured = stats_as_json({key: stats[key] for key in dataset_keys})
         files[root / "meta/stats.json"] = json_bytes(stored_stats(root) | measured)
     return files
 

@@ -46,13 +46,13 @@ def interpolate(low: Floats, high: Floats, fraction: Floats) -> Floats:
     return np.where(fraction < 0.5, low + step * fraction, high - step * (1 - fraction))
 
 # %% ../../nbs/stats/summaries.ipynb #714894e3
-_AT_ONCE = 2**21  # numbers; sorting copies them, so a very long episode is done in parts
+_MOST_SORTED_VALUES = 2**21  # numbers; sorting copies them, so a very long episode is done in parts
 
 
 def table_of(values: Floats) -> Floats:
     """The table (TABLE_ROWS, width) of finite values of the shape (width, rows)."""
     width, count = values.shape
-    if values.size > _AT_ONCE and width > 1:
+    if values.size > _MOST_SORTED_VALUES and width > 1:
         return np.hstack([table_of(half) for half in np.array_split(values, 2)])
     ordered = np.array(values, order="C")
     ordered.sort()

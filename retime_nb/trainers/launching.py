@@ -20,7 +20,7 @@ from ..files.hashing import hash_of
 from ..files.json_files import read_json
 from ..files.options import Options
 from ..files.paths import user_cache
-from ..formats.locating import located
+from ..formats.locating import locate_options
 from retime_nb.sampling.config import (
     CONFIG_NAME,
     ConfigLike,
@@ -86,7 +86,7 @@ class Launch:
             self.config = RunConfig.parse({**values, "datasets": "."}, source)  # until `adopted`
         else:
             self.config = RunConfig.parse(values, source)
-            self.given = [located(entry) for entry in self.config.datasets]
+            self.given = [locate_options(entry) for entry in self.config.datasets]
 
     def entries(self, roots: Sequence[Path], names: Sequence[str]) -> list[DatasetConfig]:
         """An entry for each of the trainer's datasets."""

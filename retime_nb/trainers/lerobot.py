@@ -16,7 +16,7 @@ from ..dataset.columns import BOOKKEEPING, Column, joined_column, with_action_an
 from ..dataset.dataset import Dataset
 from ..sampling.trainer import Excerpt, Sample, Trainer
 from ..stats.relative import ChunkPlan
-from ..stats.results import Stats, plain
+from ..stats.results import Stats, stats_as_json
 from .statistics import only_embodiment
 
 # %% auto #0
@@ -75,4 +75,4 @@ class LeRobot(Trainer):
         return [replace(plan, whole=True)]
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
-        return plain(only_embodiment(embodiments, "lerobot"))
+        return stats_as_json(only_embodiment(embodiments, "lerobot"))

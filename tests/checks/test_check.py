@@ -28,7 +28,7 @@ from lerobot_faults import INFO_KEYS, JSON, SURVIVABLE
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.conversion.video import Encoding
 from retime_nb.demo.dataset import POSE_NAMES, demo_recording
 
@@ -201,7 +201,7 @@ def test_suspects_are_ranked_and_ready_to_exclude(tmp_path, retime):
             {k: v[picked(len(v))] for k, v in own.items()}
             for own in (source.columns, source.cameras)
         )
-        return Recording("stack", *parts)
+        return EpisodeArrays("stack", *parts)
 
     episodes = [rows(number, np.arange) for number in range(8)]
     episodes += [rows(8, lambda _: np.zeros(9, int)), rows(9, lambda n: np.arange(n).repeat(5))]

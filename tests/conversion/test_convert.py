@@ -38,7 +38,7 @@ from retime_nb.conversion.job import ConvertJob
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parameters import ConvertParameters
 from retime_nb.conversion.parts import Part, common_schema
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.conversion.video import Encoding
 from retime_nb.conversion.writer import Writer
 from retime_nb.demo.other_formats import example_droid, write_rlds
@@ -197,7 +197,7 @@ def test_images_stay_exact_where_asked_or_where_no_codec_fits(tmp_path):
 
 def test_a_video_that_no_encoder_takes_becomes_images(retime_command, tmp_path):
     frames = np.random.default_rng(0).integers(0, 255, (6, 32, 48, 3), np.uint8)
-    recording = Recording("wave", {"action": np.eye(6)}, {"top": frames})
+    recording = EpisodeArrays("wave", {"action": np.eye(6)}, {"top": frames})
     root = write_lerobot_v3(tmp_path / "in", [recording], Layout(10), Encoding("h264"))
     command = [*retime_command, "convert", root, tmp_path / "out", "--to", "lerobot-v3", "--gop=5"]
     # In a process of its own, so that waiting for a decoder that it holds fails instead of hanging.

@@ -30,7 +30,7 @@ from retime_nb.conversion.job import ConvertJob
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parameters import ConvertParameters
 from retime_nb.conversion.provenance import frames_text
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.shards.assignment import Shard
 
 FORMATS = ["lerobot-v3", "lerobot-v2.1", "zarr"]
@@ -231,7 +231,7 @@ def ramp(root, kind):
     action = {"position": place[:-1], "delta": np.diff(place, axis=0)}[kind]
     columns = {"action": action, "observation.state": place[:-1], "force": np.arange(60.0)}
     frames = np.stack([builders.numbered(row) for row in range(60)])
-    recording = Recording("push", columns, {CAMERA: frames})
+    recording = EpisodeArrays("push", columns, {CAMERA: frames})
     return rt.open_dataset(write_lerobot_v3(root, [recording], Layout(30)), action_type=kind)
 
 
@@ -268,7 +268,9 @@ def test_relabelling_against_sound_timestamps_is_a_warning(retime, tmp_path):
 
 def test_deltas_that_outgrow_their_limit_are_a_warning(tmp_path):
     action = np.clip(2 * np.sin(np.arange(200)[:, None] / [7, 11]), -1, 1)
-    root = write_lerobot_v3(tmp_path / "in", [Recording("push", {"action": action})], Layout(20))
+    root = write_lerobot_v3(
+        tmp_path / "in", [EpisodeArrays("push", {"action": action})], Layout(20)
+    )
     with pytest.warns(rt.RetimeWarning, match="end at ±1"):
         done = rt.convert(
             rt.open_dataset(root, action_type="delta"), tmp_path / "out", "zarr", resample=10
@@ -280,7 +282,7 @@ def test_a_dense_reward_takes_the_nearest_row_and_a_sparse_one_is_kept(tmp_path)
     columns = {"action": np.arange(20.0)[:, None], "dense_reward": np.linspace(0, 1, 20)}
     columns["dense_reward"][:12] = 0
     columns["next.reward"] = columns["next.done"] = np.eye(20)[-1]
-    root = write_lerobot_v3(tmp_path / "in", [Recording("push", columns)], Layout(20))
+    root = write_lerobot_v3(tmp_path / "in", [EpisodeArrays("push", columns)], Layout(20))
     source = rt.open_dataset(root, action_type="position")
     with pytest.warns(rt.RetimeWarning, match=r"nearest recorded row: dense_reward\.$"):
         (episode,) = rt.open_dataset(rt.convert(source, tmp_path / "out", "zarr", resample=10).path)
@@ -382,7 +384,7 @@ def test_any_order_of_names_gives_the_first_sources(orders):
         roots = [
             write_lerobot_v3(
                 Path(folder, str(number)),
-                [Recording("wave", {"action": np.tile(order, (3, 1))})],
+                [EpisodeArrays("wave", {"action": np.tile(order, (3, 1))})],
                 Layout(10, names={"action": [JOINTS[n] for n in order]}),
             )
             for number, order in enumerate(orders)

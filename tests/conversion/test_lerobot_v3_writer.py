@@ -10,7 +10,7 @@ from builders import actions_of, numbered, shown
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.conversion.video import Encoding
 
 LENGTHS = (70, 1, 90, 33)
@@ -19,7 +19,7 @@ LENGTHS = (70, 1, 90, 33)
 def recordings():
     for id, length in enumerate(LENGTHS):
         frames = np.stack([numbered(1000 * id + row) for row in range(length)])
-        yield Recording(f"task {id % 2}", {"action": actions_of(id, length)}, {"top": frames})
+        yield EpisodeArrays(f"task {id % 2}", {"action": actions_of(id, length)}, {"top": frames})
 
 
 @pytest.mark.parametrize("codec", ["h264", "av1"])
@@ -46,7 +46,7 @@ def test_round_trip(tmp_path, codec, megabytes):
 
 
 def test_an_unfinished_dataset_never_opens(tmp_path):
-    odd = Recording("odd", {"action": np.zeros((3, 2))})
+    odd = EpisodeArrays("odd", {"action": np.zeros((3, 2))})
     with pytest.raises(rt.DataError, match="Episode 4 differs"):
         write_lerobot_v3(tmp_path / "out", [*recordings(), odd], Layout(30))
     assert not (tmp_path / "out").exists()
@@ -55,9 +55,9 @@ def test_an_unfinished_dataset_never_opens(tmp_path):
 
 @pytest.mark.parametrize("room", [0, 150, 10**6])
 def test_quantiles_are_exact_whether_or_not_the_rows_are_kept(tmp_path, monkeypatch, room):
-    monkeypatch.setattr("retime_nb.stats.results.CHUNK_VALUES", room)
+    monkeypatch.setattr("retime_nb.stats.running.BATCH_VALUES", room)
     actions = np.random.default_rng(0).normal(size=(4, 10, 2))
-    episodes = (Recording("wave", {"action": rows}) for rows in actions)
+    episodes = (EpisodeArrays("wave", {"action": rows}) for rows in actions)
     root = write_lerobot_v3(tmp_path / "out", episodes, Layout(10))
     stored = json.loads((root / "meta/stats.json").read_text())["action"]
     assert stored["q90"] == np.quantile(np.vstack(actions), 0.9, axis=0).tolist()

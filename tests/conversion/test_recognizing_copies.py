@@ -20,7 +20,7 @@ import retime_nb as rt
 from retime_nb.conversion.job import ConvertJob
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.parameters import ConvertParameters
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.demo.other_formats import example_droid, write_rlds
 from retime_nb.formats.tfrecord import RecordFile
 from retime_nb.shards.assignment import Shard
@@ -86,7 +86,7 @@ def test_a_change_in_a_column_that_is_not_plain_is_noticed(tmp_path, columns):
     before, after = (
         write_lerobot_v3(
             tmp_path / f"{number}/in",
-            [Recording("wave", {"action": np.eye(2), "extra": column})],
+            [EpisodeArrays("wave", {"action": np.eye(2), "extra": column})],
             Layout(10),
         )
         for number, column in enumerate(columns)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.conversion.stored_pixels import MIN_EPISODES
 from retime_nb.conversion.video import Encoding
 from retime_nb.stats.pixels import NO_PIXELS, Pixels
@@ -24,7 +24,9 @@ def true(tmp_path_factory):
     def recording(number):
         frames = np.zeros((ROWS, 64, 64, 3), np.uint8)
         frames[:, :40] = [200, 100 + number, 30]
-        return Recording("wave", {"action": np.arange(ROWS, dtype="f4")[:, None]}, {"top": frames})
+        return EpisodeArrays(
+            "wave", {"action": np.arange(ROWS, dtype="f4")[:, None]}, {"top": frames}
+        )
 
     folder, episodes = tmp_path_factory.mktemp("true"), map(recording, range(MIN_EPISODES + 2))
     root = write_lerobot_v3(folder / "v3", episodes, Layout(10), Encoding("h264"))

@@ -30,7 +30,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import retime_nb as rt
-from retime_nb.dataset.language import message_column, retimed
+from retime_nb.dataset.language import message_column, retime_messages
 from retime_nb.demo.other_formats import write_rlds
 from retime_nb.files.depth import Depth, Quantizer
 from retime_nb.files.images import decode_image, encode_image
@@ -226,6 +226,6 @@ def test_a_kept_row_has_the_subtask_that_it_had(starts, kept):
     plan = [{"content": row, "timestamp": row / 30} for row in starts]
     frames = np.array(sorted(kept))
     seconds = np.arange(20) / 30
-    moved = retimed(message_column([plan] * 20), frames, seconds, seconds[: len(frames)])
+    moved = retime_messages(message_column([plan] * 20), frames, seconds, seconds[: len(frames)])
     for row, frame in enumerate(frames):
         assert active(moved[row], row / 30) == active(plan, frame / 30)

@@ -45,5 +45,5 @@ def test_blocks_give_what_the_whole_gives(demo, tmp_path, monkeypatch):
     whole = results(tmp_path / "whole")
     for module in (paths, pace):
         monkeypatch.setattr(module, "BLOCK", 7)
-    monkeypatch.setattr(summaries, "_AT_ONCE", 200)
+    monkeypatch.setattr(summaries, "_MOST_SORTED_VALUES", 200)
     assert results(tmp_path / "blocks") == whole and any(edit.pace for edit in whole[0])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from robots import FPS, PAUSE, Take, take, written
 
 import retime_nb as rt
-from retime_nb.edits.edit import Cut, Edit, Flag, Speed, packed
+from retime_nb.edits.edit import Cut, Edit, Flag, Speed, encode_pace
 from retime_nb.edits.edited_dataset import evenly_spaced
 
 TYPED = """\
@@ -136,7 +136,7 @@ reasons = texts.map(lambda text: f"why: {text}")
     st.sampled_from(["yaml", "json"]),
 )
 def test_any_edit_survives_its_file(tmp_path, task, reason, seed, ending):
-    pace = packed(np.random.default_rng(seed).uniform(0.1, 1, 50))
+    pace = encode_pace(np.random.default_rng(seed).uniform(0.1, 1, 50))
     flags = [Flag(reason, 1, 4, 2.5)]
     edit = Edit(
         3,

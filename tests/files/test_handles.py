@@ -118,7 +118,7 @@ def test_a_video_is_not_closed_under_its_reader(tmp_path):
 def test_an_episode_takes_its_own_decoder_with_it(tmp_path):
     dataset = rt.open_dataset(*lerobot(tmp_path))
     for episode in dataset:
-        episode.footage(CAMERA).alone()
+        episode.footage(CAMERA).with_private_decoder()
         assert shown(episode.frames(CAMERA, [2])) == [2]
         assert open_in(dataset.path / "videos") == 1
     del episode

@@ -15,7 +15,7 @@ from builders import edit_info, make_dataset, snapshot
 import retime_nb as rt
 from retime_nb.cli.app import make_app
 from retime_nb.files.atomic import write_output
-from retime_nb.shards.slurm import Slurm
+from retime_nb.shards.resources import Slurm
 
 
 @pytest.fixture(scope="module")

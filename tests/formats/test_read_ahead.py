@@ -19,7 +19,8 @@ from retime_nb.formats import parquet, read_ahead
 from retime_nb.formats.lerobot import LeRobotReader
 from retime_nb.formats.parquet_files import decode_groups
 from retime_nb.loading.rows import write_copy
-from retime_nb.sampling.config import RunDatasets, load_config
+from retime_nb.sampling.config import load_config
+from retime_nb.sampling.run_datasets import RunDatasets
 from retime_nb.sampling.searching import find_anchors
 from retime_nb.stats.computing import relative_action
 from retime_nb.stats.measuring import StatsPlan, measure_all

@@ -200,13 +200,13 @@ def test_no_format_pays_for_anothers_library(tmp_path):
     program = """
 import sys
 from retime_nb.dataset.options import DatasetOptions
-from retime_nb.formats.locating import located
+from retime_nb.formats.locating import locate_options
 
 def loaded():
     libraries = ("av", "PIL", "pyarrow", "h5py", "zarr", "google.protobuf")
     return [name for name in libraries if name in sys.modules]
 
-print([located(DatasetOptions(path=path)).dataset_name for path in sys.argv[1:]], loaded())
+print([locate_options(DatasetOptions(path=path)).dataset_name for path in sys.argv[1:]], loaded())
 from retime_nb import open_dataset
 open_dataset(sys.argv[1])
 print(loaded())

@@ -26,7 +26,7 @@ from builders import (
 from PIL import Image
 
 import retime_nb as rt
-from retime_nb.conversion.parameters import is_success
+from retime_nb.conversion.filters import is_success
 from retime_nb.demo.other_formats import write_rlds
 from retime_nb.files.frame_sources import VideoSpan
 from retime_nb.files.video import VideoFile

@@ -16,7 +16,7 @@ from printed import follow
 
 import retime_nb as rt
 from retime_nb.demo.other_formats import example_droid
-from retime_nb.shards.slurm import submissions
+from retime_nb.shards.submissions import submissions
 
 DAEMONS = ("munged", "slurmctld", "slurmd")
 pytestmark = pytest.mark.skipif(

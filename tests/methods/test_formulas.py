@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from retime_nb.methods.cues import action_variation
-from retime_nb.methods.cutting import keep_best, quantile
+from retime_nb.methods.keeping import keep_best, quantile
 
 NUMBERS = st.floats(-1e6, 1e6)
 

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 
 import retime_nb as rt
 from retime_nb.methods.cues import Cues, protected_frames
-from retime_nb.methods.cutting import draw_shares, fill_gaps, keep_best, longest_gap
+from retime_nb.methods.keeping import draw_shares, fill_gaps, keep_best, longest_gap
 
 
 def expected(path):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.files.registry import METHODS
 from retime_nb.methods.events import Events, event_scores
 from retime_nb.methods.method import kept_frames
@@ -51,7 +51,7 @@ def kept_by_events(actions, grippers, kind="auto", **settings):
 
 
 def written(path, episodes, names=()):
-    recordings = [Recording("task", {"action": a.astype(np.float32)}) for a in episodes]
+    recordings = [EpisodeArrays("task", {"action": a.astype(np.float32)}) for a in episodes]
     return write_lerobot_v3(path, recordings, Layout(30, names={"action": names} if names else {}))
 
 
@@ -86,7 +86,9 @@ def test_events_on_real_actions_in_other_units(real, tmp_path, name):
     dataset = rt.open_dataset(real / name)
     columns = [{key: -0.5 * e[key] for key in ("action", "observation.state")} for e in dataset]
     layout = Layout(dataset.fps, names={key: dataset.dimension_names(key) for key in columns[0]})
-    other = write_lerobot_v3(tmp_path / "other", [Recording("", take) for take in columns], layout)
+    other = write_lerobot_v3(
+        tmp_path / "other", [EpisodeArrays("", take) for take in columns], layout
+    )
     cache = rt.score([dataset, other], tmp_path / "cache", method="events")
     for position, episode in enumerate(dataset):
         record = cache[name, episode.id]

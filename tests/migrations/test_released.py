@@ -349,15 +349,15 @@ def test_a_finished_conversion_notices_a_change(name):
 
 
 def test_an_unfinished_conversion_is_finished_from_its_parts():
-    parts = sorted(Path("converted/unfinished/retime_unfinished/parts").glob("*/rows.arrow"))
+    parts = sorted(Path("converted/unfinished/retime_unfinished/parts").glob("*/part.json"))
     for path in parts:  # a mark that would be lost if the episode were converted again
-        path.write_bytes(path.read_bytes().replace(b"take ", b"kept "))
+        path.write_bytes(path.read_bytes().replace(b'"copied"', b'"kept"'))
     changed, *kept = (int(path.parent.name) for path in parts)
     change_actions(changed)
 
-    assert jobs.convert("converted/arm", "converted/unfinished").finished
-    written = rt.open_dataset("converted/unfinished")
-    assert kept and [e.id for e in written if "kept" in str(e["note"][0])] == kept
+    done = jobs.convert("converted/arm", "converted/unfinished")
+    assert done.finished and kept
+    assert done.cameras == {"kept": len(kept), "copied": 6 - len(kept)}
     found = jobs.dataset_values("converted/unfinished")
     assert found[changed]["actions"] == jobs.dataset_values("data/arm")[changed]["actions"]
     for id in set(range(6)) - {changed}:

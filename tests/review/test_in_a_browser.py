@@ -23,7 +23,7 @@ from builders import make_dataset, write_lines
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.demo.dataset import write_raw_dataset
 from retime_nb.review.serving import free_port
 
@@ -238,7 +238,7 @@ def test_two_pages_a_reload_the_token_and_a_datasets_text(browser, review, tmp_p
 
 def test_ten_thousand_episodes(browser, review, tmp_path):
     rows = {"action": np.sin(np.arange(8.0, dtype="f4"))[:, None]}
-    takes = (Recording(f"task {n % 100}", rows) for n in range(10_000))
+    takes = (EpisodeArrays(f"task {n % 100}", rows) for n in range(10_000))
     root, path = write_lerobot_v3(tmp_path / "many", takes, Layout(10)), tmp_path / "edits.yaml"
     with review(root, "--edits", path) as (_, address):
         screen = Screen(browser, address)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
-from retime_nb.stats.relative import Relation
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
+from retime_nb.stats.relations import Relation
 
 STATE, TOP, FRONT = "observation.state", "observation.images.top", "observation.images.front"
 JOINTS = ("base", "shoulder", "elbow", "wrist_1", "wrist_2", "wrist_3", "gripper")
@@ -31,7 +31,7 @@ def arm(path, names=JOINTS, order=slice(None), fps=10, camera=None, state=STATE,
         late = action[np.maximum(np.arange(length) - 1, 0)]
         frames = {camera: np.stack([numbered(1 + i) for i in range(length)])} if camera else {}
         columns = {"action": action[:, order], state: late[:, order]}
-        recordings.append(Recording("wave", columns, frames))
+        recordings.append(EpisodeArrays("wave", columns, frames))
     layout = Layout(fps, names=dict.fromkeys(["action", state], names[order]))
     return write_lerobot_v3(path, recordings, layout)
 

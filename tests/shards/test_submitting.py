@@ -8,7 +8,7 @@ import submitit
 from builders import data_file, make_dataset, set_value
 
 import retime_nb as rt
-from retime_nb.curation.shard_job import CurateJob, CurateParameters
+from retime_nb.curation.job import CurateJob, CurateParameters
 from retime_nb.shards import slurm, submissions
 from retime_nb.shards.assignment import Shard
 

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from retime_nb.conversion.lerobot import Layout
-from retime_nb.conversion.recordings import Recording, write_lerobot_v3
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 
 FPS = 30
 # Frames of each phase, whether the arm travels in it, and whether the gripper ends it closed.
@@ -50,7 +50,7 @@ def take(seed, kind="position", noise=1e-4, lag=2, width=5, steady=False):
 def written(path, takes, names=(), cameras=None, task="pick and place", fps=FPS):
     """A LeRobot dataset. `cameras` has the frames of each take."""
     recordings = [
-        Recording(
+        EpisodeArrays(
             task,
             {"action": own.action.astype("f4"), "observation.state": own.state.astype("f4")},
             {"observation.images.top": cameras[at]} if cameras else {},

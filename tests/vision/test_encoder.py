@@ -17,7 +17,6 @@ from retime_nb.methods.frameskip import centre_square
 from retime_nb.vision.encoder import DEVIATION, MEAN, MODEL, Encoder, load_checkpoint
 
 
-
 @pytest.fixture(scope="module")
 def checkpoint():
     return load_checkpoint()
