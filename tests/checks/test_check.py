@@ -174,8 +174,8 @@ def test_averaged_quantiles_are_found_and_writing_mends_them(real, tmp_path, ret
     stats = rt.compute_stats(root, images="none")
     stored = json.loads((root / "meta/stats.json").read_text())
     for name in ("q01", "q99"):  # as LeRobot 0.6.1 aggregates them
-        own = [episode["observation.state"][name] for episode in stats.episodes.values()]
-        stored["observation.state"][name] = np.mean(own, axis=0).tolist()
+        values = [episode["observation.state"][name] for episode in stats.episodes.values()]
+        stored["observation.state"][name] = np.mean(values, axis=0).tolist()
     (root / "meta/stats.json").write_text(json.dumps(stored))
     assert "stale_statistics" in {finding.kind for finding in rt.check(root).findings}
     retime("stats", root, "--write")
@@ -198,8 +198,8 @@ def test_suspects_are_ranked_and_ready_to_exclude(tmp_path, retime):
     def rows(number, picked):
         source = demo_recording(number, views=["top"])
         parts = (
-            {k: v[picked(len(v))] for k, v in own.items()}
-            for own in (source.columns, source.cameras)
+            {k: v[picked(len(v))] for k, v in arrays.items()}
+            for arrays in (source.columns, source.cameras)
         )
         return EpisodeArrays("stack", *parts)
 

@@ -18,7 +18,9 @@ WIDTHS = {"cartesian": 6, "gripper": 1, "joint": 7}
 def _flat(tree, prefix=""):
     if not isinstance(tree, dict):
         return {prefix[:-1]: tree}
-    return {k: v for name, own in tree.items() for k, v in _flat(own, f"{prefix}{name}.").items()}
+    return {
+        k: v for name, branch in tree.items() for k, v in _flat(branch, f"{prefix}{name}.").items()
+    }
 
 
 def _episodes(folder, split):
@@ -37,7 +39,7 @@ def read(folder, split, output, decoding="default"):
         steps = [_flat(step) for step in episode["steps"]]
         columns = {key: [np.asarray(step[key]).tolist() for step in steps] for key in steps[0]}
         about = _flat(episode["episode_metadata"])
-        found.append((columns, {key: np.asarray(own).tolist() for key, own in about.items()}))
+        found.append((columns, {key: np.asarray(value).tolist() for key, value in about.items()}))
     Path(output).write_bytes(pickle.dumps(found))
 
 
@@ -53,11 +55,11 @@ def _write(folder, steps, episodes, shards, texts=(), poses=()):
     info = tfds.core.DatasetInfo(builder=identity, features=features)
     writer = tfds.core.SequentialWriter(info, max_examples_per_shard=shards)
     writer.initialize_splits(["train"])
-    for number, own in enumerate(episodes):
+    for number, episode in enumerate(episodes):
         about = dict.fromkeys(texts, f"lab/success/{number}") | dict.fromkeys(
             poses, np.ones(6, "f4")
         )
-        writer.add_examples({"train": [{"steps": own, "episode_metadata": about}]})
+        writer.add_examples({"train": [{"steps": episode, "episode_metadata": about}]})
     writer.close_all()
 
 

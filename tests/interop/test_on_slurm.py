@@ -67,7 +67,9 @@ def output(*command):
 def cluster():
     with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
         with socket.socket() as first, socket.socket() as second:
-            ports = [own.bind(("127.0.0.1", 0)) or own.getsockname()[1] for own in (first, second)]
+            first.bind(("127.0.0.1", 0))
+            second.bind(("127.0.0.1", 0))
+            ports = [first.getsockname()[1], second.getsockname()[1]]
         host = socket.gethostname().partition(".")[0]
         Path(home, "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, home=home))
         # Slurm takes any device files for GPUs, and only hands out their numbers.
@@ -238,7 +240,7 @@ def test_submitting_from_inside_srun(retime_command, demo, tmp_path):
 
 
 def test_the_recipe_for_droid_as_printed(tmp_path):
-    own = {"DROID": example_droid(), "SLURM": " ".join(SLURM), "HF_LEROBOT_HOME": "home"}
-    follow("droid", tmp_path, OPENPI="", **own)
+    settings = {"DROID": example_droid(), "SLURM": " ".join(SLURM), "HF_LEROBOT_HOME": "home"}
+    follow("droid", tmp_path, OPENPI="", **settings)
     assert len(rt.open_dataset(tmp_path / "home/lab/droid")) == 4
     assert len(submissions(tmp_path / "curating")) == 2

@@ -45,12 +45,12 @@ def stored(request, tmp_path, monkeypatch):
 def assert_same(found, expected, tolerance=1e-5, place=""):
     """Floats may differ by rounding, and pixels by what decoders differ."""
     if isinstance(expected, dict):
-        for key, own in expected.items():
+        for key, value in expected.items():
             assert key in found, f"{place} lacks {key}"
             if key == "pixels":
-                np.testing.assert_allclose(found[key], own, atol=4, err_msg=place)
+                np.testing.assert_allclose(found[key], value, atol=4, err_msg=place)
             else:
-                assert_same(found[key], own, tolerance, f"{place}/{key}")
+                assert_same(found[key], value, tolerance, f"{place}/{key}")
     elif isinstance(expected, list):
         assert len(found) == len(expected), place
         for at, pair in enumerate(zip(found, expected, strict=True)):
@@ -401,7 +401,7 @@ def test_every_name_is_there(name, promised):
 @released("parameters")
 def test_a_function_takes_the_releases_arguments(name, promised):
     present = jobs.parameters(name)
-    by_name = {own[0]: own for own in present}
+    by_name = {parameter[0]: parameter for parameter in present}
     kinds = {kind for _, kind, _ in present}
     for at, (parameter, kind, default) in enumerate(promised):
         if kind == "VAR_POSITIONAL":
@@ -412,7 +412,9 @@ def test_a_function_takes_the_releases_arguments(name, promised):
             assert parameter in by_name or "VAR_KEYWORD" in kinds
         if default is not None and parameter in by_name:
             assert by_name[parameter][2] == default, parameter
-    required = {own for own, kind, default in present if default is None and "VAR" not in kind}
+    required = {
+        parameter for parameter, kind, default in present if default is None and "VAR" not in kind
+    }
     assert required <= {parameter for parameter, _, default in promised if default is None}
 
 

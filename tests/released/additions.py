@@ -54,7 +54,9 @@ def edited_values(path):
             for edit in rt.open_edits(path).values()
             if edit.frames
         ],
-        "episodes": [[own.id, own.task, jobs.rounded(own.actions[:, 0])] for own in dataset],
+        "episodes": [
+            [episode.id, episode.task, jobs.rounded(episode.actions[:, 0])] for episode in dataset
+        ],
     }
 
 

@@ -126,7 +126,7 @@ def measure(**effort):
     """The statistics of each source, as an embodiment of its own."""
     datasets = [rt.open_dataset(**source) for source in EVERY_FORMAT]
     stats = rt.mixture_stats(datasets, embodiments=[d.name for d in datasets], **effort)
-    return {name: stats_values(own) for name, own in stats.items()}
+    return {name: stats_values(column) for name, column in stats.items()}
 
 
 def with_manifest(name):
@@ -218,7 +218,7 @@ def parameters(name):
 def flags(help_text):
     """Each flag in a command's help, and whether it takes a value."""
     options = re.findall(r"^  ((?:--?[\w-]+(?:, | / )?)+)( \S)?", help_text, re.MULTILINE)
-    return {flag: bool(value) for own, value in options for flag in re.findall(r"-[\w-]+", own)}
+    return {flag: bool(value) for flags, value in options for flag in re.findall(r"-[\w-]+", flags)}
 
 
 def config_defaults():

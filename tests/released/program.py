@@ -133,8 +133,8 @@ def scoring():
     events = rt.score("data/arm", "events", method="events", gripper_dims=[6], action_type="auto")
     assert 16 in events["arm", 1].keep_indices  # the gripper closes
     assert len(rt.score("data/arm", "random", method="random", seed=1)) == 6
-    own = rt.score("data/arm", "own", method=reach)
-    assert np.allclose(own["arm", 0].scores, reach(rt.open_dataset("data/arm").episode(0)))
+    custom = rt.score("data/arm", "own", method=reach)
+    assert np.allclose(custom["arm", 0].scores, reach(rt.open_dataset("data/arm").episode(0)))
 
 
 def pictures():

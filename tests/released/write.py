@@ -114,8 +114,8 @@ def write_caches():
     for name in jobs.SCORINGS:
         jobs.score(name, f"caches/{name}")
     lines = Path("caches/frameskip/shard_00_of_01.jsonl").read_text().splitlines()
-    own = ("revision", "fingerprint", "cues", "black_frames")
-    entries = [{k: v for k, v in json.loads(line).items() if k not in own} for line in lines]
+    derived = ("revision", "fingerprint", "cues", "black_frames")
+    entries = [{k: v for k, v in json.loads(line).items() if k not in derived} for line in lines]
     Path("caches/foreign").mkdir()
     builders.write_lines(Path("caches/foreign/shard_00_of_01.jsonl"), entries[: len(LENGTHS)])
     for name in jobs.PRUNINGS:

@@ -54,7 +54,7 @@ def played(root):
 def recorded_frames(episode):
     """The frames of its source that a converted episode says it has."""
     ranges = episode.metadata["source_frames"].split(",")
-    return [frame for own in ranges for frame in range(*map(int, own.split(":")))]
+    return [frame for span in ranges for frame in range(*map(int, span.split(":")))]
 
 
 def write_video(path, frames, fps=10, codec="h264-b-frames", pts=None, **container_options):

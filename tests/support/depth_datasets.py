@@ -54,10 +54,10 @@ def in_video(root, codec, pixels, info, container="mp4"):
             options = {"g": "2", "x265-params": "lossless=1:log-level=none:pools=none"}
             stream = file.add_stream(codec, 10, options=options)
             stream.height, stream.width, stream.pix_fmt = 32, 40, pixels
-            for own in numbers(id):
+            for depths in numbers(id):
                 frame = av.VideoFrame(40, 32, pixels)
                 spare = frame.planes[0].line_size // 2 - 40
-                frame.planes[0].update(np.pad(own[..., 0], ((0, 0), (0, spare))).tobytes())
+                frame.planes[0].update(np.pad(depths[..., 0], ((0, 0), (0, spare))).tobytes())
                 file.mux(stream.encode(frame))
             file.mux(stream.encode())
     info = info | {"video.pix_fmt": pixels}

@@ -41,9 +41,13 @@ def follow(recipe, folder, train=False, before="", **settings):
     """Follow a recipe from after its installation, with other values for all of its settings."""
     steps = blocks(f"guides/{recipe}")
     assert set(re.findall(r"\b([A-Z_]+)=", steps.pop("Your settings"))) == set(settings)
-    own = "".join(f"export {key}={shlex.quote(str(value))}\n" for key, value in settings.items())
+    exports = "".join(
+        f"export {key}={shlex.quote(str(value))}\n" for key, value in settings.items()
+    )
     skipped = {"Install"} if train else {"Install", "Train"}
-    return run(before + own + "".join(steps[name] for name in steps if name not in skipped), folder)
+    return run(
+        before + exports + "".join(steps[name] for name in steps if name not in skipped), folder
+    )
 
 
 if __name__ == "__main__":

@@ -52,10 +52,13 @@ def written(path, takes, names=(), cameras=None, task="pick and place", fps=FPS)
     recordings = [
         EpisodeArrays(
             task,
-            {"action": own.action.astype("f4"), "observation.state": own.state.astype("f4")},
+            {
+                "action": recorded.action.astype("f4"),
+                "observation.state": recorded.state.astype("f4"),
+            },
             {"observation.images.top": cameras[at]} if cameras else {},
         )
-        for at, own in enumerate(takes)
+        for at, recorded in enumerate(takes)
     ]
     named = {"action": names, "observation.state": names} if names else {}
     return write_lerobot_v3(path, recordings, Layout(fps, names=named))
@@ -67,8 +70,8 @@ def aloha_files(folder, count=3):
     for number in range(count):
         arms = [take(number + side, width=6) for side in (0, 100)]
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
-            file["action"] = np.hstack([own.action for own in arms]).astype("f4")
-            file["observations/qpos"] = state = np.hstack([own.state for own in arms]).astype("f4")
+            file["action"] = np.hstack([arm.action for arm in arms]).astype("f4")
+            file["observations/qpos"] = state = np.hstack([arm.state for arm in arms]).astype("f4")
             file["observations/qvel"] = np.gradient(state, axis=0) * 50
             frames = np.full((len(state), 64, 64, 3), 180, np.uint8)
             for frame, place in zip(frames, (10 * state[:, 0]).astype(int) % 50, strict=True):
