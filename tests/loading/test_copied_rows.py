@@ -1,7 +1,6 @@
 """The copy of the rows changes no batch, is shared where it can be, and does not pile up."""
 
 import gc
-import itertools
 import json
 import os
 import shutil
@@ -10,7 +9,8 @@ import time
 import numpy as np
 import psutil
 import pytest
-from builders import CAMERA, data_file, edit_columns, make_dataset, set_value
+from builders import data_file, edit_columns, make_dataset, set_value
+from loader_runs import assert_same, batches, scored_run
 
 import retime_nb as rt
 from retime_nb.dataset.options import DatasetOptions
@@ -29,27 +29,7 @@ def copies(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path):
-    root = make_dataset(tmp_path / "numbers", (40, 31, 25))
-    return {
-        "datasets": [str(root)],
-        "delta_timestamps": {CAMERA: [-0.3, 0], "action": [0, 0.1]},
-        "temporal_proposal_path": str(rt.score(root, tmp_path / "scores", vision=False).path),
-        "image_size": [32, 48],
-        "per_device_batch_size": 8,
-        "num_workers": 0,
-    }
-
-
-def batches(config, count=7, **changes):
-    return list(itertools.islice(rt.cycle(rt.build_dataloader(config | changes)), count))
-
-
-def assert_same(first, second):
-    for one, other in zip(first, second, strict=True):
-        assert list(one) == list(other)
-        for key in one:
-            assert type(one[key]) is type(other[key]) and np.array_equal(one[key], other[key]), key
-            assert getattr(one[key], "dtype", None) == getattr(other[key], "dtype", None)
+    return scored_run(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")

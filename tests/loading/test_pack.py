@@ -2,7 +2,6 @@
 
 import gc
 import io
-import itertools
 import json
 import shutil
 
@@ -23,6 +22,7 @@ from builders import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loader_runs import assert_same, batches, scored_run
 from PIL import Image
 
 import retime_nb as rt
@@ -36,28 +36,7 @@ from retime_nb.sampling import proposals
 
 @pytest.fixture
 def run(tmp_path):
-    root = make_dataset(tmp_path / "numbers", (40, 31, 25))
-    return {
-        "datasets": [str(root)],
-        "delta_timestamps": {CAMERA: [-0.3, 0], "action": [0, 0.1]},
-        "temporal_proposal_path": str(rt.score(root, tmp_path / "scores", vision=False).path),
-        "image_size": [32, 48],
-        "per_device_batch_size": 8,
-        "num_workers": 0,
-    }
-
-
-def batches(config, count=7, **changes):
-    return list(itertools.islice(rt.cycle(rt.build_dataloader(config | changes)), count))
-
-
-def assert_same(first, second):
-    for one, other in zip(first, second, strict=True):
-        for a, b in zip(one, other, strict=True) if isinstance(one, list) else [(one, other)]:
-            assert list(a) == list(b)
-            for key in a:
-                assert type(a[key]) is type(b[key]) and np.array_equal(a[key], b[key]), key
-                assert getattr(a[key], "dtype", None) == getattr(b[key], "dtype", None)
+    return scored_run(tmp_path)
 
 
 @pytest.fixture
