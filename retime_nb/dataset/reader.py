@@ -68,6 +68,14 @@ class Catalogue:
             raise UsageError(f"{self.root}: {unknown('split', name, ['train'])}")
         return list(self.declared_lengths)
 
+    def stated_kinds(self) -> Mapping[tuple[str, int], str]:
+        """What the files state a value to be, by its stored column and its index there.
+
+        A "position" is a target, a "velocity" a rate and a "delta" a change in one step. Of a
+        "gripper" the files state no more than that it is one.
+        """
+        return {}
+
 # %% ../../nbs/dataset/reader.ipynb #364f9087
 class RowSource(Catalogue, ABC):
     """The columns, instructions and notes of each episode."""
