@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Floats', 'CLOSED', 'OPEN', 'SUBSTEPS', 'PICTURE', 'World', 'joints_of', 'Aloha', 'FilmedAloha', 'PushT']
+__all__ = ['Floats', 'CLOSED', 'OPEN', 'SUBSTEPS', 'ROBOT_WIDTH', 'PICTURE', 'World', 'joints_of', 'AlohaArms', 'Aloha',
+           'AlohaInsertion', 'FilmedAloha', 'PushT']
 
 # %% ../../nbs/benchmarks/worlds.ipynb #9787c188
 Floats = NDArray[np.float64]
@@ -61,53 +62,90 @@ def joints_of(values: Floats) -> Floats:
     return np.where(_FINGERS, _FINGERS * (CLOSED + joints * (OPEN - CLOSED)), joints)
 
 # %% ../../nbs/benchmarks/worlds.ipynb #5c0e1c36
-class Aloha(World):
-    """A state is the robot's 14 values, and the cube's position and quaternion."""
+ROBOT_WIDTH = 14  # values of an action, and of the robot's part of a state
 
-    fps, horizon, chunk, state_keys = 50, 400, 50, ("obs.qpos", "obs.object")
+
+class AlohaArms(World):
+    """A state is the robot's 14 values, and then each object's position and quaternion."""
+
+    fps, chunk, state_keys = 50, 50, ("obs.qpos", "obs.object")
+    scene: str  # one of gym-aloha's files
+    areas: tuple[tuple[float, float], ...]  # for each object, the range of x in which it starts
 
     def __init__(self, seed: int) -> None:
         import mujoco
 
         package = Path(str(getattr(find_spec("gym_aloha"), "origin", ""))).parent
-        self._mujoco, self._seed = mujoco, seed
-        self._model = mujoco.MjModel.from_xml_path(
-            str(package / "assets/bimanual_viperx_transfer_cube.xml")
-        )
+        self._mujoco = mujoco
+        self._seed = seed
+        self._model = mujoco.MjModel.from_xml_path(str(package / "assets" / self.scene))
         self._data = mujoco.MjData(self._model)
-        names = "red_box", "vx300s_left/10_left_gripper_finger", "table"
-        self._cube, self._finger, self._table = (self._model.geom(name).id for name in names)
+
+    @abstractmethod
+    def _is_done(self) -> bool: ...
+
+    def _touch(self, first: str, second: str) -> bool:
+        pairs = self._data.contact.geom
+        contacts_of_first = pairs[(pairs == self._model.geom(first).id).any(axis=1)]
+        return bool(self._model.geom(second).id in contacts_of_first)
 
     def _state(self) -> Floats:
         joints = self._data.qpos[[0, 1, 2, 3, 4, 5, 6, 8, 9, 10, 11, 12, 13, 14]]
         joints[[6, 13]] = (joints[[6, 13]] - CLOSED) / (OPEN - CLOSED)
         return np.append(joints, self._data.qpos[16:])
 
+    def start_with(self, poses: Floats) -> Floats:
+        """Put the arms at their start and the objects at these poses, and give that state."""
+        self._mujoco.mj_resetData(self._model, self._data)
+        self._data.qpos[:] = [*_ARM_AT_START * 2, *poses]
+        return self._state()
+
     def reset(self, placement: int) -> Floats:
         random = np.random.RandomState(1000 + 50 * self._seed + placement)
-        cube = random.uniform([0, 0.4, 0.05], [0.2, 0.6, 0.05])
-        self._mujoco.mj_resetData(self._model, self._data)
-        self._data.qpos[:] = [*_ARM_AT_START * 2, *cube, 1, 0, 0, 0]
-        return self._state()
+        poses = []
+        for low, high in self.areas:
+            poses += [*random.uniform([low, 0.4, 0.05], [high, 0.6, 0.05]), 1, 0, 0, 0]
+        return self.start_with(np.array(poses))
 
     def step(self, action: Floats) -> tuple[Floats, bool]:
         self._data.ctrl[:] = joints_of(action)
         self._mujoco.mj_step(self._model, self._data, SUBSTEPS)
-        pairs = self._data.contact.geom
-        touched = pairs[(pairs == self._cube).any(axis=1)]
-        return self._state(), bool(self._finger in touched and self._table not in touched)
+        return self._state(), self._is_done()
+
+    @staticmethod
+    def to_targets(states: Floats, chunks: Floats) -> Floats:
+        return chunks - states[:, 1:, :ROBOT_WIDTH]
+
+    @staticmethod
+    def to_actions(states: Floats, targets: Floats) -> Floats:
+        return targets + states[:, 1:, :ROBOT_WIDTH]
+
+
+class Aloha(AlohaArms):
+    """The cube transfer."""
+
+    horizon = 400
+    scene = "bimanual_viperx_transfer_cube.xml"
+    areas = ((0, 0.2),)
+
+    def _is_done(self) -> bool:
+        is_held = self._touch("red_box", "vx300s_left/10_left_gripper_finger")
+        return is_held and not self._touch("red_box", "table")
 
     @staticmethod
     def features(states: Floats) -> Floats:
         return states[:, -1, :17]  # a cube's turn hardly matters
 
-    @staticmethod
-    def to_targets(states: Floats, chunks: Floats) -> Floats:
-        return chunks - states[:, 1:, :14]
+# %% ../../nbs/benchmarks/worlds.ipynb #e7a1c20a
+class AlohaInsertion(AlohaArms):
+    """The insertion. Its objects are the peg and then the socket."""
 
-    @staticmethod
-    def to_actions(states: Floats, targets: Floats) -> Floats:
-        return targets + states[:, 1:, :14]
+    horizon = 500
+    scene = "bimanual_viperx_insertion.xml"
+    areas = ((0.1, 0.2), (-0.2, -0.1))
+
+    def _is_done(self) -> bool:
+        return self._touch("red_peg", "pin")
 
 # %% ../../nbs/benchmarks/worlds.ipynb #b0058a6e
 PICTURE = 64  # pixels on each side
