@@ -21,7 +21,7 @@ __all__ = ['persons_part', 'with_persons_part', 'keep_persons_edits']
 def persons_part(edit: Edit) -> Edit:
     """An edit without what the tool may replace."""
     is_sealed = edit.is_sealed
-    is_reviewed = edit.reviewed or (bool(edit.seal) and not is_sealed)
+    is_reviewed = edit.reviewed or (bool(edit.seal or edit.stops) and not is_sealed)
     cuts = [Cut(*cut) for cut in edit.cut]
     drop = edit.drop
     if is_sealed and not is_reviewed:
@@ -29,7 +29,12 @@ def persons_part(edit: Edit) -> Edit:
         if edit.drop_by == TOOL:
             drop = None
     cuts = [cut._replace(by=PERSON) for cut in cuts]
-    return Edit(edit.id, cuts, edit.speed, task=edit.task, drop=drop, reviewed=is_reviewed)
+    persons = Edit(edit.id, cuts, edit.speed, task=edit.task, drop=drop, reviewed=is_reviewed)
+    if is_reviewed and edit.stops:
+        persons.stops = edit.stops
+        if edit.has_sealed_stops:
+            persons.seal = persons.expected_seal
+    return persons
 
 # %% ../../nbs/edits/authorship.ipynb #8a91e9a5
 def with_persons_part(tools: Edit, persons: Edit) -> Edit:
@@ -37,14 +42,19 @@ def with_persons_part(tools: Edit, persons: Edit) -> Edit:
     edit = replace(tools, speed=persons.speed, task=persons.task, reviewed=persons.reviewed)
     if persons.reviewed:
         edit.cut = sorted(persons.cut)
+        edit.stops = persons.stops
     else:
         edit.cut = sorted([*persons.cut, *tools.cut])
     if persons.drop or persons.reviewed:
         edit.drop = persons.drop
         edit.drop_by = PERSON
-    if edit.frames and not edit.durations.any():
+    if edit.frames and edit.is_cut.all():
         edit.cut = persons.cut
-    edit.seal = edit.expected_seal
+        edit.stops = persons.stops
+    if persons.stops and not persons.has_sealed_stops:
+        edit.seal = None
+    else:
+        edit.seal = edit.expected_seal
     return edit
 
 # %% ../../nbs/edits/authorship.ipynb #ec8998c0
@@ -62,7 +72,7 @@ def _entries_to_carry_over(old: EditMapping, new: EditMapping, dataset: Dataset)
         raise DataError(
             f"{old.place} has a person's edits of the episodes {listing(misplaced, 10)}, which "
             "have changed since. Delete those entries; or, if their edits still hold, only their "
-            "`fingerprint`, `frames` and `pace`."
+            "`fingerprint`, `frames`, `pace` and `stops`."
         )
     carried.forget(changed)
     return carried

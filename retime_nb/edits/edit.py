@@ -20,8 +20,8 @@ from ..files.errors import UsageError
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS_PER_FRAME', 'Cut', 'Speed', 'Flag', 'encode_pace', 'decode_pace', 'Edit',
-           'require_fitting']
+__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS_PER_FRAME', 'Mask', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag',
+           'encode_pace', 'decode_pace', 'encode_stops', 'decode_stops', 'Edit', 'require_fitting']
 
 # %% ../../nbs/edits/edit.ipynb #3c914b47
 TOOL = "tool"
@@ -67,26 +67,66 @@ Floats = NDArray[np.float64]
 TICKS_PER_FRAME = 240  # fits in a byte, and divides into halves, thirds and fifths
 
 
+def _compress(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def _decompress(text: str, most_bytes: int) -> bytes:
+    """The bytes of a text; none if it is damaged or holds more than `most_bytes`."""
+    stream = zlib.decompressobj()
+    try:
+        # The limit keeps a damaged text from filling the memory.
+        data = stream.decompress(base64.b64decode(text), most_bytes + 1)
+    except (zlib.error, binascii.Error, ValueError):
+        return b""
+    is_whole = stream.eof and not stream.unused_data
+    return data if is_whole and len(data) <= most_bytes else b""
+
+
 def encode_pace(durations: Floats) -> str:
     """Durations of at most 1 as the text of a pace; empty if all are 1."""
     ticks = np.clip(np.round(durations * TICKS_PER_FRAME), 1, TICKS_PER_FRAME).astype(np.uint8)
     if (ticks == TICKS_PER_FRAME).all():
         return ""
-    return base64.b64encode(zlib.compress(ticks.tobytes())).decode()
+    return _compress(ticks.tobytes())
 
 
 def decode_pace(pace: str, frames: int) -> bytes:
     """The duration of each of `frames` frames, in ticks."""
-    try:
-        # The limit stops a damaged pace from filling the memory.
-        ticks = zlib.decompressobj().decompress(base64.b64decode(pace), frames + 1)
-    except (zlib.error, binascii.Error, ValueError):
-        ticks = b""
+    ticks = _decompress(pace, frames)
     if len(ticks) != frames or 0 in ticks:
         raise UsageError("pace is damaged, or is another episode's. Delete it, and curate again")
     return ticks
 
 # %% ../../nbs/edits/edit.ipynb #34c664e0
+Mask = NDArray[np.bool_]
+SHORT_STOPS = "short stops"  # what totals and timelines call them
+
+
+def encode_stops(is_stop: Mask) -> str:
+    """Which recorded frames are short stops, as text; empty if none is."""
+    if not is_stop.any():
+        return ""
+    return _compress(np.packbits(np.append(is_stop, True)).tobytes())
+
+
+def decode_stops(stops: str, frames: int) -> Mask:
+    """Which of `frames` frames are short stops."""
+    if not stops:
+        return np.zeros(frames, bool)
+    packed = _decompress(stops, frames // 8 + 1)
+    bits = np.unpackbits(np.frombuffer(packed, np.uint8)).view(bool)
+    if len(bits) <= frames or not bits[frames] or bits[frames + 1 :].any():
+        raise UsageError(
+            "stops: the text is damaged, or is another episode's. Delete it to keep those frames, "
+            "or delete the whole entry and curate again"
+        )
+    return bits[:frames]
+
+# %% ../../nbs/edits/edit.ipynb #778dc8aa
+SEAL_DIGITS = 8  # of each hash in a seal
+
+
 @dataclass
 class Edit:
     """What is done to one episode, in its recorded frames."""
@@ -103,57 +143,70 @@ class Edit:
     frames: int | None = None  # how many were recorded
     fingerprint: str | None = None  # of the recorded action and state
     seal: str | None = None
+    stops: str = ""
 
     @property
-    def durations(self) -> Floats:
-        """How long each recorded frame lasts on the new clock. A speed outranks the pace."""
+    def is_cut(self) -> Mask:
+        """Which recorded frames are removed, by a cut or as a short stop."""
         if self.frames is None:
             raise UsageError(
                 f"The list does not say how many frames episode {self.id} has. Open it with its "
                 "dataset: open_edits(path, dataset)."
             )
+        is_cut = decode_stops(self.stops, self.frames)
+        # A user's program may have put plain tuples in `cut` and `speed`.
+        for start, stop, *_ in self.cut:
+            is_cut[start:stop] = True
+        return is_cut
+
+    @property
+    def durations(self) -> Floats:
+        """How long each recorded frame lasts on the new clock. A speed outranks the pace."""
+        is_cut = self.is_cut
         if self.pace:
-            ticks = np.frombuffer(decode_pace(self.pace, self.frames), np.uint8)
+            ticks = np.frombuffer(decode_pace(self.pace, len(is_cut)), np.uint8)
             durations = ticks / TICKS_PER_FRAME
         else:
-            durations = np.ones(self.frames)
-        # A user's program may have put plain tuples in these lists.
+            durations = np.ones(len(is_cut))
         for start, stop, speed, *_ in self.speed:
             durations[start:stop] = 1 / speed
-        for start, stop, *_ in self.cut:
-            durations[start:stop] = 0
+        durations[is_cut] = 0
         return durations
 
     @property
     def changes_frames(self) -> bool:
-        return bool(self.cut or self.speed or self.pace)
+        return bool(self.cut or self.stops or self.speed or self.pace)
 
     @property
     def expected_seal(self) -> str:
-        """A hash of the cuts and the drop whose author is the tool."""
+        """A hash of the cuts and the drop whose author is the tool, and one of any stops."""
         cuts = [Cut(*cut) for cut in self.cut]
         ranges = [(cut.start, cut.stop) for cut in cuts if cut.by == TOOL]
         drop = self.drop if self.drop_by == TOOL else None
-        return hash_of([ranges, drop, self.fingerprint])[:8]
+        return hash_of([ranges, drop, self.fingerprint])[:SEAL_DIGITS] + self._hash_stops()
+
+    def _hash_stops(self) -> str:
+        if not self.stops:
+            return ""
+        return hash_of([self.stops, self.fingerprint])[:SEAL_DIGITS]
 
     @property
     def is_sealed(self) -> bool:
-        """Whether the tool's cuts and drop are as it left them."""
+        """Whether the tool's cuts, stops and drop are as it left them."""
         return self.seal == self.expected_seal
+
+    @property
+    def has_sealed_stops(self) -> bool:
+        """Whether there are stops, and the tool has found them in this episode."""
+        if not self.stops or not self.seal:
+            return False
+        return self.seal[SEAL_DIGITS:] == self._hash_stops()
 
 # %% ../../nbs/edits/edit.ipynb #96a1fb6f
 def _require_inside(key: str, ranges: list[Cut] | list[Speed], frames: int) -> None:
     for start, stop, *_ in ranges:
         if stop > frames:
             raise UsageError(f"{key}: the range [{start}, {stop}] ends after its {frames} frames")
-
-
-def _first_uncut_frame(cuts: list[Cut]) -> int:
-    frame = 0
-    for start, stop, *_ in sorted(cuts):
-        if start <= frame:
-            frame = max(frame, stop)
-    return frame
 
 
 def require_fitting(edit: Edit) -> None:
@@ -166,9 +219,11 @@ def require_fitting(edit: Edit) -> None:
             )
     if edit.pace:
         decode_pace(edit.pace, edit.frames or 0)
+    if edit.stops:
+        decode_stops(edit.stops, edit.frames or 0)
     if edit.frames is None:
         return
     _require_inside("cut", edit.cut, edit.frames)
     _require_inside("speed", edit.speed, edit.frames)
-    if edit.cut and not edit.drop and _first_uncut_frame(edit.cut) == edit.frames:
+    if (edit.cut or edit.stops) and not edit.drop and edit.is_cut.all():
         raise UsageError("cut: every frame is cut. To leave the episode out, give it `drop`")

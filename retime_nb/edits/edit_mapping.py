@@ -15,7 +15,7 @@ import numpy as np
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from .edit import TOOL, Cut, Edit
+from .edit import SHORT_STOPS, TOOL, Cut, Edit
 from ..files.tables import Table
 from ..motion.profile import Profile
 
@@ -78,7 +78,7 @@ class EditMapping(Mapping[EpisodeId, Edit]):
         return sorted((edit for edit in self.values() if edit.flags), key=rank)
 
 # %% ../../nbs/edits/edit_mapping.ipynb #9e804eb0
-def _cut_frames_by_reason(edit: Edit, frames: int) -> Counter[str]:
+def _cut_frames_by_reason(edit: Edit, frames: int, frames_kept: int) -> Counter[str]:
     counts: Counter[str] = Counter()
     is_counted = np.zeros(frames, bool)
     for items in edit.cut:
@@ -86,6 +86,9 @@ def _cut_frames_by_reason(edit: Edit, frames: int) -> Counter[str]:
         reason = cut.reason if cut.by == TOOL else "by hand"
         counts[reason] += int(np.count_nonzero(~is_counted[cut.start : cut.stop]))
         is_counted[cut.start : cut.stop] = True
+    frames_in_stops = frames - frames_kept - counts.total()
+    if frames_in_stops:
+        counts[SHORT_STOPS] += frames_in_stops
     return counts
 
 
@@ -98,9 +101,10 @@ def count_totals(edits: EditMapping) -> dict[str, Any]:
         if edit.frames is None or edit.drop:
             continue
         durations = edit.durations
-        frames_kept += int(np.count_nonzero(durations))
+        kept_of_episode = int(np.count_nonzero(durations))
+        frames_kept += kept_of_episode
         total_duration += durations.sum()
-        frames_cut.update(_cut_frames_by_reason(edit, edit.frames))
+        frames_cut.update(_cut_frames_by_reason(edit, edit.frames, kept_of_episode))
     return {
         "episodes": len(edits),
         "dropped": sum(1 for edit in edits.values() if edit.drop),

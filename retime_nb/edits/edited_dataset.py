@@ -117,18 +117,16 @@ class EditedTimelines(Timelines):
         edit = self.edits.get(id) or Edit(id)
         if self._changes_rate or (self.step and (edit.speed or edit.pace)):
             return None
-        if not edit.cut:
+        if not (edit.cut or edit.stops):
             return self.recorded.declared_lengths[id]
-        is_kept = np.ones(edit.frames or 0, bool)
-        for cut in edit.cut:
-            is_kept[cut.start : cut.stop] = False
+        is_kept = ~edit.is_cut
         span = self._span(episode, len(is_kept))
         return int(np.count_nonzero(is_kept[span.start : span.stop]))
 
     @cached_property
     def stamp(self) -> str:  # type: ignore[override]
         changes = [
-            [id, bool(edit.drop), edit.task, edit.pace, edit.cut, edit.speed]
+            [id, bool(edit.drop), edit.task, edit.pace, edit.cut, edit.stops, edit.speed]
             for id, edit in self.edits.items()
         ]
         robot = self.robot.model_dump() if self.robot else None

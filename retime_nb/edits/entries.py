@@ -201,6 +201,7 @@ class Entry(pydantic.BaseModel):
     fingerprint: Text | None = None
     seal: Text | None = None
     pace: Text = ""
+    stops: Text = ""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -258,7 +259,7 @@ def entry_of(edit: Edit) -> dict[str, Any]:
         entry["reviewed"] = edit.reviewed
     if edit.frames is not None:
         entry["frames"] = edit.frames
-    for key in ("fingerprint", "seal", "pace"):
+    for key in ("fingerprint", "seal", "pace", "stops"):
         if getattr(edit, key):
             entry[key] = getattr(edit, key)
     return entry

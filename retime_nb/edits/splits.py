@@ -6,8 +6,11 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
@@ -31,22 +34,27 @@ __all__ = ['cuts_to_test', 'splits_of', 'stored_robot', 'robot_and_splits']
 
 # %% ../../nbs/edits/splits.ipynb #f28d811b
 def cuts_to_test(edit: Edit) -> list[list[int]]:
-    """The ranges inside an episode that are cut, and not by the tool alone."""
+    """The ranges inside an episode that are cut, and not by the tool alone.
+
+    There is at most one between two kept frames, so that no piece is empty.
+    """
     trusted = set()
     if edit.is_sealed:
         trusted = {(cut.start, cut.stop) for cut in edit.cut if cut.by == TOOL}
-    if edit.drop or len(trusted) == len(edit.cut):
+    untrusted_stops = "" if edit.has_sealed_stops else edit.stops
+    if edit.drop or (len(trusted) == len(edit.cut) and not untrusted_stops):
         return []
-    durations = edit.durations
-    return [
-        [start, stop]
-        for start, stop in true_ranges(durations == 0).tolist()
-        if start > 0 and stop < len(durations) and (start, stop) not in trusted
-    ]
+    kept_so_far = np.cumsum(~edit.is_cut)
+    by_gap: dict[int, list[int]] = {}  # a gap is known by how many frames are kept before it
+    for start, stop in true_ranges(replace(edit, stops=untrusted_stops).is_cut).tolist():
+        kept_before = int(kept_so_far[start])
+        if 0 < kept_before < kept_so_far[-1] and (start, stop) not in trusted:
+            by_gap.setdefault(kept_before, [start, stop])[1] = stop
+    return list(by_gap.values())
 
 
 def splits_of(episode: Episode, cuts: list[list[int]], robot: Profile) -> list[int]:
-    """The first frame of each piece after the first."""
+    """The recorded frame at which each piece after the first begins."""
     try:
         motion = Motion(robot, robot.read(episode))
         return [stop for start, stop in cuts if not stays(motion, start, stop)]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,7 @@ def _with_progress(dataset: Dataset, ids: Sequence[EpisodeId]) -> Iterator[Episo
 
 # %% ../../nbs/trainers/droid_ranges.ipynb #47942bd5
 def _kept_ranges(edit: Edit, length: int, trim: int) -> list[list[int]]:
-    is_kept = np.ones(length, bool)
-    for cut in edit.cut:
-        is_kept[cut.start : cut.stop] = False
+    is_kept = ~replace(edit, frames=length).is_cut
     ranges = []
     for start, stop in true_ranges(is_kept).tolist():
         if stop < length:  # a cut follows

@@ -53,7 +53,7 @@ def _require_followable(dataset: Dataset) -> None:
         raise UsageError(
             f"openpi reads the files, and would ignore speeds and tasks. Give it {remedy}."
         )
-    if any(cut.start > 0 for edit in kept for cut in edit.cut):
+    if any(edit.stops or any(cut.start > 0 for cut in edit.cut) for edit in kept):
         message = (
             f"No sample starts in a cut, but openpi's chunks run into them, unlike in {remedy}."
         )
