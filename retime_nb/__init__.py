@@ -29,14 +29,14 @@ if TYPE_CHECKING:
     from retime_nb.loading.packing import pack as pack
     from retime_nb.methods.method import Method as Method
     from retime_nb.methods.records import Scores as Scores
-    from retime_nb.motion.rotations import euler_to_rotation_6d as euler_to_rotation_6d
-    from retime_nb.motion.rotations import rotation_6d_to_euler as rotation_6d_to_euler
     from retime_nb.review.plots import plot_actions as plot_actions
     from retime_nb.review.plots import plot_draws as plot_draws
     from retime_nb.review.plots import plot_methods as plot_methods
     from retime_nb.review.plots import plot_scores as plot_scores
     from retime_nb.review.report import write_report as write_report
     from retime_nb.review.screen import explore as explore
+    from retime_nb.robot.rotations import euler_to_rotation_6d as euler_to_rotation_6d
+    from retime_nb.robot.rotations import rotation_6d_to_euler as rotation_6d_to_euler
     from retime_nb.sampling.plan import DrawPlan as DrawPlan
     from retime_nb.sampling.transforms import Transform as Transform
     from retime_nb.sampling.transforms import open_transform as open_transform
@@ -75,7 +75,7 @@ _MODULES = {
     "convert": "conversion.converting",
     "curate": "curation.curating",
     "cycle": "loading.loader",
-    "euler_to_rotation_6d": "motion.rotations",
+    "euler_to_rotation_6d": "robot.rotations",
     "explore": "review.screen",
     "mixture_stats": "stats.computing",
     "open_cache": "scoring.cache",
@@ -89,7 +89,7 @@ _MODULES = {
     "plot_scores": "review.plots",
     "prune": "scoring.pruning",
     "register_reader": "formats.opening",
-    "rotation_6d_to_euler": "motion.rotations",
+    "rotation_6d_to_euler": "robot.rotations",
     "score": "scoring.job",
     "summarize": "scoring.summary",
     "write_report": "review.report",

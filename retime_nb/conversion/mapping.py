@@ -21,7 +21,7 @@ from ..dataset.episode import Episode
 from ..dataset.language import with_cameras
 from ..files.errors import UsageError, unknown
 from ..files.options import Names, Options
-from ..motion.rotations import euler_to_rotation_6d
+from ..robot.rotations import euler_to_rotation_6d
 
 # %% auto #0
 __all__ = ['KeyMapping', 'key_matches', 'Term', 'require_usable_keys', 'Mapper', 'value_names', 'feature_info', 'without_stream']
