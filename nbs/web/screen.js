@@ -15,7 +15,7 @@ const COMMANDS = [
   ["to", ["o"], "Select up to here"],
   ["unselect", ["Escape"], "Select nothing"],
   ["cut", ["x"], "Cut the selection"],
-  ["keep", ["c", "Delete", "Backspace"], "Keep the selection, or undo the cut here"],
+  ["keep", ["c", "Delete", "Backspace"], "Keep the selection, or undo the cut or stop here"],
   ["startHere", ["["], "Start the episode here"],
   ["endHere", ["]"], "End the episode here"],
   ["speed", ["s"], "Type the selection's speed"],
@@ -146,8 +146,8 @@ class Screen {
       unselect: () => timeline.select(null),
       cut: () => this.changeSelection("cut"),
       keep: () => {
-        const here = timeline.spanAt(frame, ".cut");
-        if (!timeline.selection && here) timeline.select(rangeOf(here));
+        const cut = timeline.spanAt(frame, ".cut");
+        if (!timeline.selection) timeline.select(cut ? rangeOf(cut) : this.stopAt(frame));
         this.changeSelection("keep");
       },
       startHere: () => this.change("start_at", { frame }, [list.rows[this.episode.index]]),
@@ -160,6 +160,19 @@ class Screen {
       help: () => (parts.keys.hidden = !parts.keys.hidden),
     };
     commands[name]();
+  }
+
+  /** A short stop has no element in the timeline. Its frames take no time, and lie in no cut. */
+  isStop(frame) {
+    return this.player.durations[frame] === 0 && !this.timeline.spanAt(frame, ".cut");
+  }
+
+  stopAt(frame) {
+    if (!this.isStop(frame)) return null;
+    let [start, stop] = [frame, frame + 1];
+    while (this.isStop(start - 1)) start--;
+    while (this.isStop(stop)) stop++;
+    return [start, stop];
   }
 
   changeSelection(how, values = {}) {
@@ -252,10 +265,13 @@ class Screen {
   showPlace(frame) {
     const { durations, fps, frames } = this.player;
     const pace = durations[frame] && durations[frame] !== 1 ? `, ${+(1 / durations[frame]).toFixed(1)}× as fast` : "";
-    const reason = this.timeline.spanAt(frame, durations[frame] ? ".spared" : ".cut")?.dataset.text;
+    const isStop = this.isStop(frame);
+    const span = this.timeline.spanAt(frame, durations[frame] ? ".spared" : ".cut");
+    const reason = isStop ? "short stop" : span?.dataset.text;
     const fate = (durations[frame] === 0 ? ", cut" : pace) + (reason ? ` (${reason})` : "");
     this.parts.place.textContent = frames ? `frame ${frame}, ${(frame / fps).toFixed(1)} s${fate}` : "";
-    this.parts.cameras.classList.toggle("is-cut", durations[frame] === 0);
+    // Dimming the picture at every short stop would make it flash.
+    this.parts.cameras.classList.toggle("is-cut", durations[frame] === 0 && !isStop);
     this.timeline.showCursor(frame);
   }
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import binascii
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -158,6 +158,11 @@ class Edit:
         for start, stop, *_ in self.cut:
             is_cut[start:stop] = True
         return is_cut
+
+    @property
+    def is_stop(self) -> Mask:
+        """Which recorded frames are short stops that no cut hides."""
+        return self.is_cut & ~replace(self, stops="").is_cut
 
     @property
     def durations(self) -> Floats:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ..edits.edit import PERSON, Cut, Edit, Speed
+from ..edits.edit import PERSON, SEAL_DIGITS, Cut, Edit, Speed, decode_stops, encode_stops
 from ..edits.entries import entry_of, parse_edit
 
 # %% auto #0
@@ -34,8 +34,16 @@ def _outside(ranges: Sequence[_Range], start: int, stop: int) -> list[_Range]:
     return parts
 
 
+def _restore_stops(edit: Edit, start: int, stop: int) -> Edit:
+    is_stop = decode_stops(edit.stops, edit.frames or 0)
+    if not is_stop[start:stop].any():
+        return edit
+    is_stop[start:stop] = False
+    return replace(edit, stops=encode_stops(is_stop))
+
+
 def restore_frames(edit: Edit, start: int, stop: int) -> Edit:
-    return replace(edit, cut=_outside(edit.cut, start, stop))
+    return replace(_restore_stops(edit, start, stop), cut=_outside(edit.cut, start, stop))
 
 
 def cut_frames(edit: Edit, start: int, stop: int, reason: str = "") -> Edit:
@@ -50,8 +58,10 @@ def move_cut(edit: Edit, old: Sequence[int], start: int, stop: int) -> Edit:
     reason = moved[0].reason if moved else ""
     return cut_frames(replace(edit, cut=others), start, stop, reason)
 
-# %% ../../nbs/review/changes.ipynb #9659573a
+# %% ../../nbs/review/changes.ipynb #47db8708
 def start_at(edit: Edit, frame: int) -> Edit:
+    if edit.stops:
+        edit = _restore_stops(edit, 0, int(edit.is_stop.argmin()))
     without_lead_in = replace(edit, cut=[cut for cut in edit.cut if cut.start > 0])
     if frame == 0:
         return without_lead_in
@@ -59,6 +69,9 @@ def start_at(edit: Edit, frame: int) -> Edit:
 
 
 def end_at(edit: Edit, frame: int) -> Edit:
+    if edit.stops and edit.frames:
+        last_stop_length = int(edit.is_stop[::-1].argmin())
+        edit = _restore_stops(edit, edit.frames - last_stop_length, edit.frames)
     without_tail = replace(edit, cut=[cut for cut in edit.cut if cut.stop != edit.frames])
     if edit.frames is None or frame + 1 >= edit.frames:
         return without_tail
@@ -114,4 +127,6 @@ def apply_change(edit: Edit, how: str, **values: Any) -> Edit:
         changed.reviewed = True
     if edit.is_sealed:  # what still bears the tool's name is as the tool left it
         changed.seal = changed.expected_seal
+    elif edit.seal and edit.has_sealed_stops:  # no change adds a stop
+        changed.seal = edit.seal[:SEAL_DIGITS] + changed.expected_seal[SEAL_DIGITS:]
     return parse_edit(changed.id, entry_of(changed))

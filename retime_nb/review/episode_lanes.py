@@ -13,14 +13,14 @@ import numpy as np
 from ..curation.pace import reasons_for_pace
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
-from ..edits.edit import Edit
+from ..edits.edit import SHORT_STOPS, Edit
 from ..edits.edit_list import EditList
 from ..edits.splits import stored_robot
 from ..files.errors import RetimeError
 from ..motion.fitting import fit_profile
 from ..motion.paths import Motion, events_of, true_ranges, unwrapped
 from ..motion.profile import Floats, Profile, Value
-from .lanes import Curve, Lane, Span, make_curve
+from .lanes import Curve, Lane, Span, make_curve, make_marks
 
 # %% auto #0
 __all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_RATE_AMPLITUDE', 'robot_of', 'lanes_of']
@@ -90,6 +90,11 @@ def _edit_lanes(edit: Edit) -> list[Lane]:
         spans.append(Span(cut.start, cut.stop, cut.reason or "by hand", "cut"))
     lanes = [Lane("edits", "edits", spans=spans)]
 
+    is_stop = edit.is_stop
+    if is_stop.any():
+        name = f"{SHORT_STOPS}: {len(true_ranges(is_stop)):,}, with {is_stop.sum():,} frames"
+        lanes.append(Lane(SHORT_STOPS, "stops", [make_marks(name, is_stop)]))
+
     flags = [Span(*flag.frames, flag, "flag") for flag in edit.flags if flag.frames[1] > 0]
     if flags:
         longest_first = sorted(flags, key=lambda span: span.start - span.stop)
@@ -98,17 +103,19 @@ def _edit_lanes(edit: Edit) -> list[Lane]:
 
 
 def _pace_lane(edit: Edit, motion: Motion | None) -> Lane:
-    durations = edit.durations
+    is_stop = edit.is_stop
+    frames = np.flatnonzero(~is_stop)  # the curve and the grey ranges run on over a short stop
+    durations = edit.durations[frames]
     log_speeds = np.log(1 / np.where(durations > 0, durations, np.nan))
     lowest = np.nanmin([*log_speeds, 0])
     highest = np.nanmax([*log_speeds, 0])
     heights = (log_speeds - lowest) / max(highest - lowest, 1e-9)
-    curve = make_curve("speed", heights, style="tone3")
+    curve = make_curve("speed", heights, frames, style="tone3")
     lane = Lane(f"pace ≤ {math.exp(highest):.2g}×", "pace", [curve])
     if motion is None or not edit.pace:
         return lane
 
-    is_explained = durations == 0  # a frame gets only its first reason, and a cut one none
+    is_explained = edit.is_cut & ~is_stop  # a frame gets only its first reason, and a cut one none
     for reason, applies in reasons_for_pace(motion).items():
         for start, stop in true_ranges(applies & ~is_explained).tolist():
             lane.spans.append(Span(start, stop, reason, "spared"))

@@ -5,6 +5,7 @@
 # %% ../../nbs/review/lanes.ipynb #bff1e68b
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -19,7 +20,8 @@ from ..motion.paths import true_ranges
 from ..motion.profile import Floats
 
 # %% auto #0
-__all__ = ['SCREEN_PIXELS', 'MAX_TICKS', 'TEMPLATES', 'Span', 'Curve', 'Lane', 'make_curve', 'web_file', 'draw_lanes']
+__all__ = ['SCREEN_PIXELS', 'MAX_COLUMNS', 'MAX_TICKS', 'TEMPLATES', 'Span', 'Curve', 'Lane', 'make_curve', 'make_marks',
+           'web_file', 'draw_lanes']
 
 # %% ../../nbs/review/lanes.ipynb #b5173b1d
 class Span(NamedTuple):
@@ -72,6 +74,21 @@ def make_curve(
     for start, stop in true_ranges(np.isfinite(down)):
         lines.append("M" + " ".join(f"{x:.9g},{y:g}" for x, y in points[start:stop].tolist()))
     return Curve(name, "".join(lines), style)
+
+# %% ../../nbs/review/lanes.ipynb #b504a6fe
+MAX_COLUMNS = SCREEN_PIXELS // 2  # a narrower one would blur
+
+
+def make_marks(name: str, is_marked: NDArray[np.bool_]) -> Curve:
+    """A filled outline over the marked frames."""
+    frames = len(is_marked)
+    starts = np.arange(0, frames, math.ceil(frames / MAX_COLUMNS))
+    shares = np.add.reduceat(is_marked, starts, dtype=int) / np.diff(starts, append=frames)
+    heights = np.ceil(100 * shares).astype(int)
+    steps = []
+    for column in np.flatnonzero(np.diff(heights, prepend=0)):
+        steps.append(f"H{starts[column]}V{100 - heights[column]}")
+    return Curve(name, f"M0,100{''.join(steps)}H{frames}V100Z", "marks")
 
 # %% ../../nbs/review/lanes.ipynb #92e446be
 MAX_TICKS = 10  # on the axis of frames

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from ..edits.edit import Edit
+from ..edits.edit import SHORT_STOPS, Edit
 from ..edits.edit_list import EditList
 from ..files.errors import DataError
 
@@ -44,9 +44,11 @@ def reasons_to_look(edit: Edit) -> list[str]:
 
 def _describe_changes(edit: Edit) -> str:
     phrases = []
-    if edit.cut:
-        counts = Counter(cut.reason or "by hand" for cut in edit.cut)
-        cuts = [f"{reason} × {count}" if count > 1 else reason for reason, count in counts.items()]
+    counts = Counter(cut.reason or "by hand" for cut in edit.cut)
+    cuts = [f"{reason} × {count}" if count > 1 else reason for reason, count in counts.items()]
+    if edit.stops:
+        cuts.append(SHORT_STOPS)
+    if cuts:
         phrases.append(f"cut: {', '.join(cuts)}")
     if edit.speed or edit.pace:
         phrases.append("re-timed")

@@ -33,7 +33,7 @@ from .video_frames import VideoFrames
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
-__all__ = ['Answer', 'MAX_WAIT_S', 'ASSUMED_FPS', 'ListingSession', 'EditingSession', 'Session']
+__all__ = ['Answer', 'MAX_WAIT_S', 'MAX_SPLITS_LISTED', 'ASSUMED_FPS', 'ListingSession', 'EditingSession', 'Session']
 
 # %% ../../nbs/review/session.ipynb #f7b9befb
 Answer = dict[str, Any]
@@ -150,6 +150,9 @@ class EditingSession(ListingSession):
         return {"rows": self._rows_to_send(versions), "refusal": refusal}
 
 # %% ../../nbs/review/session.ipynb #7fdfcc12
+MAX_SPLITS_LISTED = 5  # more lines would push the video off the screen
+
+
 def _reasons_with_frames(
     edit: Edit, dataset: Dataset, robot: Profile | str
 ) -> list[tuple[str, int | None]]:
@@ -158,9 +161,13 @@ def _reasons_with_frames(
         reasons.append((reason, reason.frames[0] if isinstance(reason, Flag) else None))
     cuts = cuts_to_test(edit)
     if cuts and not isinstance(robot, str):
-        for frame in splits_of(dataset.episode(edit.id), cuts, robot):
+        splits = splits_of(dataset.episode(edit.id), cuts, robot)
+        for frame in splits[:MAX_SPLITS_LISTED]:
             text = f"The robot moves during the cut before frame {frame}"
             reasons.append((f"{text}, so a new episode begins there.", frame))
+        if len(splits) > MAX_SPLITS_LISTED:
+            text = f"In all, the cuts and stops split this episode into {len(splits) + 1:,}."
+            reasons.append((text, splits[MAX_SPLITS_LISTED]))
     return reasons
 
 

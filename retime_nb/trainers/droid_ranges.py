@@ -51,12 +51,9 @@ def _with_progress(dataset: Dataset, ids: Sequence[EpisodeId]) -> Iterator[Episo
 # %% ../../nbs/trainers/droid_ranges.ipynb #47942bd5
 def _kept_ranges(edit: Edit, length: int, trim: int) -> list[list[int]]:
     is_kept = ~replace(edit, frames=length).is_cut
-    ranges = []
-    for start, stop in true_ranges(is_kept).tolist():
-        if stop < length:  # a cut follows
-            stop -= trim
-        if start < stop:
-            ranges.append([start, stop])
+    for cut in edit.cut:
+        is_kept[max(cut.start - trim, 0) : cut.start] = False
+    ranges: list[list[int]] = true_ranges(is_kept).tolist()
     return ranges
 
 
@@ -66,6 +63,7 @@ def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
     recordings = dict.fromkeys(dataset.timelines.recording_id(id) for id in dataset.episode_ids)
     by_key: dict[str, list[list[int]]] = {}
     with_speed_or_task = []
+    with_stops = []
     for episode in _with_progress(dataset.recorded, list(recordings)):
         key = openpi_key(episode)
         edit = edits.get(episode.id, Edit(episode.id))
@@ -77,11 +75,19 @@ def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
         by_key[key] = ranges
         if edit.speed or edit.pace or edit.task:
             with_speed_or_task.append(episode.id)
+        if edit.stops:
+            with_stops.append(episode.id)
     if with_speed_or_task:
         episodes = listing(with_speed_or_task, 10)
         message = (
             f"Ranges cannot hold the speeds and tasks of the episodes {episodes}. "
             "To train on those too, make a copy with `retime convert --edits`."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=2)
+    if with_stops:
+        message = (
+            f"No sample starts in the short stops of the episodes {listing(with_stops, 10)}, but "
+            "openpi's chunks still hold them. A copy from `retime convert --edits` has none."
         )
         warnings.warn(message, RetimeWarning, stacklevel=2)
     return by_key

@@ -6,17 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from builders import make_dataset, played, recorded_frames, shown
 from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.demo.examples import example_dataset
+from retime_nb.demo.other_formats import example_droid
 from retime_nb.edits.authorship import persons_part, with_persons_part
 from retime_nb.edits.edit import TOOL, Cut, Edit, Speed, decode_stops, encode_stops
 from retime_nb.edits.edit_list import EditList, read_edits
 from retime_nb.edits.entries import entry_of, parse_edit
 from retime_nb.edits.splits import cuts_to_test
 from retime_nb.files.hashing import hash_of
+from retime_nb.trainers.droid_ranges import ranges_of
 
 
 def stops_at(*stopped, frames=100):
@@ -161,3 +164,33 @@ def test_a_dataset_is_seen_without_its_stops(tmp_path):
     assert edited.episode(0).timeline.frames.tolist() == list(range(40))
     assert edited.episode(1000).timeline.frames.tolist() == list(range(52, frames))
     assert edited.declared_lengths[1000] == frames - 52
+
+
+def test_droid_ranges_are_trimmed_before_cuts_and_not_before_stops(tmp_path):
+    droid = example_droid()
+    frames = len(rt.open_dataset(droid).episode(0))
+    path = tmp_path / "edits.yaml"
+    EditList([from_tool(2, 5, 6, 9, cut=[(11, 13)], frames=frames)]).save(path)
+    edited = rt.open_dataset(droid, edits=path, episodes=[0])
+    with pytest.warns(rt.RetimeWarning, match="short stops of the episodes 0, but"):
+        (untrimmed,), (trimmed,) = ranges_of(edited).values(), ranges_of(edited, 3).values()
+    assert untrimmed == [[0, 2], [3, 5], [7, 9], [10, 11], [13, frames]]
+    assert trimmed == [[0, 2], [3, 5], [7, 8], [13, frames]]
+
+
+@pytest.mark.parametrize("codec, form", [("av1", "spliced"), ("h264-b-frames", "encoded")])
+def test_a_copy_has_every_frame_between_hundreds_of_stops(tmp_path, codec, form):
+    random = np.random.default_rng(0)
+    runs = np.column_stack([random.integers(1, 10, 200), random.integers(1, 4, 200)]).ravel()
+    is_stop = np.repeat(np.arange(400) % 2 == 1, runs)
+    kept = np.flatnonzero(~is_stop).tolist()
+    root = make_dataset(tmp_path / "arm", (len(is_stop),), codec=codec)
+    path = tmp_path / "edits.yaml"
+    EditList([from_tool(*np.flatnonzero(is_stop), frames=len(is_stop))]).save(path)
+    done = rt.convert(root, tmp_path / "copy", "lerobot-v3", edits=path)
+    assert done.cameras == {form: 1}
+    (episode,) = rt.open_dataset(tmp_path / "copy")
+    assert list(recorded_frames(episode)) == kept == played(tmp_path / "copy")
+    assert shown(episode.frames("top", range(len(kept)))) == kept
+    assert np.array_equal(episode.actions, rt.open_dataset(root).episode(0).actions[kept])
+    assert np.allclose(np.diff(episode.timestamps), 0.1, atol=1e-4)

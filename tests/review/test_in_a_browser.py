@@ -25,6 +25,8 @@ import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.demo.dataset import write_raw_dataset
+from retime_nb.edits.edit import TOOL, Cut, Edit, encode_stops
+from retime_nb.edits.edit_list import EditList
 from retime_nb.review.serving import free_port
 
 try:
@@ -234,6 +236,37 @@ def test_two_pages_a_reload_the_token_and_a_datasets_text(browser, review, tmp_p
         with pytest.raises(urllib.error.HTTPError):
             plain.open(address.split("?")[0] + f"api/kernels/{'-'.join('aaaaa')}")
     assert server.returncode == 0 and not psutil.wait_procs(family[1:], timeout=TIMEOUT_S)[1]
+
+
+def test_three_hundred_stops(browser, review, tmp_path):
+    root, path = make_dataset(tmp_path / "arm", (940,), fps=30), tmp_path / "edits.yaml"
+    is_stop = (np.arange(940) % 3 > 0) & (np.arange(940) >= 39) & (np.arange(940) < 939)
+    edit = Edit(0, [Cut(0, 30, "lead-in", TOOL)], frames=940, stops=encode_stops(is_stop))
+    edit.seal = edit.expected_seal
+    EditList([edit]).save(path)
+    with review(root, "--edits", path) as (_, address):
+        screen = Screen(browser, address, width=1700)
+        expect(screen["length"]).to_have_text("940 → 310 frames")
+        expect(screen.page.locator(".stops title")).to_contain_text("300, with 600 frames")
+        assert screen["timeline"].locator("*").count() < 100
+        screen.seek(0)
+        screen.press("e", "f")
+        painted = screen.watch()
+        assert len(painted) > 20 and not edit.is_cut[[frame for frame in painted if frame]].any()
+
+        screen.seek(100)
+        expect(screen["place"]).to_contain_text("cut (short stop)")
+        screen.press("c")
+        expect(screen["length"]).to_contain_text("940 → 312")
+        screen.drag(300, 600, "stops")
+        screen.press("c")
+        expect(screen["length"]).to_contain_text("940 → 512")
+        screen.press("z", "z", "y")
+        expect(screen["length"]).to_contain_text("940 → 312")
+        expect(screen["reasons"]).to_be_empty()
+        assert screen.faults == []
+    is_stop[100:102] = False
+    assert np.array_equal(rt.open_edits(path)[0].is_stop, is_stop)
 
 
 def test_ten_thousand_episodes(browser, review, tmp_path):

@@ -26,8 +26,9 @@ from robots import LEAD_IN, PAUSE, take, written
 
 import retime_nb as rt
 from retime_nb.edits import edit_list
-from retime_nb.edits.edit import TOOL, Cut, Edit
+from retime_nb.edits.edit import TOOL, Cut, Edit, encode_pace, encode_stops
 from retime_nb.review import changes, thumbnails
+from retime_nb.review.lanes import make_marks
 from retime_nb.review.screen import reply_to
 
 MARKUP = "<script>alert(1)</script>$\\bad{{ 7*7 }}$"
@@ -72,11 +73,19 @@ def path(arm, tmp_path):
 ranges = st.lists(st.integers(0, 60), min_size=2, max_size=2, unique=True).map(sorted)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["cut", "keep", 0.5, 1, 3]), ranges), max_size=8))
-def test_changes_are_strokes_on_the_durations(strokes):
-    edit = Edit(0, [Cut(0, 10, "lead-in", TOOL)], frames=61)
+@given(
+    st.lists(st.tuples(st.sampled_from(["cut", "keep", 0.5, 1, 3]), ranges), max_size=8),
+    st.sets(st.integers(0, 59)),
+    st.booleans(),
+)
+def test_changes_are_strokes_on_the_durations(strokes, stopped, breaks_seal):
+    is_stop = np.isin(np.arange(61), list(stopped))
+    edit = Edit(0, [Cut(0, 10, "lead-in", TOOL)], frames=61, stops=encode_stops(is_stop))
     edit.seal = edit.expected_seal
-    kept, speeds = np.arange(61) >= 10, np.ones(61)
+    if breaks_seal:
+        edit.cut = [Cut(0, 10)]
+        edit.drop, edit.drop_by = "typed under the tool's name", TOOL
+    kept, speeds = (np.arange(61) >= 10) & ~is_stop, np.ones(61)
     for how, (start, stop) in strokes:
         if isinstance(how, str):
             edit = changes.apply_change(edit, how, start=start, stop=stop)
@@ -86,6 +95,71 @@ def test_changes_are_strokes_on_the_durations(strokes):
             speeds[start:stop] = how
     assert np.allclose(edit.durations, kept / speeds) and edit.reviewed == bool(strokes)
     assert all(cut[:2] == (0, 10) for cut in edit.cut if cut.by == TOOL)
+    assert edit.is_sealed != breaks_seal and edit.has_sealed_stops == bool(edit.stops)
+
+
+def test_an_episode_can_start_and_end_inside_its_first_and_last_stop():
+    edit = Edit(0, frames=12, stops=encode_stops(np.arange(12) % 5 < 2))
+    edit = changes.end_at(changes.start_at(edit, 1), 10)
+    assert np.flatnonzero(edit.durations).tolist() == [1, 2, 3, 4, 7, 8, 9, 10]
+
+
+def with_stops(path, is_sealed=True):
+    """Leaves episode 0 with no cut, and with every fourth frame as a stop."""
+    edits = rt.open_edits(path)
+    edit = edits[0]
+    edit.cut, edit.stops = [], encode_stops(np.arange(edit.frames) % 4 == 1)
+    edit.pace = encode_pace(np.full(edit.frames, 0.5))
+    edit.seal = edit.expected_seal if is_sealed else None
+    edits.save(path)
+    return edit
+
+
+def test_stops_are_counted_restored_and_undone(arm, path):
+    edit = with_stops(path)
+    page, other, before = Page(arm, edits=path), Page(arm, edits=path), path.read_bytes()
+    assert (page.rows[0]["frames"], page.rows[0]["after"]) == (444, round(333 / 2))
+    assert page.rows[0]["reason"] == "cut: short stops; re-timed"
+    answer = page.episode(0)
+    assert np.array_equal(np.frombuffer(answer["buffers"][0], "f4"), edit.durations)
+    assert answer["reasons"] == [] and len(answer["soup"].select(".span, .shade")) < 20
+    assert answer["soup"].select_one(".stops title").text == "short stops: 111, with 111 frames"
+    assert answer["soup"].select_one(".pace path")["d"].count("M") == 1
+
+    assert not page.change([0], "keep", start=0, stop=200)
+    assert not page.change([0], "review", reviewed=False) and not page.ask("undo")["refusal"]
+    assert np.flatnonzero(rt.open_edits(path)[0].is_cut).tolist() == list(range(201, 444, 4))
+    assert not page.ask("undo")["refusal"] and path.read_bytes() == before
+    assert not page.ask("redo")["refusal"] and other.episode(0)["reasons"] == []
+
+    assert not page.change([0], "keep", start=200, stop=300)  # only the stops change
+    assert "another page" in other.change([0], "keep", start=400, stop=444)
+    rt.curate(arm).save(path)
+    assert np.flatnonzero(rt.open_edits(path)[0].is_cut).tolist() == list(range(301, 444, 4))
+
+
+def test_stops_from_elsewhere_split_an_episode_without_filling_the_screen(arm, path):
+    with_stops(path, is_sealed=False)
+    pieces = len(rt.open_dataset(arm, edits=path)) - 3
+    reasons = Page(arm, edits=path).episode(0)["reasons"]
+    assert pieces > 6 and len(reasons) == 6 and f"into {pieces}." in reasons[-1][0]
+
+
+@given(st.integers(1, 200_000), st.floats(0, 1))
+def test_marks_cover_their_share_of_the_strip_at_a_bounded_cost(frames, share):
+    is_marked = np.random.default_rng(0).random(frames) < share
+    outline = make_marks("", is_marked).path
+    edges, tops = np.array(re.findall(r"H(\d+)V(\d+)", outline), int).T
+    area = np.diff(edges) @ (1 - tops[:-1] / 100)
+    assert is_marked.sum() - 1e-6 <= area <= is_marked.sum() + frames / 100 and len(outline) < 6000
+
+
+def test_the_report_counts_stops_and_draws_them_as_one_strip(arm, path, tmp_path):
+    with_stops(path)
+    rt.write_report(rt.open_dataset(arm, episodes=[0]), tmp_path / "report.html", edits=path)
+    soup = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
+    assert "save 9.3 s of 14.8 s" in soup.select_one(".lead").text
+    assert len(soup.select(".stops path")) == 1 and not soup.select(".span.cut, .shade")
 
 
 def test_marks_reach_a_batch_a_copy_and_survive_curating(arm, path, tmp_path, retime, monkeypatch):
