@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .console import JsonFlag, print_json, warn
-from .flags import DatasetFlags, ShardFlags, flag, with_flags
+from .flags import DatasetFlags, PoolAnywayFlag, ShardFlags, flag, with_flags
 from ..files.errors import DataError, UsageError
 from ..files.tables import Table
 
@@ -148,6 +148,7 @@ def convert(
         int | None, flag("0-51", "Encode at this quality; lower is better (30).")
     ] = None,
     gop: Annotated[int | None, flag("N", "Encode with a keyframe every N frames (2).")] = None,
+    pool_anyway: PoolAnywayFlag = False,
     skip_bad: Annotated[bool, _switch("--skip-bad", "Leave out unreadable episodes.")] = False,
     num_workers: Annotated[int | None, flag("N", "Episodes at a time, per shard (cores).")] = None,
     *,
@@ -174,6 +175,7 @@ def convert(
         codec=codec,
         crf=crf,
         gop=gop,
+        pool_anyway=pool_anyway,
         skip_bad=skip_bad,
         num_workers=num_workers,
         **changes.arguments(),

@@ -21,13 +21,16 @@ if TYPE_CHECKING:
     from retime_nb.dataset.options import DatasetOptions
 
 # %% auto #0
-__all__ = ['flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags', 'with_expanded_paths']
+__all__ = ['PoolAnywayFlag', 'flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags', 'with_expanded_paths']
 
 # %% ../../nbs/cli/flags.ipynb #edbe139e
 def flag(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
+PoolAnywayFlag = Annotated[
+    bool, typer.Option("--pool-anyway", help="Accept unlike or guessed kinds, units and zeros.")
+]
 _IDS = "as in 0,3,10-19. With several datasets, NAME:3 speaks of one."
 
 

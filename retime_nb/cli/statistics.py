@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .console import JsonFlag, print_json
-from .flags import DatasetFlags, ShardFlags, with_flags
+from .flags import DatasetFlags, PoolAnywayFlag, ShardFlags, with_flags
 from ..files.errors import UsageError, unknown
 from ..files.paths import require_output_file
 from ..files.registry import DEFAULT_TRAINER, TRAINERS
@@ -137,6 +137,7 @@ def stats(
     datasets: Annotated[list[str] | None, typer.Argument(help="Paths or addresses.")] = None,
     config: Annotated[Path | None, typer.Option(help="Take a run config's mixture.")] = None,
     embodiment: Annotated[list[str] | None, typer.Option(help="Once, or once per dataset.")] = None,
+    pool_anyway: PoolAnywayFlag = False,
     no_images: Annotated[bool, typer.Option("--no-images", help="Open no video.")] = False,
     all_frames: Annotated[bool, typer.Option("--all-frames", help="Use every frame.")] = False,
     num_workers: Annotated[
@@ -198,6 +199,7 @@ def stats(
         work_dir=work_dir,
         slurm=slurm,
         relative=chunks,
+        pool_anyway=pool_anyway or run.pool_anyway,
     )
     if write:
         for path in write_stats(*results.values()):

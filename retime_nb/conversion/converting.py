@@ -173,6 +173,7 @@ def convert(
     concat: Mapping[str, str | Iterable[str]] | None = None,
     drop: str | Iterable[str] | None = None,
     by_position: str | Iterable[str] | None = None,
+    pool_anyway: bool = False,
     resample: float | None = None,
     resize: str | tuple[int, int] | Mapping[str, str | tuple[int, int]] | None = None,
     flip: str | Mapping[str, str] | None = None,

@@ -48,6 +48,7 @@ class ConvertParameters(Options):
     resize: Annotated[dict[str, Size], _ByCamera] = pydantic.Field(default_factory=dict)
     flip: Annotated[dict[str, Flip], _ByCamera] = pydantic.Field(default_factory=dict)
     by_position: Names = None  # new keys whose values are merged whatever their names
+    pool_anyway: bool = False  # merge whatever the values' kinds, units and calibrations
     validation_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
     skip_bad: bool = False
     num_workers: Annotated[int, pydantic.Field(ge=0, le=1024)] | None = None

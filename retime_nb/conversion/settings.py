@@ -30,7 +30,7 @@ def _source_settings(source: Source) -> Json:
 
 def all_settings(stager: Stager) -> Json:
     """The settings of both kinds, side by side, as a finished copy stores them."""
-    unrelated = {"source", "target", "num_workers", "skip_bad"}
+    unrelated = {"source", "target", "num_workers", "skip_bad", "pool_anyway"}
     asked = stager.asked.model_dump(mode="json", exclude=unrelated)
     settings: Json = {"format_version": FORMAT_VERSION}
     settings |= asked.pop("mapping")

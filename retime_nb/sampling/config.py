@@ -105,6 +105,7 @@ class RunConfig(Options):
     relative: _ByKey[str]
     normalize: _ByKey[str | None]
     clip: Annotated[float, pydantic.Field(ge=1)] | None = None
+    pool_anyway: bool = False  # an embodiment's datasets share statistics without being compared
     pad_to: _ByKey[_Side]
     sample_format: Annotated[str, AnyCase, pydantic.AfterValidator(_known_trainer)] = (
         DEFAULT_TRAINER

@@ -178,11 +178,13 @@ def mixture_stats(
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
     relative: int | PlanChunks | None = None,
+    pool_anyway: bool = False,
 ) -> dict[str, Stats]:
     """Weighted statistics per embodiment. Quantiles are NumPy's `inverted_cdf`.
 
     By default all weights are 1, and the one embodiment is "new_embodiment". `relative` is as in
-    `compute_stats`.
+    `compute_stats`. Datasets of one embodiment whose values differ in kind, unit or calibration,
+    or whose kinds are only guessed, are refused unless `pool_anyway` is set.
     """
     names = list(by_name(datasets))
     if weights is None:
