@@ -41,7 +41,7 @@ def take_target(target: Target, stager: Stager) -> None:
         for dataset in datasets:
             require_true_rate(dataset)
     if target.work_folder.exists() or not is_finished:
-        claim_target(target, part_settings(stager))
+        claim_target(target, part_settings(stager), stager.opened)
 
     record = target.sealed_record()
     if record is not None:

@@ -23,9 +23,9 @@ from retime_nb.conversion.lerobot_texts import (
     nested_messages,
 )
 from .parts import TEXT_TYPES, Columns, Part, Schema, common_schema, to_arrow
-from .task_numbers import first_numbers
 from ..dataset.columns import POSITIONAL
 from ..dataset.features import MAX_WIDTH
+from ..dataset.tasks import first_numbers
 from ..stats.pixels import Pixels
 from ..stats.results import stats_as_json
 from ..stats.running import RunningStats

@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from .parts import Columns, Schema
-from .task_numbers import first_numbers, points_at_tasks
 from ..dataset.language import FIELDS
+from ..dataset.tasks import first_numbers, points_at_tasks
 
 # %% auto #0
 __all__ = ['MAX_TASK_NUMBER', 'list_tasks', 'write_texts', 'has_subtask_columns', 'SubtaskTable', 'nested_messages']

@@ -51,7 +51,7 @@ def describe_sources(stager: Stager, stored: Mapping[Key, MadeFrom]) -> Json:
 # %% ../../nbs/conversion/records.ipynb #bf50ad4e
 def require_same_settings(record: Json, stager: Stager) -> None:
     root = stager.asked.target
-    stored = version_1.upgrade_settings(record["settings"])
+    stored = version_1.upgrade_settings(record["settings"], stager.opened)
     if stored.get("format_version") != FORMAT_VERSION:
         raise DataError(
             f"{root} has format version {stored.get('format_version')!r}, and this ReTime reads "
@@ -109,7 +109,7 @@ def require_same_sources(record: Json, stager: Stager) -> None:
         is_same = _has_same_sources(record, stager)
     if is_same:
         return
-    datasets = [source.opened for source in stager.sources.values()]
+    datasets = stager.opened
     cause = f"from other files than are now in {listing(dataset.path for dataset in datasets)}"
     edit_lists = [dataset.options.edits for dataset in datasets if dataset.options.edits]
     if edit_lists:

@@ -24,12 +24,13 @@ from .parts import Columns, dtype_of
 from .presets import PRESET_FPS
 from .rates import on_new_clock
 from .source_flags import mapping_for, values_by_camera
-from .task_numbers import Renumbering, joined_tasks, points_at_tasks, task_table
+from .task_numbers import Renumbering, joined_tasks, task_table
 from ..dataset.dataset import Dataset, by_name
 from ..dataset.episode import Episode
 from ..dataset.features import is_plain
 from ..dataset.fingerprints import Reads
 from ..dataset.options import DatasetOptions
+from ..dataset.tasks import points_at_tasks
 from ..files.depth import is_depth
 from ..files.errors import DataError, RaggedError, UsageError
 from ..formats.opening import open_with

@@ -51,6 +51,7 @@ class Stager:
         self.asked = asked
         self.threads = decoding_threads() if asked.num_workers is None else asked.num_workers
         self.sources = {source.name: source for source in sources}
+        self.opened = [source.opened for source in sources]
         self.writer = _make_writer(asked, sources)
         self.parts = PartStore(folder, list(self.sources))
         self.inputs: dict[str, Inputs] = {}

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import errno
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from .writer import record_in
+from ..dataset.dataset import Dataset
 from ..files.errors import DataError, RetimeError
 from ..files.json_files import read_json
 from ..formats.locating import UNFINISHED
@@ -94,7 +96,7 @@ class Target:
 _STAGED_ROWS = "parts/[!.]*/rows.arrow"
 
 
-def claim_target(target: Target, settings: Json) -> None:
+def claim_target(target: Target, settings: Json, sources: Sequence[Dataset] = ()) -> None:
     manifest = target.work_folder / "settings.json"
     with target.locked():
         if target.is_finished():
@@ -104,5 +106,6 @@ def claim_target(target: Target, settings: Json) -> None:
         if not is_bound and not is_same:
             shutil.rmtree(target.parts_folder, ignore_errors=True)
             manifest.unlink(missing_ok=True)
-        claim(manifest, settings, results=_STAGED_ROWS, upgrade=upgrade_settings)
+        upgrade = partial(upgrade_settings, sources=sources)
+        claim(manifest, settings, results=_STAGED_ROWS, upgrade=upgrade)
         target.parts_folder.mkdir(exist_ok=True)

@@ -5,7 +5,7 @@
 # %% ../../nbs/conversion/task_numbers.ipynb #a1633613
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,14 +15,12 @@ from numpy.typing import NDArray
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
-from ..edits.edited_dataset import edits_applied
+from ..dataset.tasks import extend_table, first_numbers
 from ..files.errors import DataError
 from ..formats.lerobot import LeRobotReader
-from ..formats.lerobot_meta import read_tasks
 
 # %% auto #0
-__all__ = ['task_table', 'subtask_table', 'lerobot_info', 'joined_tasks', 'joined_subtasks', 'first_numbers', 'points_at_tasks',
-           'Renumbering']
+__all__ = ['task_table', 'subtask_table', 'lerobot_info', 'joined_tasks', 'joined_subtasks', 'Renumbering']
 
 # %% ../../nbs/conversion/task_numbers.ipynb #77302224
 def _lerobot_reader(dataset: Dataset) -> LeRobotReader | None:
@@ -30,7 +28,7 @@ def _lerobot_reader(dataset: Dataset) -> LeRobotReader | None:
 
 
 def task_table(dataset: Dataset) -> dict[int, str]:
-    return read_tasks(dataset.path / "meta") if _lerobot_reader(dataset) else {}
+    return dict(dataset.reader.task_table())
 
 
 def subtask_table(dataset: Dataset) -> Mapping[int, str]:
@@ -44,19 +42,12 @@ def lerobot_info(dataset: Dataset) -> Mapping[str, Any]:
     return reader.info if reader else {}
 
 # %% ../../nbs/conversion/task_numbers.ipynb #15601cab
-def _extend_table(table: Mapping[int, str], texts: Iterable[str]) -> dict[int, str]:
-    known = set(table.values())
-    new_texts = dict.fromkeys(text for text in texts if text not in known)
-    first_free = max(table, default=-1) + 1
-    return dict(table) | dict(enumerate(new_texts, first_free))
-
-
 def joined_tasks(datasets: Sequence[Dataset]) -> dict[int, str]:
     texts: list[str] = []
     for dataset in datasets:
         texts += task_table(dataset).values()
-        texts += [edit.task for edit in edits_applied(dataset).values() if edit.task is not None]
-    return _extend_table(task_table(datasets[0]), texts)
+        texts += dataset.task_edits.edited.values()
+    return extend_table(task_table(datasets[0]), texts)
 
 
 def joined_subtasks(datasets: Sequence[Dataset]) -> dict[int, str]:
@@ -64,21 +55,9 @@ def joined_subtasks(datasets: Sequence[Dataset]) -> dict[int, str]:
     tables = [subtask_table(dataset) for dataset in datasets]
     if not all(tables):
         return {}
-    return _extend_table(tables[0], [text for table in tables for text in table.values()])
-
-
-def first_numbers(table: Mapping[int, str]) -> dict[str, int]:
-    """Each text's number in a table. If it stands there twice, the first."""
-    numbers: dict[str, int] = {}
-    for number, text in table.items():
-        numbers.setdefault(text, number)
-    return numbers
+    return extend_table(tables[0], [text for table in tables for text in table.values()])
 
 # %% ../../nbs/conversion/task_numbers.ipynb #d628e4e3
-def points_at_tasks(key: str, dtype: str) -> bool:
-    return key.startswith("annotation.") and "int" in dtype
-
-
 @dataclass(frozen=True)
 class Renumbering:
     """From the task table of one source to the joined one."""
@@ -91,14 +70,17 @@ class Renumbering:
         return first_numbers(self.joined_table)
 
     def apply(self, episode: Episode, key: str, column: NDArray[Any]) -> NDArray[Any]:
-        edited_texts: dict[str, str] = {}
-        if episode.timeline.task is not None:
-            edited_texts = dict.fromkeys(episode.recording.tasks(), episode.timeline.task)
+        table = self.source_table
+        task_edits = episode.dataset.task_edits
+        task = task_edits.edited.get(episode.recording.id)
+        if table and task is not None:
+            table = table | {task_edits.numbers[task]: task}
+            if key not in episode.stored_keys:  # it points at tasks only under its new name
+                column = task_edits.follow(episode.recording, key, column)
         renumbered = column.astype(np.int64)
         for number in np.unique(column[column >= 0]).tolist():
-            if number in self.source_table:
-                text = self.source_table[number]
-                text = edited_texts.get(text, text)
+            if number in table:
+                text = table[number]
                 if self.joined_table.get(number) != text:
                     renumbered[column == number] = self._joined_numbers[text]
             elif number in self.joined_table:  # it would come to mean another source's task

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from .features import EpisodeId, Feature
 from .options import DatasetOptions, match_ids
 from .reader import Reader
+from .tasks import TaskEdits
 from .timeline import Timelines
 from ..files.errors import DataError, UsageError, listing, unknown
 
@@ -44,6 +45,7 @@ class EpisodeChoice:
         self.path: Path = reader.root
         self.name: str = options.dataset_name
         self.features: Mapping[str, Feature] = reader.features
+        self.task_edits = TaskEdits(reader, self.timelines.edited_tasks)
         self.fps: float | None = self.timelines.fps or options.fps or reader.fps
         if self.fps and self.fps > HIGHEST_FPS:
             error = UsageError if options.fps else DataError
@@ -84,9 +86,13 @@ class EpisodeChoice:
         return first_rows
 
     def require_fps(self) -> float:
-        if self.fps is None:
-            raise UsageError(f"{self.name} declares no frame rate. Give it with --fps (or fps=).")
-        return self.fps
+        if self.fps is not None:
+            return self.fps
+        message = f"{self.name} declares no frame rate. Give it with --fps (or fps=)."
+        for finding in self.reader.findings:
+            if finding.kind == "fps":
+                message = f"{self.name} has no frame rate. {finding.message} {finding.remedy}"
+        raise UsageError(message)
 
     def with_options(self: _Self, **changes: Any) -> _Self:
         """The same files and edits, with another choice of episodes, cameras or columns."""

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Messages', 'FIELDS', 'message_column', 'to_json', 'from_json', 'retime_messages', 'with_cameras']
+__all__ = ['Messages', 'FIELDS', 'message_column', 'map_rows', 'to_json', 'from_json', 'retime_messages', 'with_cameras',
+           'with_task']
 
 # %% ../../nbs/dataset/language.ipynb #19d10c31
 Messages = list[dict[str, Any]]
@@ -27,7 +28,7 @@ def message_column(rows: Iterable[Messages]) -> NDArray[Any]:
     return np.fromiter(rows, object)
 
 
-def _map_rows(change: Callable[[Messages], Any], column: NDArray[Any]) -> NDArray[Any]:
+def map_rows(change: Callable[[Messages], Any], column: NDArray[Any]) -> NDArray[Any]:
     """`change` applied to each row. Rows that share a list also share the result."""
     distinct_rows = {id(row): row for row in column}
     changed = {identity: change(row) for identity, row in distinct_rows.items()}
@@ -36,7 +37,7 @@ def _map_rows(change: Callable[[Messages], Any], column: NDArray[Any]) -> NDArra
 
 def to_json(column: NDArray[Any]) -> NDArray[Any]:
     """Each row's messages as JSON text."""
-    return _map_rows(json.dumps, column)
+    return map_rows(json.dumps, column)
 
 
 def from_json(texts: Iterable[str]) -> NDArray[Any]:
@@ -83,7 +84,7 @@ def retime_messages(
     if holds_events:
         return message_column(_move_events(column, frames))
     old_times = np.maximum.accumulate(before)[frames]
-    return _map_rows(lambda row: _move_lasting(row, old_times, after), column[frames])
+    return map_rows(lambda row: _move_lasting(row, old_times, after), column[frames])
 
 # %% ../../nbs/dataset/language.ipynb #66321389
 def with_cameras(column: NDArray[Any], new_keys: Mapping[str, str]) -> NDArray[Any]:
@@ -95,4 +96,12 @@ def with_cameras(column: NDArray[Any], new_keys: Mapping[str, str]) -> NDArray[A
             return message
         return message | {"camera": new_keys[old_key]}
 
-    return _map_rows(lambda row: [rename_camera(message) for message in row], column)
+    return map_rows(lambda row: [rename_camera(message) for message in row], column)
+
+# %% ../../nbs/dataset/language.ipynb #8010943b
+def with_task(messages: Messages, task: str) -> Messages:
+    """The messages, with a new task in place of each wording of the old one."""
+    return [
+        message | {"content": task} if message.get("style") == "task_aug" else message
+        for message in messages
+    ]

@@ -108,6 +108,10 @@ class RowSource(Catalogue, ABC):
         """The instruction at one row."""
         return "".join(self.tasks(episode)[row : row + 1])
 
+    def task_table(self) -> Mapping[int, str]:
+        """The text of each `task_index`, where the files have a table of them."""
+        return {}
+
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
         """What the source says about the episode as a whole, such as its `file_path`."""
         return {}

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .features import EpisodeId
 from .info import DatasetInfo
 from .recording import Recording
+from .tasks import RetaskedRecording
 from .timeline import Timeline
 from ..files.errors import DataError
 
@@ -38,7 +39,10 @@ class EpisodeFacts:
     @property
     def timeline(self) -> Timeline:
         if self._timeline is None:
-            self._timeline = self.dataset.timelines.timeline(self.id, self.recording)
+            recording = self.recording
+            if recording.id in self.dataset.task_edits.edited:
+                recording = RetaskedRecording(recording, self.dataset.task_edits)
+            self._timeline = self.dataset.timelines.timeline(self.id, recording)
         return self._timeline
 
     def __len__(self) -> int:

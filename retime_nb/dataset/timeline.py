@@ -83,6 +83,7 @@ class Timelines:
     """The episodes that a reader's recordings make. Here each recording is one episode."""
 
     fps: float | None = None  # the rate of the rows, if it is not the recorded one
+    edited_tasks: Mapping[EpisodeId, str] = {}  # by recording
     stamp = ""  # changes whenever any timeline may have
 
     def __init__(self, reader: Reader) -> None:

@@ -75,6 +75,7 @@ class EditedTimelines(Timelines):
     def __init__(self, recorded: Dataset, edits: EditList, step: float | None = None) -> None:
         self.recorded = recorded
         self.edits = edits
+        self.edited_tasks = {id: edit.task for id, edit in edits.items() if edit.task is not None}
         self.step = step
         self._changes_rate = step not in (None, 1)
         changes_speed = any(edit.speed or edit.pace for edit in edits.values() if not edit.drop)

@@ -42,9 +42,6 @@ def _open_stream(path: Path) -> tuple[Any, Any]:
     return container, stream
 
 # %% ../../nbs/files/video_tracks.ipynb #d2caea87
-_FALLBACK_FPS = 30  # for a stream that states no rate
-
-
 class Track:
     """An open file's video stream. It has one position, so threads must hold its `lock`."""
 
@@ -59,8 +56,9 @@ class Track:
         self.codec: str = "av1" if decoder in ("libdav1d", "libaom-av1") else decoder
         self.tick_s = float(self.stream.time_base)
         self.first_pts = self.stream.start_time or 0
-        fps = self.stream.average_rate or self.stream.guessed_rate or _FALLBACK_FPS
-        self.ticks_per_frame = 1 / float(fps) / self.tick_s
+        fps = self.stream.average_rate or self.stream.guessed_rate
+        # Of a stream that states no rate, it is known only that a frame lasts at least a tick.
+        self.ticks_per_frame = 1 / float(fps) / self.tick_s if fps else 1.0
 
     def close(self) -> None:
         self._packets.close()

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,12 @@ from retime_nb.formats.hdf5_files import (
     open_episode,
 )
 from .hdf5_groups import WHOLE_FILE
+from retime_nb.formats.hdf5_statements import (
+    disagreements,
+    read_statement,
+    shared_kinds,
+    shared_rate,
+)
 
 # %% auto #0
 __all__ = ['Hdf5Rows', 'Hdf5Reader']
@@ -140,12 +146,17 @@ class Hdf5Rows(ArrayReader):
         self._places = number_episodes(list_episodes(root, listing_findings))
         self.declared_lengths = {id: place.length for id, place in self._places.items()}
         self.features, array_findings = _inspect_files(root, self._places.values())
-        self.findings = listing_findings + array_findings
+        self._statements = list(map(read_statement, _sample_episodes(self._places.values())))
+        self.fps = shared_rate(self._statements)
+        self.findings = [*listing_findings, *array_findings, *disagreements(root, self._statements)]
         unread = {finding.subject for finding in self.findings if finding.kind == "unread"}
         self._unread_keys = unread - self.features.keys()
 
     def split(self, name: str) -> Sequence[EpisodeId]:
         return episodes_of_split(self.root, self._places, name)
+
+    def stated_kinds(self) -> Mapping[tuple[str, int], str]:
+        return shared_kinds(self._statements)
 
     def table_path(self, episode: EpisodeId) -> Path:
         return self._places[episode].path

@@ -18,6 +18,7 @@ from ..files.errors import DataError, UsageError, listing, unknown
 from ..files.handles import OpenFiles, handle_key
 from ..files.json_files import read_json, unreadable_error
 from .arrays import unread_finding
+from .controllers import setting
 from .hdf5_episodes import EpisodeGroup
 from retime_nb.formats.hdf5_groups import (
     WHOLE_FILE,
@@ -30,7 +31,7 @@ from retime_nb.formats.hdf5_groups import (
 
 # %% auto #0
 __all__ = ['EpisodePlace', 'open_episode', 'is_hdf5', 'list_episodes', 'number_episodes', 'mask_names', 'episodes_of_split',
-           'maniskill_file', 'maniskill_metadata']
+           'maniskill_file', 'maniskill_metadata', 'maniskill_settings']
 
 # %% ../../nbs/formats/hdf5_files.ipynb #cad95c0f
 class _OpenFile:
@@ -205,14 +206,20 @@ def maniskill_file(place: EpisodePlace) -> Path | None:
     return path if path.is_file() else None
 
 
+class _ManiSkillFile(NamedTuple):
+    entries: dict[str, dict[str, Any]]  # by group
+    env_kwargs: Any
+
+
 @lru_cache(maxsize=4)
-def _maniskill_entries(path: Path, file_version: object) -> dict[str, dict[str, Any]]:
-    """The entry of each group. `file_version` only makes the cache miss when the file changes."""
+def _read_maniskill(path: Path, file_version: object) -> _ManiSkillFile:
+    """`file_version` only makes the cache miss when the file changes."""
     content = read_json(path)
     try:
         common = {"env_id": content["env_info"]["env_id"]} if "env_info" in content else {}
-        entries = content.get("episodes", ())
-        return {f"traj_{entry['episode_id']}": common | entry for entry in entries}
+        listed = content.get("episodes", ())
+        entries = {f"traj_{entry['episode_id']}": common | entry for entry in listed}
+        return _ManiSkillFile(entries, setting(content, "env_info", "env_kwargs"))
     except (KeyError, TypeError) as error:
         raise unreadable_error(path, "ManiSkill's list of episodes", repr(error)) from error
 
@@ -222,4 +229,19 @@ def maniskill_metadata(place: EpisodePlace) -> dict[str, Any]:
     path = maniskill_file(place)
     if path is None:
         return {}
-    return _maniskill_entries(path, handle_key(path)).get(place.group, {})
+    return _read_maniskill(path, handle_key(path)).entries.get(place.group, {})
+
+
+def maniskill_settings(place: EpisodePlace) -> dict[str, Any]:
+    """The environment's arguments, with a `control_mode` only if all episodes have the same."""
+    path = maniskill_file(place)
+    if path is None:
+        return {}
+    entries, env_kwargs = _read_maniskill(path, handle_key(path))
+    settings = dict(env_kwargs) if isinstance(env_kwargs, dict) else {}
+    default_mode = settings.pop("control_mode", None)
+    modes = [entry.get("control_mode", default_mode) for entry in entries.values()]
+    first_mode, *other_modes = modes or [default_mode]
+    if all(mode == first_mode for mode in other_modes):
+        settings["control_mode"] = first_mode
+    return settings

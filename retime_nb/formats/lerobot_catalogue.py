@@ -15,7 +15,7 @@ from ..dataset.findings import Finding
 from ..dataset.reader import Catalogue
 from ..files.errors import DataError, UsageError, unknown
 from ..files.json_files import read_json
-from .lerobot_features import parse_features, read_modality
+from .lerobot_features import parse_features, read_action_kinds, read_modality
 from .lerobot_files import V2_DATA, V3_DATA, Entries, PathTemplate
 from .lerobot_meta import as_count, as_number, claimed_version
 
@@ -148,3 +148,6 @@ class LeRobotCatalogue(Catalogue):
     def split(self, name: str) -> Sequence[EpisodeId]:
         info_path = self.root / "meta/info.json"
         return split_in(info_path, self.info.get("splits"), list(self.entries), name)
+
+    def stated_kinds(self) -> Mapping[tuple[str, int], str]:
+        return read_action_kinds(self.root / "meta", self.slices, self.features)

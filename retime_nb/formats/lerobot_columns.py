@@ -5,7 +5,7 @@
 # %% ../../nbs/formats/lerobot_columns.ipynb #b2cd770c
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -102,6 +102,9 @@ class LeRobotTexts(LeRobotColumns):
         for cell, same_cells in groupby(cells):
             texts += [self._task_text(episode, cell)] * len(list(same_cells))
         return texts
+
+    def task_table(self) -> Mapping[int, str]:
+        return self._task_table
 
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
         entry = self._extras.get(episode, {})

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..dataset.features import Feature, Slice
+from ..dataset.features import MAX_WIDTH, Feature, Slice
 from ..dataset.findings import Finding
 from ..files.depth import Depth, Quantizer, unit_in
 from ..files.errors import DataError
@@ -18,7 +21,7 @@ from ..files.json_files import read_json
 from .lerobot_meta import as_count, as_number
 
 # %% auto #0
-__all__ = ['parse_features', 'read_modality']
+__all__ = ['parse_features', 'read_modality', 'read_action_kinds']
 
 # %% ../../nbs/formats/lerobot_features.ipynb #245ccf75
 def _is_usable(quantizer: Quantizer) -> bool:
@@ -145,3 +148,33 @@ def read_modality(meta: Path, findings: list[Finding]) -> tuple[dict[str, Slice]
         message = f"modality.json is ignored: {cause}"
         findings.append(Finding("warning", "modality", str(path), message, "Correct the file."))
         return {}, {}
+
+# %% ../../nbs/formats/lerobot_features.ipynb #9a51c4f0
+_NO_POSITION = re.compile(r"vel|speed|twist|effort|torque|force|wrench", re.IGNORECASE)
+
+
+def _slice_kind(name: str, is_absolute: object) -> str | None:
+    if not isinstance(is_absolute, bool):
+        return None
+    if "gripper" in name.lower():
+        return "gripper"
+    if _NO_POSITION.search(name):
+        return None
+    return "position" if is_absolute else "delta"
+
+
+def read_action_kinds(
+    meta: Path, slices: Mapping[str, Slice], features: Mapping[str, Feature]
+) -> dict[tuple[str, int], str]:
+    """The kind of each value of the action's `slices`, unless they disagree on it."""
+    if not slices:
+        return {}
+    stated = defaultdict(set)
+    for name, entry in read_json(meta / "modality.json").get("action", {}).items():
+        part = slices[f"action.{name}"]
+        kind = _slice_kind(name, entry.get("absolute"))
+        width = math.prod(features[part.key].shape) if part.key in features else 0
+        if kind and part.end <= min(width, MAX_WIDTH):
+            for index in range(part.start, part.end):
+                stated[part.key, index].add(kind)
+    return {value: kinds.pop() for value, kinds in stated.items() if len(kinds) == 1}

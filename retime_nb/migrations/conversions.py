@@ -26,6 +26,7 @@ from ..files.frame_sources import Frame
 from ..files.hashing import hash_of
 from ..files.json_files import read_json
 from ..files.paths import user_cache
+from .episodes import had_no_rate_in_version_1
 
 # %% auto #0
 __all__ = ['ROUNDING', 'SQUARE_PIXELS', 'TOLERANCE_LEVELS', 'is_version_1', 'upgrade_settings', 'Expected', 'same_rows',
@@ -45,7 +46,16 @@ def is_version_1(record: Mapping[str, Any]) -> bool:
     return bool(record["settings"].get("format_version") == 1)
 
 
-def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
+def _with_stated_rates(settings: dict[str, Any], sources: Iterable[Dataset]) -> dict[str, Any]:
+    settings = dict(settings)
+    for source in sources:
+        key = f"{source.name}:fps" if "sources" in settings else "fps"
+        if had_no_rate_in_version_1(source) and key in settings and settings[key] is None:
+            settings[key] = source.fps
+    return settings
+
+
+def upgrade_settings(settings: dict[str, Any], sources: Iterable[Dataset] = ()) -> dict[str, Any]:
     """The settings of a record or of an unfinished folder. Other versions pass unchanged."""
     if settings.get("format_version") != 1:
         return settings
@@ -58,7 +68,7 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     else:
         defaults["sources"] = [settings["name"]]
         defaults |= _OMITTED_PER_SOURCE
-    return defaults | settings | {"format_version": 2}
+    return defaults | _with_stated_rates(settings, sources) | {"format_version": 2}
 
 # %% ../../nbs/migrations/conversions.ipynb #4b7aaf0f
 class Expected(NamedTuple):

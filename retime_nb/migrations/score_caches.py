@@ -18,6 +18,7 @@ from ..dataset.episode import Episode
 from ..dataset.fingerprints import same_actions
 from ..files.errors import RetimeError
 from ..files.hashing import hash_arrays, hash_of
+from .episodes import as_read_in_version_1
 from .fingerprints import fingerprint_v1
 
 # %% auto #0
@@ -129,8 +130,10 @@ class FingerprintsV1:
                 return stored == of_actions
             if self.visual_frames and cameras:
                 return stored == _of_sampled_frames(episode, self.visual_frames)
-            if stored == _of_whole_episode(episode, cameras):
-                return True
-            return stored == _of_whole_episode_in_first_release(episode, cameras)
+            for was_given_rate in (False, True):
+                earlier = as_read_in_version_1(episode, was_given_rate)
+                if stored == _of_whole_episode(earlier, cameras):
+                    return True
+            return stored == _of_whole_episode_in_first_release(earlier, cameras)
         except Exception:  # scoring the episode again will say what is wrong with it
             return False

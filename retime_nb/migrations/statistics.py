@@ -16,6 +16,7 @@ from ..dataset.columns import Column
 from ..dataset.episode import Episode
 from ..files.errors import DataError
 from ..files.hashing import hash_arrays, hash_of
+from .episodes import as_read_in_version_1
 from .fingerprints import fingerprint_v1
 
 # %% auto #0
@@ -71,6 +72,7 @@ def matches_version_1(
     columns: Mapping[str, Column], cameras: Sequence[str], episode: Episode, stored: str
 ) -> bool:
     """Whether `stored` is a version 1 fingerprint of these columns and cameras of an episode."""
+    episode = as_read_in_version_1(episode, was_given_rate=True)
     take_fingerprint = _short_fingerprint_v1 if len(stored) == 16 else _long_fingerprint_v1
     try:
         return take_fingerprint(_read_matrices(columns, episode), cameras, episode) == stored

@@ -17,6 +17,7 @@ from ..dataset.features import EpisodeId
 from ..dataset.fingerprints import Reads, fingerprint
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
+from ..migrations.episodes import as_read_in_version_1
 from ..migrations.manifests import version_1_fingerprints
 from .anchors import Anchors, ManifestEntry
 from .config import DatasetConfig
@@ -51,6 +52,10 @@ def reading_settings(entry: DatasetConfig) -> dict[str, Any]:
 
 def earlier_fingerprints(episode: Episode, contents: SampleContents) -> Iterator[str]:
     """What the manifest of an earlier release would hold for an episode as it is now."""
+    episode = as_read_in_version_1(episode)
+    if episode.dataset.fps is None and "timestamp" not in contents.stored:
+        columns = {key: column for key, column in contents.columns.items() if key != "timestamp"}
+        contents = replace(contents, columns=columns)
     inspection = Inspection(episode, contents)
     values, has_frame = inspection.columns, inspection.has_frame
     return version_1_fingerprints(episode, contents.columns, values, has_frame)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..dataset.columns import BOOKKEEPING
+from ..dataset.language import with_task
 from ..files.errors import UsageError, listing
 from ..loading.dataset import DrawDataset
 from ..sampling.contents import SampleContents
@@ -41,6 +42,7 @@ class EditedSamples:
         self.num_frames = min(length, len(anchors)) if length else len(anchors)
         self.num_episodes = len(anchors.used)
         self._samples = DrawDataset(plan)
+        self._edited_tasks = plan.datasets.opened[0].task_edits.edited
         self._augment = theirs.image_transforms
         features = self.meta.features
         language_keys = [key for key in features if features[key]["dtype"] == "language"]
@@ -57,7 +59,9 @@ class EditedSamples:
             row = int(sample["index"])
             if self.absolute_to_relative_idx:
                 row = self.absolute_to_relative_idx[row]
-            sample |= self._language[row]
+            task = self._edited_tasks.get(int(sample["episode_index"]))
+            for key, messages in self._language[row].items():
+                sample[key] = with_task(messages, task) if messages and task else messages
         return sample
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Sample]:

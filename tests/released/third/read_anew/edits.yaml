@@ -1,0 +1,1 @@
+episodes: {0: {task: pour}}
