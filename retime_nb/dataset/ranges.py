@@ -36,7 +36,7 @@ def covered(ranges: Iterable[Sequence[Any]], length: int) -> Mask:
 
 def widened(mask: Mask, before: int, after: int) -> Mask:
     """A mask with so many more frames before and after each of its ranges."""
-    ranges = true_ranges(mask) + [-before, after]
+    ranges = np.add(true_ranges(mask), [-before, after])
     return covered(ranges.tolist(), len(mask))
 
 # %% ../../nbs/dataset/ranges.ipynb #f54ddfcd

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..files.errors import UsageError
@@ -110,7 +111,7 @@ def _parse_line(label: str, text: Any) -> Line:
 
 def _require_apart(lines: list[Line]) -> None:
     in_order = sorted(lines, key=lambda line: (line.column, line.start))
-    for earlier, later in zip(in_order, in_order[1:], strict=False):
+    for earlier, later in pairwise(in_order):
         if earlier.covers((later.column, later.start)):
             raise UsageError(
                 f"robot: {earlier.label} and {later.label} overlap. Give each value one line."

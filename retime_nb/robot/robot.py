@@ -7,17 +7,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
+from typing import Any
 
+import numpy as np
+
+from ..dataset.ranges import Floats, Mask
 from ..files.errors import UsageError
 from ..files.options import Options
 from .description import Description, Place, lines_of
 from .meanings import ROTATION_WIDTHS, Meaning, in_words
+from .names import side_of
 
 # %% auto #0
-__all__ = ['Value', 'Robot', 'rotations_of', 'require_known']
+__all__ = ['MIN_SWAYS', 'Value', 'Arrays', 'arrays_of', 'Robot', 'unnamed_robot', 'rotations_of', 'require_known']
 
 # %% ../../nbs/robot/robot.ipynb #88f981d6
+MIN_SWAYS = 20  # in a scale, so that a value that only jitters is never fast
+
+
 class Value(Meaning):
     """One number of the action or the state. Its measures are in its own unit."""
 
@@ -26,8 +36,24 @@ class Value(Meaning):
     index: int  # its position in a row of that column
     follower: int | None = None  # of a command: the position in the state of what follows it
     travel: float = 1  # how far it ranges in an episode; of a rate, how far its sum does
-    noise: float = 0  # a step up to this size is no move
-    sway: float = 0  # how far it may range while the robot rests
+    stride: float = 0  # its step in one frame of brisk motion
+    noise: float = 0  # a step up to this size is no move; a rate's step is the rate
+    sway: float = 0  # how far it ranges while the robot rests, if the robot sways
+    rest: float = 0  # the rate that moves nothing: 1 for the w of a quaternion
+    sign: float = 1  # −1 for a finger that moves against the rest of its hand
+
+    def but(self, **changes: Any) -> Value:
+        return Value(**(vars(self) | changes))
+
+    @property
+    def rest_span(self) -> float:
+        """How far it may range in a while of rest. Over many steps, noise strays further."""
+        return max(self.sway, 1.5 * self.noise)
+
+    @property
+    def scale(self) -> float:
+        """The distance by which its path is divided, so that it can be compared with others."""
+        return max(self.travel, MIN_SWAYS * self.rest_span)
 
     @property
     def place(self) -> Place:
@@ -44,7 +70,51 @@ class Value(Meaning):
             return 0
         return 360 if self.degrees else 2 * math.pi
 
+# %% ../../nbs/robot/robot.ipynb #23e9744f
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    scales: Floats
+    path_noises: Floats  # with the sway; 0 for a rate, whose path has none left
+    step_limits: Floats  # of a position in a quiet step
+    sway_limits: Floats  # of a position in a rest
+    jump_limits: Floats  # of a position across a cut
+    leap_limits: Floats  # the same, but not of a gripper, which may well leap
+    stay_limits: Floats  # the same, and also of a rate whose effect the state does not show
+    rates: list[int]  # the positions of the rates among the values; the rest is theirs alone
+    rate_rests: Floats
+    rate_noises: Floats
+    rate_is_seen: Mask
 
+
+def arrays_of(values: Sequence[Value]) -> Arrays:
+    def gathered(field: str) -> Any:
+        return np.array([getattr(value, field) for value in values])
+
+    scales = gathered("scale")
+    noises = gathered("noise")
+    is_rate = gathered("is_rate")
+    is_switch = gathered("kind") == "switch"
+    is_position = (gathered("kind") == "position") | is_switch
+    is_gripper = gathered("gripper").astype(bool)
+    is_seen = np.array([value.follower is not None for value in values])
+    jumps = (
+        np.where(is_switch, 0, np.maximum(gathered("stride"), 2 * gathered("rest_span"))) / scales
+    )
+    return Arrays(
+        scales=scales,
+        path_noises=np.where(is_rate, 0, np.maximum(noises, gathered("sway")) / scales),
+        step_limits=np.where(is_position, noises / scales, np.inf),
+        sway_limits=np.where(is_position, gathered("rest_span") / scales, np.inf),
+        jump_limits=np.where(is_position, jumps, np.inf),
+        leap_limits=np.where(is_position & ~is_switch & ~is_gripper, jumps, np.inf),
+        stay_limits=np.where(is_position | (is_rate & ~is_seen), jumps, np.inf),
+        rates=np.flatnonzero(is_rate).tolist(),
+        rate_rests=gathered("rest")[is_rate],
+        rate_noises=noises[is_rate],
+        rate_is_seen=is_seen[is_rate],
+    )
+
+# %% ../../nbs/robot/robot.ipynb #4ea695bf
 class Robot(Options):
     """The values of one dataset's action and state, in the order of their keys."""
 
@@ -52,12 +122,15 @@ class Robot(Options):
     state_keys: tuple[str, ...] = ()
     action: tuple[Value, ...]
     state: tuple[Value, ...] = ()
-    fps: float  # the dataset's, or else an estimate that serves only to judge rests and margins
+    fps: float = 1  # the dataset's, or else an estimate that serves only to judge rests
     lag: int = 0  # frames by which the state follows the commands
-    speed: float = 0  # travels per frame; half of the way is covered faster
-    notes: tuple[str, ...] = ()  # what the user should know of how it was found
+    speed: float = 0  # scales per second; half of the way is covered faster
+    sizes: tuple[float, float] = (0, 0)  # of the action's and the state's numbers in an episode
 
-    @property
+    def but(self, **changes: Any) -> Robot:
+        return Robot(**({field: getattr(self, field) for field in Robot.model_fields} | changes))
+
+    @cached_property
     def values(self) -> tuple[Value, ...]:
         return self.action + self.state
 
@@ -75,6 +148,57 @@ class Robot(Options):
     def frames(self, seconds: float) -> int:
         """A time as a number of frames, at least one."""
         return max(1, round(seconds * self.fps))
+
+    @cached_property
+    def arm(self) -> list[int]:
+        """The positions in `values` of all that moves, other than grippers."""
+        values = enumerate(self.values)
+        return [at for at, value in values if not value.gripper and value.kind != "other"]
+
+    @cached_property
+    def grippers(self) -> list[list[int]]:
+        """The positions in `values` of each gripper or hand; the commanded ones come first."""
+
+        def run_of(position: int) -> tuple[object, ...]:
+            value = self.values[position]
+            return (
+                bool(value.gripper),
+                position < len(self.action),
+                value.column,
+                side_of(value.name),
+            )
+
+        grippers = []
+        for (is_gripper, *_), run in groupby(range(len(self.values)), run_of):
+            positions = list(run)
+            if is_gripper and len(positions) > 2:
+                grippers.append(positions)
+            elif is_gripper:
+                grippers += [[position] for position in positions]
+        return grippers
+
+    @property
+    def commanded_grippers(self) -> list[list[int]]:
+        return [gripper for gripper in self.grippers if gripper[0] < len(self.action)]
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        return arrays_of(self.values)
+
+
+def unnamed_robot(action_width: int, state_width: int, fps: float = 1) -> Robot:
+    """A robot with the columns `action` and `state`, of which nothing is known."""
+
+    def values(column: str, width: int) -> tuple[Value, ...]:
+        return tuple(Value(name=str(index), column=column, index=index) for index in range(width))
+
+    return Robot(
+        action_keys=("action",),
+        state_keys=("state",) if state_width else (),
+        action=values("action", action_width),
+        state=values("state", state_width),
+        fps=fps,
+    )
 
 # %% ../../nbs/robot/robot.ipynb #39e93017
 def rotations_of(values: Sequence[Value], *forms: str) -> list[list[int]]:
