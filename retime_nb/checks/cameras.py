@@ -14,10 +14,10 @@ from PIL import Image
 from .rows import LEAVE_OUT
 from ..dataset.findings import Finding, Severity
 from ..dataset.footage import Footage
+from ..dataset.ranges import true_ranges
 from ..files.depth import is_depth
 from ..files.frame_sources import Frame
 from ..files.images import is_black
-from ..motion.paths import true_ranges
 
 # %% auto #0
 __all__ = ['check_stream', 'checked_rows', 'frozen_stretch', 'in_blocks', 'check_frames']

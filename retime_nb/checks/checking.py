@@ -34,12 +34,14 @@ from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding, Severity
+from ..dataset.ranges import true_ranges
+from ..edits.edited_dataset import edits_applied
 from ..files.errors import DataError, RetimeError
 from ..formats.opening import as_dataset
-from ..motion.fitting import fit_profile
-from ..motion.paths import Motion, true_ranges
-from ..motion.pauses import at_rest, grasping, travelling
-from ..motion.profile import Profile
+from ..robot.dead_steps import corrupt_rows, dead_frames
+from ..robot.finding import find_robot
+from ..robot.motion import Motion
+from ..robot.robot import Robot
 from ..shards.progress import counting
 from ..shards.threads import map_ahead, usable_cores
 from ..stats.measuring import StatsPlan, measure_all
@@ -100,7 +102,7 @@ class _Tables:
             finite &= finding.kind != "non_finite"
             yield finding
         if "task_index" in columns and columns["task_index"].dtype.kind in "iu":
-            self.tasks.update(np.unique(columns["task_index"]).tolist())
+            self.tasks.update(np.unique(episode.recording.column("task_index")).tolist())
         if self.plan and finite:
             self.plan.matrix(episode)
             if not self.sound:
@@ -108,7 +110,7 @@ class _Tables:
             self.sound.append(episode.id)
 
 # %% ../../nbs/checks/checking.ipynb #7f8475c0
-def _robot(dataset: Dataset, plan: StatsPlan, odd: Collection[EpisodeId] = ()) -> Profile | None:
+def _robot(dataset: Dataset, plan: StatsPlan, odd: Collection[EpisodeId] = ()) -> Robot | None:
     keys = [key for key in plan.columns if key.startswith("action")]
     keys = keys or [key for key in plan.columns if key == "observation.state"]
     chosen = {"action_keys": tuple(keys)} if "action" not in keys else {}
@@ -116,7 +118,7 @@ def _robot(dataset: Dataset, plan: StatsPlan, odd: Collection[EpisodeId] = ()) -
         chosen["episodes"] = usual
     with contextlib.suppress(DataError):  # what cannot be read has been reported
         if keys:
-            return fit_profile(dataset.with_options(**chosen))
+            return find_robot(dataset.with_options(**chosen), edits_applied(dataset).robot)
     return None
 
 # %% ../../nbs/checks/checking.ipynb #78f1a41a
@@ -128,6 +130,14 @@ def _check_pauses(episode: Episode, still: NDArray[np.bool_], fps: float) -> Ite
         message += f", and for {still.mean():.0%} of that episode."
         remedy = "A policy can learn to stall there. `retime curate` cuts the dead time."
         yield replace(about(episode, "note", "idle", "", message, remedy), size=longest)
+
+
+def _check_first_rows(episode: Episode, motion: Motion) -> Iterator[Finding]:
+    rows = corrupt_rows(motion)
+    if rows:
+        message = f"The rows 0:{rows} are stale or filled in: the values leap after them."
+        remedy = "`retime curate` cuts them with the lead-in."
+        yield about(episode, "warning", "first_rows", "", message, remedy)
 
 # %% ../../nbs/checks/checking.ipynb #4d02affc
 def _check_camera(
@@ -152,14 +162,14 @@ class _Behaviours:
         findings: list[Finding] = []
         moving, still_share, travel = np.ones(len(episode), bool), 0.0, np.zeros(0)
         if self.robot:
-            motion = Motion(self.robot, self.robot.read(episode))
-            findings += _check_pauses(
-                episode, (still := at_rest(motion)) & ~grasping(motion), self.robot.fps
-            )
-            moving, still_share = travelling(motion), float(still.mean())
-            travel = np.ptp(
-                motion.path[:, len(motion.arm) :][:, : motion.commanded_grippers], axis=0
-            )
+            motion = Motion.of(episode, self.robot)
+            is_dead = dead_frames(motion)
+            findings += _check_pauses(episode, is_dead, self.robot.fps)
+            findings += _check_first_rows(episode, motion)
+            moving = motion.is_travelling
+            still_share = float(is_dead.mean())
+            openings = [motion.opening(gripper)[0] for gripper in self.robot.commanded_grippers]
+            travel = np.array([np.ptp(opening) for opening in openings])
         for camera in self.dataset.cameras:
             own = _check_camera(episode, camera, moving, pixels)
             findings += _guarded(own, f"episode {id}, {camera}", camera, id)

@@ -13,7 +13,7 @@ import numpy as np
 from .rows import LEAVE_OUT, about
 from ..dataset.episode import Episode
 from ..dataset.findings import Finding
-from ..motion.paths import OTHER_UNITS
+from ..robot.samples import OTHER_UNITS
 from ..stats.measuring import Measurements
 from ..stats.normalizers import FAR, Normalizer, describe_outlier
 from ..stats.results import Stats

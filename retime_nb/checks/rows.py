@@ -20,7 +20,7 @@ from ..dataset.findings import Finding, Severity
 from ..dataset.overview import no_action
 from ..dataset.windows import rounding
 from ..files.errors import RaggedError, UsageError, listing
-from ..motion.profile import Profile
+from ..robot.robot import Robot
 from ..stats.results import Stats
 
 # %% auto #0
@@ -128,8 +128,8 @@ def check_action(dataset: Dataset) -> Iterator[Finding]:
         yield no_action(dataset, error)
 
 # %% ../../nbs/checks/rows.ipynb #09d321d2
-def check_gripper_units(dataset: Dataset, robot: Profile | None, stats: Stats) -> Iterator[Finding]:
-    for value in (value for value in (robot.action if robot else ()) if value.grips):
+def check_gripper_units(dataset: Dataset, robot: Robot | None, stats: Stats) -> Iterator[Finding]:
+    for value in (value for value in (robot.action if robot else ()) if value.gripper):
         low, high = (stats[value.column][end].ravel()[value.index] for end in ("min", "max"))
         if high - low > 7:  # more than any joint in radians
             message = f"The gripper {value.name} runs from {low:.3g} to {high:.3g}: "

@@ -54,7 +54,7 @@ def _as_json(edits: EditList) -> dict[str, Any]:
     return {
         "path": str(edits.path),
         "settings": edits.settings,
-        "robot": edits.robot.model_dump(mode="json") if edits.robot else None,
+        "robot": edits.robot.as_mapping() if edits.robot else None,
         **edits.totals(),
         "notes": edits.notes,
         "flagged_episodes": flagged,
@@ -79,7 +79,7 @@ def curate(
     flags: DatasetFlags,
 ) -> None:
     """Cut the dead time and find the bad takes, in an edit list."""
-    from retime_nb.curation.curating import curate_options
+    from retime_nb.curation.curating import curate_options, with_earlier_robot
     from retime_nb.curation.job import run_in_shards
     from retime_nb.curation.rule import CurateSettings
     from retime_nb.edits.edit_list import has_content, read_edits
@@ -92,16 +92,17 @@ def curate(
     (options,) = flags.options([dataset])
     sharding = Sharding.of(**shards.arguments())
     require_output_file(output, [options.path])
-    if has_content(output):
-        read_edits(output)
+    replaced = read_edits(output) if has_content(output) else None
     if shards.shard_index is not None:
         recorded = open_with(options.model_copy(update={"edits": None}))
+        earlier = read_edits(Path(options.edits)) if options.edits else replaced
+        settings = with_earlier_robot(settings, earlier, recorded)
         folder = run_in_shards(recorded, settings, work_dir, sharding).folder
         print(
             f"Shard {shards.shard_index} is done, in {folder}. Run without --shard-index to finish."
         )
         return
-    edits = curate_options(options, settings, work_dir, sharding)
+    edits = curate_options(options, settings, work_dir, sharding, replaced=replaced)
     edits.save(output)
     if as_json:
         print_json(_as_json(edits))

@@ -20,7 +20,7 @@ from ..dataset.episode import Episode
 from ..edits.edited_dataset import EditedTimelines, evenly_spaced
 from ..edits.labels import is_label, is_outcome
 from ..files.errors import DataError, UsageError, listing
-from ..motion.profile import Profile
+from ..robot.robot import Robot
 
 # %% auto #0
 __all__ = ['RATE_SAMPLE', 'RATE_TOLERANCE', 'recorded_rate', 'require_true_rate', 'relabelling_warnings', 'same_rate',
@@ -92,7 +92,7 @@ def on_new_clock(dataset: Dataset, resample: float | None) -> Dataset:
     return evenly_spaced(dataset, resample)
 
 # %% ../../nbs/conversion/rates.ipynb #ab9888c3
-def _takes_nearest_row(key: str, values: NDArray[Any], robot: Profile) -> bool:
+def _takes_nearest_row(key: str, values: NDArray[Any], robot: Robot) -> bool:
     if is_outcome(key):
         is_nonzero = values != 0
         return bool((is_nonzero[1:] & is_nonzero[:-1]).any())
@@ -102,7 +102,7 @@ def _takes_nearest_row(key: str, values: NDArray[Any], robot: Profile) -> bool:
     return not understood.issuperset(range(math.prod(values.shape[1:])))
 
 
-def _columns_taking_nearest_row(mapper: Mapper, robot: Profile) -> list[str]:
+def _columns_taking_nearest_row(mapper: Mapper, robot: Robot) -> list[str]:
     slices = mapper.dataset.reader.slices
     used = {slices[key].key if key in slices else key for key in mapper.source_columns}
     for episode in mapper.dataset.recorded:

@@ -21,7 +21,7 @@ from .rule import CurateSettings, fit_rule
 from ..dataset.changes import note_unchanged
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
-from ..edits.authorship import keep_persons_edits
+from ..edits.authorship import description_to_keep, keep_persons_edits
 from ..edits.edit_list import EditList, read_edits
 from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
@@ -31,7 +31,7 @@ from ..shards.progress import counting
 from ..shards.threads import map_ahead
 
 # %% auto #0
-__all__ = ['curate_options', 'curate']
+__all__ = ['with_earlier_robot', 'curate_options', 'curate']
 
 # %% ../../nbs/curation/curating.ipynb #eb0e2eb2
 def _curate_recordings(
@@ -48,7 +48,7 @@ def _curate_recordings(
     else:
         job = CurateJob(CurateParameters.of(dataset, settings, work_dir))
         rule = job.rule
-    inputs_before_reading = list_inputs(dataset, rule.profile.keys)
+    inputs_before_reading = list_inputs(dataset, rule.robot.keys)
 
     if job is None:
         episodes = dataset.read_ahead(dataset.episode_ids)
@@ -66,17 +66,33 @@ def _curate_recordings(
     return list_edits(dataset, takes, rule, settings)
 
 # %% ../../nbs/curation/curating.ipynb #1ae6bcbb
+def with_earlier_robot(
+    settings: CurateSettings, earlier: EditList | None, recorded: Dataset
+) -> CurateSettings:
+    """The settings, with what an earlier list of these recordings says of their robot."""
+    description = None if earlier is None else description_to_keep(earlier, recorded)
+    if description is None:
+        return settings
+    return settings.model_copy(update={"robot": description.as_mapping()})
+
+
 def curate_options(
     options: DatasetOptions,
     settings: CurateSettings,
     work_dir: str | os.PathLike[str] | None,
     sharding: Sharding,
     opened: Dataset | None = None,
+    replaced: EditList | None = None,
 ) -> EditList:
-    """The edit list for the dataset of these options. `opened` spares opening it again."""
+    """The edit list for the dataset of these options.
+
+    `opened` spares opening it again. `replaced` is the list that the new one will be saved over.
+    """
     earlier_edits = read_edits(Path(options.edits)) if options.edits else None
     if opened is None or earlier_edits is not None:
         opened = open_with(options.model_copy(update={"edits": None}))
+    for earlier in (replaced, earlier_edits):
+        settings = with_earlier_robot(settings, earlier, opened)
     edits = _curate_recordings(opened, settings, work_dir, sharding)
     if earlier_edits is not None:
         keep_persons_edits(edits, earlier_edits)

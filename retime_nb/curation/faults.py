@@ -12,20 +12,24 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..checks.cameras import check_stream, checked_rows, frozen_stretch
-from .pictures import Picture
+from .still_pictures import Picture
 from ..dataset.episode import Episode
 from ..dataset.footage import Footage
+from ..dataset.ranges import Floats
 from ..files.images import is_black
-from ..motion.paths import Motion, in_blocks, sizes_of, unit_factors
-from ..motion.pauses import active_span, travelling
-from ..motion.profile import Floats
+from ..robot.dead_steps import MIN_LEAP
+from ..robot.motion import Motion
+from ..robot.samples import sizes_of, unit_factors
 
 # %% auto #0
-__all__ = ['UNUSABLE', 'FALSE', 'DOUBTFUL', 'UNUSUAL', 'ABOVE_NEIGHBOURS', 'ABOVE_USUAL', 'SMALLEST_JUMP', 'NEIGHBOURS', 'Fault',
-           'jumps', 'other_units', 'no_motion', 'missing_numbers', 'short_video', 'bad_picture']
+__all__ = ['UNUSABLE', 'FALSE', 'DOUBTFUL', 'UNUSUAL', 'MIN_JUMP', 'ABOVE_NEIGHBOURS', 'NEIGHBOURS', 'Fault', 'jumps',
+           'other_units', 'no_motion', 'missing_numbers', 'short_video', 'bad_picture']
 
 # %% ../../nbs/curation/faults.ipynb #d8bd4732
-UNUSABLE, FALSE, DOUBTFUL, UNUSUAL = 10, 6, 4, 2
+UNUSABLE = 10
+FALSE = 6
+DOUBTFUL = 4
+UNUSUAL = 2
 
 
 class Fault(NamedTuple):
@@ -36,64 +40,73 @@ class Fault(NamedTuple):
     weight: float  # `UNUSABLE` drops the episode
 
 # %% ../../nbs/curation/faults.ipynb #6a619c82
-ABOVE_NEIGHBOURS, ABOVE_USUAL, SMALLEST_JUMP = 4, 2, 0.05  # times, times, and scales
+MIN_JUMP = 0.05  # scales; a smaller one does no harm, however sudden
+ABOVE_NEIGHBOURS = 4  # times
 NEIGHBOURS = 4  # steps on each side
 
 
-def jumps(motion: Motion) -> Iterator[Fault]:
-    """The largest jump or spike, if there is any."""
-    profile, arm = motion.profile, len(motion.arm)
-    if len(motion) < 4 or not arm:
-        return
-    counts = [not profile.values[at].switch for at in motion.arm]
+def _sudden_steps(steps: Floats, min_size: float) -> list[int]:
+    """The steps of one value that stand out, by the frame before each."""
+    sizes = np.abs(steps)
+    around = sliding_window_view(np.pad(sizes, NEIGHBOURS), 2 * NEIGHBOURS + 1)
+    large = np.flatnonzero(sizes > min_size)
+    calm = np.sort(around[large], axis=1)[:, -3]  # the step itself and one more may be above this
+    return list(large[sizes[large] > ABOVE_NEIGHBOURS * calm].tolist())
 
-    def moves(path: Floats) -> Floats:
-        return np.asarray((path[1:] - path[:-1]) * counts)
 
-    steps = in_blocks(lambda own: motion.beyond_noise(np.abs(moves(own))), motion.arm_path, 2)
-    if steps.max() <= (least := max(ABOVE_USUAL * profile.speed / profile.fps, SMALLEST_JUMP)):
+def jumps(motion: Motion, first_frame: int = 0) -> Iterator[Fault]:
+    """The largest jump or spike from a frame on, if there is any."""
+    path = motion.path[first_frame:]
+    if len(path) < 4:
         return
-    around = sliding_window_view(np.pad(steps, NEIGHBOURS), 2 * NEIGHBOURS + 1)
-    calm = np.sort(around, axis=1)[:, -3]  # the step itself and one more may be above this
-    if not (found := np.flatnonzero(steps > np.maximum(ABOVE_NEIGHBOURS * calm, least))).size:
+    min_sizes = np.maximum(MIN_LEAP * motion.robot.arrays.leap_limits, MIN_JUMP)
+    largest_steps = np.abs(path[1:] - path[:-1]).max(axis=0)
+    found = []  # of size, frame and position
+    for position in np.flatnonzero(largest_steps > min_sizes).tolist():
+        steps = np.diff(path[:, position])
+        for frame in _sudden_steps(steps, min_sizes[position]):
+            found.append((abs(steps[frame]), frame, position))
+    if not found:
         return
-    row = int(found[steps[found].argmax()])
-    near = {r: moves(motion.arm_path[r : r + 2])[0] for r in found[abs(found - row) <= 1].tolist()}
-    place = int((np.abs(near[row]) - motion.noise[:arm]).argmax())
-    back = [r for r in near if near[r][place] * near[row][place] < 0]
-    value, first = profile.values[motion.arm[place]], min([row, *back])
-    size = f"{abs(near[row][place]) * value.scale:.3g}"
-    more = len(found) - len(back) - 1
-    what = (
-        f"spikes by {size} in frame {first + 1}" if back else f"jumps by {size} after frame {row}"
-    )
-    reason = f"{value.name} {what}" + f", with {more} more such steps" * bool(more)
-    weight = DOUBTFUL - 1 + min(float(steps[row]), 2)
-    yield Fault(f"jumps in {value.column}", reason, first, first + 2 + len(back), weight)
+
+    size, frame, position = max(found)
+    steps = np.diff(path[:, position])
+    sudden_frames = {other for _, other, of_value in found if of_value == position}
+    returns = [
+        other for other in sudden_frames & {frame - 1, frame + 1} if steps[other] * steps[frame] < 0
+    ]
+    start = first_frame + min([frame, *returns])
+    value = motion.robot.values[position]
+    if returns:
+        reason = f"{value.name} spikes by {size * value.scale:.3g} in frame {start + 1}"
+    else:
+        reason = f"{value.name} jumps by {size * value.scale:.3g} after frame {start}"
+    more = len({other for _, other, _ in found}) - len(returns) - 1
+    if more:
+        reason += f", with {more} more such steps"
+    weight = DOUBTFUL - 1 + min(float(size), 2)
+    yield Fault(f"jumps in {value.column}", reason, start, start + 2 + len(returns), weight)
 
 # %% ../../nbs/curation/faults.ipynb #f385687e
 def other_units(motion: Motion) -> Iterator[Fault]:
-    factors = unit_factors(
-        sizes_of(motion.matrix, len(motion.profile.action)), motion.profile.sizes
-    )
-    if (factors != 1).any() and np.ptp(motion.matrix, axis=0).any():
-        for side, factor in zip(("action", "state"), factors.tolist(), strict=True):
+    robot = motion.robot
+    factors = unit_factors(sizes_of(motion.matrix, len(robot.action)), robot.sizes)
+    for side, factor in zip(("action", "state"), factors.tolist(), strict=True):
+        if factor != 1 and np.ptp(motion.matrix, axis=0).any():
             size = f"{factor:.0f} times" if factor > 1 else f"1/{1 / factor:.0f} of"
             reason = f"other units? The {side}'s values are {size} their usual size"
-            yield from [Fault(f"units of the {side}", reason, 0, len(motion), FALSE)] * (
-                factor != 1
-            )
+            yield Fault(f"units of the {side}", reason, 0, len(motion), FALSE)
 
 
-def no_motion(motion: Motion) -> Iterator[Fault]:
-    if active_span(motion) == (0, 0):
-        yield Fault("no motion", "the robot does not move", 0, len(motion), FALSE)
+def no_motion(frames: int) -> Fault:
+    return Fault("no motion", "the robot does not move", 0, frames, FALSE)
 
 
 def missing_numbers(episode: Episode, keys: tuple[str, ...]) -> Iterator[Fault]:
     for key in keys:
-        if not (finite := np.isfinite(episode.joined([key]))).all():
-            rows = np.flatnonzero(~finite.all(axis=1))
+        is_finite = np.isfinite(episode.joined([key]))
+        if not is_finite.all():
+            rows = np.flatnonzero(~is_finite.all(axis=1))
             reason = f"{key} is NaN or infinite in {len(rows)} frames"
             yield Fault(f"NaN in {key}", reason, int(rows[0]), int(rows[-1]) + 1, UNUSABLE)
 
@@ -109,9 +122,10 @@ def short_video(footage: Footage) -> Iterator[Fault]:
 def bad_picture(camera: str, pictures: dict[int, Picture], motion: Motion) -> Iterator[Fault]:
     rows = checked_rows(len(motion))
     frames = np.stack([pictures[row] for row in rows.tolist()])
-    if len(black := rows[list(map(is_black, frames))]) > 1 or len(black) == len(rows):
+    black = rows[list(map(is_black, frames))]
+    if len(black) > 1 or len(black) == len(rows):
         reason = f"{camera} is black in {len(black)} of {len(rows)} frames looked at"
         yield Fault(f"black {camera}", reason, int(black[0]), int(black[-1]) + 1, FALSE)
-    elif stretch := frozen_stretch(frames, rows, travelling(motion)):
+    elif stretch := frozen_stretch(frames, rows, motion.is_travelling):
         reason = f"{camera} is frozen while the robot moves"
         yield Fault(f"frozen {camera}", reason, stretch[0], stretch[1] + 1, FALSE)

@@ -92,7 +92,7 @@ class CurateJob(Job[Json]):
 
         self.rule = _stored_rule(dataset, asked.settings, self.folder)
         cameras = tuple(dataset.cameras)
-        reads = Reads(joined=self.rule.profile.keys, cameras=cameras, tasks=True, times=True)
+        reads = Reads(joined=self.rule.robot.keys, cameras=cameras, tasks=True, times=True)
         recipe = hash_of([self.rule.model_dump(), cameras, dataset.options.align])
         self.inputs = {dataset.name: Inputs(dataset, reads, recipe)}
 

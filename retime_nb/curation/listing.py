@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from .faults import UNUSABLE, Fault
 from .ranking import compared
@@ -16,7 +16,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..edits.edit import TOOL, Edit, Flag
 from ..edits.edit_list import EditList
-from ..files.errors import RetimeWarning
+from ..files.errors import RetimeWarning, listing
 
 # %% auto #0
 __all__ = ['MIN_SHARE_OF_SPEED', 'MAX_SAFE_EXCESS', 'edit_of', 'list_edits']
@@ -26,7 +26,13 @@ def edit_of(id: EpisodeId, take: Take, faults: Sequence[Fault]) -> Edit:
     """The entry for a take with these faults, of which the worst comes first."""
     flags = [Flag(fault.reason, fault.start, fault.stop, fault.weight) for fault in faults]
     edit = Edit(
-        id, take.cuts, pace=take.pace, flags=flags, frames=take.frames, fingerprint=take.content
+        id,
+        take.cuts,
+        stops=take.stops,
+        pace=take.pace,
+        flags=flags,
+        frames=take.frames,
+        fingerprint=take.content,
     )
     if faults and faults[0].weight == UNUSABLE:
         edit.drop = faults[0].reason
@@ -62,23 +68,41 @@ def _report_pace(edits: EditList, rule: Rule, asked_speed: float | None) -> None
         warnings.warn(message, RetimeWarning, stacklevel=6)
 
 
+def _notes_on_cutting(
+    dataset: Dataset, takes: Mapping[EpisodeId, Take], rule: Rule
+) -> Iterator[str]:
+    waiting_frames = sum(take.waiting for take in takes.values())
+    if waiting_frames:
+        yield f"{waiting_frames:,} frames in which the robot rests are kept, since a picture moves."
+    corrupt = [f"{id} (0:{take.corrupt_rows})" for id, take in takes.items() if take.corrupt_rows]
+    if corrupt:
+        yield (
+            "The first rows are stale or filled in, and go with the lead-in, in the episodes "
+            f"{listing(corrupt, 10)}."
+        )
+    if not dataset.cameras:
+        yield "No video was looked at, so waiting for something unseen counts as a pause."
+    if not dataset.fps:
+        yield (
+            f"No frame rate is stated, so {rule.robot.fps:g} frames count as a second, going by "
+            "the robot's pace. Give --fps."
+        )
+    if any(value.is_guessed or value.gripper == "guessed" for value in rule.robot.action):
+        yield (
+            "Some commands are only guessed, so nothing will change their values. To confirm a "
+            "line under `robot` in the list, correct it and delete its `(guessed)`."
+        )
+
+
 def list_edits(
     dataset: Dataset, takes: Mapping[EpisodeId, Take], rule: Rule, settings: CurateSettings
 ) -> EditList:
     """The edit list for a dataset's takes."""
     faults, notes = compared(takes)
-    waiting_frames = sum(take.waiting for take in takes.values())
-    if waiting_frames:
-        notes.append(
-            f"{waiting_frames:,} frames in which the robot rests are kept, since a picture moves."
-        )
-    if not dataset.cameras:
-        notes.append("No video was looked at, so waiting for something unseen counts as a pause.")
     entries = [edit_of(id, take, faults[id]) for id, take in takes.items()]
-    edits = EditList(
-        entries, rule.profile, settings.model_dump(exclude_none=True), dataset.recorded
-    )
-    edits.notes = notes
+    asked = settings.model_dump(exclude_none=True, exclude={"robot"})
+    edits = EditList(entries, rule.robot.description, asked, dataset.recorded)
+    edits.notes = [*notes, *_notes_on_cutting(dataset, takes, rule)]
     if rule.pacing:
         _report_pace(edits, rule, settings.speed)
     return edits

@@ -11,42 +11,44 @@ from functools import cached_property
 
 import numpy as np
 
-from .cuts import covered, cuts_of, rests_of
+from ..dataset.ranges import BLOCK, Floats, Mask, covered, largest, true_ranges
 from ..files.options import Options
-from retime_nb.motion.paths import (
-    BLOCK,
-    SPEED_WINDOW_S,
-    Motion,
-    gripping,
-    largest,
-    true_ranges,
-)
-from ..motion.pauses import GRASP_S, SLOW, STILL, Mask, grasp_pauses
-from ..motion.profile import Floats
-from ..motion.resampling import within_limits
+from ..robot.dead_steps import GRASP_S, dead_frames, unseen_grasps
+from ..robot.motion import SLOW, SPEED_WINDOW_S, Motion
+from ..robot.resampling import within_limits
 
 # %% auto #0
-__all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'waiting', 'pushing',
-           'reasons_for_pace', 'Pacing', 'Paced', 'fit_pacing', 'excess']
+__all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'STILL', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'gripping', 'waiting',
+           'pushing', 'reasons_for_pace', 'Pacing', 'Paced', 'fit_pacing', 'excess']
 
 # %% ../../nbs/curation/pace.ipynb #5c4264aa
-GRIP_MARGIN_S, WAITING_S = 0.2, 0.3
+GRIP_MARGIN_S, WAITING_S, STILL = 0.2, 0.3, 0.05
+
+
+def _commands(motion: Motion) -> list[int]:
+    return [position for position in motion.robot.arm if position < len(motion.robot.action)]
+
+
+def gripping(motion: Motion, margin: int = 0) -> Mask:
+    ranges = [(first - margin - 1, last + margin + 1) for first, _, last in motion.grasps.tolist()]
+    return covered(ranges, len(motion))
 
 
 def waiting(motion: Motion, commanded: Floats) -> Mask:
     """`commanded` is the speed of the command's fastest value."""
-    usual = motion.profile.speed
+    usual = motion.robot.speed
     mask = (commanded < SLOW * usual) & (motion.speeds > 2 * commanded + STILL * usual)
-    shortest = motion.profile.frames(WAITING_S + (motion.profile.lag_s or 0))
+    shortest = motion.robot.frames(WAITING_S + motion.robot.lag / motion.robot.fps)
     for start, stop in true_ranges(mask):
         mask[start:stop] = stop - start >= shortest
     return np.asarray(mask)
 
 
 def pushing(motion: Motion) -> Mask:
-    profile = motion.profile
-    things = [profile.values[at].is_thing for at in motion.arm]
-    speeds = motion.speeds_of(motion.arm_path, lambda own: largest(own[:, things]))
+    profile = motion.robot
+    speeds = motion.speeds_of([at for at in profile.arm if at >= len(profile.action)])
+    rests = (speeds[motion.is_travelling] == 0).sum(axis=0) > 0.2 * motion.is_travelling.sum()
+    speeds = largest(speeds[:, rests])
     mask, near = speeds > STILL * profile.speed, gripping(motion, profile.frames(GRASP_S))
     for start, stop in true_ranges(mask):
         mask[start:stop] = not near[start]
@@ -55,10 +57,10 @@ def pushing(motion: Motion) -> Mask:
 
 def reasons_for_pace(motion: Motion) -> dict[str, Mask]:
     """The frames that each reason holds back."""
-    commanded = motion.speeds_of(motion.commands, largest)
-    gripper = gripping(motion, motion.profile.frames(GRIP_MARGIN_S), commanded=True)
+    commanded = motion.speeds_of(_commands(motion), largest)
+    gripper = gripping(motion, motion.robot.frames(GRIP_MARGIN_S))
     return {
-        "gripper": gripper | grasp_pauses(motion),
+        "gripper": gripper | unseen_grasps(motion),
         "waiting": waiting(motion, commanded),
         "pushing": pushing(motion),
     }
@@ -93,23 +95,23 @@ class Paced:
 
     @cached_property
     def speeds(self) -> Floats:
-        return self.motion.speeds_of(self.motion.arm_path)
+        return self.motion.speeds_of(self.motion.robot.arm)
 
     def _across(self, reduce: Callable[[Floats], Floats]) -> Floats:
         """A number per frame, from its `speeds`. Those of a long episode are too many to keep."""
         if len(self.motion) > BLOCK:
-            return self.motion.speeds_of(self.motion.arm_path, reduce)
+            return self.motion.speeds_of(self.motion.robot.arm, reduce)
         return reduce(self.speeds)
 
     @cached_property
     def speed(self) -> Floats:
-        width = self.motion.commands.shape[1]
+        width = len(_commands(self.motion))
         return self._across(lambda own: np.linalg.norm(own[:, :width], axis=1))
 
     @cached_property
     def _spared(self) -> tuple[Mask, Floats]:
         """The frames of pushing, and each frame's least duration under any boost."""
-        why, action = reasons_for_pace(self.motion), self.motion.profile.action
+        why, action = reasons_for_pace(self.motion), self.motion.robot.action
         always = (why["gripper"] | why["waiting"]).astype(float)
         least = within_limits(always, self.motion.matrix[:, : len(action)], action)
         return why["pushing"], least
@@ -120,14 +122,14 @@ class Paced:
         even = np.maximum(np.maximum(self.speed / pacing.reference, own), precise)
         boosted = np.maximum(np.clip(even, SHORTEST_EVEN, 1) / pacing.boost, SHORTEST)
         durations = np.maximum(np.maximum(boosted, least), also_spared)
-        return _ramped(durations, self.motion.profile.frames(RAMP_S) // 2)
+        return _ramped(durations, self.motion.robot.frames(RAMP_S) // 2)
 
 # %% ../../nbs/curation/pace.ipynb #e0c95934
 EVEN, BRISK = 0.75, 0.9  # quantiles of the speed
 
 
 def _uncut(motion: Motion, strength: float) -> Mask:
-    return ~covered(cuts_of(motion, rests_of(motion, strength), (), strength), len(motion))
+    return ~dead_frames(motion, strength)
 
 
 def fit_pacing(motions: Sequence[Motion], strength: float, speed: float | None) -> Pacing:
@@ -149,10 +151,10 @@ def fit_pacing(motions: Sequence[Motion], strength: float, speed: float | None) 
 # %% ../../nbs/curation/pace.ipynb #b5b6863e
 def _demands(motion: Motion, durations: Floats) -> Floats:
     """The command's speed and acceleration at each new frame, shape (frames, 2)."""
-    clock, half = np.cumsum(durations) - durations, motion.profile.frames(SPEED_WINDOW_S / 2)
+    clock, half = np.cumsum(durations) - durations, motion.robot.frames(SPEED_WINDOW_S / 2)
     times = np.arange(-half, clock[-1] + half + 1)
     path = (
-        np.array([np.interp(times, clock, own) for own in motion.commands.T])
+        np.array([np.interp(times, clock, own) for own in motion.path[:, _commands(motion)].T])
         .reshape(-1, len(times))
         .T
     )

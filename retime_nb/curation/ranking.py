@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from .cuts import covered
 from .faults import DOUBTFUL, UNUSABLE, UNUSUAL, Fault
 from .takes import Take
 from ..dataset.features import EpisodeId
@@ -50,9 +49,7 @@ FAR, LEAST_DISTANCE, MOST_NEIGHBOURS = 3, 0.25, 200
 
 
 def odd_lengths(takes: Takes) -> Found:
-    lengths = np.array(
-        [t.frames - np.count_nonzero(covered(t.cuts, t.frames)) for t in takes.values()]
-    )
+    lengths = np.array([take.frames_left for take in takes.values()])
     off = np.log(lengths / (usual := np.median(lengths)))
     spread = 1.48 * np.median(np.abs(off))  # a standard deviation that outliers do not move
     for (id, take), length, own in zip(takes.items(), lengths, off, strict=True):

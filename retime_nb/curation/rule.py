@@ -5,21 +5,21 @@
 # %% ../../nbs/curation/rule.ipynb #37e01f41
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
-from .faults import other_units
 from .pace import Pacing, excess, fit_pacing
 from .takes import Take, take_of
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
-from ..edits.edited_dataset import require_known_kind
 from ..files.errors import UsageError
 from ..files.options import AnyCase, Options
-from ..motion.fitting import fit_profile, sample_of
-from ..motion.paths import Motion
-from ..motion.profile import Profile
+from ..robot.description import parse_description
+from ..robot.finding import find_robot
+from ..robot.motion import Motion
+from ..robot.robot import Robot, require_known
+from ..robot.samples import in_usual_units, sample_of
 
 # %% auto #0
 __all__ = ['CurateSettings', 'Rule', 'fit_rule']
@@ -31,6 +31,7 @@ class CurateSettings(Options):
     pace: Annotated[Literal["recorded", "even"], AnyCase] = "recorded"
     speed: Annotated[float, pydantic.Field(ge=1, le=10)] | None = None
     strength: Annotated[float, pydantic.Field(ge=0, le=10)] = 1
+    robot: dict[str, Any] | None = None  # the description in an earlier list, as that has it
 
     @classmethod
     def of(cls, pace: str | None, speed: float | None, strength: float) -> CurateSettings:
@@ -45,30 +46,28 @@ class CurateSettings(Options):
 class Rule(Options):
     """All that shapes a take, besides its episode."""
 
-    profile: Profile
+    robot: Robot
     strength: float
     pacing: Pacing | None = None
     excess: tuple[float, float] = (1, 1)  # the top speed and acceleration, over the recorded ones
 
     def judge(self, episode: Episode) -> Take:
-        return take_of(episode, self.profile, self.strength, self.pacing)
+        return take_of(episode, self.robot, self.strength, self.pacing)
 
 # %% ../../nbs/curation/rule.ipynb #d5104abe
 def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
     """The rule for a dataset. The same data and settings always give the same rule."""
-    profile = fit_profile(dataset)
+    robot = find_robot(dataset, parse_description(settings.robot or {}))
     if settings.pace == "recorded":
-        return Rule(profile=profile, strength=settings.strength)
-    require_known_kind(profile, dataset.name)
-    sample = sample_of(dataset, profile.keys, (len(profile.action), len(profile.state)))
-    motions = [Motion(profile, values) for values in sample]
-    in_usual_units = [motion for motion in motions if not any(other_units(motion))]
-    if in_usual_units:
-        motions = in_usual_units
+        return Rule(robot=robot, strength=settings.strength)
+
+    require_known(robot, robot.action, f"{dataset.name} cannot be re-timed")
+    sample = in_usual_units(sample_of(dataset, robot), len(robot.action))
+    motions = [Motion(robot, matrix) for matrix in sample]
     pacing = fit_pacing(motions, settings.strength, settings.speed)
     speed_ratio, acceleration_ratio = excess(motions, pacing).tolist()
     return Rule(
-        profile=profile,
+        robot=robot,
         strength=settings.strength,
         pacing=pacing,
         excess=(speed_ratio, acceleration_ratio),

@@ -14,17 +14,19 @@ import numpy as np
 
 from ..checks.cameras import checked_rows
 from . import faults
-from .cuts import Rests, covered, cuts_of, rests_of, rows_in_doubt
+from .cuts import cuts_and_stops
 from .faults import UNUSABLE, Fault
 from .pace import Paced, Pacing
-from .pictures import Picture, small_pictures
+from .still_pictures import rows_to_look_at, small_pictures, still_frames
 from ..dataset.episode import Episode
+from ..dataset.ranges import Floats, Mask
 from ..edits.edit import Cut, encode_pace
 from ..edits.matching import content_fingerprint
 from ..files.errors import DataError
 from ..files.hashing import hash_arrays
-from ..motion.paths import Motion, events_of
-from ..motion.profile import Floats, Profile
+from ..robot.dead_steps import corrupt_rows, dead_frames
+from ..robot.motion import Motion
+from ..robot.robot import Robot
 
 # %% auto #0
 __all__ = ['OUTLINE_POSES', 'OUTLINE_SIZE', 'Take', 'outline_of', 'take_of']
@@ -38,6 +40,9 @@ class Take:
     frames: int = 0
     task: str = ""
     cuts: list[Cut] = field(default_factory=list)
+    stops: str = ""  # the short ones, as an edit list stores them
+    frames_left: int = 0  # once both are gone
+    corrupt_rows: int = 0  # at its start
     faults: list[Fault] = field(default_factory=list)
     actions: str = ""  # a hash, to find duplicates; empty if it cannot be compared
     events: list[int] = field(default_factory=list)  # the frames at which a gripper moves
@@ -74,7 +79,7 @@ def outline_of(motion: Motion) -> list[float]:
     travelled = np.cumsum(motion.speeds)
     distances = np.linspace(0, travelled[-1], OUTLINE_POSES)
     rows = np.minimum(np.searchsorted(travelled, distances), len(travelled) - 1)
-    poses = motion.path[rows, : len(motion.arm)].ravel()
+    poses = motion.path[rows][:, motion.robot.arm].ravel()
     outline = poses @ _projection(len(poses))
     return list(outline.round(3).tolist())
 
@@ -82,18 +87,16 @@ def outline_of(motion: Motion) -> list[float]:
 _SEE_CHECK = "`retime check` says why"
 
 
-def _look_at_cameras(
-    episode: Episode, motion: Motion, rests: Rests
-) -> tuple[list[dict[int, Picture]], list[Fault]]:
-    """The pictures of each camera that can be read, by row, and the faults of all."""
+def _look_at_cameras(episode: Episode, motion: Motion, is_dead: Mask) -> tuple[Mask, list[Fault]]:
+    """The dead frames in which no picture changes, and the cameras' faults."""
     dataset = episode.dataset
     # Depth flickers even in a still scene, so it is used only where there is no colour.
     cameras = [key for key in dataset.cameras if not dataset.features[key].depth]
     if not cameras:
         cameras = dataset.cameras
-    rows = [row for of_rest in rows_in_doubt(rests, motion.profile.fps) for row in of_rest]
-    rows += checked_rows(len(episode)).tolist()
-    pictures_by_camera = []
+    fps = motion.robot.fps
+    rows = [*rows_to_look_at(is_dead, fps).tolist(), *checked_rows(len(episode)).tolist()]
+    is_still = is_dead.copy()
     camera_faults: list[Fault] = []
     for camera in cameras:
         try:
@@ -105,61 +108,74 @@ def _look_at_cameras(
             camera_faults.append(Fault(f"missing {camera}", reason, 0, len(episode), UNUSABLE))
         else:
             camera_faults += faults.bad_picture(camera, pictures, motion)
-            pictures_by_camera.append(pictures)
-    return pictures_by_camera, camera_faults
+            is_still &= still_frames(pictures, is_dead, fps)
+    return is_still, camera_faults
 
 # %% ../../nbs/curation/takes.ipynb #85558e7a
-def _why_unusable(episode: Episode, profile: Profile) -> str:
+def _why_unusable(episode: Episode, robot: Robot) -> str:
     with contextlib.suppress(DataError):
         if not len(episode):
             return "the episode has no rows"
-        values = episode.joined(profile.keys)
+        values = episode.joined(robot.keys)
         width = values.shape[1]
-        if width != len(profile.values):
-            return f"it has {width} values a row; the other episodes have {len(profile.values)}"
-        is_finite = np.isfinite(values[:, : len(profile.action)]).all(axis=1)
+        if width != len(robot.values):
+            return f"it has {width} values a row; the other episodes have {len(robot.values)}"
+        is_finite = np.isfinite(values[:, : len(robot.action)]).all(axis=1)
         if not is_finite.all():
             return f"the action is NaN or infinite in row {is_finite.argmin()}"
     return f"its action or state cannot be read; {_SEE_CHECK}"
 
 # %% ../../nbs/curation/takes.ipynb #319a4c2a
+def _dead_frames_and_faults(motion: Motion, strength: float) -> tuple[Mask | None, list[Fault]]:
+    """The mask is None for an episode that is not to be cut or compared."""
+    in_other_units = list(faults.other_units(motion))
+    if in_other_units:
+        return None, in_other_units
+    is_dead = dead_frames(motion)
+    if is_dead.all() or len(motion) == 1:
+        return None, [faults.no_motion(len(motion))]
+    if strength != 1:
+        is_dead = dead_frames(motion, strength)
+    if is_dead.all():  # a great strength never takes a whole episode
+        is_dead[:] = False
+    return is_dead, []
+
+
 def take_of(
-    episode: Episode, profile: Profile, strength: float = 1, pacing: Pacing | None = None
+    episode: Episode, robot: Robot, strength: float = 1, pacing: Pacing | None = None
 ) -> Take:
     """Read an episode, and note all that curating needs."""
-    take = Take(content_fingerprint(episode, profile.keys))
+    take = Take(content_fingerprint(episode, robot.keys))
     try:
         take.frames = len(episode)
-        motion = Motion(profile, profile.read(episode))
+        motion = Motion.of(episode, robot)
     except DataError:
-        take.faults = [Fault("", _why_unusable(episode, profile), 0, take.frames, UNUSABLE)]
+        take.faults = [Fault("", _why_unusable(episode, robot), 0, take.frames, UNUSABLE)]
         return take
     with contextlib.suppress(DataError):  # a damaged table of tasks is for `check` to report
         take.task = episode.task
 
-    motion_faults = list(faults.other_units(motion))
-    if not motion_faults:
-        motion_faults = list(faults.no_motion(motion))
-    is_comparable = not motion_faults
-    if is_comparable:
-        motion_faults = list(faults.jumps(motion))
-    take.faults = [*faults.missing_numbers(episode, profile.state_keys), *motion_faults]
-
-    rests = rests_of(motion, strength if is_comparable else 0)
-    cuts_without_pictures = list(cuts_of(motion, rests, (), strength))
-    take.cuts = cuts_without_pictures
+    dead_or_none, motion_faults = _dead_frames_and_faults(motion, strength)
+    take.faults = [*faults.missing_numbers(episode, robot.state_keys), *motion_faults]
+    is_dead = np.zeros(len(motion), bool) if dead_or_none is None else dead_or_none
+    is_cut = is_dead
     if episode.dataset.cameras:
-        pictures, camera_faults = _look_at_cameras(episode, motion, rests)
+        is_cut, camera_faults = _look_at_cameras(episode, motion, is_dead)
         take.faults += camera_faults
-        if pictures:
-            take.cuts = list(cuts_of(motion, rests, pictures, strength))
-    is_waiting = covered(cuts_without_pictures, len(motion)) & ~covered(take.cuts, len(motion))
-    take.waiting = int(is_waiting.sum())
+    if dead_or_none is None:
+        return take
 
-    if is_comparable:
-        if pacing:
-            take.pace = encode_pace(Paced(motion).durations(pacing, is_waiting))
-        take.actions = hash_arrays(motion.matrix[:, : len(profile.action)])[:16]
-        take.events = events_of(motion)[:, 1].tolist()
-        take.outline = outline_of(motion)
+    if is_dead[0]:
+        take.corrupt_rows = corrupt_rows(motion)
+        is_cut[: take.corrupt_rows] = True
+    take.faults += faults.jumps(motion, take.corrupt_rows)
+    take.cuts, take.stops = cuts_and_stops(is_cut, robot.fps)
+    take.frames_left = take.frames - int(np.count_nonzero(is_cut))
+    is_waiting = is_dead & ~is_cut
+    take.waiting = int(np.count_nonzero(is_waiting))
+    if pacing:
+        take.pace = encode_pace(Paced(motion).durations(pacing, is_waiting))
+    take.actions = hash_arrays(motion.matrix[:, : len(robot.action)])[:16]
+    take.events = motion.grasps[:, 1].tolist()
+    take.outline = outline_of(motion)
     return take

@@ -13,9 +13,10 @@ from .edit import PERSON, TOOL, Cut, Edit
 from .edit_mapping import EditMapping
 from .matching import changed_since_listed, content_fingerprint, match_to_dataset
 from ..files.errors import DataError, listing
+from ..robot.description import Description, lines_of
 
 # %% auto #0
-__all__ = ['persons_part', 'with_persons_part', 'keep_persons_edits']
+__all__ = ['MAX_COMPARED', 'persons_part', 'with_persons_part', 'description_to_keep', 'keep_persons_edits']
 
 # %% ../../nbs/edits/authorship.ipynb #084a3ca4
 def persons_part(edit: Edit) -> Edit:
@@ -85,9 +86,39 @@ def _with_fingerprint(edit: Edit, fingerprint: str) -> Edit:
     return updated
 
 
+MAX_COMPARED = 20  # episodes; if none of so many is unchanged, the list is another dataset's
+
+
+def description_to_keep(old: EditMapping, recorded: Dataset) -> Description | None:
+    """An earlier list's description, unless that list was made for other recordings."""
+    listed = [id for id, edit in old.items() if edit.fingerprint]
+    ids_by_text = {str(id): id for id in recorded.reader.declared_lengths}
+    compared = EditMapping(robot=old.robot, path=old.path)
+    for id in [id for id in listed if str(id) in ids_by_text][:MAX_COMPARED]:
+        compared.put(replace(old[id], id=ids_by_text[str(id)]))
+    if listed and len(changed_since_listed(compared, recorded, compared)) == len(compared):
+        return None
+    return old.robot
+
+
+def _with_stated_lines(new: Description, old: Description) -> Description:
+    meanings = []
+    for line in new.lines:
+        for index in range(line.start, line.stop or line.start):
+            earlier = old.meaning_at((line.column, index))
+            if earlier and earlier.grounds == "stated" and line.meaning.grounds != "stated":
+                meanings.append(((line.column, index), earlier))
+            else:
+                meanings.append(((line.column, index), line.meaning))
+    return new.model_copy(update={"lines": tuple(lines_of(meanings))})
+
+
 def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     """Bring what a person has done in `old` into the tool's `new` list."""
     assert new.dataset is not None and new.robot is not None
+    earlier_robot = description_to_keep(old, new.dataset)
+    if earlier_robot:
+        new.robot = _with_stated_lines(new.robot, earlier_robot)
     reads_other_columns = old.robot is not None and old.robot.keys != new.robot.keys
     for id, edit in _entries_to_carry_over(old, new, new.dataset).items():
         if id in new:

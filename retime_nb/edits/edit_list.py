@@ -22,13 +22,14 @@ from ..files.atomic import write_output
 from ..files.errors import DataError, RetimeWarning, UsageError
 from ..files.paths import expand_user_path, require_output_file
 from ..files.tables import Table, Tabular
-from ..motion.profile import Profile
+from ..migrations.edit_lists import upgrade_robot
+from ..robot.description import parse_description
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MAX_YAML_EPISODES', 'has_content', 'EditList', 'ListFile', 'read_edits']
 
 # %% ../../nbs/edits/edit_list.ipynb #9c93a138
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_YAML_EPISODES = 5000  # more take seconds to open as YAML
 
 
@@ -52,7 +53,7 @@ class EditList(Tabular, EditMapping):
         if self.settings:
             header["settings"] = self.settings
         if self.robot:
-            header["robot"] = self.robot.model_dump(mode="json", exclude_defaults=True)
+            header["robot"] = self.robot.as_mapping()
         write_output(path, self._encoder.encode(header, self, path))
         self.path = path
 
@@ -115,15 +116,16 @@ def _require_known_version(content: Any, path: Path) -> None:
     if not isinstance(content, dict):
         return
     for key, value in content.items():
-        if key.strip().lower() == "format_version" and digits_as_int(value) != FORMAT_VERSION:
+        is_version = key.strip().lower() == "format_version"
+        if is_version and digits_as_int(value) not in (1, FORMAT_VERSION):
             raise DataError(
-                f"{path} has format version {value!r:.20}, and this ReTime reads version "
-                f"{FORMAT_VERSION}. If a newer ReTime wrote it, upgrade."
+                f"{path} has format version {value!r:.20}, and this ReTime reads versions "
+                f"1 and {FORMAT_VERSION}. If a newer ReTime wrote it, upgrade."
             )
 
 
 def _parse_list(content: ListFile, path: Path) -> EditList:
-    robot = Profile.parse(content.robot, "robot") if content.robot else None
+    robot = parse_description(upgrade_robot(content.robot)) if content.robot else None
     edits = EditList(robot=robot, settings=content.settings, path=path)
     for key, entry in content.episodes.items():
         id = digits_as_int(key.strip())

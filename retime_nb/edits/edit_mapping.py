@@ -17,7 +17,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from .edit import SHORT_STOPS, TOOL, Cut, Edit
 from ..files.tables import Table
-from ..motion.profile import Profile
+from ..robot.description import Description
 
 # %% auto #0
 __all__ = ['EditMapping', 'count_totals', 'totals_table']
@@ -29,7 +29,7 @@ class EditMapping(Mapping[EpisodeId, Edit]):
     def __init__(
         self,
         edits: Iterable[Edit] = (),
-        robot: Profile | None = None,
+        robot: Description | None = None,
         settings: Mapping[str, Any] | None = None,
         dataset: Dataset | None = None,
         path: Path | None = None,

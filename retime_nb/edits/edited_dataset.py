@@ -24,13 +24,12 @@ from .edit_list import EditList, read_edits
 from .edited_timeline import EditedTimeline
 from .matching import match_to_dataset, require_unchanged
 from .splits import robot_and_splits
-from ..files.errors import DataError, UsageError
+from ..files.errors import DataError
 from ..files.hashing import hash_of
-from ..motion.profile import Profile
+from ..robot.robot import require_known
 
 # %% auto #0
-__all__ = ['Piece', 'piece_ids', 'require_known_kind', 'EditedTimelines', 'through_edits', 'edits_applied', 'completed',
-           'evenly_spaced']
+__all__ = ['Piece', 'piece_ids', 'EditedTimelines', 'through_edits', 'edits_applied', 'completed', 'evenly_spaced']
 
 # %% ../../nbs/edits/edited_dataset.ipynb #735cfc65
 class Piece(NamedTuple):
@@ -56,19 +55,6 @@ def piece_ids(
     return pieces
 
 # %% ../../nbs/edits/edited_dataset.ipynb #fac3080a
-def require_known_kind(robot: Profile, name: str, changes_rate: bool = False) -> None:
-    if not robot.is_sure:
-        raise UsageError(
-            f"{name} cannot be re-timed, because it is unsure whether its actions are positions, "
-            "velocities or deltas. Say which with --action-type (in Python, action_type)."
-        )
-    if changes_rate and any(value.kind == "rate" for value in robot.action):
-        raise UsageError(
-            f"{name}'s actions are velocities or deltas, and at another frame rate only deltas "
-            "change their size. Say which with --action-type (in Python, action_type)."
-        )
-
-# %% ../../nbs/edits/edited_dataset.ipynb #55ff3841
 class EditedTimelines(Timelines):
     """The episodes that an edit list makes of the `recorded` ones."""
 
@@ -82,7 +68,8 @@ class EditedTimelines(Timelines):
         self.is_retimed = self._changes_rate or changes_speed
         self.robot, self._splits = robot_and_splits(edits, recorded, self.is_retimed)
         if self.robot and self.is_retimed:
-            require_known_kind(self.robot, recorded.name, self._changes_rate)
+            refused = f"{recorded.name} cannot be re-timed"
+            require_known(self.robot, self.robot.action, refused, rates=self._changes_rate)
         self._pieces = piece_ids(recorded.declared_lengths, edits, self._splits)
         self.declared_lengths = {id: self._declared_length(id) for id in self._pieces}
 
@@ -130,8 +117,8 @@ class EditedTimelines(Timelines):
             [id, bool(edit.drop), edit.task, edit.pace, edit.cut, edit.stops, edit.speed]
             for id, edit in self.edits.items()
         ]
-        robot = self.robot.model_dump() if self.robot else None
-        return hash_of([changes, list(self._splits.items()), self.step, robot])
+        lines = self.edits.robot.as_mapping() if self.edits.robot else None
+        return hash_of([changes, list(self._splits.items()), self.step, lines])
 
 # %% ../../nbs/edits/edited_dataset.ipynb #dd7535a9
 def through_edits(recorded: Dataset, options: DatasetOptions) -> Dataset:

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 
 from ..dataset.columns import POSITIONAL
 from ..dataset.language import retime_messages
+from ..dataset.ranges import BLOCK, Floats
 from ..dataset.recording import Recording
 from ..dataset.timeline import Timeline
 from ..dataset.windows import nearest
 from .labels import edited_label, is_label
 from ..files.errors import DataError
 from ..files.hashing import hash_of
-from ..motion.paths import BLOCK
-from ..motion.profile import Floats, Profile
-from ..motion.resampling import Track, within_limits
+from ..robot.resampling import Track, within_limits
+from ..robot.robot import Robot
 
 # %% auto #0
 __all__ = ['new_clock', 'edited_seconds', 'EditedRows', 'EditedTimeline']
@@ -38,7 +38,7 @@ def _values_in(recording: Recording, key: str, rows: NDArray[Any], needed: int) 
 
 
 def new_clock(
-    recording: Recording, kept: NDArray[np.intp], durations: Floats, robot: Profile | None
+    recording: Recording, kept: NDArray[np.intp], durations: Floats, robot: Robot | None
 ) -> Floats:
     """When each of the `kept` frames begins, and then when the last one ends."""
     limited = [value for value in robot.action if value.limit] if robot else []
@@ -76,7 +76,7 @@ class EditedRows(Timeline):
         self,
         recording: Recording,
         durations: Floats,
-        robot: Profile | None = None,
+        robot: Robot | None = None,
         *,
         span: range | None = None,
         step: float | None = None,
@@ -118,7 +118,7 @@ class EditedRows(Timeline):
     def interpolation(self) -> str:
         if not (self._is_retimed and self._robot):
             return ""
-        deciding = {"column", "index", "kind", "rotation", "group", "period", "switch", "scale"}
+        deciding = {"column", "index", "kind", "grounds", "rotation", "degrees", "added"}
         return hash_of([value.model_dump(include=deciding) for value in self._robot.values])
 
 # %% ../../nbs/edits/edited_timeline.ipynb #2c0603b0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..motion.paths import true_ranges
+from ..dataset.ranges import true_ranges
 
 # %% auto #0
 __all__ = ['FIRST_MARKERS', 'LAST_MARKERS', 'is_outcome', 'is_label', 'edited_label']

@@ -86,10 +86,11 @@ def changed_since_listed(
             stored[id] = MadeFrom(with_length(edit.fingerprint, edit.frames))
     if not stored:
         return []
-    if edits.robot is None:
+    if edits.robot is None or not edits.robot.action_keys:
         raise UsageError(
             f"{edits.place}: episode {next(iter(stored))} has a fingerprint, which cannot be "
-            "checked without the list's `robot`. Copy that too, or delete the fingerprint."
+            "checked without the `action_keys` and `state_keys` of the list's `robot`. Copy those "
+            "too, or delete the fingerprint."
         )
     return changed_episodes(list_inputs(dataset, edits.robot.keys), stored)
 

@@ -5,9 +5,7 @@
 # %% ../../nbs/edits/splits.ipynb #3770365e
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,22 +13,17 @@ import numpy as np
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..dataset.options import DatasetOptions
+from ..dataset.ranges import true_ranges
 from .edit import TOOL, Edit
 from .edit_list import EditList
-from ..files.atomic import write_json
-from ..files.build_once import load_or_build
 from ..files.errors import DataError
-from ..files.hashing import hash_of
-from ..files.json_files import read_json
-from ..files.paths import user_cache
-from ..motion.fitting import fit_profile
-from ..motion.paths import Motion, true_ranges
-from ..motion.pauses import stays
-from ..motion.profile import Profile
+from ..robot.dead_steps import stays
+from ..robot.motion import Motion
+from ..robot.remembering import described_robot, remembered
+from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['cuts_to_test', 'splits_of', 'stored_robot', 'robot_and_splits']
+__all__ = ['cuts_to_test', 'splits_of', 'robot_and_splits']
 
 # %% ../../nbs/edits/splits.ipynb #f28d811b
 def cuts_to_test(edit: Edit) -> list[list[int]]:
@@ -53,48 +46,29 @@ def cuts_to_test(edit: Edit) -> list[list[int]]:
     return list(by_gap.values())
 
 
-def splits_of(episode: Episode, cuts: list[list[int]], robot: Profile) -> list[int]:
+def splits_of(episode: Episode, cuts: list[list[int]], robot: Robot) -> list[int]:
     """The recorded frame at which each piece after the first begins."""
     try:
-        motion = Motion(robot, robot.read(episode))
+        motion = Motion.of(episode, robot)
         return [stop for start, stop in cuts if not stays(motion, start, stop)]
     except DataError:  # what cannot be read cannot be shown to be still
         return [stop for _, stop in cuts]
 
 # %% ../../nbs/edits/splits.ipynb #46712699
-def stored_robot(edits: EditList, options: DatasetOptions) -> Profile | None:
-    """The list's profile, if it has one that these options do not overrule."""
-    robot = edits.robot
-    if robot is None or options.action_type != "auto" or options.gripper_dims is not None:
-        return None
-    has_same_action = options.action_keys in (None, robot.action_keys)
-    has_same_state = options.state_keys in (None, robot.state_keys)
-    return robot if has_same_action and has_same_state else None
-
-
-def _load(path: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(DataError):  # a damaged file is made again
-        return read_json(path)
-    return None
-
-
 def robot_and_splits(
     edits: EditList, recorded: Dataset, needs_robot: bool
-) -> tuple[Profile | None, dict[EpisodeId, list[int]]]:
-    """The profile if one is known or needed, and where each episode splits."""
-    listed_robot = stored_robot(edits, recorded.options)
+) -> tuple[Robot | None, dict[EpisodeId, list[int]]]:
+    """The robot, if it is needed for this or by the caller, and where each episode splits."""
     to_test = {id: cuts for id, edit in edits.items() if (cuts := cuts_to_test(edit))}
-    if not to_test and (listed_robot or not needs_robot):
-        return listed_robot, {}
+    if not to_test and not needs_robot:
+        return None, {}
+    robot = described_robot(recorded, edits.robot)
+    if not to_test:
+        return robot, {}
 
-    def build(path: Path) -> dict[str, Any]:
-        robot = listed_robot or fit_profile(recorded)
+    def find() -> dict[str, Any]:
         splits = [splits_of(Episode(recorded, id), cuts, robot) for id, cuts in to_test.items()]
-        found = {"robot": robot.model_dump(mode="json"), "splits": splits}
-        write_json(path, found)
-        return found
+        return {"splits": splits}
 
-    described = listed_robot.model_dump() if listed_robot else None
-    name = hash_of([recorded.stamp(), described, list(to_test.items())])
-    found = load_or_build(user_cache() / "edits" / f"{name}.json", _load, build)
-    return Profile.parse(found["robot"]), dict(zip(to_test, found["splits"], strict=True))
+    found = remembered([recorded.stamp(), robot.model_dump(), list(to_test.items())], find)
+    return robot, dict(zip(to_test, found["splits"], strict=True))

@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.episode import Episode
+from ..dataset.ranges import true_ranges
 from ..files.errors import listing
 from .idle import MotionMethod, motion_of
 from .keeping import bound_gaps, spread
 from .method import pruned
 from .records import Floats, Frames, Notice, Record, Scores
-from ..motion.paths import Motion, events_of, true_ranges
-from ..motion.pauses import idle_frames
+from ..robot.dead_steps import dead_frames
+from ..robot.motion import Motion
 
 # %% auto #0
 __all__ = ['TURNING', 'RESTART', 'TURN', 'STOPPING', 'event_scores', 'Events']
@@ -41,9 +42,14 @@ RESTART, TURN, STOPPING = 8, 3, 1 / 8
 
 def event_scores(motion: Motion) -> tuple[Floats, NDArray[np.int64]]:
     """Each frame's density in [0, 1], and the frames that must stay: both ends and the events."""
-    moving, events, density = ~idle_frames(motion), events_of(motion), np.zeros(len(motion))
-    density[moving] = np.where(_turns(motion.commands[moving]), TURN, 1)
-    pauses, starts = true_ranges(~moving), set(events[:, 0].tolist())
+    robot = motion.robot
+    moving = ~dead_frames(motion)
+    events = motion.grasps
+    commands = motion.path[moving][:, [at for at in robot.arm if at < len(robot.action)]]
+    density = np.zeros(len(motion))
+    density[moving] = np.where(_turns(commands), TURN, 1)
+    pauses = true_ranges(~moving)
+    starts = set(events[:, 0].tolist())
     for start, stop in pauses.tolist():
         if starts.isdisjoint(range(stop, stop + 4)):
             density[max(start - 7, 0) : start] *= STOPPING

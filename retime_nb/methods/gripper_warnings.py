@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from ..files.errors import listing
 from .cues import GRASP_STEP, MIN_WIDTH_WITH_GRIPPER
-from ..motion.grippers import named_grippers
+from ..robot.names import named_grippers
 
 # %% auto #0
 __all__ = ['MAX_LISTED', 'MAX_WIDTH_WITHOUT_ARM', 'MAX_USUAL_TRAVEL', 'MAX_USUAL_BOOST', 'missed_gripper', 'huge_boost']

@@ -17,27 +17,28 @@ from ..dataset.episode import Episode
 from ..dataset.fingerprints import Reads
 from ..dataset.info import DatasetInfo
 from ..dataset.options import ActionType
+from ..edits.edited_dataset import edits_applied
+from ..files.errors import listing
 from ..files.options import AnyCase, Names
 from .method import ActionMethod
 from .records import Floats, Frames, Notice, Record
-from ..motion.fitting import fit_profile
-from ..motion.grippers import chosen_grippers
-from ..motion.paths import Motion
-from ..motion.pauses import idle_frames
-from ..motion.profile import Profile
+from ..robot.dead_steps import dead_frames
+from ..robot.finding import find_robot
+from ..robot.motion import Motion
+from ..robot.names import chosen_grippers
+from ..robot.robot import Robot
 
 # %% auto #0
 __all__ = ['motion_of', 'MotionMethod', 'Idle']
 
 # %% ../../nbs/methods/idle.ipynb #3c4b826c
 @lru_cache(maxsize=16)
-def _profile(text: bytes) -> Profile:
-    return Profile.parse(orjson.loads(text))
+def _robot(text: bytes) -> Robot:
+    return Robot.parse(orjson.loads(text))
 
 
 def motion_of(episode: Episode, fit: Any) -> Motion:
-    profile = _profile(orjson.dumps(fit))
-    return Motion(profile, profile.read(episode))
+    return Motion.of(episode, _robot(orjson.dumps(fit)))
 
 
 class MotionMethod(ActionMethod):
@@ -51,8 +52,17 @@ class MotionMethod(ActionMethod):
         return super().reading(dataset) | {"grippers": grippers}
 
     def fit(self, dataset: Dataset) -> Any:
-        profile = fit_profile(dataset, self.action_type, self.gripper_dims)
-        return profile.model_dump(mode="json", exclude_defaults=True)
+        options = dataset.options
+        settings = {
+            "action_type": options.action_type if self.action_type == "auto" else self.action_type,
+            "gripper_dims": options.gripper_dims
+            if self.gripper_dims is None
+            else self.gripper_dims,
+        }
+        robot = find_robot(
+            dataset, edits_applied(dataset).robot, options.model_copy(update=settings)
+        )
+        return robot.model_dump(mode="json")
 
     def reads(self, dataset: DatasetInfo) -> Reads:
         return Reads(joined=tuple(dataset.action_keys), all_columns=True, times=True)
@@ -60,14 +70,23 @@ class MotionMethod(ActionMethod):
     def notices(
         self, records: Iterable[Record], names: Sequence[str], reading: Mapping[str, Any]
     ) -> Iterator[Notice]:
-        yield from map(Notice, reading.get("fit", {}).get("doubts", ()))
+        guessed = [
+            command["name"]
+            for command in (reading.get("fit") or {}).get("action", ())
+            if "guessed" in (command.get("grounds"), command.get("gripper"))
+        ]
+        if guessed:
+            yield Notice(
+                f"What {listing(guessed, 6)} are is only guessed. Settle it with --action-type and "
+                "--gripper-dims, or in an edit list."
+            )
 
 # %% ../../nbs/methods/idle.ipynb #09d2f391
 class Idle(MotionMethod):
     """Every frame outside the pauses."""
 
     def score(self, episode: Episode, fit: Any) -> Floats:
-        return (~idle_frames(motion_of(episode, fit))).astype(float)
+        return (~dead_frames(motion_of(episode, fit))).astype(float)
 
     def cut(self, scores: Floats, protected: Frames) -> Frames:
         return np.flatnonzero(scores)

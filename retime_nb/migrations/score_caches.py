@@ -44,12 +44,11 @@ def upgrade_manifest(stored: Mapping[str, Any]) -> dict[str, Any]:
         if stored.get("scorer") or not is_users:
             names = (*_COMMON_SETTINGS, *_FURTHER_SETTINGS.get(method, ()))
             upgraded["settings"] = {name: settings[name] for name in settings if name in names}
-        has_fit = any(source.get("fit") for source in stored["datasets"].values())
         fingerprints = stored.get("code", [])
         upgraded["code"] = {
             "history": fingerprints[:1],
             "fingerprints": fingerprints,
-            "is_earlier": is_users or (method in ("idle", "events") and not has_fit),
+            "is_earlier": is_users or method in ("idle", "events"),
         }
     return upgraded
 

@@ -13,23 +13,24 @@ import numpy as np
 from ..curation.pace import reasons_for_pace
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.ranges import Floats, true_ranges
 from ..edits.edit import SHORT_STOPS, Edit
 from ..edits.edit_list import EditList
-from ..edits.splits import stored_robot
 from ..files.errors import RetimeError
-from ..motion.fitting import fit_profile
-from ..motion.paths import Motion, events_of, true_ranges, unwrapped
-from ..motion.profile import Floats, Profile, Value
 from .lanes import Curve, Lane, Span, make_curve, make_marks
+from ..robot.motion import Motion
+from ..robot.paths import unwrapped
+from ..robot.remembering import described_robot
+from ..robot.robot import Robot, Value
 
 # %% auto #0
 __all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_RATE_AMPLITUDE', 'robot_of', 'lanes_of']
 
 # %% ../../nbs/review/episode_lanes.ipynb #990f276c
-def robot_of(edits: EditList, recorded: Dataset) -> Profile | str:
-    """The profile that the edits go by, or the reason why there is none."""
+def robot_of(edits: EditList, recorded: Dataset) -> Robot | str:
+    """The robot that the edits go by, or the reason why there is none."""
     try:
-        return stored_robot(edits, recorded.options) or fit_profile(recorded)
+        return described_robot(recorded, edits.robot)
     except RetimeError as error:
         return str(error)
 
@@ -58,11 +59,11 @@ def _curves(matrix: Floats, values: Sequence[Value]) -> list[Curve]:
     return [make_curve(values[column].name, 0.5 + offsets[:, column]) for column in shown]
 
 
-def _value_lanes(episode: Episode, robot: Profile) -> list[Lane]:
+def _value_lanes(episode: Episode, robot: Robot) -> list[Lane]:
     values = robot.values
     matrix = episode.joined(robot.keys).astype(np.float64)
     if len(matrix) == 0 or matrix.shape[1] != len(values):
-        robot.read(episode)  # raises an error that says what is wrong
+        Motion.of(episode, robot)  # raises an error that says what is wrong
     if np.isfinite(matrix).all():
         matrix = unwrapped(matrix, values)
     else:
@@ -71,8 +72,8 @@ def _value_lanes(episode: Episode, robot: Profile) -> list[Lane]:
     columns_by_lane: dict[str, list[int]] = {"action": [], "state": [], "gripper": []}
     for column, value in enumerate(values):
         side = "action" if column < len(robot.action) else "state"
-        if side == "action" or value.part != "other":
-            columns_by_lane["gripper" if value.grips else side].append(column)
+        if side == "action" or value.kind != "other":
+            columns_by_lane["gripper" if value.gripper else side].append(column)
     lanes = []
     for name, columns in columns_by_lane.items():
         if columns:
@@ -126,7 +127,7 @@ def _pace_lane(edit: Edit, motion: Motion | None) -> Lane:
     return lane
 
 # %% ../../nbs/review/episode_lanes.ipynb #f28a81cc
-def _motion_lanes(episode: Episode, edit: Edit, robot: Profile | str) -> list[Lane]:
+def _motion_lanes(episode: Episode, edit: Edit, robot: Robot | str) -> list[Lane]:
     """The lanes of the action, the state, the gripper and any pace."""
     lanes = []
     motion = None
@@ -135,17 +136,17 @@ def _motion_lanes(episode: Episode, edit: Edit, robot: Profile | str) -> list[La
     else:
         try:
             lanes += _value_lanes(episode, robot)
-            motion = Motion(robot, robot.read(episode))
+            motion = Motion.of(episode, robot)
         except RetimeError as error:
             lanes.append(Lane("motion", "motion", note=str(error)))
     if motion is not None and lanes and lanes[-1].kind == "gripper":
-        for first, _, last in events_of(motion).tolist():
+        for first, _, last in motion.grasps.tolist():
             lanes[-1].spans.append(Span(first, last + 1, "", "move"))
     if edit.pace or edit.speed:
         lanes.append(_pace_lane(edit, motion))
     return lanes
 
 
-def lanes_of(episode: Episode, edit: Edit, robot: Profile | str) -> list[Lane]:
+def lanes_of(episode: Episode, edit: Edit, robot: Robot | str) -> list[Lane]:
     """The lanes of a recorded episode, whose edit knows its length. The first is of the edits."""
     return _edit_lanes(edit) + _motion_lanes(episode, edit, robot)

@@ -16,8 +16,7 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from ..motion.paths import true_ranges
-from ..motion.profile import Floats
+from ..dataset.ranges import Floats, true_ranges
 
 # %% auto #0
 __all__ = ['SCREEN_PIXELS', 'MAX_COLUMNS', 'MAX_TICKS', 'TEMPLATES', 'Span', 'Curve', 'Lane', 'make_curve', 'make_marks',

@@ -23,13 +23,13 @@ from ..edits.edit_list import EditList
 from ..files.errors import DataError, RetimeError
 from ..files.tables import Table
 from ..methods.keeping import longest_gap
-from ..motion.profile import Profile
 from .episode_lanes import lanes_of, robot_of
 from .lanes import Lane, draw_lanes, make_curve
 from .listing import Row, recorded_task, worst_first
 from .scores import CachedScores, ScoredPiece, score_lane
 from .suspects import add_findings, add_reason, findings_table, sample_to_examine
 from .thumbnails import Thumbnail, thumbnails_of
+from ..robot.robot import Robot
 from ..scoring.cache import ScoreCache
 from ..scoring.freshness import scored_dataset
 
@@ -98,7 +98,7 @@ def _panel(row: Row, episode: Episode, lanes: list[Lane], is_kept: NDArray[np.bo
     return panel
 
 # %% ../../nbs/review/parts.ipynb #5d8c21c9
-def _edited_panel(edits: EditList, dataset: Dataset, robot: Profile | str, row: Row) -> Panel:
+def _edited_panel(edits: EditList, dataset: Dataset, robot: Robot | str, row: Row) -> Panel:
     episode = dataset.episode(row.id)
     try:
         edit = replace(edits.get(row.id) or Edit(row.id), frames=len(episode))
@@ -146,7 +146,7 @@ def _scores_only_panel(scores: CachedScores, reason: str, row: Row) -> Panel:
 
 
 def _scored_panel(
-    scores: CachedScores, shown: Dataset, flags: EditList, robot: Profile | str, row: Row
+    scores: CachedScores, shown: Dataset, flags: EditList, robot: Robot | str, row: Row
 ) -> Panel:
     try:
         scores.unchanged_episode(row.id)

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
+from ..dataset.ranges import true_ranges
 from ..files.errors import DataError, RetimeError
 from ..files.registry import METHODS
 from ..methods.choosing import choose_method
 from ..methods.method import Method, pruned, record_of
 from ..methods.records import Record, checked_actions
-from ..motion.paths import true_ranges
 from .lanes import Curve, Lane, Span, make_curve
 from ..scoring.cache import ScoreCache
 from ..scoring.freshness import is_current, scored_dataset

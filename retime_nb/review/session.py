@@ -17,12 +17,10 @@ import numpy as np
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..edits.edit import Edit, Flag
-from ..edits.edited_dataset import require_known_kind
 from ..edits.encodings import has_comments
 from ..edits.next_steps import config_line, copy_command
 from ..edits.splits import cuts_to_test, splits_of
 from ..files.errors import RetimeError, UsageError
-from ..motion.profile import Profile
 from .changes import apply_change
 from .episode_lanes import lanes_of, robot_of
 from .lanes import draw_lanes
@@ -30,6 +28,7 @@ from .listing import reasons_to_look, recorded_task, row_of, worst_first
 from .saving import EditFile, version_of
 from .scores import ScoreLanes
 from .video_frames import VideoFrames
+from ..robot.robot import Robot, require_known
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
@@ -51,7 +50,7 @@ class ListingSession:
         self._edits_on_page = self.file.edits
 
     @cached_property
-    def robot(self) -> Profile | str:
+    def robot(self) -> Robot | str:
         return robot_of(self.file.edits, self.dataset)
 
     def rows(self) -> Answer:
@@ -127,7 +126,7 @@ class EditingSession(ListingSession):
         if how == "speed":
             if isinstance(self.robot, str):
                 raise UsageError(self.robot)
-            require_known_kind(self.robot, self.dataset.name)
+            require_known(self.robot, self.robot.action, f"{self.dataset.name} cannot be re-timed")
         return apply_change(edit, how, **values)
 
     def _save(
@@ -154,7 +153,7 @@ MAX_SPLITS_LISTED = 5  # more lines would push the video off the screen
 
 
 def _reasons_with_frames(
-    edit: Edit, dataset: Dataset, robot: Profile | str
+    edit: Edit, dataset: Dataset, robot: Robot | str
 ) -> list[tuple[str, int | None]]:
     reasons: list[tuple[str, int | None]] = []
     for reason in reasons_to_look(edit):

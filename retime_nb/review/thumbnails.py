@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.episode import Episode
-from ..motion.paths import true_ranges
-from ..motion.profile import Floats
+from ..dataset.ranges import Floats, true_ranges
 from .lanes import Span
 from .video_frames import encode_jpegs
 

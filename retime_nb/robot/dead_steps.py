@@ -73,7 +73,7 @@ def driven_steps(motion: Motion, is_still: Mask, strength: float = 1) -> Mask:
     rates = motion.matrix[:-1, arrays.rates] - arrays.rate_rests
     limits = strength * arrays.rate_noises
     is_on = np.abs(rates) > limits
-    driven = is_on[:, ~arrays.rate_is_seen].any(axis=1)
+    driven = np.asarray(is_on[:, ~arrays.rate_is_seen].any(axis=1))
 
     is_seen_on = is_on & arrays.rate_is_seen
     driven[1:] |= (is_seen_on[1:] & (np.abs(np.diff(rates, axis=0)) > limits)).any(axis=1)

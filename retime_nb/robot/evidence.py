@@ -58,7 +58,7 @@ def with_rotations(values: Sequence[Value], episodes: Sequence[Floats]) -> list[
     rows = np.vstack(episodes)
     periods = wrap_periods(episodes)
     changed = list(values)
-    for position in np.flatnonzero(periods):
+    for position in np.flatnonzero(periods).tolist():
         changed[position] = values[position].but(rotation="angle", degrees=periods[position] == 360)
     for column in by_column(values):
         names = [values[position].name for position in column]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..dataset.dataset import Dataset
-from ..dataset.options import ActionType
+from ..dataset.options import ActionType, DatasetOptions
 from ..dataset.ranges import Floats
 from ..files.errors import UsageError, listing
 from .description import Description
@@ -114,9 +114,11 @@ def _require_lines_fit(description: Description, robot: Robot, name: str) -> Non
             )
 
 
-def find_robot(dataset: Dataset, description: Description | None = None) -> Robot:
-    """The robot of some recordings. The same data and options always give the same one."""
-    options = dataset.options
+def find_robot(
+    dataset: Dataset, description: Description | None = None, options: DatasetOptions | None = None
+) -> Robot:
+    """A dataset's robot, by its own `options` unless others are given."""
+    options = options or dataset.options
     listed = description or Description()
     action_keys = options.action_keys or listed.action_keys
     state_keys = options.state_keys or listed.state_keys

@@ -142,7 +142,7 @@ def _is_held_down(commands: Sequence[Floats]) -> bool:
     """Whether a command that is not zero usually lasts more than one frame."""
     rows = np.concatenate(commands)
     repeats = np.count_nonzero((rows[1:] == rows[:-1]) & (rows[1:] != 0))
-    return 2 * repeats > np.count_nonzero(rows)
+    return bool(2 * repeats > np.count_nonzero(rows))
 
 
 def _gripper(

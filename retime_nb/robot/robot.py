@@ -78,8 +78,10 @@ class Arrays:
     step_limits: Floats  # of a position in a quiet step
     sway_limits: Floats  # of a position in a rest
     jump_limits: Floats  # of a position across a cut
-    leap_limits: Floats  # the same, but not of a gripper, which may well leap
-    stay_limits: Floats  # the same, and also of a rate whose effect the state does not show
+    leap_limits: Floats  # the same of any value but a switch or a gripper, which may well leap
+    stay_limits: (
+        Floats  # the same of a position, and of a rate whose effect the state does not show
+    )
     rates: list[int]  # the positions of the rates among the values; the rest is theirs alone
     rate_rests: Floats
     rate_noises: Floats
@@ -106,7 +108,7 @@ def arrays_of(values: Sequence[Value]) -> Arrays:
         step_limits=np.where(is_position, noises / scales, np.inf),
         sway_limits=np.where(is_position, gathered("rest_span") / scales, np.inf),
         jump_limits=np.where(is_position, jumps, np.inf),
-        leap_limits=np.where(is_position & ~is_switch & ~is_gripper, jumps, np.inf),
+        leap_limits=np.where((is_position | is_rate) & ~is_switch & ~is_gripper, jumps, np.inf),
         stay_limits=np.where(is_position | (is_rate & ~is_seen), jumps, np.inf),
         rates=np.flatnonzero(is_rate).tolist(),
         rate_rests=gathered("rest")[is_rate],

@@ -93,7 +93,7 @@ MAX_NUMBERS = 4_000_000  # 32 MB; one episode may fill a quarter of it
 def sample_of(dataset: Dataset, robot: Robot) -> list[Floats]:
     """The action and state of some episodes, as `read_values` gives them."""
     ids = dataset.episode_ids
-    chosen = np.unique(np.linspace(0, len(ids) - 1, MAX_EPISODES).astype(int)) if ids else []
+    chosen = np.linspace(0, len(ids) - 1, min(len(ids), MAX_EPISODES)).round().astype(int)
     max_frames = MAX_NUMBERS // 4 // len(robot.values)
     sample = []
     room = MAX_NUMBERS
@@ -137,4 +137,4 @@ def in_usual_units(sample: Sequence[Floats], action_width: int) -> list[Floats]:
     sizes = np.array([sizes_of(matrix, action_width) for matrix in sample])
     usual = np.sort(sizes, axis=0)[len(sizes) // 2]
     is_usual = (unit_factors(sizes, usual) == 1).all(axis=1)
-    return [sample[number] for number in np.flatnonzero(is_usual)] or list(sample)
+    return [sample[number] for number in np.flatnonzero(is_usual).tolist()] or list(sample)

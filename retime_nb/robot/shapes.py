@@ -103,7 +103,7 @@ def stops_at_zero(episodes: Sequence[Floats]) -> bool:
         going = np.flatnonzero((np.abs(episode) > 0.1 * sizes).any(axis=1))
         if going.size and going[-1] - going[0] > going.size:
             stopping += 1
-    return np.count_nonzero(sizes) > 1 and 2 * stopping >= len(episodes)
+    return bool(np.count_nonzero(sizes) > 1) and 2 * stopping >= len(episodes)
 
 
 def rests_at_zero(episodes: Sequence[Floats]) -> Mask:

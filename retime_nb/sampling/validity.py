@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from ..dataset.episode import Episode
 from ..dataset.footage import Footage
+from ..dataset.ranges import true_ranges
 from ..dataset.windows import WindowRows
 from ..files.errors import DataError
-from ..motion.paths import true_ranges
 from .anchors import Integers
 from .contents import SampleContents
 

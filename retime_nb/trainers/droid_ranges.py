@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
+from ..dataset.ranges import true_ranges
 from ..edits.edit import Cut, Edit
 from ..edits.edit_list import EditList
 from ..edits.edited_dataset import edits_applied
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 from ..files.json_files import read_json
-from ..motion.paths import true_ranges
 from ..shards.progress import counting
 
 # %% auto #0

@@ -18,8 +18,8 @@ from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.files.registry import METHODS
 from retime_nb.methods.events import Events, event_scores
 from retime_nb.methods.method import kept_frames
-from retime_nb.motion.fitting import profile_of
-from retime_nb.motion.paths import Motion
+from retime_nb.robot.finding import robot_in
+from retime_nb.robot.motion import Motion
 from retime_nb.scoring.advice import fill_command
 
 seeds, kinds = st.integers(0, 2**32), st.sampled_from(["position", "velocity"])
