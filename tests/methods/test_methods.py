@@ -46,8 +46,8 @@ def gripper(length, changes, ramp=1, noise=0, seed=0):
 
 
 def kept_by_events(actions, grippers, kind="auto", **settings):
-    profile = profile_of([actions], 30, action_type=kind, gripper_dims=list(map(str, grippers)))
-    return kept_frames(Events(**settings), *event_scores(Motion(profile, actions)))
+    robot = robot_in([actions], actions.shape[1], 30, kind, list(map(str, grippers)))
+    return kept_frames(Events(**settings), *event_scores(Motion(robot, actions)))
 
 
 def written(path, episodes, names=()):
