@@ -5,37 +5,62 @@
 # %% ../../nbs/curation/still_pictures.ipynb #78867fb5
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .picture_changes import changed_pixels, gains, moves_steadily, tremble
+from .tracking import SIZE, View
 from ..dataset.footage import Footage
+from ..dataset.ranges import Mask, true_ranges
 from ..files.depth import as_picture
 
 # %% auto #0
-__all__ = ['Picture', 'Mask', 'SIZE', 'LOOK_EVERY_S', 'CHANGE', 'CHANGED_PIXELS', 'TILE', 'LIGHT', 'rows_to_look_at',
-           'small_pictures', 'differ', 'still_frames']
+__all__ = ['Picture', 'LOOK_EVERY_S', 'WARM_UP_S', 'FAULTY_SHARE', 'SETTLING_GAIN', 'Views', 'rows_to_look_at', 'small_pictures',
+           'still_frames']
 
-# %% ../../nbs/curation/still_pictures.ipynb #1369f5c8
+# %% ../../nbs/curation/still_pictures.ipynb #abd6a831
 Picture = NDArray[np.uint8]
-Mask = NDArray[np.bool_]
-SIZE, LOOK_EVERY_S = (60, 80), 0.4
+
+LOOK_EVERY_S = 0.37  # a thing that crosses the view in half a second is seen
+
+
+def _stride(fps: float) -> int:
+    return max(round(LOOK_EVERY_S * fps), 1)
 
 
 def _looks(is_dead: Mask, fps: float) -> Iterator[list[int]]:
-    edges = np.flatnonzero(np.diff(is_dead, prepend=False, append=False))
-    for start, stop in edges.reshape(-1, 2).tolist():
-        last = min(stop, len(is_dead) - 1)
-        count = int(np.ceil((last - start) / max(LOOK_EVERY_S * fps, 1))) + 1
-        yield np.linspace(start, last, count).round().astype(int).tolist()
+    """For each range of dead steps, the ascending rows at which it is looked at."""
+    stride = _stride(fps)
+    for start, stop in true_ranges(is_dead[:-1]).tolist():
+        grid = range(start - start % stride + stride, stop, stride)
+        rows = [row for row in grid if min(row - start, stop - row) >= stride / 2]
+        doubling = [2**power for power in range(stride.bit_length() - 1)]
+        rows += [row for row in doubling if start < row < stop]
+        yield sorted({start, *rows, stop})
+
+
+def _outer_rows(start: int, stop: int, length: int, fps: float) -> list[int]:
+    """Two of the grid's rows, well clear of `start` and `stop`; if it can be, one on each side."""
+    stride = _stride(fps)
+    before = (start - stride // 2 - 1) // stride * stride
+    after = (stop + stride // 2) // stride * stride + stride
+    candidates = (before, after, after + stride, before - stride)
+    return [row for row in candidates if 0 <= row < length][:2]
 
 
 def rows_to_look_at(is_dead: Mask, fps: float) -> NDArray[np.intp]:
     """The ascending rows whose pictures `still_frames` needs."""
-    return np.array([row for rows in _looks(is_dead, fps) for row in rows], np.intp)
+    wanted: set[int] = set()
+    for rows in _looks(is_dead, fps):
+        for start, stop in pairwise(rows):
+            wanted.update([start, stop, *_outer_rows(start, stop, len(is_dead), fps)])
+    return np.array(sorted(wanted), np.intp)
 
-
+# %% ../../nbs/curation/still_pictures.ipynb #7d5ecb8f
 def small_pictures(footage: Footage, rows: Iterable[int]) -> dict[int, Picture]:
     """What a camera showed at each row. No frame is decoded twice."""
     wanted = np.array(sorted(set(rows)), np.intp)
@@ -43,51 +68,92 @@ def small_pictures(footage: Footage, rows: Iterable[int]) -> dict[int, Picture]:
     pictures = list(map(as_picture, footage.decode(numbers.tolist(), SIZE)))
     return {row: pictures[at] for row, at in zip(wanted.tolist(), order, strict=True)}
 
-# %% ../../nbs/curation/still_pictures.ipynb #2e63e886
-CHANGE, CHANGED_PIXELS = 24, 2
-TILE, LIGHT = 10, 30  # pixels, and levels
-
-
-def _around(picture: NDArray[np.int16], pick: np.ufunc) -> NDArray[np.int16]:
-    padded = np.pad(picture, ((1, 1), (1, 1), (0, 0)), "edge")
-    rows = pick(pick(padded[:-2], padded[1:-1]), padded[2:])
-    return np.asarray(pick(pick(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:]))
-
-
-def differ(one: Picture, other: Picture, slack: bool = False) -> bool:
-    a, b = one.astype(np.int16), other.astype(np.int16)
-    tiles = (b - a).reshape(SIZE[0] // TILE, TILE, SIZE[1] // TILE, TILE, 3)[:, ::3, :, ::3]
-    light = np.median(tiles, axis=(1, 3)).clip(-LIGHT, LIGHT).astype(np.int16)
-    b -= light.repeat(TILE, axis=0).repeat(TILE, axis=1)
-    beyond = np.abs(b - a)
-    if slack and beyond.max() > CHANGE:
-        pairs = (a, b), (b, a)
-        outside = [
-            np.maximum(y - _around(x, np.maximum), _around(x, np.minimum) - y) for x, y in pairs
-        ]
-        beyond = np.maximum(*outside)
-    return int((beyond.max(axis=2) > CHANGE).sum()) >= CHANGED_PIXELS
-
-# %% ../../nbs/curation/still_pictures.ipynb #038ef353
-def _still_parts(pictures: dict[int, Picture], rows: list[int]) -> Iterator[tuple[int, int]]:
-    """The ranges, within some ascending rows, in which the picture does not change."""
-    if not any(differ(pictures[rows[0]], pictures[row], slack=True) for row in rows[1:]):
-        yield rows[0], rows[-1] + 1
-        return
-    first = last = rows[0]
-    for row in [*rows[1:], None]:
-        if row is not None and not differ(pictures[first], pictures[row]):
-            last = row
-            continue
-        if last > first:
-            yield first, last + 1
-        first = last = row or 0
-
 # %% ../../nbs/curation/still_pictures.ipynb #8e4fdd28
+WARM_UP_S = 1.5  # a camera has settled by then
+FAULTY_SHARE = 0.25  # of the pixels; a thing that moves changes fewer between two looks
+SETTLING_GAIN = 0.05  # between two looks; a lamp's flicker is less
+
+Views = Callable[[int], View]
+
+
+def _first_sound_look(view: Views, rows: list[int], fps: float) -> int:
+    """The position, among a lead-in's rows, of the first picture after any faulty ones."""
+    steps = [(start, stop) for start, stop in pairwise(rows) if start < WARM_UP_S * fps]
+    shares = [changed_pixels(view(start), view(stop)).mean() for start, stop in steps]
+    # Beyond the last step, a change that was already under way is taken to go on.
+    shares.append(shares[-1] if any(shares[-2:-1]) else 0)
+    first = 0
+    for step, (start, stop) in enumerate(steps):
+        one, other = view(start), view(stop)
+        share, next_share = shares[step : step + 2]
+        is_settling = np.abs(gains(one.colours, other.colours)[0] - 1).max() > SETTLING_GAIN
+        if not share:
+            if is_settling:
+                first = step + 1
+        elif share > FAULTY_SHARE:
+            if not shares[0] and tremble(view(rows[0]), view(rows[1])) is not None:
+                break  # the first pictures follow each other, so it is the whole view that moves
+            if next_share <= FAULTY_SHARE:
+                first = step + 1
+        elif not is_settling:  # else highlights may be coming back, and the next step will tell
+            is_early = stop <= _stride(fps) or step == first > 0
+            later_rows = rows[step + 2 : step + 4]  # a slow move may not show in the next look
+            if is_early and not any(changed_pixels(other, view(row)).any() for row in later_rows):
+                first = step + 1
+            break
+    return first
+
+# %% ../../nbs/curation/still_pictures.ipynb #4621ed7f
+def _changing_spans(view: Views, rows: list[int]) -> Iterator[range]:
+    """The shortest spans of steps over which the picture changes. They may overlap."""
+    first = 0
+    for position, row in enumerate(rows):
+        began = None
+        while first < position and changed_pixels(view(rows[first]), view(row)).any():
+            began = rows[first]
+            first += 1
+        if began is not None:
+            yield range(began, row)
+
+
+def _long_rests(view: Views, rows: list[int]) -> Iterator[range]:
+    """The steps between the changing spans, where they outlast the spans beside them."""
+    spans = [range(rows[0], rows[0]), *_changing_spans(view, rows), range(rows[-1], rows[-1])]
+    for earlier, later in pairwise(spans):
+        rest = range(earlier.stop, later.start)
+        longer_span = max(len(earlier), len(later))
+        is_between_moves = bool(earlier and later)
+        if len(rest) > longer_span or (len(rest) == longer_span and not is_between_moves):
+            yield rest
+
+
 def still_frames(pictures: dict[int, Picture], is_dead: Mask, fps: float) -> Mask:
-    """The part of `is_dead` in which one camera's picture is still."""
+    """The part of `is_dead` in which one camera's picture is still.
+
+    `pictures` holds at least `rows_to_look_at`. The last frame has no step, and goes with the
+    frame before it.
+    """
+
+    @lru_cache(maxsize=16)  # a view takes ten times the memory of its picture
+    def view(row: int) -> View:
+        return View(pictures[row])
+
     is_still = np.zeros_like(is_dead)
+    is_steady = np.zeros_like(is_dead)
     for rows in _looks(is_dead, fps):
-        for start, stop in _still_parts(pictures, rows):
-            is_still[start : stop if stop == len(is_dead) else stop - 1] = True
-    return is_still & is_dead
+        if rows[0] <= 1:  # a stale first row may have kept frame 0 out of the lead-in
+            first = _first_sound_look(view, rows, fps)
+            is_still[rows[0] : rows[first]] = True
+            rows = rows[first:]
+        for rest in _long_rests(view, rows):
+            is_still[rest.start : rest.stop] = True
+        for start, stop in pairwise(rows):
+            outer_rows = _outer_rows(start, stop, len(is_dead), fps)
+            outer = [(view(row), (row - start) / fps) for row in outer_rows]
+            if moves_steadily(view(start), view(stop), (stop - start) / fps, outer):
+                is_steady[min([start, *outer_rows]) : max([stop, *outer_rows])] = True
+    is_still &= ~is_steady
+    is_still[-1:] = is_dead[-1:]
+    if len(is_dead) > 1 and is_dead[-2:].all():
+        is_still[-1] = is_still[-2]
+    return is_still
