@@ -77,6 +77,7 @@ website:
               - benchmarks/scripted.ipynb
               - benchmarks/policy.ipynb
               - benchmarks/trials.ipynb
+              - benchmarks/replay.ipynb
               - benchmarks/outcomes.ipynb
       - section: Components
         href: site/overview.ipynb
