@@ -1,6 +1,7 @@
 const BATCH = 16; // frames per request; the kernel answers nothing else meanwhile
 const BATCHES_AHEAD = 100;
 const BATCHES_HELD = 250;
+const FPS_IF_UNKNOWN = 15; // only for playing; the screen says so, and shows no seconds
 
 /** Plays one episode. A frame is shown once every camera has it, so they are always in step. */
 class Player {
@@ -60,7 +61,7 @@ class Player {
   }
 
   advance(seconds) {
-    let left = seconds * this.fps * this.parts.rate.value;
+    let left = seconds * (this.fps ?? FPS_IF_UNKNOWN) * this.parts.rate.value;
     let position = this.position;
     while (position < this.frames) {
       const frame = Math.floor(position);

@@ -104,11 +104,11 @@ class Screen {
   press(event) {
     event.stopPropagation(); // JupyterLab has its own use for most keys
     const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-    if (event.target.matches("input, select, button") && event.target !== this.root) {
+    if (event.target.matches("input, select, button, summary") && event.target !== this.root) {
       if (key === "Escape" || (key === "Enter" && event.target === this.parts.search)) {
         this.root.focus({ preventScroll: true });
       }
-      if (!event.target.matches("button") || key === "Enter" || key === " ") return;
+      if (!event.target.matches("button, summary") || key === "Enter" || key === " ") return;
     }
     // Ctrl with Alt is AltGr, with which some keyboards type brackets.
     if ((event.metaKey || (event.ctrlKey && !event.altKey)) && key !== "z") return;
@@ -251,6 +251,8 @@ class Screen {
     parts.length.textContent = `${lengthOf(row)} frames${row.reviewed ? ", reviewed" : ""}`;
     parts.drop.firstChild.textContent = row.dropped ? "Restore" : "Drop";
     if (isOther || document.activeElement !== parts.task) parts.task.value = taskOf(row);
+    parts.robotHeading.textContent = episode.robot.heading;
+    parts.robotLines.textContent = episode.robot.lines;
     parts.ratio.disabled = !episode.heedsRatio;
     parts.reasons.replaceChildren(
       ...episode.reasons.map(([text, frame]) => {
@@ -269,7 +271,8 @@ class Screen {
     const span = this.timeline.spanAt(frame, durations[frame] ? ".spared" : ".cut");
     const reason = isStop ? "short stop" : span?.dataset.text;
     const fate = (durations[frame] === 0 ? ", cut" : pace) + (reason ? ` (${reason})` : "");
-    this.parts.place.textContent = frames ? `frame ${frame}, ${(frame / fps).toFixed(1)} s${fate}` : "";
+    const time = fps ? `${(frame / fps).toFixed(1)} s` : `rate unknown, played at ${FPS_IF_UNKNOWN} a second`;
+    this.parts.place.textContent = frames ? `frame ${frame}, ${time}${fate}` : "";
     // Dimming the picture at every short stop would make it flash.
     this.parts.cameras.classList.toggle("is-cut", durations[frame] === 0 && !isStop);
     this.timeline.showCursor(frame);

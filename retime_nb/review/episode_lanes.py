@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,16 +19,18 @@ from ..edits.edit import SHORT_STOPS, Edit
 from ..edits.edit_list import EditList
 from ..files.errors import RetimeError
 from .lanes import Curve, Lane, Span, make_curve, make_marks
+from ..robot.meanings import in_words
 from ..robot.motion import Motion
 from ..robot.paths import unwrapped
 from ..robot.remembering import described_robot
 from ..robot.robot import Robot, Value
 
 # %% auto #0
-__all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_RATE_AMPLITUDE', 'robot_of', 'lanes_of']
+__all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_RATE_AMPLITUDE', 'robot_or_reason', 'RobotText',
+           'describe_robot', 'lanes_of']
 
 # %% ../../nbs/review/episode_lanes.ipynb #990f276c
-def robot_of(edits: EditList, recorded: Dataset) -> Robot | str:
+def robot_or_reason(edits: EditList, recorded: Dataset) -> Robot | str:
     """The robot that the edits go by, or the reason why there is none."""
     try:
         return described_robot(recorded, edits.robot)
@@ -35,6 +38,20 @@ def robot_of(edits: EditList, recorded: Dataset) -> Robot | str:
         return str(error)
 
 # %% ../../nbs/review/episode_lanes.ipynb #8d1aa5d5
+class RobotText(NamedTuple):
+    heading: str
+    lines: str
+
+
+def describe_robot(robot: Robot | str) -> RobotText:
+    if isinstance(robot, str):
+        return RobotText("The robot is not known", robot)
+    meanings = {value.place: value for value in robot.values}.values()  # a column may be both
+    guessed = sum("guessed" in (value.grounds, value.gripper) for value in meanings)
+    heading = f"The robot: {len(meanings)} values, {guessed or 'none'} of them guessed"
+    return RobotText(heading, str(robot.description))
+
+# %% ../../nbs/review/episode_lanes.ipynb #04c0a860
 MAX_CURVES = 24  # in a lane; of a humanoid's many values, those that move most are shown
 MIN_SHARE_OF_LARGEST = 0.01  # a smaller amplitude is under one pixel high
 MIN_POSITION_AMPLITUDE = 0.25  # in scales; a lane zooms no closer, so a resting robot looks still
@@ -43,7 +60,7 @@ MIN_RATE_AMPLITUDE = 1e-12  # only avoids dividing by zero
 
 def _curves(matrix: Floats, values: Sequence[Value]) -> list[Curve]:
     """Curves for the columns of `matrix`, shape (frames, len(values))."""
-    scaled = matrix / [abs(value.scale) for value in values]
+    scaled = (matrix - [value.rest for value in values]) / [value.scale for value in values]
     middles = (np.fmin.reduce(scaled) + np.fmax.reduce(scaled)) / 2  # these pass over NaN
     is_rate = np.array([value.is_rate for value in values], bool)
     offsets = np.where(is_rate, scaled, scaled - middles)
@@ -56,7 +73,11 @@ def _curves(matrix: Floats, values: Sequence[Value]) -> list[Curve]:
     shown = [column for column in largest if is_visible[column]]
     if not shown:
         shown = largest[:1]
-    return [make_curve(values[column].name, 0.5 + offsets[:, column]) for column in shown]
+    curves = []
+    for column in shown:
+        name = f"{values[column].name}: {in_words(values[column])}"
+        curves.append(make_curve(name, 0.5 + offsets[:, column]))
+    return curves
 
 
 def _value_lanes(episode: Episode, robot: Robot) -> list[Lane]:

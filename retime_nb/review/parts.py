@@ -20,10 +20,11 @@ from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList
+from ..edits.edited_dataset import edits_applied
 from ..files.errors import DataError, RetimeError
 from ..files.tables import Table
 from ..methods.keeping import longest_gap
-from .episode_lanes import lanes_of, robot_of
+from .episode_lanes import RobotText, describe_robot, lanes_of, robot_or_reason
 from .lanes import Lane, draw_lanes, make_curve
 from .listing import Row, recorded_task, worst_first
 from .scores import CachedScores, ScoredPiece, score_lane
@@ -52,6 +53,7 @@ class Part:
     make_panel: Callable[[Row], Panel]
     headline: str  # how much is saved
     notes: list[str] = field(default_factory=list)
+    robot: RobotText | None = None
     camera: str = ""  # that of the thumbnails
     findings: Sequence[Finding] = ()
     findings_table: Table = field(default_factory=lambda: Table("", []))
@@ -122,8 +124,10 @@ def _edits_headline(rows: Sequence[Row], fps: float | None) -> str:
 def edits_part(edits: EditList, dataset: Dataset) -> Part:
     """The part for a list that has been checked against the recordings `dataset`."""
     rows = worst_first(edits, dataset)
-    make_panel = partial(_edited_panel, edits, dataset, robot_of(edits, dataset))
+    robot = robot_or_reason(edits, dataset)
+    make_panel = partial(_edited_panel, edits, dataset, robot)
     part = Part(dataset.name, rows, make_panel, _edits_headline(rows, dataset.fps))
+    part.robot = describe_robot(robot)
     sample, part.notes = sample_to_examine(dataset, dataset.episode_ids)
     _add_check(part, dataset, sample)
     _add_tasks(part, dataset, sample)
@@ -221,5 +225,9 @@ def cache_part(cache: ScoreCache, name: str, cameras: Sequence[str] | None = Non
         _add_flags(part, flags)
         _add_check(part, shown, sample)
         _add_tasks(part, shown, sample)
-        part.make_panel = partial(_scored_panel, scores, shown, flags, robot_of(flags, shown))
+        robot = robot_or_reason(
+            edits_applied(shown) if shown.options.edits else flags, shown.recorded
+        )
+        part.robot = describe_robot(robot)
+        part.make_panel = partial(_scored_panel, scores, shown, flags, robot)
     return part

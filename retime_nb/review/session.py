@@ -8,7 +8,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,17 +21,18 @@ from ..edits.next_steps import config_line, copy_command
 from ..edits.splits import cuts_to_test, splits_of
 from ..files.errors import RetimeError, UsageError
 from .changes import apply_change
-from .episode_lanes import lanes_of, robot_of
+from .episode_lanes import describe_robot, lanes_of, robot_or_reason
 from .lanes import draw_lanes
 from .listing import reasons_to_look, recorded_task, row_of, worst_first
 from .saving import EditFile, version_of
 from .scores import ScoreLanes
 from .video_frames import VideoFrames
+from ..robot.description import Description
 from ..robot.robot import Robot, require_known
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
-__all__ = ['Answer', 'MAX_WAIT_S', 'MAX_SPLITS_LISTED', 'ASSUMED_FPS', 'ListingSession', 'EditingSession', 'Session']
+__all__ = ['Answer', 'MAX_WAIT_S', 'MAX_SPLITS_LISTED', 'ListingSession', 'EditingSession', 'Session']
 
 # %% ../../nbs/review/session.ipynb #f7b9befb
 Answer = dict[str, Any]
@@ -48,10 +48,15 @@ class ListingSession:
         self.ids = [row.id for row in worst_first(self.file.edits, recorded)]
         self._indices = {id: index for index, id in enumerate(self.ids)}
         self._edits_on_page = self.file.edits
+        self._robots: dict[Description | None, Robot | str] = {}
 
-    @cached_property
+    @property
     def robot(self) -> Robot | str:
-        return robot_of(self.file.edits, self.dataset)
+        """It follows the file, where a person may correct its description meanwhile."""
+        description = self.file.edits.robot
+        if description not in self._robots:
+            self._robots[description] = robot_or_reason(self.file.edits, self.dataset)
+        return self._robots[description]
 
     def rows(self) -> Answer:
         return {"rows": self._rows_to_send(self.ids)}
@@ -180,9 +185,6 @@ def _why_no_video(dataset: Dataset) -> str:
     return f"There is no picture, since none of the cameras {cause}: {', '.join(declared)}."
 
 # %% ../../nbs/review/session.ipynb #80b5cb5c
-ASSUMED_FPS = 30  # for playing, where neither the dataset nor its robot states a rate
-
-
 class Session(EditingSession):
     """One person's view of `recorded`, through the edit list at `path`."""
 
@@ -233,7 +235,8 @@ class Session(EditingSession):
             "reasons": reasons,
             "cameras": self.dataset.cameras if edit.frames else [],
             "noVideo": no_video,
-            "fps": self.dataset.fps or getattr(self.robot, "fps", ASSUMED_FPS),
+            "fps": self.dataset.fps,
+            "robot": describe_robot(self.robot)._asdict(),
             "timeline": draw_lanes(lanes, edit.frames or 0),
             "heedsRatio": heeds_ratio,
             "buffers": [edit.durations.astype(np.float32).tobytes()],

@@ -204,6 +204,9 @@ def test_every_format_plays(browser, review, real, tmp_path, name):
         screen.press("f", "f")
         assert max(screen.watch()) == len(dataset.episode(dataset.episode_ids[1])) - 1
         expect(screen.page.locator("figcaption")).to_have_text(dataset.cameras)
+        assert ("rate unknown" in screen["place"].inner_text()) == (dataset.fps is None)
+        screen["robotHeading"].click()
+        expect(screen["robotLines"]).to_contain_text("action", use_inner_text=True)
         rights = "all => all.map(control => control.getBoundingClientRect().right)"
         assert max(screen.page.locator(".retime :is(button, select)").evaluate_all(rights)) <= 900
         assert screen.faults == []

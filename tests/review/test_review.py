@@ -25,6 +25,8 @@ from PIL import Image
 from robots import LEAD_IN, PAUSE, take, written
 
 import retime_nb as rt
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.edits import edit_list
 from retime_nb.edits.edit import TOOL, Cut, Edit, encode_pace, encode_stops
 from retime_nb.review import changes, thumbnails
@@ -250,6 +252,24 @@ def test_a_cut_through_motion_is_said_to_split(arm, tmp_path):
     assert "has no camera" in page.episode(0)["noVideo"]
 
 
+def test_a_guess_is_shown_and_confirming_it_takes_effect_on_the_open_page(tmp_path):
+    takes = [EpisodeArrays("lift", {"action": take(n).action[:, :3].astype("f4")}) for n in (0, 1)]
+    root, path = write_lerobot_v3(tmp_path / "blind", takes, Layout(30)), tmp_path / "edits.yaml"
+    page, speed = Page(root, edits=path), {"start": 60, "stop": 100, "speed": 2}
+    assert page.episode(0)["robot"]["heading"].endswith("3 values, 3 of them guessed")
+    refusal = page.change([0], "speed", **speed)
+    lines = [line for line in refusal.splitlines() if line.startswith("  action")]
+    path.write_text("\n".join(["robot:", *lines]))
+    assert lines and not page.change([0], "speed", **speed)
+    answer = page.episode(0)
+    assert "none of them" in answer["robot"]["heading"]
+    assert answer["soup"].select_one(".action title").text.endswith("position (stated)")
+
+    rt.write_report(root, tmp_path / "report.html", edits=path)
+    soup = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
+    assert "action[0:3]: position (stated)" in soup.select_one(".robot pre").text
+
+
 def numbers_in(jpegs):
     return shown(np.stack([np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs]))
 
@@ -326,7 +346,7 @@ def test_the_report_opens_with_every_broken_take_of_cr5(real, tmp_path, retime, 
     soup = BeautifulSoup(report.read_text(), "html.parser")
     first, *_, every = ([row.td.text for row in t.select("tr:has(td)")] for t in soup("table"))
     assert soup.h1.text == "cr5_tables_v21" and first[0] == "24" and len(every) == 41
-    assert {"11", "15", "27", "28", "34", "37"} < set(first) and len(first) <= 14
+    assert {str(edit.id) for edit in rt.curate(cr5).flagged} <= set(first) and len(first) <= 14
     before = sum(map(len, rt.open_dataset(cr5)))
     assert f"or {1 - after / before:.0%}" in soup.select_one(".lead").text
     assert [panel.h3.text for panel in soup("article")] == ["Episode 24", "Episode 3"]
