@@ -52,9 +52,10 @@ def has_succeeded(episode: Episode) -> bool:
     stated = episode.metadata.get("success")
     if isinstance(stated, int):
         return bool(stated)
-    for key in episode.plain_keys:
-        if re.search(rf"(^|[._]){_SUCCESS}$", key.lower()) and episode[key].dtype.kind in "biuf":
-            return bool((episode[key] > 0).any())
+    take = episode.recorded
+    for key in take.plain_keys:
+        if re.search(rf"(^|[._]){_SUCCESS}$", key.lower()) and take[key].dtype.kind in "biuf":
+            return bool((take[key] > 0).any())
     return is_success(recorded_path(episode, ["file_path", "success"], "--success-only"))
 
 # %% ../../nbs/conversion/filters.ipynb #d6c16e94

@@ -5,66 +5,124 @@
 # %% ../../nbs/edits/labels.ipynb #f36c8a02
 from __future__ import annotations
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.ranges import true_ranges
+from ..dataset.windows import nearest
+from .label_roles import Role, rest_of, signals_of
+from ..robot.rotations import Floats
+from ..robot.switches import CLOCK_ERROR, END_MARGIN, Runs, differs, run_starts
 
 # %% auto #0
-__all__ = ['FIRST_MARKERS', 'LAST_MARKERS', 'is_outcome', 'is_label', 'edited_label']
+__all__ = ['JUMP_SHARE', 'JUMP_FACTOR', 'gathered', 'jumps_of', 'Label']
 
 # %% ../../nbs/edits/labels.ipynb #d30a00e5
-FIRST_MARKERS = ("is_first",)
-LAST_MARKERS = ("is_last", "next.done", "done", "dones")
-_OUTCOME_WORD = re.compile(r"rewards?|success(es|ful)?|terminals?|terminated|truncated")
-
-
-def is_outcome(key: str) -> bool:
-    """Whether a column holds a reward, or says whether and how the episode has ended."""
-    words = re.findall(r"[a-z]+", key.lower())
-    return any(_OUTCOME_WORD.fullmatch(word) for word in words)
-
-
-def is_label(key: str) -> bool:
-    """Whether a column is a marker or an outcome."""
-    return key in FIRST_MARKERS or key in LAST_MARKERS or is_outcome(key)
+def gathered(signal: NDArray[Any], rest: Any, starts: NDArray[Any], stops: NDArray[Any]) -> Any:
+    """For each range of rows, the sum of the events in it, or else `rest`."""
+    events = np.flatnonzero(differs(signal, rest))
+    bounds = np.searchsorted(events, np.column_stack([starts, stops]))
+    has_events = bounds[:, 1] > bounds[:, 0]
+    found = np.full(len(starts), rest, signal.dtype)
+    # `reduceat` also sums between the ranges, and needs an entry after the last event.
+    sums = np.add.reduceat(np.append(signal[events], 0), bounds[has_events].ravel())[::2]
+    if signal.dtype.kind in "iu":
+        sums = sums.clip(max=np.iinfo(signal.dtype).max)
+    found[has_events] = sums
+    return found
 
 # %% ../../nbs/edits/labels.ipynb #5babdef5
-def _keep_events(recorded: NDArray[Any], frames: NDArray[np.intp], span: range) -> NDArray[Any]:
-    edited: NDArray[Any] = recorded[frames]
-    events = []
-    for start, stop in true_ranges(recorded[span.start : span.stop] != 0) + span.start:
-        first_row, end_row = np.searchsorted(frames, [start, stop])
-        if stop - start == 1 or first_row == end_row:
-            edited[first_row:end_row] = 0
-            events.append(start + np.abs(recorded[start:stop]).argmax())
-    for frame in events:
-        row = max(np.searchsorted(frames, frame, side="right") - 1, 0)
-        edited[row] += recorded[frame]
+JUMP_SHARE = 0.1  # of the signal's range; a reward in up to ten stages jumps to each
+JUMP_FACTOR = 10  # times its median step, which noise does not reach
+
+
+def jumps_of(signal: NDArray[Any]) -> NDArray[np.intp]:
+    """The rows that a signal reaches by a jump."""
+    numbers = np.nan_to_num(signal.astype(np.float64), posinf=0, neginf=0)
+    steps = np.abs(np.diff(numbers))
+    if len(np.unique(numbers)) <= 2:
+        return run_starts(signal)
+    is_jump = (steps >= JUMP_SHARE * np.ptp(numbers)) & (steps > JUMP_FACTOR * np.median(steps))
+    return np.flatnonzero(is_jump) + 1
+
+
+def _levels_across_cuts(signal: NDArray[Any], kept: NDArray[np.intp], span: range) -> Any:
+    edited = signal[kept]
+    jumps = jumps_of(signal)
+    if not len(jumps):
+        return edited
+    if span.stop == len(signal) and jumps[-1] > kept[-1]:
+        edited[-1] = signal[-1]
+    highest = np.nanmax(signal)
+    to_highest = jumps[signal[jumps] == highest]
+    # A level that lasts into the next piece of a recording is that piece's.
+    lasts_on = (signal[span.stop :] == highest).any()
+    if len(to_highest) and to_highest[-1] in span and not lasts_on and highest not in edited:
+        row = np.searchsorted(kept, to_highest[-1], side="right") - 1
+        edited[max(row, 0)] = highest
     return edited
 
+# %% ../../nbs/edits/labels.ipynb #e160308f
+class _Signal:
+    def __init__(self, signal: NDArray[Any], roles: Role, kept: NDArray[np.intp], span: range):
+        self._rest = None  # of a signal that has events; else it has levels
+        if Role.SUM in roles:
+            self._rest = 0
+        elif Role.EVENTS in roles:
+            self._rest = rest_of(signal)
+        if self._rest is None:
+            self.rows = _levels_across_cuts(signal, kept, span)
+        else:
+            borders = np.concatenate([[span.start], kept[1:], [span.stop]])
+            self.rows = gathered(signal, self._rest, borders[:-1], borders[1:])
+        if Role.START in roles:
+            self.rows[0] = signal[0]
+        if Role.END in roles:
+            self.rows[-1] = signal[-1]
+        self._jumps = None
+        if self._rest is None:
+            # What is a jump is judged on the recording, since cuts make steps of their own.
+            is_outcome = np.isin(self.rows, signal[jumps_of(signal)])
+            starts = run_starts(self.rows)
+            self._jumps = starts[is_outcome[starts] | is_outcome[starts - 1]]
 
-def edited_label(
-    key: str, recorded: NDArray[Any], frames: NDArray[np.intp], span: range
-) -> NDArray[Any]:
-    """A label's column for rows that show the ascending `frames` of a recording.
+    def at(self, clock: Floats, step: float, times: Floats) -> NDArray[Any]:
+        if self._jumps is None:
+            moments = np.append(clock[:-2], clock[-1] - END_MARGIN * step) + CLOCK_ERROR
+            starts, stops = np.searchsorted(moments, [times, times + step])
+            return np.asarray(gathered(self.rows, self._rest, starts, stops))
+        found = self.rows[nearest(clock[:-1], times)]
+        runs = Runs(self._jumps, clock, step)
+        is_moved = runs.is_moved(times)
+        found[is_moved] = self.rows[runs.rows_at(times[is_moved])]
+        if len(self._jumps) and not differs(self.rows[self._jumps[-1] :], self.rows[-1]).any():
+            found[times + step > clock[-1] - END_MARGIN * step] = self.rows[-1]
+        return np.asarray(found)
 
-    `span` has the recorded frames that the rows stand for, with those that were cut.
+
+class Label:
+    """A label's column, of which the ascending frames `kept` are left.
+
+    `span` has the recorded frames that these stand for, with those that were cut.
     """
-    edited: NDArray[Any] = recorded[frames]
-    if key in FIRST_MARKERS:
-        if not recorded[1:].any():  # a slower speed may repeat the marked frame
-            edited[:] = 0
-        edited[0] = recorded[0]
-    elif key in LAST_MARKERS:
-        if not recorded[:-1].any():
-            edited[:] = 0
-        edited[-1] = recorded[-1]
-    elif recorded.dtype.kind in "biuf":
-        for place in np.ndindex(recorded.shape[1:]):
-            value = (slice(None), *place)
-            edited[value] = _keep_events(recorded[value], frames, span)
-    return edited
+
+    def __init__(
+        self, column: NDArray[Any], roles: Sequence[Role], kept: NDArray[np.intp], span: range
+    ) -> None:
+        self._shape = column.shape[1:]
+        self._signals = []
+        for signal, signal_roles in zip(signals_of(column), roles, strict=True):
+            self._signals.append(_Signal(signal, signal_roles, kept, span))
+
+    def rows(self) -> NDArray[Any]:
+        """The column with a row for each kept frame."""
+        return self._as_column([signal.rows for signal in self._signals])
+
+    def at(self, clock: Floats, step: float, times: Floats) -> NDArray[Any]:
+        """The column for steps that begin at some times on the clock of the kept frames."""
+        return self._as_column([signal.at(clock, step, times) for signal in self._signals])
+
+    def _as_column(self, signals: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.column_stack(signals).reshape(-1, *self._shape)

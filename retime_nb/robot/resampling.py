@@ -22,7 +22,7 @@ from retime_nb.robot.rotations import (
     quaternion_product,
     to_quaternions,
 )
-from .switches import CLOCK_ERROR, Switch
+from .switches import CLOCK_ERROR, Runs, run_starts
 
 # %% auto #0
 __all__ = ['LEAP', 'ROTATION_LEAP', 'UNIT_TOLERANCE', 'BLOCK', 'Places', 'places_on', 'has_unit_length', 'Positions', 'Sums',
@@ -238,7 +238,7 @@ class Track:
             self._smooth = [value for value in known if value.kind == "position"]
         self._switches = {}
         for index in _indices([value for value in known if value.kind == "switch"]):
-            self._switches[index] = Switch(self._rows[:, index], clock, step)
+            self._switches[index] = Runs(run_starts(self._rows[:, index]), clock, step)
         rates = [value for value in known if value.is_rate]
         self._rates = _indices(rates)
         self._sums = Sums(self._rows[:, self._rates], rates, step) if rates else None
@@ -261,8 +261,8 @@ class Track:
         start = places_on(self._clock, times)
         if self._smooth and start.shares.any():
             found[:, _indices(self._smooth)] = self._positions(start, nearest_rows)
-        for index, switch in self._switches.items():
-            found[:, index] = switch(times)
+        for index, runs in self._switches.items():
+            found[:, index] = self._rows[runs.rows_at(times), index]
         if self._sums:
             stop = places_on(self._clock, times + self._step)
             found[:, self._rates] = self._sums(start, stop)

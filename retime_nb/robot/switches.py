@@ -5,6 +5,7 @@
 # %% ../../nbs/robot/switches.ipynb #c5e240c8
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ from numpy.typing import NDArray
 from .rotations import Floats
 
 # %% auto #0
-__all__ = ['MOST_SHIFT', 'CLOCK_ERROR', 'spread_out', 'Runs', 'Switch', 'run_starts']
+__all__ = ['MOST_SHIFT', 'CLOCK_ERROR', 'END_MARGIN', 'spread_out', 'differs', 'run_starts', 'Runs']
 
 # %% ../../nbs/robot/switches.ipynb #59581de1
 MOST_SHIFT = 4  # steps; a quick double tap fits in, and the arm has not yet gone elsewhere
 CLOCK_ERROR = 1e-6  # frames; a clock is a sum of floats, and is off by their rounding
-_END_MARGIN = 1e-4  # steps; keeps the last change clear of the last row, despite that rounding
+END_MARGIN = 1e-4  # steps; keeps the last change clear of the last row, despite that rounding
 
 
 def spread_out(changes: Floats, end: float, step: float) -> Floats:
@@ -27,41 +28,45 @@ def spread_out(changes: Floats, end: float, step: float) -> Floats:
     spare = changes - taken  # it may never fall from one change to the next
     put_off = np.maximum.accumulate(spare)
     brought_forward = np.minimum.accumulate(spare[::-1])[::-1]
-    most_spare = end - step * (len(changes) + _END_MARGIN)
+    most_spare = end - step * (len(changes) + END_MARGIN)
     spare = np.maximum(np.minimum((put_off + brought_forward) / 2, most_spare), 0)
     shifts = spare + taken - changes
     return np.asarray(changes + shifts.clip(-MOST_SHIFT * step, MOST_SHIFT * step))
 
 # %% ../../nbs/robot/switches.ipynb #77ab876a
-class Runs:
-    """Runs of rows on a clock. `starts` has the first row of each but the first."""
+def differs(one: NDArray[Any], other: Any) -> NDArray[np.bool_]:
+    """Like `!=`, but a NaN does not differ from another."""
+    return np.asarray((one != other) & ((one == one) | (other == other)))
 
-    def __init__(self, starts: NDArray[np.intp], clock: Floats, step: float) -> None:
+
+def run_starts(values: NDArray[Any]) -> NDArray[np.intp]:
+    """The rows that differ from the one before."""
+    return np.flatnonzero(differs(values[1:], values[:-1])) + 1
+
+
+class Runs:
+    """Runs of rows on a clock. `starts` has the first row of each but the first.
+
+    `shown` has the row that stands for each run, if that is not its first.
+    """
+
+    def __init__(
+        self,
+        starts: NDArray[np.intp],
+        clock: Floats,
+        step: float,
+        shown: Sequence[int] | None = None,
+    ) -> None:
+        self._shown = np.append(0, starts) if shown is None else np.array(shown)
         changes = (clock[starts - 1] + clock[starts]) / 2
         self._recorded = changes + CLOCK_ERROR  # a tie goes to the earlier run
         self._stretched = spread_out(changes, clock[-1], step) + CLOCK_ERROR
 
-    def at(self, times: Floats) -> NDArray[np.intp]:
-        """The number of the run that has each time, once the short ones are stretched."""
-        return np.searchsorted(self._stretched, times)
+    def rows_at(self, times: Floats) -> NDArray[np.intp]:
+        """For each time, the row that stands for its run."""
+        return self._shown[np.searchsorted(self._stretched, times)]
 
-    def as_recorded_at(self, times: Floats) -> NDArray[np.intp]:
-        return np.searchsorted(self._recorded, times)
-
-
-class Switch:
-    """The commands of one value, (rows,), at any times on a clock."""
-
-    def __init__(self, commands: NDArray[Any], clock: Floats, step: float) -> None:
-        starts = run_starts(commands)
-        self._commands = commands[np.append(0, starts)]
-        self._runs = Runs(starts, clock, step)
-
-    def __call__(self, times: Floats) -> NDArray[Any]:
-        return self._commands[self._runs.at(times)]
-
-
-def run_starts(values: NDArray[Any]) -> NDArray[np.intp]:
-    """The rows that differ from the one before. A NaN does not differ from another."""
-    is_nan = values != values
-    return np.flatnonzero((values[1:] != values[:-1]) & ~(is_nan[1:] & is_nan[:-1])) + 1
+    def is_moved(self, times: Floats) -> NDArray[np.bool_]:
+        """Which times the stretching gives to another run."""
+        runs = np.searchsorted(self._stretched, times)
+        return np.asarray(runs != np.searchsorted(self._recorded, times))

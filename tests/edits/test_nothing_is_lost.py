@@ -10,7 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.edits.labels import edited_label
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
+from retime_nb.edits.edited_timeline import even_times
+from retime_nb.edits.label_roles import Role
+from retime_nb.edits.labels import Label
 
 pytestmark = pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
 
@@ -58,20 +62,161 @@ def test_success_only_reads_a_success_column_through_edits(labelled, tmp_path):
     assert [episode.metadata["source_episode"] for episode in rt.open_dataset(copy.path)] == [0, 2]
 
 
-@given(st.sets(st.integers(0, 19)), st.lists(st.integers(0, 39), min_size=1))
-def test_a_sparse_reward_keeps_its_sum_on_any_frames(events, frames):
+def with_columns(root, columns_of, lengths=(60, 61, 62)):
+    """Takes of a moving arm, with the columns that a function gives for an id and its frames."""
+    recordings = []
+    for id, length in enumerate(lengths):
+        frame = np.arange(length)
+        arm = np.sin((frame[:, None] + id) / [9, 13]).astype("f4")
+        columns = {"action": arm, "observation.state": arm} | columns_of(id, frame)
+        recordings.append(EpisodeArrays("stack", columns))
+    return write_lerobot_v3(root, recordings, Layout(fps=30))
+
+
+def named_anyhow(id, frame):
+    """Episode 1 fails."""
+    is_last = frame == frame[-1]
+    won = is_last & (id != 1)
+    held = (frame >= len(frame) - 5 - id) & (id != 1)
+    gains = np.zeros(len(frame), "f4")
+    gains[[1, 22, 23, 25, -2]] = 0.25, 1, 1, -0.5, 4
+    return {
+        "r": won.astype("f4"),
+        "Erfolg": won,
+        "outcome": won.astype("i8"),
+        "observation.success": won.astype("f4"),
+        "is_terminal": won,
+        "eps_end": is_last,
+        "anfang": frame == 0,
+        "gewinn": gains,
+        "ziele": np.column_stack([gains, 2 * won]).astype("f4"),
+        "next.reward": held.astype("f4"),
+        "goal_reached": held.astype("i8"),
+        "gamma": 1 - won.astype("f4"),
+        "kosten": won.astype("f4") - 1,
+        "cost_reward": held.astype("f4") - 1,
+        "stage_reward": np.select([held, frame > 30, frame > 15], [4.0, 2, 1]),
+        "shaped_reward": np.where(won, 10, frame / 100 - 1),
+        "touched_goal": (abs(frame - 33) < 2) & (id != 1),
+    }
+
+
+SUMMED = "r Erfolg outcome observation.success is_terminal gewinn ziele next.reward".split()
+MARKERS = ["eps_end", "anfang"]
+FINAL = "eps_end is_terminal goal_reached gamma kosten cost_reward stage_reward".split()
+
+
+def ordinary(id, frame):
+    return {
+        "force": np.where(frame == 46 + id, 8.5, 0),
+        "fz": np.where(frame == 47, 8.5, np.sin(frame * 7) / 100),
+        "subtask_index": frame // 50,
+        "abschnitt": frame // (50 if id == 0 else 25),  # gets less far in the first episode
+        "t": frame + 100,
+        "dt": np.where(frame % 7 == 1, 34, 33),
+        "gravity": np.full(len(frame), 9.81),
+        "blinks": frame % 2 == 0,
+        "dense_reward": np.cos(frame / 9),
+        "recorded_frame": frame,
+    }
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("labels") / "mixed"
+    return with_columns(root, lambda id, frame: named_anyhow(id, frame) | ordinary(id, frame))
+
+
+def assert_labels_survive(columns, recorded):
+    for key in SUMMED + MARKERS:
+        assert np.array_equal(columns[key].sum(axis=0), recorded[key].sum(axis=0)), key
+    for key in FINAL:
+        assert columns[key][-1] == recorded[key][-1], key
+    for key in ("goal_reached", "stage_reward", "touched_goal"):
+        assert columns[key].max() == recorded[key].max(), key
+    assert (columns["shaped_reward"][-1] == 10) == recorded["Erfolg"].any()
+    assert columns["anfang"][0] and columns["gamma"][:-1].all()
+
+
+EDITS = [
+    {"cut": [[0, 3], [45, 60]]},
+    {"speed": [[0, 60, 3]]},
+    {"speed": [[0, 2, 0.4], [20, 40, 7], [50, 60, 0.3]]},
+    {"cut": [[50, 60]], "speed": [[10, 50, 1.7]]},
+]
+
+
+@pytest.mark.parametrize("resample", [None, 20, 4])
+@pytest.mark.parametrize("edit", EDITS)
+def test_labels_survive_whatever_their_names_and_nothing_else_moves(
+    mixed, tmp_path, edit, resample
+):
+    edits = write_edits(tmp_path / "edits.json", {0: edit, 1: {"cut": [[45, 61]]}})
+    edited = rt.open_dataset(mixed, edits=edits, action_type="position")
+    copy = rt.open_dataset(
+        rt.convert(edited, tmp_path / "copy", "lerobot-v3", resample=resample).path
+    )
+    for dataset in (edited, copy):
+        for episode, recorded in zip(dataset, edited.recorded, strict=True):
+            assert_labels_survive(episode, recorded)
+            frames = episode["recorded_frame"]
+            for key in ordinary(0, frames):
+                assert np.array_equal(episode[key], recorded[key][frames]), key
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_window_from_any_anchor_has_the_outcome(mixed, tmp_path, edit):
+    edits = write_edits(tmp_path / "edits.json", {0: edit})
+    episode = rt.open_dataset(mixed, edits=edits, action_type="position").episode(0)
+    keys = ["Erfolg", "r", "goal_reached", "gamma"]
+    for anchor in range(len(episode)):
+        window = episode.window(anchor, dict.fromkeys(keys, np.arange(100) / 30))
+        found = {key: window[key][~window[f"{key}_is_pad"]] for key in keys}
+        assert found["Erfolg"].sum() == found["r"].sum() == 1
+        assert [found[key][-1] for key in keys] == [1, 1, 1, 0]
+
+
+def test_pieces_share_the_rewards_and_each_has_its_markers(mixed, tmp_path):
+    edits = write_edits(tmp_path / "edits.json", {0: {"cut": [[20, 40], [50, 60]]}})
+    edited = rt.open_dataset(mixed, edits=edits, action_type="position")
+    first, second, recorded = edited.episode(0), edited.episode(1000), edited.recorded.episode(0)
+    for key in SUMMED:
+        assert np.array_equal(first[key].sum(0) + second[key].sum(0), recorded[key].sum(0)), key
+    assert not any(first[key].any() for key in ("Erfolg", "is_terminal", "goal_reached"))
+    assert second["goal_reached"][-1] == 1 and first["touched_goal"][-1]
+    for piece in (first, second):
+        assert np.flatnonzero(piece["anfang"]).tolist() == [0]
+        assert np.flatnonzero(piece["eps_end"]).tolist() == [len(piece) - 1]
+
+    copy = rt.convert(edited, tmp_path / "copy", "lerobot-v3", success_only=True)
+    sources = [episode.metadata["source_episode"] for episode in rt.open_dataset(copy.path)]
+    assert sources == [0, 0, 2]
+
+
+def test_a_success_in_one_late_episode_survives(tmp_path):
+    def rare(id, frame):
+        return {"won": (frame == frame[-1]) & (id == 19)}
+
+    root = with_columns(tmp_path / "rare", rare, [12] * 20)
+    edits = write_edits(tmp_path / "edits.json", {19: {"cut": [[8, 12]]}})
+    assert rt.open_dataset(root, edits=edits).episode(19)["won"].tolist() == [False] * 7 + [True]
+
+
+@given(
+    st.sets(st.integers(0, 39)),
+    st.dictionaries(st.integers(0, 39), st.sampled_from([0.1, 0.5, 1, 3]), min_size=1),
+    st.sampled_from([1, 1.5, 30 / 7]),
+)
+def test_a_sparse_reward_keeps_its_sum_on_any_clock(events, durations, step):
     reward = np.zeros(40)
     for event in events:
-        reward[2 * event] = event - 7.5
-    assert edited_label("reward", reward, np.sort(frames), range(40)).sum() == reward.sum()
-
-
-def test_a_lasting_label_stays_on_its_frames_unless_all_are_cut():
-    dense, held = np.linspace(1, 2, 10), np.arange(10) >= 7
-    frames = np.array([0, 2, 4])
-    assert np.array_equal(edited_label("reward", dense, frames, range(10)), dense[frames])
-    assert edited_label("success", held, frames, range(10)).tolist() == [False, False, True]
-    assert not edited_label("success", held, frames, range(6)).any()  # it is another piece's
+        reward[event] = event - 7.5
+    kept = np.array(sorted(durations))
+    clock = np.append(0, np.cumsum([durations[frame] for frame in kept]))
+    label = Label(reward, [Role.SUM], kept, range(40))
+    assert (
+        label.rows().sum() == label.at(clock, step, even_times(clock, step)).sum() == reward.sum()
+    )
 
 
 @pytest.mark.parametrize("closes", [True, False])
