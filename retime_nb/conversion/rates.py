@@ -9,16 +9,13 @@ import contextlib
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any
-
-from numpy.typing import NDArray
 
 from .mapping import Mapper
 from ..dataset.columns import regular_columns
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..edits.edited_dataset import EditedTimelines, evenly_spaced
-from ..edits.labels import is_label, is_outcome
+from ..edits.label_roles import Role, label_roles
 from ..files.errors import DataError, UsageError, listing
 from ..robot.robot import Robot
 
@@ -92,13 +89,15 @@ def on_new_clock(dataset: Dataset, resample: float | None) -> Dataset:
     return evenly_spaced(dataset, resample)
 
 # %% ../../nbs/conversion/rates.ipynb #ab9888c3
-def _takes_nearest_row(key: str, values: NDArray[Any], robot: Robot) -> bool:
-    if is_outcome(key):
-        is_nonzero = values != 0
-        return bool((is_nonzero[1:] & is_nonzero[:-1]).any())
-    if key == "timestamp" or is_label(key):
+def _takes_nearest_row(episode: Episode, key: str, robot: Robot) -> bool:
+    values = episode[key]
+    if key == "timestamp" or values.dtype.kind != "f" or (values == values[:1]).all():
         return False
-    understood = {value.index for value in robot.values if value.column == key}
+    roles = label_roles(episode.dataset.reader, key, values, robot)
+    if roles:
+        return not all(role & (Role.SUM | Role.EVENTS) for role in roles)
+    known = [value for value in robot.values if not value.is_guessed and value.kind != "other"]
+    understood = {value.index for value in known if value.column == key}
     return not understood.issuperset(range(math.prod(values.shape[1:])))
 
 
@@ -107,12 +106,8 @@ def _columns_taking_nearest_row(mapper: Mapper, robot: Robot) -> list[str]:
     used = {slices[key].key if key in slices else key for key in mapper.source_columns}
     for episode in mapper.dataset.recorded:
         with contextlib.suppress(DataError):
-            return [
-                key
-                for key, values in regular_columns(episode).items()
-                if key in used and values.dtype.kind == "f"
-                if _takes_nearest_row(key, values, robot)
-            ]
+            keys = [key for key in regular_columns(episode) if key in used]
+            return [key for key in keys if _takes_nearest_row(episode, key, robot)]
     return []
 
 

@@ -6,25 +6,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.columns import POSITIONAL
+from ..dataset.columns import BOOKKEEPING
 from ..dataset.language import retime_messages
 from ..dataset.ranges import BLOCK, Floats
 from ..dataset.recording import Recording
 from ..dataset.timeline import Timeline
 from ..dataset.windows import nearest
-from .labels import edited_label, is_label
+from .label_roles import label_roles
+from .labels import Label
 from ..files.errors import DataError
 from ..files.hashing import hash_of
+from ..robot.arrival import Retimed, require_arrival
 from ..robot.resampling import Track, within_limits
 from ..robot.robot import Robot
+from ..robot.switches import CLOCK_ERROR
 
 # %% auto #0
-__all__ = ['new_clock', 'edited_seconds', 'EditedRows', 'EditedTimeline']
+__all__ = ['new_clock', 'edited_seconds', 'even_times', 'EditedRows', 'EditedTimeline']
 
 # %% ../../nbs/edits/edited_timeline.ipynb #dc2389f5
 def _values_in(recording: Recording, key: str, rows: NDArray[Any], needed: int) -> NDArray[Any]:
@@ -67,6 +72,12 @@ def edited_seconds(
     return np.asarray(np.interp(times, clock, seconds))
 
 # %% ../../nbs/edits/edited_timeline.ipynb #2cd7d982
+def even_times(clock: Floats, step: float) -> Floats:
+    """The times at which the steps begin that cover a clock."""
+    count = max(1, math.ceil(clock[-1] / step - CLOCK_ERROR))
+    return np.arange(count) * float(step)
+
+
 class EditedRows(Timeline):
     """Which recorded frames are rows, and at which times."""
 
@@ -94,13 +105,12 @@ class EditedRows(Timeline):
         )
         self._is_retimed = step not in (None, 1) or bool((durations[self._kept] != 1).any())
         self._clock = new_clock(recording, self._kept, durations[self._kept], robot)
-        self._tracks: dict[str, Track] = {}
+        self._tracks: dict[str, Callable[[Floats], NDArray[Any]]] = {}
 
         self.times = self._clock[:-1]  # of each row
         self._frames = self._kept
         if step is not None and self._is_retimed:
-            count = max(1, math.ceil(self._clock[-1] / step - 1e-6))
-            self.times = np.arange(count) * float(step)
+            self.times = even_times(self._clock, step)
             self._frames = self._kept[nearest(self._clock[:-1], self.times)]
 
     def __len__(self) -> int:
@@ -118,7 +128,7 @@ class EditedRows(Timeline):
     def interpolation(self) -> str:
         if not (self._is_retimed and self._robot):
             return ""
-        deciding = {"column", "index", "kind", "grounds", "rotation", "degrees", "added"}
+        deciding = {"column", "index", "kind", "grounds", "gripper", "rotation", "degrees", "added"}
         return hash_of([value.model_dump(include=deciding) for value in self._robot.values])
 
 # %% ../../nbs/edits/edited_timeline.ipynb #2c0603b0
@@ -126,36 +136,46 @@ class EditedTimeline(EditedRows):
     """A recording's columns, with frames cut or re-timed."""
 
     def column(self, key: str) -> NDArray[Any]:
-        if self._is_interpolated(key):
-            values = self.column_at(key, self.times)
-            if len(values) > BLOCK:  # its track is several times its size
-                del self._tracks[key]
-            return values
         recorded = self._recorded(key)
-        if is_label(key):
-            return edited_label(key, recorded, self.frames, self._span)
         if self._holds_messages(key):
             return self._messages(recorded)
         if key == "timestamp" and recorded.dtype.kind == "f" and recorded.size == len(recorded):
             seconds = self._seconds(recorded)
             return seconds.astype(recorded.dtype).reshape(-1, *recorded.shape[1:])
-        return np.asarray(recorded[self.frames])
+        label = self._label(key, recorded)
+        if label and self._is_retimed and self._step:
+            return label.at(self._clock, self._step, self.times)
+        if label:
+            return label.rows()
+        if not self._is_on_clock(key):
+            return np.asarray(recorded[self.frames])
+        track = self._tracks.get(key) or self._track(key, recorded)
+        if len(self) <= BLOCK:  # a track is several times the size of its column
+            self._tracks[key] = track
+        return track(self.times)
 
     def column_at(self, key: str, times: Floats) -> NDArray[Any]:
-        if not self._is_interpolated(key):
+        if not self._is_on_clock(key):
             return np.asarray(self.column(key)[nearest(self.times, times)])
         if key not in self._tracks:
-            self._tracks[key] = self._track(key)
+            recorded = self._recorded(key)
+            label = self._label(key, recorded)
+            if label:
+                self._tracks[key] = partial(label.at, self._clock, self._step or 1)
+            else:
+                self._tracks[key] = self._track(key, recorded)
         return self._tracks[key](times)
 
     def _holds_messages(self, key: str) -> bool:
         feature = self.recording.reader.features.get(key)
         return feature is not None and feature.dtype == "language"
 
-    def _is_interpolated(self, key: str) -> bool:
-        if not self._is_retimed or key in ("timestamp", *POSITIONAL):
-            return False
-        return not (is_label(key) or self._holds_messages(key))
+    def _is_on_clock(self, key: str) -> bool:
+        return self._is_retimed and key not in BOOKKEEPING and not self._holds_messages(key)
+
+    def _label(self, key: str, recorded: NDArray[Any]) -> Label | None:
+        roles = label_roles(self.recording.reader, key, recorded, self._robot)
+        return Label(recorded, roles, self._kept, self._span) if roles else None
 
     def _recorded(self, key: str) -> NDArray[Any]:
         values = self.recording.column(key)
@@ -166,14 +186,22 @@ class EditedTimeline(EditedRows):
             )
         return values
 
-    def _track(self, key: str) -> Track:
+    def _track(self, key: str, recorded: NDArray[Any]) -> Track:
         described = self._robot.values if self._robot else ()
         # A value that is both action and state counts as the action, which comes first.
         by_index = {value.index: value for value in reversed(described) if value.column == key}
-        rows = self._recorded(key)[self._kept]
-        _values_in(self.recording, key, rows, max(by_index, default=-1) + 1)
+        rows = recorded[self._kept]
+        matrix = _values_in(self.recording, key, rows, max(by_index, default=-1) + 1)
         values = [by_index[index] for index in sorted(by_index)]
-        return Track(rows, self._clock, values, self._step or 1)
+        step = self._step or 1
+        track = Track(rows, self._clock, values, step)
+        action_values = self._robot.action if self._robot else ()
+        commands = [value for value in action_values if value.column == key]
+        if commands:
+            new = track(even_times(self._clock, step)).reshape(-1, matrix.shape[1])
+            action = Retimed(matrix, self._clock, new, step)
+            require_arrival(action, commands, self._kept, self.recording.place)
+        return track
 
     def _seconds(self, recorded: NDArray[Any]) -> Floats:
         seconds = recorded.ravel().astype(np.float64)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dataset.ranges import Floats
 from ..dataset.windows import nearest
 from .label_roles import Role, rest_of, signals_of
-from ..robot.rotations import Floats
 from ..robot.switches import CLOCK_ERROR, END_MARGIN, Runs, differs, run_starts
 
 # %% auto #0

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dataset.ranges import Floats, in_blocks
 from ..dataset.windows import nearest
 from .robot import Value, rotations_of
 from retime_nb.robot.rotations import (
-    Floats,
     from_quaternions,
     orthonormal,
     quaternion_inverse,
     quaternion_product,
     to_quaternions,
 )
-from .switches import CLOCK_ERROR, Runs, run_starts
+from .switches import CLOCK_ERROR, Runs, gripper_runs, run_starts
 
 # %% auto #0
-__all__ = ['LEAP', 'ROTATION_LEAP', 'UNIT_TOLERANCE', 'BLOCK', 'Places', 'places_on', 'has_unit_length', 'Positions', 'Sums',
+__all__ = ['LEAP', 'ROTATION_LEAP', 'UNIT_TOLERANCE', 'Places', 'places_on', 'has_unit_length', 'Positions', 'Sums',
            'composed_rotations', 'order_with_w_first', 'Turns', 'Track', 'within_limits']
 
 # %% ../../nbs/robot/resampling.ipynb #8f6af588
@@ -47,7 +47,7 @@ def places_on(clock: Floats, times: Floats) -> Places:
     return Places(rows, (exact - rows)[:, None])
 
 # %% ../../nbs/robot/resampling.ipynb #121f5f51
-LEAP = 0.5  # travels in one step
+LEAP = 0.5  # of a value's range in the episode, in one step
 ROTATION_LEAP = 1  # radians in one step, or as much in a value of a quaternion or a matrix
 UNIT_TOLERANCE = 0.02  # of a length that should be 1; allows for values with two decimals
 
@@ -88,17 +88,24 @@ class Positions:
             agreement = np.einsum("ij,ij->i", quaternions[1:], quaternions[:-1])
             flipped = np.flatnonzero(agreement < 0)
             short_ways = -quaternions[flipped + 1] - quaternions[flipped]
-            self._steps[np.ix_(flipped, positions)] = short_ways
+            self._steps[flipped[:, None], positions] = short_ways
             self._flips[positions[0]] = np.append(agreement < 0, False)
+
+    def _ranges(self) -> Floats:
+        path = np.where(np.isfinite(self._steps), self._steps, 0).cumsum(axis=0)
+        ranges = path.max(axis=0, initial=0) - path.min(axis=0, initial=0)
+        is_arm = np.array([not value.gripper for value in self._values])
+        ranges[is_arm] = ranges[is_arm].max(initial=0)
+        return np.asarray(ranges)
 
     def _is_smooth(self) -> NDArray[np.bool_]:
         sizes = np.abs(self._steps)
-        is_smooth: NDArray[np.bool_] = sizes <= [LEAP * value.travel for value in self._values]
+        is_smooth: NDArray[np.bool_] = sizes <= LEAP * self._ranges()
         for positions in self._rotations:
             leap = (
                 np.degrees(ROTATION_LEAP) if self._values[positions[0]].degrees else ROTATION_LEAP
             )
-            is_turning = (sizes[:, positions] <= leap).all(axis=1)
+            is_turning = sizes[:, positions].max(axis=1) <= leap
             if len(positions) > 3:
                 is_unit = has_unit_length(self._rows[:, positions])
                 is_turning[:-1] &= is_unit[:-1] & is_unit[1:]
@@ -118,8 +125,8 @@ class Positions:
             found[moved, position] = (found[moved, position] - lowest) % period + lowest
         for positions in self._rotations:
             if len(positions) > 3:
-                cells = np.ix_(ways[:, positions].any(axis=1), positions)
-                found[cells] = _of_unit_length(found[cells])
+                turned = np.flatnonzero(ways[:, positions].any(axis=1))[:, None]
+                found[turned, positions] = _of_unit_length(found[turned, positions])
         return found
 
 
@@ -199,7 +206,7 @@ class Turns:
         self._unit = np.pi / 180 if value.degrees else 1
         with np.errstate(invalid="ignore", divide="ignore"):
             turns = _of_unit_length(to_quaternions(rows[:, self._order] * self._unit, self._form))
-        is_hole = ~np.isfinite(turns).all(axis=1, keepdims=True)
+        is_hole = ~np.isfinite(turns.sum(axis=1, keepdims=True))
         self._holes = _running_sum(is_hole) if is_hole.any() else None
         self._signs = np.where(turns[:, :1] < 0, -1, 1)
         self._path = _running_product(np.where(is_hole, [1, 0, 0, 0], turns * self._signs))
@@ -215,9 +222,6 @@ class Turns:
         return found
 
 # %% ../../nbs/robot/resampling.ipynb #7a687406
-BLOCK = 2**16  # times that are worked out at once; each takes several rows of float64
-
-
 def _indices(values: Sequence[Value]) -> list[int]:
     return [value.index for value in values]
 
@@ -239,6 +243,10 @@ class Track:
         self._switches = {}
         for index in _indices([value for value in known if value.kind == "switch"]):
             self._switches[index] = Runs(run_starts(self._rows[:, index]), clock, step)
+        self._grippers = {}
+        for value in known:
+            if value.kind == "position" and value.gripper in ("stated", "verified"):
+                self._grippers[value.index] = gripper_runs(self._rows[:, value.index], clock, step)
         rates = [value for value in known if value.is_rate]
         self._rates = _indices(rates)
         self._sums = Sums(self._rows[:, self._rates], rates, step) if rates else None
@@ -253,9 +261,9 @@ class Track:
         return Positions(self._rows[:, _indices(self._smooth)], self._smooth)
 
     def __call__(self, times: Floats) -> NDArray[Any]:
-        if len(times) > BLOCK:
-            starts = range(0, len(times), BLOCK)
-            return np.concatenate([self(times[start : start + BLOCK]) for start in starts])
+        return in_blocks(self._at, times)
+
+    def _at(self, times: Floats) -> NDArray[Any]:
         nearest_rows = nearest(self._clock[:-1], times)
         found: NDArray[Any] = self._rows[nearest_rows]
         start = places_on(self._clock, times)
@@ -263,6 +271,10 @@ class Track:
             found[:, _indices(self._smooth)] = self._positions(start, nearest_rows)
         for index, runs in self._switches.items():
             found[:, index] = self._rows[runs.rows_at(times), index]
+        for index, gripper in self._grippers.items():
+            if gripper:
+                is_moved = gripper.is_moved(times)
+                found[is_moved, index] = self._rows[gripper.rows_at(times[is_moved]), index]
         if self._sums:
             stop = places_on(self._clock, times + self._step)
             found[:, self._rates] = self._sums(start, stop)

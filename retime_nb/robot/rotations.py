@@ -6,14 +6,13 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ..dataset.ranges import Floats
 from ..files.errors import UsageError
 
-Floats = NDArray[np.float64]
-
 # %% auto #0
-__all__ = ['Floats', 'euler_to_rotation_6d', 'orthonormal', 'rotation_6d_to_euler', 'quaternion_product', 'quaternion_inverse',
+__all__ = ['euler_to_rotation_6d', 'orthonormal', 'rotation_6d_to_euler', 'quaternion_product', 'quaternion_inverse',
            'to_quaternions', 'from_quaternions']
 
 # %% ../../nbs/robot/rotations.ipynb #8776b1b5

@@ -6,15 +6,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .rotations import Floats
+from ..dataset.ranges import Floats
+from .grasps import MOVE_SIZE, gripper_moves
 
 # %% auto #0
-__all__ = ['MOST_SHIFT', 'CLOCK_ERROR', 'END_MARGIN', 'spread_out', 'differs', 'run_starts', 'Runs']
+__all__ = ['MOST_SHIFT', 'CLOCK_ERROR', 'END_MARGIN', 'MIN_STEPS_IN_RANGE', 'spread_out', 'differs', 'run_starts', 'Runs',
+           'gripper_runs']
 
 # %% ../../nbs/robot/switches.ipynb #59581de1
 MOST_SHIFT = 4  # steps; a quick double tap fits in, and the arm has not yet gone elsewhere
@@ -70,3 +73,27 @@ class Runs:
         """Which times the stretching gives to another run."""
         runs = np.searchsorted(self._stretched, times)
         return np.asarray(runs != np.searchsorted(self._recorded, times))
+
+# %% ../../nbs/robot/switches.ipynb #c30f3a34
+MIN_STEPS_IN_RANGE = 20  # median steps; the range of a gripper that only jitters has under ten
+
+
+def gripper_runs(signal: NDArray[Any], clock: Floats, step: float) -> Runs | None:
+    """The runs of a gripper's position; None if it has none that could be skipped."""
+    opening = signal.astype(np.float64)
+    if not np.isfinite(opening).all() or not np.ptp(opening):
+        return None
+    opening /= np.ptp(opening)
+    steps = np.abs(np.diff(opening))
+    is_slow = (steps / np.diff(clock[:-1])).max() * step < MOVE_SIZE / 2
+    if is_slow or (steps > 1 / MIN_STEPS_IN_RANGE).mean() > 0.5:
+        return None
+    moves = gripper_moves(opening)
+    middles = moves[:, 1]
+    is_high = opening[middles[0]] < opening[middles[0] - 1]
+    peaks = []
+    for start, stop in pairwise([0, *middles.tolist(), len(opening)]):
+        run = opening[start:stop]
+        peaks.append(start + int(run.argmax() if is_high else run.argmin()))
+        is_high = not is_high
+    return Runs(middles, clock, step, peaks)

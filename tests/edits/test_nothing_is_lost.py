@@ -101,9 +101,18 @@ def named_anyhow(id, frame):
     }
 
 
-SUMMED = "r Erfolg outcome observation.success is_terminal gewinn ziele next.reward".split()
+SUMMED = [
+    "r",
+    "Erfolg",
+    "outcome",
+    "observation.success",
+    "is_terminal",
+    "gewinn",
+    "ziele",
+    "next.reward",
+]
 MARKERS = ["eps_end", "anfang"]
-FINAL = "eps_end is_terminal goal_reached gamma kosten cost_reward stage_reward".split()
+FINAL = ["eps_end", "is_terminal", "goal_reached", "gamma", "kosten", "cost_reward", "stage_reward"]
 
 
 def ordinary(id, frame):
@@ -259,3 +268,60 @@ def test_the_pieces_of_a_recording_stay_on_one_side(tmp_path, to):
     split = rt.convert(copy, tmp_path / "split", "lerobot-v3", validation_fraction=0.2)
     validation = rt.open_dataset(split.path, split="val")
     assert_two_whole_recordings([recording[e.metadata["source_episode"]] for e in validation])
+
+
+def with_gripper(root, commands_of):
+    def columns(id, frame):
+        arm = np.sin((frame[:, None] + id) / [9, 13])
+        return {"action": np.column_stack([arm, commands_of(id, frame)]).astype("f4")}
+
+    return with_columns(root, columns)
+
+
+DESCRIBED = {"action[0:2]": "position", "action[2]": "gripper switch"}
+
+
+def pulses(id, frame):
+    return (frame == 20 + id) * 1.0 - (frame == 44 + id)
+
+
+def test_pulses_are_in_a_copy_and_in_every_window_of_a_loader(tmp_path):
+    root = with_gripper(tmp_path / "pulses", pulses)
+    edits = tmp_path / "edits.json"
+    edits.write_text(json.dumps({"robot": DESCRIBED, "episodes": {0: {"speed": [[5, 60, 3.5]]}}}))
+    copy = rt.convert(root, tmp_path / "copy", "lerobot-v3", edits=edits, resample=7)
+    for episode in rt.open_dataset(copy.path, episodes=[1, 2]):
+        assert [command for command in episode.actions[:, 2] if command] == [1, -1]
+
+    entry = {"path": root, "edits": edits, "episodes": [0]}
+    run = {"datasets": [entry], "delta_timestamps": {"action": np.arange(25) / 30}}
+    batch = next(iter(rt.build_dataloader(run | {"per_device_batch_size": 60})))
+    is_early = batch["frame_index"] < 18
+    assert is_early.sum() > 5
+    for chunk in batch["action"][is_early]:
+        assert [command for command in chunk[:, 2].tolist() if command] == [1, -1]
+
+
+def test_a_lost_command_stops_a_copy_and_each_remedy_works(tmp_path):
+    def flickering(id, frame):
+        return (id == 1) & (frame % 2 == 1) & (frame > 10) & (frame < 50)
+
+    root = with_gripper(tmp_path / "flicker", flickering)
+    edits = tmp_path / "edits.json"
+    edits.write_text(json.dumps({"robot": DESCRIBED}))
+    with pytest.raises(rt.DataError, match=r"episode 1 cannot be re-timed: action\[2\]"):
+        rt.convert(root, tmp_path / "copy", "lerobot-v3", edits=edits, resample=10)
+    rt.convert(root, tmp_path / "faster", "lerobot-v3", edits=edits, resample=28)
+    others = rt.open_dataset(root, edits=edits, exclude_episodes=[1])
+    rt.convert(others, tmp_path / "without", "lerobot-v3", resample=10)
+    with pytest.warns(rt.RetimeWarning, match="Skipped episode 1.*cannot be re-timed"):
+        rt.convert(
+            root, tmp_path / "skipped", "lerobot-v3", edits=edits, resample=10, skip_bad=True
+        )
+
+    edits.write_text(json.dumps({"robot": DESCRIBED, "episodes": {1: {"speed": [[0, 60, 3]]}}}))
+    with pytest.raises(rt.DataError, match=r"episode 1 cannot be re-timed.*frames \[11, 50\]"):
+        rt.compute_stats(rt.open_dataset(root, edits=edits))
+    speeds = [[0, 11, 3], [11, 50, 1], [50, 60, 3]]
+    edits.write_text(json.dumps({"robot": DESCRIBED, "episodes": {1: {"speed": speeds}}}))
+    rt.compute_stats(rt.open_dataset(root, edits=edits))

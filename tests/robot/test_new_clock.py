@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from retime_nb.dataset.windows import nearest
+from retime_nb.files.errors import DataError
+from retime_nb.robot.arrival import Retimed, require_arrival
 from retime_nb.robot.resampling import Track, within_limits
 from retime_nb.robot.robot import Value
 from retime_nb.robot.rotations import from_quaternions, to_quaternions
@@ -21,7 +23,7 @@ clocks = st.lists(durations_of_a_row, min_size=2, max_size=40)
 
 
 def values_of(width, **facts):
-    facts = {"grounds": "stated", "travel": 6} | facts
+    facts = {"grounds": "stated"} | facts
     return [
         Value(name=f"v{index}", column="action", index=index, **facts) for index in range(width)
     ]
@@ -207,3 +209,94 @@ def test_rows_that_skip_no_command_are_the_nearest_ones(seed, durations, step):
     assert np.array_equal(
         on_clock(rows, durations, values_of(1, kind="switch"), step), nearest_rows
     )
+
+
+# Grippers that move gradually
+
+
+@given(st.integers(2, 50), st.integers(1, 4), steps, st.floats(0, 1), st.sampled_from(["f4", "u1"]))
+def test_a_quick_grasp_and_a_late_release_are_on_any_grid(start, frames, step, phase, dtype):
+    opening = np.full((80, 1), 200, dtype)
+    opening[start : start + frames] = opening[65:-1] = 20
+    times = np.arange(-phase * step, 80 - 1e-6, step).clip(min=0)
+    new = Track(opening, np.arange(81.0), values_of(1, gripper="stated"), step)(times)
+    assert commands_in(new) == [200, 20, 200, 20, 200]
+
+
+def test_a_gripper_that_only_jitters_is_left_to_its_rows():
+    jitter = np.random.default_rng(0).normal(0, 1e-3, (90, 1))
+    new = on_clock(jitter, np.ones(90), values_of(1, gripper="stated"), step=3)
+    assert np.array_equal(new, jitter[::3])
+
+
+# The check
+
+
+def check(recorded, durations, new, values, step):
+    retimed = Retimed(recorded, clock_of(durations), new, step)
+    require_arrival(retimed, values, 100 + np.arange(len(recorded)), "episode 7")
+
+
+@given(seeds, clocks, steps, st.sampled_from(["f2", "f4", "f8", "i2"]), kinds)
+def test_rates_of_any_type_raise_no_false_alarm(seed, durations, step, dtype, kind):
+    rows = np.random.default_rng(seed).normal(3, 20, (len(durations), 2)).astype(dtype)
+    if rows.dtype.kind == "f":
+        rows[seed % len(rows), 1] = np.nan
+    values = values_of(2, kind=kind)
+    check(rows, durations, on_clock(rows, durations, values, step), values, step)
+
+
+@given(seeds, clocks, steps, st.sampled_from(list(FORMS)), st.sampled_from(["f4", "f8"]))
+def test_composed_turns_pass_and_spoilt_ones_do_not(seed, durations, step, form, dtype):
+    rows = FORMS[form][0](small_turns(seed, len(durations))).astype(dtype)
+    values = values_of(rows.shape[1], kind="delta", rotation=form)
+    new = on_clock(rows, durations, values, step)
+    check(rows, durations, new, values, step)
+    new[0, 1] += 0.01
+    with pytest.raises(DataError, match="from its recorded pose"):
+        check(rows, durations, new, values, step)
+
+
+@given(seeds, steps, st.sampled_from([0.3, 1]), st.sampled_from([0, 0.03]))
+def test_moves_of_any_size_raise_no_false_alarm(seed, step, duration, noise):
+    rng = np.random.default_rng(seed)
+    moments = np.cumsum(rng.integers(1, 12, 12) + np.tile([25, 0], 6))
+    levels = np.repeat(rng.random(7), 2)[1:-1]
+    opening = np.interp(range(moments[-1] + 1), moments, levels)[:, None]
+    opening += rng.normal(0, noise, opening.shape)
+    values, durations = values_of(1, gripper="stated"), np.full(len(opening), duration)
+    assume(noise == 0 or abs(levels[-1] - levels[-2]) < 0.3)
+    check(opening, durations, on_clock(opening, durations, values, step), values, step)
+
+
+@pytest.mark.parametrize(
+    ("facts", "words"),
+    [
+        ({"kind": "switch"}, r"changes 2 times, and on the new clock 0 times.*\[110, 111\]"),
+        ({"gripper": "stated"}, r"grasps or releases.*\[109, 111\].*--resample a higher"),
+        ({"gripper": "guessed"}, "`gripper position` as the line for action"),
+        ({"kind": "delta"}, "adds up to 1, and on the new clock, as float64, to 0"),
+        ({"kind": "velocity"}, "adds up to 1,"),
+    ],
+)
+def test_rows_that_are_merely_picked_are_refused(facts, words):
+    pulse = np.eye(30)[:, [10]]
+    with pytest.raises(DataError, match=rf"episode 7 cannot be re-timed: action\[0\].*{words}"):
+        check(pulse, np.ones(30), pulse[::3], values_of(1, **facts), step=3)
+
+
+def test_a_sum_that_its_type_cannot_hold_is_refused():
+    rows, values = np.full((6, 1), 100, np.int8), values_of(1, kind="delta")
+    with pytest.raises(DataError, match="as int8"):
+        check(rows, np.ones(6), on_clock(rows, np.ones(6), values, 2), values, 2)
+
+
+@pytest.mark.parametrize(
+    ("form", "step", "words"),
+    [("quaternion", [0.3, 0.1, 0, 1], "take out `quaternion`"), ("euler", [4, 0, 2], "`degrees`")],
+)
+def test_a_wrongly_described_rotation_is_refused(form, step, words):
+    rows = np.tile(np.array(step, float), (8, 1))
+    values = values_of(len(step), kind="delta", rotation=form)
+    with pytest.raises(DataError, match=words):
+        check(rows, np.ones(8), on_clock(rows, np.ones(8), values, 2), values, 2)
