@@ -38,7 +38,7 @@ __all__ = ['MAX_TREMBLE', 'MAX_UNCONFIRMED_TREMBLE', 'CONFIRMING_SHARE', 'MAX_FI
 
 # %% ../../nbs/curation/picture_changes.ipynb #9b6d8ad7
 MAX_TREMBLE = REACH + 0.5  # pixels; what tracking finds
-MAX_UNCONFIRMED_TREMBLE = 1.2  # pixels; about a tenth of an object that a gripper can hold
+MAX_UNCONFIRMED_TREMBLE = 1.2  # pixels; a greater shift of one object is taken for a push
 CONFIRMING_SHARE = 0.3  # of the tiles; more than an object or two cover
 MAX_FIXED_SHARE = 0.4  # of the tiles; fingers, and what they hold
 _PLAIN_MISMATCH = 0.5  # squared levels; a tile with less favours neither side
@@ -66,8 +66,8 @@ _DARK = 10.0  # levels added before dividing, so that noise in the dark gives no
 
 
 def _middle(values: Levels, axis: int) -> Levels:
-    """The median, or the greater of two middle values, at a fifth of `np.median`'s cost."""
-    return np.sort(values, axis=axis).take(values.shape[axis] // 2, axis=axis)
+    """The median, or the greater of two middle values. Quicker than `np.median`."""
+    return np.asarray(np.sort(values, axis=axis).take(values.shape[axis] // 2, axis=axis))
 
 
 def gains(one: Levels, other: Levels) -> tuple[Levels, Levels]:
@@ -80,8 +80,8 @@ def gains(one: Levels, other: Levels) -> tuple[Levels, Levels]:
 NOISE = 14.0  # levels; sensors and codecs stay under it once a picture is small and blurred
 EDGE_NOISE = 0.1  # of the contrast around a pixel; a keyframe draws edges anew
 MOTION_DOUBT = 0.25  # of the most that the camera's motion changes a pixel or its neighbours
-SEAM_DOUBT = 0.7  # the same beside a surface that stays, whose edge hides what lies behind it
-SEAM_WIDTH = 2  # pixels; blurring spreads an edge that far
+SEAM_DOUBT = 0.8  # the same beside a surface that stays, whose edge hides what lies behind it
+SEAM_WIDTH = 3  # pixels; shrinking and blurring spread an edge that far
 LIGHT_DOUBT = 0.3  # of a change of light; a camera's response is not a plain factor
 
 
@@ -140,7 +140,7 @@ def _unexplained(one: View, other: View, motion: Shifts | None) -> NDArray[np.bo
 
 # %% ../../nbs/curation/picture_changes.ipynb #3e58e28a
 MIN_CHANGED_PIXELS = 2  # after blurring, nothing real is smaller
-MIN_CHANGED_IN_TREMBLE = 6  # pixels; a sliver that shows beside a finger is smaller
+MIN_CHANGED_IN_TREMBLE = 7  # pixels; a sliver that shows beside a finger is smaller
 
 
 def _differing_pixels(one: View, other: View) -> NDArray[np.bool_]:

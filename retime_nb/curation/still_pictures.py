@@ -134,7 +134,7 @@ def still_frames(pictures: dict[int, Picture], is_dead: Mask, fps: float) -> Mas
     frame before it.
     """
 
-    @lru_cache(maxsize=16)  # a view takes ten times the memory of its picture
+    @lru_cache(maxsize=16)  # a view takes over ten times the memory of its picture
     def view(row: int) -> View:
         return View(pictures[row])
 

@@ -64,7 +64,7 @@ def colours_at(planes: Levels, places: Shifts) -> Levels:
 
 # %% ../../nbs/curation/tracking.ipynb #08609b1c
 _PLAIN_SLOPE = 1.0  # levels per pixel; noise gives a plain tile about this much
-_STRIDE = 0.8  # of the way to the best fit; slopes understate a fine pattern, so a whole overshoots
+_CAUTION = 0.8  # of each correction; slopes understate a fine pattern, so a whole one overshoots
 _DAMPING = 0.03  # of a tile's squared slope; keeps it from sliding along a straight edge
 
 
@@ -91,7 +91,7 @@ class View:
     @cached_property
     def slopes(self) -> Levels:
         """(tiles, 2, values): how each value of a pattern changes per pixel down and right."""
-        gradients = np.gradient(self.standard, axis=(1, 2))
+        gradients = np.asarray(np.gradient(self.standard, axis=(1, 2)))
         return np.stack([_patterns(in_tiles(gradient)) for gradient in gradients], axis=1)
 
     @cached_property
@@ -104,7 +104,7 @@ class View:
         """(tiles, 2, values): turns a pattern's error into the shift that best accounts for it."""
         damping = _PLAIN_SLOPE**2 + _DAMPING * self.texture.trace(axis1=1, axis2=2)
         damped = self.texture + damping[:, None, None] * np.eye(2, dtype=np.float32)
-        return np.asarray(_STRIDE * np.linalg.inv(damped) @ self.slopes / self.slopes.shape[2])
+        return np.asarray(_CAUTION * np.linalg.inv(damped) @ self.slopes / self.slopes.shape[2])
 
 # %% ../../nbs/curation/tracking.ipynb #c2dfdae4
 def _errors(one: View, other: View, shifts: Shifts) -> Levels:
@@ -119,7 +119,7 @@ def mismatch(one: View, other: View, shifts: Shifts | None = None) -> Levels:
 
 # %% ../../nbs/curation/tracking.ipynb #a380c0a4
 _NOISE = 3.0  # levels by which a pattern may differ though nothing has moved
-_ROUNDS = 3  # each takes out more than half of a guess's error
+_ROUNDS = 3  # enough for a twentieth of a pixel
 
 TileMask = NDArray[np.bool_]
 
@@ -144,7 +144,7 @@ def follow(one: View, other: View, guess: Shifts = NO_SHIFT) -> tuple[Shifts, Ti
 REACH = 3  # pixels each way
 _WHOLE_SHIFTS = np.indices((2 * REACH + 1,) * 2, np.float32).reshape(2, -1).T - REACH
 _HANDICAPS = 1 + 0.05 * np.hypot(*_WHOLE_SHIFTS.T)  # a pixel further has to fit 5% better
-_MOST_PROBES = 300  # pixels; more give the same answer
+_MOST_PROBES = 300  # pixels; plenty to choose among 49 shifts
 
 
 def best_whole_shift(one: View, other: View, pixels: NDArray[np.bool_]) -> Shifts:
