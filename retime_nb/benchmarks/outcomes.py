@@ -43,6 +43,8 @@ def interval(values: Floats) -> Interval:
 
 # %% ../../nbs/benchmarks/outcomes.ipynb #246140bb
 GROUPS = {
+    "keyboard": ["keyboard, human, state"],
+    "keyboard, flow": ["keyboard, human, flow"],
     "ALOHA": ["aloha, human, state"],
     "ALOHA, flow": ["aloha, human, flow"],
     "ALOHA, image": ["aloha, human, image"],
@@ -57,7 +59,7 @@ BASE = "as recorded"
 
 @dataclass(frozen=True)
 class Outcomes:
-    """By case and arm, each seed's success in percent and its median steps until success."""
+    """By case and arm, each seed's success (%), median steps until it, and data's length (%)."""
 
     cases: Mapping[str, Mapping[str, Sequence[Sequence[float | None]]]]
 
@@ -71,6 +73,10 @@ class Outcomes:
 
     def rates(self, arm: str, group: str) -> Floats:
         return self._table(arm, group)[..., 0]
+
+    def length(self, arm: str, group: str) -> float:
+        """How long the prepared episodes are, in percent of the recorded ones."""
+        return float(self._table(arm, group)[..., 2].mean())
 
     def gain(self, arm: str, group: str, over: str = BASE) -> Interval:
         """The paired difference in success, in points."""
@@ -97,18 +103,21 @@ def outcome_table(outcomes: Outcomes, groups: Sequence[str]) -> Table:
     rows = []
     for group in groups:
         for arm in outcomes.arms(group):
+            length = f"{outcomes.length(arm, group):.0f}"
             success = f"{outcomes.rates(arm, group).mean():.0f}"
             if arm == BASE:
-                rows.append([group, arm, success, "", ""])
+                rows.append([group, arm, length, success, "", ""])
             else:
                 gain = _as_text(outcomes.gain(arm, group), decimals=0, sign="+")
                 sooner = _as_text(outcomes.sooner(arm, group), decimals=2)
-                rows.append(["", arm, success, gain, sooner])
-    headers = ["case", "data", "success, %", "gain, points", "times as soon"]
+                rows.append(["", arm, length, success, gain, sooner])
+    headers = ["case", "data", "length, %", "success, %", "gain, points", "times as soon"]
     return Table("Means over the seeds, with paired 95% intervals", rows, headers)
 
 # %% ../../nbs/benchmarks/outcomes.ipynb #545762c1
 RIVALS = [  # a group, an arm, and its rival
+    ("keyboard", "curate", "every still step cut"),
+    ("keyboard, flow", "curate", "every still step cut"),
     ("ALOHA", "speed 2", "constant"),
     ("pauses", "curate", "idle"),
     ("fading pauses", "curate", "idle"),

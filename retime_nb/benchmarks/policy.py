@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from .keyboard import Keyboard
 from .worlds import FilmedAloha, Floats, World
 
 # %% auto #0
@@ -131,4 +132,6 @@ def roll_out(world: World, policy: Policy, placement: int) -> int:
         if success:
             return step
         states.append(state)
+        if isinstance(world, Keyboard) and world.is_lost(states):
+            break
     return 0

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 import retime_nb as rt
+from . import keyboard
 from .policy import Pictures, roll_out, train
 from .scripted import TASKS, Belt, MetaWorld, write_demonstrations
 from .worlds import Aloha, FilmedAloha, Floats, PushT, World
@@ -30,27 +31,28 @@ from ..conversion.video import Encoding
 from ..dataset.episode import window_rows
 from ..edits.edit import Edit, Speed
 from ..files.atomic import write_json
-from ..files.hashing import hash_arrays
+from ..files.hashing import hash_arrays, hash_of
 from ..files.json_files import read_json
 
 # %% auto #0
-__all__ = ['RECORDED', 'CURATED', 'ARMS', 'ROLLOUTS', 'BATCH', 'CASES', 'Trial', 'all_trials', 'run_config', 'windows',
-           'drawn_rows', 'run_trial', 'run_trials']
+__all__ = ['RECORDED', 'REFERENCE', 'CURATED', 'ARMS', 'BATCH', 'ROLLOUTS', 'KEYBOARD_ROLLOUTS', 'CASES', 'Trial', 'all_trials',
+           'run_config', 'windows', 'drawn_rows', 'Folders', 'Outcome', 'run_trial', 'run_trials']
 
 # %% ../../nbs/benchmarks/trials.ipynb #56677f9d
-RECORDED = "as recorded"
+RECORDED, REFERENCE = "as recorded", "every still step cut"
 CURATED: dict[str, dict[str, Any]] = {  # the arguments of `curate`
-    "curate": {"pace": "recorded"},
+    "curate": {},
     "pace even": {"pace": "even"},
     "speed 2": {"speed": 2},
 }
 ARMS = (RECORDED, *CURATED, "constant", "idle", "frameskip")
-ROLLOUTS, BATCH = 50, 128
+BATCH = 128
+ROLLOUTS, KEYBOARD_ROLLOUTS = 50, 25  # the keyboard's simulation is the slowest
 
 
 @dataclass(frozen=True)
 class Trial:
-    task: str  # "aloha", "push-t", "belt", or one of Meta-World
+    task: str  # "keyboard", "aloha", "push-t", "belt", or one of Meta-World
     data: str  # "human", or the simulated operator's "slow", "pauses" or "fading"
     policy: str
     seed: int
@@ -61,10 +63,13 @@ class Trial:
         return f"{self.task}, {self.data}, {self.policy}"
 
 # %% ../../nbs/benchmarks/trials.ipynb #e6724880
+_KEYBOARD = RECORDED, "curate", REFERENCE
 _PACES = RECORDED, *CURATED
 _PAUSED = RECORDED, "curate", "idle"
 _MAIN = RECORDED, "pace even", "speed 2", "constant"
 CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, and how many seeds
+    ("keyboard", "human", "state"): (_KEYBOARD, 8),
+    ("keyboard", "human", "flow"): (_KEYBOARD, 8),
     ("aloha", "human", "state"): (ARMS, 10),
     ("push-t", "human", "state"): (ARMS, 8),
     ("peg-insert-side", "slow", "state"): (_PACES, 5),
@@ -88,6 +93,8 @@ def all_trials() -> list[Trial]:
 def _edits(dataset: rt.Dataset, arm: str) -> rt.EditList:
     if arm in CURATED:
         return rt.curate(dataset, **CURATED[arm])
+    if arm == REFERENCE:
+        return keyboard.still_steps_cut(dataset)
     paced = _edits(dataset, "speed 2")
     totals = paced.totals()
     speed = totals["frames"] / totals["frames_after"]
@@ -145,8 +152,17 @@ def drawn_rows(dataset: rt.Dataset, config: dict[str, Any], updates: int) -> NDA
     return np.asarray(firsts[np.searchsorted(dataset.episode_ids, draws.episode)] + draws.frame)
 
 # %% ../../nbs/benchmarks/trials.ipynb #252648d8
+@dataclass(frozen=True)
+class Folders:
+    work: Path  # keeps the datasets that are written, and the outcomes
+    recorded: Path = Path()  # has the files of ALOHA and Push-T
+    checkouts: tuple[Path, ...] = ()  # of the keyboard operators' repositories
+
+
 @lru_cache(maxsize=1)
-def _world(task: str, policy: str, seed: int) -> World:
+def _world(task: str, policy: str, seed: int, checkouts: tuple[Path, ...]) -> World:
+    if task == "keyboard":
+        return keyboard.Keyboard(keyboard.find_scene(checkouts), seed)
     if task == "push-t":
         return PushT(seed)
     if task == "aloha":
@@ -164,21 +180,33 @@ def _filmed(dataset: rt.Dataset, target: Path) -> None:
     write_lerobot_v3(target, map(recording, dataset), Layout(world.fps), Encoding("h264", crf=5))
 
 
-def _demonstrations(trial: Trial, folder: Path, recorded: Path) -> rt.Dataset:
+_keyboard_demonstrations = lru_cache(maxsize=1)(keyboard.demonstrations)
+
+
+def _demonstrations(trial: Trial, folders: Folders) -> Path:
     if trial.task == "push-t":
-        return rt.open_dataset(recorded / "pusht_lowdim.zarr", fps=PushT.fps)
-    aloha = partial(rt.open_dataset, recorded / "aloha_cube_human.hdf5", fps=Aloha.fps)
+        return folders.recorded / "pusht_lowdim.zarr"
+    aloha = folders.recorded / "aloha_cube_human.hdf5"
     if trial.task == "aloha" and trial.policy != "image":
-        return aloha()
-    name = "aloha-filmed" if trial.task == "aloha" else f"{trial.task}-{trial.data}-{trial.seed}"
-    path = folder / "datasets" / name
+        return aloha
+    if trial.task == "aloha":
+        name = "aloha-filmed"
+    elif trial.task == "keyboard":
+        name = f"keyboard-{hash_of(sorted(map(str, folders.checkouts)))}-{trial.seed}"
+    else:
+        name = f"{trial.task}-{trial.data}-{trial.seed}"
+    path = folders.work / "datasets" / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
-        if not path.exists() and trial.task == "aloha":
-            _filmed(aloha(), path)
-        elif not path.exists():
+        if path.exists():
+            return path
+        if trial.task == "aloha":
+            _filmed(rt.open_dataset(aloha, fps=Aloha.fps), path)
+        elif trial.task == "keyboard":
+            keyboard.write_drawn(path, _keyboard_demonstrations(folders.checkouts), trial.seed)
+        else:
             write_demonstrations(path, trial.task, trial.seed, trial.data)
-    return rt.open_dataset(path)
+    return path
 
 # %% ../../nbs/benchmarks/trials.ipynb #a1524ec7
 @lru_cache(maxsize=len(ARMS))
@@ -193,11 +221,16 @@ def _pictures(entry: dict[str, Any]) -> Pictures:
     return np.concatenate([episode[dataset.cameras[0]] for episode in dataset])
 
 
-def run_trial(trial: Trial, folder: Path, recorded: Path) -> list[int]:
-    """The steps of each rollout until its success, or 0. `folder` keeps the work."""
+class Outcome(NamedTuple):
+    steps: list[int]  # of each rollout until its success, or 0
+    length: float  # of the prepared episodes, as a share of the recorded ones
+
+
+def run_trial(trial: Trial, folders: Folders) -> Outcome:
     torch.set_num_threads(1)
-    world = _world(trial.task, trial.policy, trial.seed)
-    path = _demonstrations(trial, folder, recorded).path
+    torch.set_flush_denormal(True)  # the optimizer's moments of unused units decay into them
+    world = _world(trial.task, trial.policy, trial.seed, folders.checkouts)
+    path = _demonstrations(trial, folders)
     config = dict(_prepared(path, world.fps, trial.arm, world.chunk)[0])
     config["seed"] = trial.seed
     entry = config["datasets"][0]
@@ -207,20 +240,22 @@ def run_trial(trial: Trial, folder: Path, recorded: Path) -> list[int]:
     features, targets = world.features(states), world.to_targets(states, chunks)
     batches = drawn_rows(dataset, config, world.updates * (2 if trial.policy == "flow" else 1))
     name = f"{trial.task}-{trial.policy}-{hash_arrays(features, targets, batches, [trial.seed])}"
-    stored = folder / "outcomes" / f"{name}.json"
+    stored = folders.work / "outcomes" / f"{name}.json"
     if not stored.exists():
         pictures = _pictures(entry) if trial.policy == "image" else None
         policy = train(features, targets, batches, trial.seed, trial.policy, pictures)
         stored.parent.mkdir(parents=True, exist_ok=True)
-        write_json(stored, {"steps": [roll_out(world, policy, n) for n in range(ROLLOUTS)]})
-    return list(read_json(stored)["steps"])
+        rollouts = KEYBOARD_ROLLOUTS if trial.task == "keyboard" else ROLLOUTS
+        write_json(stored, {"steps": [roll_out(world, policy, n) for n in range(rollouts)]})
+    recorded_frames = sum(map(len, rt.open_dataset(path, fps=world.fps)))
+    return Outcome(read_json(stored)["steps"], len(states) / recorded_frames)
 
 # %% ../../nbs/benchmarks/trials.ipynb #76721341
 def run_trials(
-    trials: Sequence[Trial], folder: Path, recorded: Path, workers: int
-) -> Iterator[tuple[Trial, list[int]]]:
+    trials: Sequence[Trial], folders: Folders, workers: int
+) -> Iterator[tuple[Trial, Outcome]]:
     """Each trial with its outcome, in order, from `workers` processes."""
-    run = partial(run_trial, folder=folder, recorded=recorded)
+    run = partial(run_trial, folders=folders)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
         yield from zip(trials, pool.map(run, trials), strict=True)
