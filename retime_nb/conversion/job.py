@@ -14,6 +14,7 @@ from .earlier_parts import confirm_part, earlier_outcome
 from .finishing import finish
 from .parameters import ConvertParameters
 from .part_store import Draft, PartStore
+from .pooled_values import require_alike_sources
 from .rates import require_true_rate
 from .records import require_same_settings, require_same_sources
 from .settings import part_settings
@@ -40,6 +41,8 @@ def take_target(target: Target, stager: Stager) -> None:
     if is_new and (stager.writer.needs_rate or stager.asked.resample):
         for dataset in datasets:
             require_true_rate(dataset)
+    if stager.asked.is_merge and not (stager.asked.pool_anyway or target.has_begun()):
+        require_alike_sources(list(stager.sources.values()))
     if target.work_folder.exists() or not is_finished:
         claim_target(target, part_settings(stager), stager.opened)
 

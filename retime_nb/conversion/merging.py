@@ -23,7 +23,7 @@ from .parts import Columns
 from ..files.errors import UsageError, listing, unknown
 
 # %% auto #0
-__all__ = ['OTHER_UNITS_RATIO', 'Fit', 'find_fit', 'merge_warnings', 'fit_together']
+__all__ = ['Fit', 'find_fit', 'merge_warnings', 'fit_together']
 
 # %% ../../nbs/conversion/merging.ipynb #6b0d8461
 @dataclass(frozen=True)
@@ -64,12 +64,7 @@ def find_fit(outline: Outline, first: Outline, naming: Mapping[str, Sequence[Out
     return Fit(orders, shapes)
 
 # %% ../../nbs/conversion/merging.ipynb #489f104b
-OTHER_UNITS_RATIO = 20  # degrees are 57 times radians, and takes in one unit differ far less
-
-
-def merge_warnings(
-    outline: Outline, first: Outline, fit: Fit, by_position: Collection[str]
-) -> Iterator[str]:
+def merge_warnings(outline: Outline, fit: Fit, by_position: Collection[str]) -> Iterator[str]:
     name = outline.name
     if fit.orders:
         yield f"The values of {listing(fit.orders)} in {name} are reordered to match by name."
@@ -81,16 +76,6 @@ def merge_warnings(
     unnamed = [key for key, slot in vectors.items() if not slot.names and key not in by_position]
     if unnamed:
         yield f"{name} names no values of {listing(unnamed)}; they are matched by position."
-    for key, slot in vectors.items():
-        if "action" not in key and "state" not in key:
-            continue
-        small, large = sorted([slot.magnitude, first.slots[key].magnitude])
-        if small and large / small > OTHER_UNITS_RATIO:
-            yield (
-                f"The numbers of {key!r} differ {large / small:,.0f}-fold in size between the "
-                f"first episodes of {first.name} and {name}. Check their units, which are not "
-                "converted."
-            )
 
 # %% ../../nbs/conversion/merging.ipynb #c1484603
 def _with_timestamps(outline: Outline) -> Outline:
@@ -145,5 +130,5 @@ def fit_together(
         if "timestamp" in outline.slots and "timestamp" not in as_given.slots:
             fit = replace(fit, timestamp_fps=outline.fps)
         fits.append(fit)
-        warnings += merge_warnings(outline, outlines[0], fit, by_position)
+        warnings += merge_warnings(outline, fit, by_position)
     return fits, warnings

@@ -25,7 +25,6 @@ class Slot:
     kind: str  # numbers, string, binary, language or camera
     shape: tuple[int, ...]  # of a row; a camera's height and width
     names: tuple[str, ...] = ()  # one per value, or none
-    magnitude: float = 0  # the root mean square of its numbers
     shows: str = ""  # of a camera: colour, or depth in some unit
 
 

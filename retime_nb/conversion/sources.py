@@ -13,7 +13,6 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .frames import Framing, frames_by_row
 from .mapping import Mapper, value_names
@@ -110,13 +109,6 @@ def recipe_of(source: Source) -> dict[str, Any]:
 OUTLINE_ATTEMPTS = 100  # episodes; if so many in a row are bad, the source as a whole is
 
 
-def _root_mean_square(values: NDArray[Any]) -> float:
-    if values.dtype.kind != "f":
-        return 0
-    finite = values[np.isfinite(values)].astype(np.float64)
-    return float(np.linalg.norm(finite)) / math.sqrt(max(len(finite), 1))
-
-
 def _column_slots(source: Source, episode: Episode) -> dict[str, Slot]:
     all_names = value_names(source.mapper)
     source_keys = {new_key: key for key, new_key in source.mapper.kept.items()}
@@ -127,7 +119,7 @@ def _column_slots(source: Source, episode: Episode) -> dict[str, Slot]:
         names = tuple(all_names.get(key, ()))
         if len(names) != math.prod(shape):
             names = ()
-        slots[key] = Slot(source_keys.get(key, key), kind, shape, names, _root_mean_square(values))
+        slots[key] = Slot(source_keys.get(key, key), kind, shape, names)
     return slots
 
 

@@ -39,6 +39,7 @@ def explain_write_errors(root: Path) -> Iterator[None]:
         ) from error
 
 # %% ../../nbs/conversion/target.ipynb #2e81326f
+_STAGED_ROWS = "parts/[!.]*/rows.arrow"
 _HARMLESS_NAMES = {".DS_Store", "lost+found"}  # the system puts these into empty folders
 
 
@@ -62,6 +63,10 @@ class Target:
             if self.sealed_file.exists():
                 raise
             return record_in(self.root)  # it is stored before the sealed file is removed
+
+    def has_begun(self) -> bool:
+        """Whether an episode has been staged, or all of them."""
+        return any(self.work_folder.glob(_STAGED_ROWS)) or self.sealed_record() is not None
 
     def is_foreign(self) -> bool:
         if not self.root.is_dir():
@@ -93,15 +98,12 @@ class Target:
                 shutil.rmtree(self.work_folder, ignore_errors=True)
 
 # %% ../../nbs/conversion/target.ipynb #db726d60
-_STAGED_ROWS = "parts/[!.]*/rows.arrow"
-
-
 def claim_target(target: Target, settings: Json, sources: Sequence[Dataset] = ()) -> None:
     manifest = target.work_folder / "settings.json"
     with target.locked():
         if target.is_finished():
             return
-        is_bound = any(target.work_folder.glob(_STAGED_ROWS)) or target.has_running_shard()
+        is_bound = target.has_begun() or target.has_running_shard()
         is_same = manifest.exists() and read_json(manifest) == settings
         if not is_bound and not is_same:
             shutil.rmtree(target.parts_folder, ignore_errors=True)

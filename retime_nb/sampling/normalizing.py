@@ -30,6 +30,7 @@ from ..stats.computing import by_embodiment, combine
 from ..stats.matching import Picked
 from ..stats.measuring import StatsPlan, measure_all
 from ..stats.normalizers import Normalizer, describe_outlier
+from ..stats.pooling import require_alike_plans
 from ..stats.relations import relations
 from ..stats.relative import ChunkPlan, chunk_plan
 from ..stats.results import Stats, stats_as_json
@@ -126,6 +127,10 @@ def training_stats(
     groups = by_embodiment(stats_plans, embodiments, needed=needed)
     if not all(group[0].columns for group in groups.values()):
         raise UsageError("There is no action to take statistics of. Set the dataset's action_keys.")
+
+    if not plan.pool_anyway:
+        for group in groups.values():
+            require_alike_plans(group)
 
     def build(path: Path) -> dict[str, Stats]:
         parts = {embodiment: list(map(measure_all, group)) for embodiment, group in groups.items()}

@@ -23,6 +23,7 @@ from .anchors import Anchors, Integers
 from .config import CONFIG_NAME, ConfigLike, RunConfig, load_config, write_config
 from .left_out import left_out_causes, report_faults, report_lost_shares
 from .manifest import FILE_NAME, current_manifest, write_manifest
+from .pooled_runs import pools_anyway
 from .proposals import Proposal, require_covered
 from .run_datasets import RunDatasets
 from .splitting import split_anchors, validation_unit
@@ -152,6 +153,7 @@ class DrawPlan(Sampler, Tabular):
         self.batch_size = config.per_device_batch_size
         self.accumulation = config.gradient_accumulation_steps
         self.max_steps = config.max_steps
+        self.pool_anyway = pools_anyway(config, config.output_dir)
         global_batch = _global_batch(self.batch_size, self.world_size, self.accumulation)
 
         self.datasets = RunDatasets.of(config)
@@ -244,6 +246,7 @@ def write_run_files(config: RunConfig, plan: DrawPlan, folder: Path) -> None:
     write_manifest(folder / FILE_NAME, plan.manifest)
     resolved = {
         "expected_world_size": plan.world_size,
+        "pool_anyway": plan.pool_anyway,
         "validation_unit": plan.validation_unit,
         "valid_anchor_manifest_path": str(folder / FILE_NAME),
         "valid_anchor_manifest_migration_path": None,

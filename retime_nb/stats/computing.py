@@ -21,6 +21,7 @@ from .job import gather, measure_in_shards
 from .matching import Values, match_columns
 from .measuring import Measurements, StatsPlan, measure_all
 from .normalizers import Normalizer, describe_outlier
+from .pooling import require_alike_plans
 from .relations import relations
 from .relative import ChunkPlan, chunk_plan, with_chunks
 from .results import Stats, dataset_stats, keep_shared_columns, weighted_stats
@@ -192,6 +193,9 @@ def mixture_stats(
     if embodiments is None:
         embodiments = ["new_embodiment"] * len(names)
     groups = _mixture_plans(datasets, weights, embodiments, images)
+    if not pool_anyway:
+        for group in groups.values():
+            require_alike_plans(group)
     plans = {plan.dataset.name: plan for group in groups.values() for plan in group}
     chunks = {name: _chunk_plans(plan, relative) for name, plan in plans.items()}
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .summaries import Floats
+from ..dataset.ranges import Floats
+from ..robot.following import MIN_STRENGTH
 
 # %% auto #0
 __all__ = ['START_ROWS', 'ODD_SHARE', 'JITTER_STEPS', 'UNIT_RATIO', 'ELSEWHERE', 'FAR', 'NEIGHBOUR_SHARE', 'FEW_EPISODES', 'Span',
-           'Extent', 'extent_of', 'has_smaller_unit', 'is_displaced', 'has_other_ends']
+           'Extent', 'extent_of', 'has_smaller_unit', 'is_displaced', 'direction_of', 'has_other_ends']
 
 # %% ../../nbs/stats/extents.ipynb #40e52e8e
 class Span(NamedTuple):
@@ -93,7 +94,7 @@ UNIT_RATIO = 20  # degrees are 57 times radians, and tasks in one unit differ fa
 
 def has_smaller_unit(large: Extent, small: Extent, neighbour_width: float) -> bool:
     """Whether `large` counts in a smaller unit. The width is that of `small`'s widest neighbour."""
-    is_unused = not small.is_smooth and UNIT_RATIO * small.width < neighbour_width
+    is_unused = not small.is_smooth and UNIT_RATIO * small.travel.upper < neighbour_width
     if is_unused or not small.moves:
         return False
     is_larger = large.size.lower > UNIT_RATIO * small.size.upper
@@ -116,12 +117,22 @@ def is_displaced(one: Extent, other: Extent, neighbour_width: float, period: flo
     middle_gap = one.middle.gap_to(other.middle, period)
     return width > 0 and start_gap > ELSEWHERE * width and max(start_gap, middle_gap) > FAR * width
 
+# %% ../../nbs/stats/extents.ipynb #b318f90b
+def direction_of(paths: Sequence[Floats], followers: Sequence[Floats]) -> int:
+    """1 if a state clearly rises with a command's path, −1 if it falls, and else 0."""
+    path = np.concatenate([numbers - numbers.mean() for numbers in paths])
+    follower = np.concatenate([numbers - numbers.mean() for numbers in followers])
+    product = path @ follower
+    is_clear = abs(product) > MIN_STRENGTH * np.linalg.norm(path) * np.linalg.norm(follower)
+    return int(np.sign(product)) if is_clear else 0
+
 # %% ../../nbs/stats/extents.ipynb #28252ec0
 def has_other_ends(one: Extent, other: Extent, are_switches: bool) -> bool:
     """Whether two grippers count from open to closed in different ways."""
     size = max(one.size.upper, other.size.upper)
-    lowest, low = sorted([one.range.lower, other.range.lower])
-    if lowest < -FAR * size and abs(low) < ELSEWHERE * size:
+    signed, unsigned = sorted([one, other], key=lambda extent: extent.range.lower)
+    stays_above_zero = unsigned.moves and unsigned.range.lower > -(1 - FAR) * size
+    if signed.range.lower < -FAR * size and stays_above_zero:
         return True
     if not (are_switches and one.moves and other.moves):
         return False

@@ -26,6 +26,7 @@ from ..sampling.config import DatasetConfig, RunConfig
 from ..sampling.contents import SampleContents
 from ..sampling.modes import in_one_order
 from ..sampling.plan import DrawPlan
+from ..sampling.pooled_runs import pools_anyway
 from .launching import Launch, write_launch
 from .run_records import other_draws, summary, with_saved_split, write_record
 from .starvla_robots import Robot, contents_of, robot_of
@@ -145,9 +146,11 @@ def adopt(launch: Launch, cfg: Any, sources: Sequence[Source], accumulation: int
         traceable_sampling=False,  # its epochs mean nothing, so a small dataset need not fill one
         max_steps=cfg.trainer.max_train_steps,
     )
-    if config.validation_fraction and getattr(cfg.trainer, "is_resume", False):
-        return with_saved_split(config, Path(cfg.output_dir))
-    return config
+    if not getattr(cfg.trainer, "is_resume", False):
+        return config
+    folder = Path(cfg.output_dir)
+    config = config.model_copy(update={"pool_anyway": pools_anyway(config, folder)})
+    return with_saved_split(config, folder)
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #789e1f2a
 FIRST_EVALUATION_DRAW = 2**61  # half of all the draws that a plan can number

@@ -17,6 +17,7 @@ from ..sampling.contents import SampleContents
 from ..sampling.normalizing import training_stats
 from ..sampling.plan import DrawPlan
 from ..stats.measuring import StatsPlan
+from ..stats.pooling import require_alike_plans
 from .starvla import STATISTICS
 from .starvla_robots import ModePlan, Robot
 
@@ -34,14 +35,18 @@ def _is_measured_in_chunks(robot: Robot) -> list[bool]:
     return in_chunks
 
 
+def _plan_of(contents: SampleContents) -> StatsPlan:
+    columns = {key: column for key, column in contents.columns.items() if key != "text"}
+    return StatsPlan(contents.dataset, [], columns)
+
+
 def measure_robot(
     plan: DrawPlan, index: int, robot: Robot, contents: SampleContents
 ) -> dict[str, Any]:
     """The statistics of the action and the state, in the plan's dataset at `index`."""
-    columns = {key: column for key, column in contents.columns.items() if key != "text"}
-    measured = {index: StatsPlan(contents.dataset, [], columns)}
+    measured = {index: _plan_of(contents)}
     (of_rows,) = training_stats(plan, measured, {}).values()
-    stats = {key: {name: of_rows[key][name] for name in STATISTICS} for key in columns}
+    stats = {key: {name: of_rows[key][name] for name in STATISTICS} for key in of_rows}
     if robot.paired:
         chunks = ModePlan.of_robot(robot, contents)
         (of_chunks,) = training_stats(plan, measured, {index: [chunks]}).values()
@@ -87,6 +92,8 @@ def dataset_statistics(
 
     content = {}
     for tag, indices in indices_by_tag.items():
+        if not plan.pool_anyway:
+            require_alike_plans([_plan_of(mixture[index]) for index in indices])
         parts = [measure_robot(plan, index, robots[index], mixture[index]) for index in indices]
         shares = [float(plan.stream.shares[index]) for index in indices]
         with np.errstate(invalid="ignore"):  # a constant's variance may be rounded to below 0

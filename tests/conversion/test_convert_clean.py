@@ -389,7 +389,8 @@ def test_any_order_of_names_gives_the_first_sources(orders):
             )
             for number, order in enumerate(orders)
         ]
-        copy = rt.open_dataset(rt.convert(roots, Path(folder, "out"), "lerobot-v3").path)
+        done = rt.convert(roots, Path(folder, "out"), "lerobot-v3", pool_anyway=True)
+        copy = rt.open_dataset(done.path)
         assert [episode.actions[2].tolist() for episode in copy] == [orders[0]] * len(orders)
 
 
@@ -430,16 +431,9 @@ def test_what_does_not_fit_is_refused_with_advice_that_works(retime, tmp_path, m
     assert {name for name, _, _ in origins(rt.open_dataset(tmp_path / "out"))} == {"a", "b"}
 
 
-def test_other_units_are_a_warning(retime, tmp_path):
-    a, b = (make_dataset(tmp_path / name, (9,), camera=None) for name in "ab")
-    assert "units" not in retime("convert", a, b, tmp_path / "same", "--to", "zarr").err
-    edit_columns(data_file(b, 0), action=lambda rows: np.degrees(rows).tolist())
-    assert "'action' differ 57-fold" in retime("convert", a, b, tmp_path / "o", "--to", "zarr").err
-
-
 def test_folders_of_one_name_need_names(retime, tmp_path):
     a, b = (make_dataset(tmp_path / day / "cubes", (5,), camera=None) for day in "ab")
-    command = ["convert", a, b, tmp_path / "out", "--to", "zarr"]
+    command = ["convert", a, b, tmp_path / "out", "--to", "zarr", "--pool-anyway"]
     assert "--name once per dataset" in retime(*command).err
     assert retime(*command, "--name", "mon", "--name", "tue/2").status == 0
     assert origins(rt.open_dataset(tmp_path / "out"))[4:6] == [("mon", 0, 4), ("tue/2", 0, 0)]
@@ -453,7 +447,8 @@ def test_a_flip_is_never_applied_to_half_of_a_merge(tmp_path):
     rename = {"observation.images.overhead": CAMERA}
     with pytest.raises(rt.UsageError, match="NAME:CAMERA"):
         rt.convert(sources, tmp_path / "out", "zarr", rename=rename, flip={"top": "both"})
-    done = rt.convert(sources, tmp_path / "out", "zarr", rename=rename, flip={"b:overhead": "both"})
+    flip = {"b:overhead": "both"}
+    done = rt.convert(sources, tmp_path / "out", "zarr", rename=rename, flip=flip, pool_anyway=True)
     a, b = rt.open_dataset(done.path)
     assert shown(a[CAMERA]) == shown(b[CAMERA][:, ::-1, ::-1]) == list(range(5))
 
