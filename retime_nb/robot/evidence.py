@@ -5,9 +5,9 @@
 # %% ../../nbs/robot/evidence.ipynb #2e7e5696
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 
@@ -21,11 +21,12 @@ from retime_nb.robot.following import (
     near_twins,
     summed,
 )
-from .meanings import Rotation
+from .meanings import RATES, Kind, Rotation
 from .names import named_kind, named_rotations, names_an_opening
 from .paths import unwrapped
-from .robot import Value
+from .robot import Value, rotations_of
 from retime_nb.robot.shapes import (
+    MANY_LEVELS,
     clocks,
     level_counts,
     rests_at_zero,
@@ -132,12 +133,20 @@ class Evidence:
 
     @property
     def shows_rate(self) -> bool:
-        return self.following is not None and self.following.shows_rate
+        if self.following is None or not self.following.shows_rate:
+            return False
+        # While a gripper is closed, what it holds moves, roughly as if the gripper drove it.
+        return self.levels >= MANY_LEVELS or self.following.as_rate.strength > EXACT
 
     @property
     def shows_position(self) -> bool:
         is_followed = self.following is not None and self.following.shows_position
         return is_followed or (self.twin is not None and not self.shows_rate)
+
+    def agrees_with(self, kind: Kind) -> bool:
+        if self.following is None or self.levels < MANY_LEVELS:
+            return False
+        return self.following.agrees(is_rate=kind in RATES)
 
 
 def _in_whole_state(match: Match, positions: Sequence[int]) -> Match:
@@ -154,11 +163,38 @@ def _find_twins(evidence: list[Evidence], commands: Floats, twins: Floats, first
         evidence[position].twin = first + position
 
 
+def _on_one_side(episodes: Sequence[Floats], values: Sequence[Value]) -> list[Floats]:
+    """The episodes unwrapped, with each quaternion's sign the same in all of them."""
+    episodes = [unwrapped(episode, values) for episode in episodes]
+    for quaternion in rotations_of(values, "quaternion"):
+        rows = np.vstack(taking(episodes, quaternion))
+        main = np.linalg.eigh(rows.T @ rows)[1][:, -1]
+        main *= np.sign(main[np.abs(main).argmax()])
+        for episode in episodes:
+            if (episode[:, quaternion] @ main).sum() < 0:
+                episode[:, quaternion] *= -1
+    return episodes
+
+
+def _rotation_twins(
+    action: Sequence[Value], state: Sequence[Value], commands: Floats, states: Floats
+) -> Iterator[tuple[int, int]]:
+    """Pairs of a command and its twin, for each rotation that the state has as well."""
+    for form in ("quaternion", "6d"):
+        for commanded, measured in product(rotations_of(action, form), rotations_of(state, form)):
+            rows = states[:, measured]
+            gap = min(
+                np.median(np.abs(commands[:, commanded] - side * rows), 0).sum() for side in (1, -1)
+            )
+            if gap < np.std(rows, axis=0).sum() / 4:
+                yield from zip(commanded, measured, strict=True)
+
+
 def evidence_of(
     action: Sequence[Value], state: Sequence[Value], episodes: Sequence[Floats], fps: float
 ) -> list[Evidence]:
     """The evidence on each command. Rotations, and the state on its own, must be known."""
-    episodes = [unwrapped(episode, [*action, *state]) for episode in episodes]
+    episodes = _on_one_side(episodes, [*action, *state])
     commands = taking(episodes, slice(len(action)))
     states = taking(episodes, slice(len(action), None))
     command_rows = np.vstack(commands)
@@ -179,4 +215,6 @@ def evidence_of(
     for column in by_column(state):
         if len(column) == len(action):
             _find_twins(evidence, command_rows, state_rows[:, column], column[0])
+    for position, twin in _rotation_twins(action, state, command_rows, state_rows):
+        evidence[position].twin = twin
     return evidence

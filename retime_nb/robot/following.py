@@ -13,9 +13,9 @@ import numpy as np
 from ..dataset.ranges import Floats, widened
 
 # %% auto #0
-__all__ = ['MOVE_S', 'MAX_LAG_S', 'MAX_MOVES', 'MIN_STRENGTH', 'MIN_LEAD', 'EXACT', 'CLOSING_S', 'MIN_TRAVEL_WHEN_TOLD',
-           'MIN_LEVEL_STRENGTH', 'MAX_GAP', 'Match', 'best_matches', 'summed', 'Following', 'following_of',
-           'gripper_follower', 'near_twins']
+__all__ = ['MOVE_S', 'MAX_LAG_S', 'MAX_MOVES', 'MIN_STRENGTH', 'MIN_VISIBLE_STRENGTH', 'MIN_LEAD', 'EXACT', 'CLOSING_S',
+           'MIN_TRAVEL_WHEN_TOLD', 'MIN_LEVEL_STRENGTH', 'MAX_GAP', 'Match', 'best_matches', 'summed', 'Following',
+           'following_of', 'gripper_follower', 'near_twins']
 
 # %% ../../nbs/robot/following.ipynb #94d23467
 MOVE_S = 0.2  # moves over this long are compared, since single steps are mostly noise
@@ -72,6 +72,7 @@ def summed(episodes: Sequence[Floats]) -> list[Floats]:
 
 # %% ../../nbs/robot/following.ipynb #7ebdfaf8
 MIN_STRENGTH = 0.8  # a real servo that lags, sags and meets obstacles still reaches this
+MIN_VISIBLE_STRENGTH = 0.6  # a turn in the hand's own frame shows in several joints, in each weakly
 MIN_LEAD = 0.15  # of one reading's strength over the other's
 EXACT = 0.95  # the strength of a value that is computed from another
 
@@ -84,6 +85,11 @@ class Following(NamedTuple):
 
     def _wins(self, match: Match, rival: Match) -> bool:
         return match.strength > max(MIN_STRENGTH, rival.strength + MIN_LEAD)
+
+    def agrees(self, *, is_rate: bool) -> bool:
+        """Whether the state bears out a reading, if only weakly."""
+        rival, match = self if is_rate else reversed(self)
+        return match.strength > max(MIN_VISIBLE_STRENGTH, rival.strength + MIN_LEAD)
 
     @property
     def shows_position(self) -> bool:

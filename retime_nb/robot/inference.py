@@ -25,14 +25,14 @@ from retime_nb.robot.evidence import (
     taking,
     with_rotations,
 )
-from .following import MOVE_S, gripper_follower, summed
+from .following import MIN_VISIBLE_STRENGTH, MOVE_S, gripper_follower, summed
 from .meanings import RATES, Grounds, Kind
 from .names import chosen_grippers, named_kind, names_an_opening
 from .robot import Robot, Value, rotations_of
 from .shapes import likely_grippers, looks_like_rates, stops_at_zero
 
 # %% auto #0
-__all__ = ['MAX_GAIN_ERROR', 'MIN_VISIBLE_STRENGTH', 'Statements', 'kind_of_rates', 'with_rate_details', 'with_meanings']
+__all__ = ['MAX_GAIN_ERROR', 'Statements', 'kind_of_rates', 'with_rate_details', 'with_meanings']
 
 # %% ../../nbs/robot/inference.ipynb #bf14c80e
 @dataclass(frozen=True)
@@ -132,9 +132,20 @@ def _arm_column(
             kind, grounds = usual
         elif seen.levels == 1:  # as is a gripper that is never used
             kind, grounds = ("switch" if usual[0] in RATES else "position"), "verified"
+        elif usual[1] != "guessed" and seen.agrees_with(usual[0]):
+            kind, grounds = usual[0], "verified"
         else:
             kind, grounds = usual[0], "guessed"
         decided.append(value.but(kind=kind, grounds=grounds))
+
+    # The values of a quaternion are of one kind. Only one that stays near no turn can be a delta.
+    for rotation in rotations_of(values, "quaternion", "6d"):
+        facts = Counter(fact for position in rotation if (fact := known[position]))
+        kind, grounds = facts.most_common(1)[0][0] if facts else (usual[0], "guessed")
+        if not any(evidence[position].rest for position in rotation) and grounds != "stated":
+            kind, grounds = "position", "verified"
+        for position in rotation:
+            decided[position] = decided[position].but(kind=kind, grounds=grounds)
     return decided
 
 # %% ../../nbs/robot/inference.ipynb #b8703b51
@@ -191,9 +202,6 @@ def _grippers(
     return guessed
 
 # %% ../../nbs/robot/inference.ipynb #793d3340
-MIN_VISIBLE_STRENGTH = 0.6  # a turn in the hand's own frame shows in several joints, in each weakly
-
-
 def _follower(value: Value, seen: Evidence) -> int | None:
     if seen.following is None or seen.levels == 1:
         return None if value.is_rate else seen.twin
@@ -284,7 +292,10 @@ def with_meanings(robot: Robot, episodes: Sequence[Floats], statements: Statemen
                 lags.append(max(seen.following, key=lambda match: match.strength).lag)
 
     taken = {value.follower for value in action}
-    free = [at for at, value in enumerate(state) if value.kind == "position" and at not in taken]
+    free = []
+    for position, value in enumerate(state):
+        if value.kind == "position" and not value.rotation and position not in taken:
+            free.append(position)
     for position, grounds in grippers.items():
         seen = evidence[position]
         command = [episode[:, position] for episode in commands]

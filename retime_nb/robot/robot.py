@@ -22,10 +22,11 @@ from .meanings import ROTATION_WIDTHS, Meaning, in_words
 from .names import side_of
 
 # %% auto #0
-__all__ = ['MIN_SWAYS', 'Value', 'Arrays', 'arrays_of', 'Robot', 'unnamed_robot', 'rotations_of', 'require_known']
+__all__ = ['MIN_SWAYS', 'MIN_NOISES', 'Value', 'Arrays', 'arrays_of', 'Robot', 'unnamed_robot', 'rotations_of', 'require_known']
 
 # %% ../../nbs/robot/robot.ipynb #88f981d6
-MIN_SWAYS = 20  # in a scale, so that a value that only jitters is never fast
+MIN_SWAYS = 20  # in a scale, so that a value that only sways is never fast
+MIN_NOISES = 4  # in a scale, so that a gripper that only jitters never grasps
 
 
 class Value(Meaning):
@@ -53,7 +54,7 @@ class Value(Meaning):
     @property
     def scale(self) -> float:
         """The distance by which its path is divided, so that it can be compared with others."""
-        return max(self.travel, MIN_SWAYS * self.rest_span)
+        return max(self.travel, MIN_SWAYS * self.sway, MIN_NOISES * self.noise)
 
     @property
     def place(self) -> Place:
@@ -78,7 +79,7 @@ class Arrays:
     step_limits: Floats  # of a position in a quiet step
     sway_limits: Floats  # of a position in a rest
     jump_limits: Floats  # of a position across a cut
-    leap_limits: Floats  # the same of any value but a switch or a gripper, which may well leap
+    leap_limits: Floats  # the same of the arm's commands and their followers, which never leap
     stay_limits: (
         Floats  # the same of a position, and of a rate whose effect the state does not show
     )
@@ -88,7 +89,9 @@ class Arrays:
     rate_is_seen: Mask
 
 
-def arrays_of(values: Sequence[Value]) -> Arrays:
+def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
+    values = [*action, *state]
+
     def gathered(field: str) -> Any:
         return np.array([getattr(value, field) for value in values])
 
@@ -99,6 +102,10 @@ def arrays_of(values: Sequence[Value]) -> Arrays:
     is_position = (gathered("kind") == "position") | is_switch
     is_gripper = gathered("gripper").astype(bool)
     is_seen = np.array([value.follower is not None for value in values])
+    followers = {command.follower for command in action if not command.gripper} - {None}
+    is_robots = [True] * len(action)
+    is_robots += [position in followers or not followers for position in range(len(state))]
+    is_smooth = (is_position | is_rate) & ~is_switch & ~is_gripper & is_robots
     jumps = (
         np.where(is_switch, 0, np.maximum(gathered("stride"), 2 * gathered("rest_span"))) / scales
     )
@@ -108,7 +115,7 @@ def arrays_of(values: Sequence[Value]) -> Arrays:
         step_limits=np.where(is_position, noises / scales, np.inf),
         sway_limits=np.where(is_position, gathered("rest_span") / scales, np.inf),
         jump_limits=np.where(is_position, jumps, np.inf),
-        leap_limits=np.where((is_position | is_rate) & ~is_switch & ~is_gripper, jumps, np.inf),
+        leap_limits=np.where(is_smooth, jumps, np.inf),
         stay_limits=np.where(is_position | (is_rate & ~is_seen), jumps, np.inf),
         rates=np.flatnonzero(is_rate).tolist(),
         rate_rests=gathered("rest")[is_rate],
@@ -185,7 +192,7 @@ class Robot(Options):
 
     @cached_property
     def arrays(self) -> Arrays:
-        return arrays_of(self.values)
+        return arrays_of(self.action, self.state)
 
 
 def unnamed_robot(action_width: int, state_width: int, fps: float = 1) -> Robot:

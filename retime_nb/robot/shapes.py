@@ -16,8 +16,9 @@ from ..dataset.ranges import Floats, Mask
 from .meanings import Rotation
 
 # %% auto #0
-__all__ = ['MANY_LEVELS', 'UNIT_TOLERANCE', 'ARM_WIDTHS', 'BURST_TIME', 'BURST_TRAVEL', 'level_counts', 'unit_rotations',
-           'wrap_periods', 'clocks', 'stops_at_zero', 'rests_at_zero', 'looks_like_rates', 'likely_grippers']
+__all__ = ['MANY_LEVELS', 'UNIT_TOLERANCE', 'MAX_LENGTH_CHANGE', 'FLOAT32_STEPS', 'ARM_WIDTHS', 'BURST_TIME', 'BURST_TRAVEL',
+           'level_counts', 'unit_rotations', 'wrap_periods', 'clocks', 'stops_at_zero', 'rests_at_zero',
+           'looks_like_rates', 'likely_grippers']
 
 # %% ../../nbs/robot/shapes.ipynb #bfd7f4af
 MANY_LEVELS = 4
@@ -33,20 +34,20 @@ def level_counts(rows: Floats) -> NDArray[np.intp]:
 
 # %% ../../nbs/robot/shapes.ipynb #2448afa4
 UNIT_TOLERANCE = 0.01  # of a squared length, which rounding and filters disturb
+MAX_LENGTH_CHANGE = 0.2  # of the change in its values' squares
+FLOAT32_STEPS = 3e-7  # what rounding leaves of a length's change
 
 
 def _has_unit_length(rows: Floats, width: int) -> Mask:
-    """For each window of so many values, whether it has length 1 in nearly all rows."""
+    """For each window of so many values, whether it keeps the length 1."""
     if rows.shape[1] < width:
         return np.zeros(0, bool)
-    lengths = sliding_window_view(np.square(rows), width, axis=1).sum(axis=2)
-    return np.asarray((np.abs(lengths - 1) < UNIT_TOLERANCE).mean(axis=0) > 0.99)
-
-
-def _holds_a_switch(window: Floats) -> bool:
-    smaller_squares = np.sort(np.square(window), axis=1)[:, :-1].sum(axis=1)
-    moving = window[smaller_squares > 1e-5]  # below this, float32 rounds a true w to 1
-    return len(moving) > 0 and bool((np.abs(moving) == 1).any(axis=1).mean() > 0.5)
+    squares = sliding_window_view(np.square(rows), width, axis=1)
+    errors = np.abs(squares.sum(axis=2) - 1)
+    changes = np.abs(squares - np.median(squares, axis=0))
+    usual_errors, usual_changes = np.quantile([errors, changes.max(axis=2)], 0.99, axis=1)
+    tolerances = np.minimum(MAX_LENGTH_CHANGE * usual_changes + FLOAT32_STEPS, UNIT_TOLERANCE)
+    return np.asarray(usual_errors < tolerances)
 
 
 def unit_rotations(rows: Floats) -> Iterator[tuple[Rotation, range]]:
@@ -58,7 +59,9 @@ def unit_rotations(rows: Floats) -> Iterator[tuple[Rotation, range]]:
         if np.abs(products).mean() < UNIT_TOLERANCE:
             candidates.append(("6d", range(start, start + 6)))
     for start in np.flatnonzero(_has_unit_length(rows, 4)):
-        if not _holds_a_switch(rows[:, start : start + 4]):
+        window = rows[:, start : start + 4]
+        holds_a_switch = (np.abs(window) == 1).all(axis=0) & (np.ptp(window, axis=0) > 0)
+        if not holds_a_switch.any():
             candidates.append(("quaternion", range(start, start + 4)))
 
     # Zeros or small deltas beside a rotation let its window slide. The last one fits a pose.
