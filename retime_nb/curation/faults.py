@@ -15,15 +15,14 @@ from ..checks.cameras import check_stream, checked_rows, frozen_stretch
 from .still_pictures import Picture
 from ..dataset.episode import Episode
 from ..dataset.footage import Footage
-from ..dataset.ranges import Floats
+from ..dataset.ranges import Floats, largest
 from ..files.images import is_black
-from ..robot.dead_steps import MIN_LEAP
 from ..robot.motion import Motion
 from ..robot.samples import sizes_of, unit_factors
 
 # %% auto #0
-__all__ = ['UNUSABLE', 'FALSE', 'DOUBTFUL', 'UNUSUAL', 'MIN_JUMP', 'ABOVE_NEIGHBOURS', 'NEIGHBOURS', 'Fault', 'jumps',
-           'other_units', 'no_motion', 'missing_numbers', 'short_video', 'bad_picture']
+__all__ = ['UNUSABLE', 'FALSE', 'DOUBTFUL', 'UNUSUAL', 'MIN_JUMP', 'ABOVE_USUAL', 'ABOVE_NEIGHBOURS', 'NEIGHBOURS', 'Fault',
+           'jumps', 'other_units', 'no_motion', 'missing_numbers', 'short_video', 'bad_picture']
 
 # %% ../../nbs/curation/faults.ipynb #d8bd4732
 UNUSABLE = 10
@@ -40,51 +39,52 @@ class Fault(NamedTuple):
     weight: float  # `UNUSABLE` drops the episode
 
 # %% ../../nbs/curation/faults.ipynb #6a619c82
-MIN_JUMP = 0.05  # scales; a smaller one does no harm, however sudden
+MIN_JUMP = 0.05  # of the reach; a smaller one does no harm, however sudden
+ABOVE_USUAL = 2  # times
 ABOVE_NEIGHBOURS = 4  # times
 NEIGHBOURS = 4  # steps on each side
 
 
-def _sudden_steps(steps: Floats, min_size: float) -> list[int]:
-    """The steps of one value that stand out, by the frame before each."""
-    sizes = np.abs(steps)
-    around = sliding_window_view(np.pad(sizes, NEIGHBOURS), 2 * NEIGHBOURS + 1)
+def _sudden_steps(sizes: Floats, min_size: float) -> list[int]:
+    """The steps that stand out, by the frame before each."""
     large = np.flatnonzero(sizes > min_size)
-    calm = np.sort(around[large], axis=1)[:, -3]  # the step itself and one more may be above this
+    if not large.size:
+        return []
+    around = sliding_window_view(np.pad(sizes, NEIGHBOURS), 2 * NEIGHBOURS + 1)[large]
+    calm = np.sort(around, axis=1)[:, -3]  # the step itself and one more may be above this
     return list(large[sizes[large] > ABOVE_NEIGHBOURS * calm].tolist())
 
 
 def jumps(motion: Motion, first_frame: int = 0) -> Iterator[Fault]:
     """The largest jump or spike from a frame on, if there is any."""
+    robot = motion.robot
+    arrays = robot.arrays
     path = motion.path[first_frame:]
     if len(path) < 4:
         return
-    min_sizes = np.maximum(MIN_LEAP * motion.robot.arrays.leap_limits, MIN_JUMP)
-    largest_steps = np.abs(path[1:] - path[:-1]).max(axis=0)
-    found = []  # of size, frame and position
-    for position in np.flatnonzero(largest_steps > min_sizes).tolist():
-        steps = np.diff(path[:, position])
-        for frame in _sudden_steps(steps, min_sizes[position]):
-            found.append((abs(steps[frame]), frame, position))
-    if not found:
+    steps = (path[1:] - path[:-1]) / arrays.reaches
+    shares = np.abs(steps)
+    shares -= np.where(np.isfinite(arrays.leap_limits), arrays.path_noises / arrays.reaches, np.inf)
+    sizes = largest(shares)
+    frames = _sudden_steps(sizes, max(ABOVE_USUAL * robot.speed / robot.fps, MIN_JUMP))
+    if not frames:
         return
 
-    size, frame, position = max(found)
-    steps = np.diff(path[:, position])
-    sudden_frames = {other for _, other, of_value in found if of_value == position}
-    returns = [
-        other for other in sudden_frames & {frame - 1, frame + 1} if steps[other] * steps[frame] < 0
-    ]
+    frame = frames[int(sizes[frames].argmax())]
+    position = int(shares[frame].argmax())
+    neighbours = [other for other in frames if abs(other - frame) == 1]
+    returns = [other for other in neighbours if steps[other, position] * steps[frame, position] < 0]
     start = first_frame + min([frame, *returns])
-    value = motion.robot.values[position]
+    value = robot.values[position]
+    size = abs(steps[frame, position]) * arrays.reaches[position] * value.scale
     if returns:
-        reason = f"{value.name} spikes by {size * value.scale:.3g} in frame {start + 1}"
+        reason = f"{value.name} spikes by {size:.3g} in frame {start + 1}"
     else:
-        reason = f"{value.name} jumps by {size * value.scale:.3g} after frame {start}"
-    more = len({other for _, other, _ in found}) - len(returns) - 1
+        reason = f"{value.name} jumps by {size:.3g} after frame {start}"
+    more = len(frames) - len(returns) - 1
     if more:
         reason += f", with {more} more such steps"
-    weight = DOUBTFUL - 1 + min(float(size), 2)
+    weight = DOUBTFUL - 1 + min(float(sizes[frame]), 2)
     yield Fault(f"jumps in {value.column}", reason, start, start + 2 + len(returns), weight)
 
 # %% ../../nbs/curation/faults.ipynb #f385687e

@@ -79,7 +79,7 @@ def outline_of(motion: Motion) -> list[float]:
     travelled = np.cumsum(motion.speeds)
     distances = np.linspace(0, travelled[-1], OUTLINE_POSES)
     rows = np.minimum(np.searchsorted(travelled, distances), len(travelled) - 1)
-    poses = motion.path[rows][:, motion.robot.arm].ravel()
+    poses = (motion.path[rows] / motion.robot.arrays.reaches)[:, motion.robot.arm].ravel()
     outline = poses @ _projection(len(poses))
     return list(outline.round(3).tolist())
 

@@ -77,8 +77,8 @@ class MotionMethod(ActionMethod):
         ]
         if guessed:
             yield Notice(
-                f"What {listing(guessed, 6)} are is only guessed. Settle it with --action-type and "
-                "--gripper-dims, or in an edit list."
+                f"Only a guess says what these commands are: {listing(guessed, 6)}. Settle it with "
+                "--action-type and --gripper-dims, or in an edit list."
             )
 
 # %% ../../nbs/methods/idle.ipynb #09d2f391

@@ -21,9 +21,9 @@ from .motion import Motion
 from .robot import Robot
 
 # %% auto #0
-__all__ = ['SURROUNDINGS', 'GRASP_S', 'FOLLOWING_S', 'OPENING_S', 'MIN_LEAP', 'MIN_ISOLATION', 'quiet_steps', 'resting_steps',
-           'swaying_lead_in', 'driven_steps', 'without_creeping', 'measures_gripper', 'unseen_grasps', 'corrupt_rows',
-           'dead_frames', 'stays']
+__all__ = ['GRASP_S', 'FOLLOWING_S', 'OPENING_S', 'MIN_LEAP', 'MIN_ISOLATION', 'quiet_steps', 'resting_steps', 'swaying_lead_in',
+           'driven_steps', 'without_creeping', 'measures_gripper', 'unseen_grasps', 'corrupt_rows', 'dead_frames',
+           'stays']
 
 # %% ../../nbs/robot/dead_steps.ipynb #e6e2b1c3
 def _changing(motion: Motion, limits: Floats, steps: int) -> Mask:
@@ -49,14 +49,11 @@ def resting_steps(motion: Motion, strength: float = 1) -> Mask:
     return covered(np.add(true_ranges(begins_rest), [0, steps - 1]).tolist(), len(motion) - 1)
 
 # %% ../../nbs/robot/dead_steps.ipynb #9dd3ae2e
-SURROUNDINGS = 8  # sways
-
-
 def swaying_lead_in(motion: Motion, strength: float = 1) -> int:
     """How many of the first frames a robot spends in swaying about its first pose."""
     if not any(value.sway for value in motion.robot.values):
         return 0
-    limits = strength * SURROUNDINGS * motion.robot.arrays.sway_limits
+    limits = strength * motion.robot.arrays.pose_limits
     path = motion.path
     has_left = in_blocks(lambda rows: (np.abs(rows - path[0]) > limits).any(axis=1), path)
     if not has_left.any():
@@ -158,8 +155,8 @@ def corrupt_rows(motion: Motion) -> int:
         return 0
     rows = int((leaps > MIN_LEAP).argmax()) + 1
     has_moved_before = (np.ptp(path[:rows], axis=0) > arrays.jump_limits).any()
-    following = np.ptp(path[rows : rows + motion.robot.lag + 2], axis=0) / arrays.leap_limits
-    is_isolated = leaps[rows - 1] > MIN_ISOLATION * following.max()
+    following = np.ptp(path[rows : rows + motion.robot.lag + 2], axis=0)
+    is_isolated = (MIN_ISOLATION * following <= leaps[rows - 1] * arrays.jump_limits).all()
     return rows if is_isolated and not has_moved_before else 0
 
 # %% ../../nbs/robot/dead_steps.ipynb #a5b8bbc7

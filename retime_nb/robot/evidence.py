@@ -35,7 +35,7 @@ from retime_nb.robot.shapes import (
 )
 
 # %% auto #0
-__all__ = ['MAX_RADIANS', 'MAX_ROWS', 'MIN_TURN_AT_REST', 'by_column', 'taking', 'with_rotations', 'state_on_its_own', 'Evidence',
+__all__ = ['MAX_RADIANS', 'MAX_ROWS', 'MIN_COSINE', 'by_column', 'taking', 'with_rotations', 'state_on_its_own', 'Evidence',
            'evidence_of']
 
 # %% ../../nbs/robot/evidence.ipynb #462f473f
@@ -118,7 +118,7 @@ def state_on_its_own(
     return state
 
 # %% ../../nbs/robot/evidence.ipynb #fd423c42
-MIN_TURN_AT_REST = 0.8  # the cosine of 37°; a quaternion's w that stays above it may be a delta's
+MIN_COSINE = 0.98  # of a rotation that may be one step's; that is about 20°
 
 
 @dataclass
@@ -147,6 +147,17 @@ class Evidence:
         if self.following is None or self.levels < MANY_LEVELS:
             return False
         return self.following.agrees(is_rate=kind in RATES)
+
+
+def _rests(action: Sequence[Value], commands: Floats) -> Floats:
+    """1 for the values of a rotation that are 1 in no turn at all, if it stays near that."""
+    rests = np.zeros(len(action))
+    is_near_one = np.median(np.abs(commands), axis=0) > MIN_COSINE
+    for first, _, _, last in rotations_of(action, "quaternion"):
+        rests[[first, last]] = is_near_one[[first, last]]  # w is written first or last
+    for rows in rotations_of(action, "6d"):
+        rests[[rows[0], rows[4]]] = is_near_one[[rows[0], rows[4]]].all()
+    return rests
 
 
 def _in_whole_state(match: Match, positions: Sequence[int]) -> Match:
@@ -200,8 +211,7 @@ def evidence_of(
     command_rows = np.vstack(commands)
     state_rows = np.vstack(states)
 
-    is_unit_rotation = np.array([value.rotation in ("quaternion", "6d") for value in action])
-    rests = (is_unit_rotation & (command_rows.min(axis=0) > MIN_TURN_AT_REST)).astype(float)
+    rests = _rests(action, command_rows)
     columns = level_counts(command_rows).tolist(), rests.tolist(), rests_at_zero(commands).tolist()
     evidence = list(map(Evidence, *columns))
 

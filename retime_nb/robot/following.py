@@ -13,9 +13,9 @@ import numpy as np
 from ..dataset.ranges import Floats, widened
 
 # %% auto #0
-__all__ = ['MOVE_S', 'MAX_LAG_S', 'MAX_MOVES', 'MIN_STRENGTH', 'MIN_VISIBLE_STRENGTH', 'MIN_LEAD', 'EXACT', 'CLOSING_S',
-           'MIN_TRAVEL_WHEN_TOLD', 'MIN_LEVEL_STRENGTH', 'MAX_GAP', 'Match', 'best_matches', 'summed', 'Following',
-           'following_of', 'gripper_follower', 'near_twins']
+__all__ = ['MOVE_S', 'MAX_LAG_S', 'MAX_MOVES', 'MIN_STRENGTH', 'MIN_VISIBLE_STRENGTH', 'MIN_LEAD', 'MIN_SHORTFALLS', 'EXACT',
+           'CLOSING_S', 'MIN_CHANGE', 'MIN_TRAVEL_WHEN_TOLD', 'MIN_LEVEL_STRENGTH', 'MAX_GAP', 'Match', 'best_matches',
+           'summed', 'Following', 'following_of', 'gripper_follower', 'near_twins']
 
 # %% ../../nbs/robot/following.ipynb #94d23467
 MOVE_S = 0.2  # moves over this long are compared, since single steps are mostly noise
@@ -74,6 +74,7 @@ def summed(episodes: Sequence[Floats]) -> list[Floats]:
 MIN_STRENGTH = 0.8  # a real servo that lags, sags and meets obstacles still reaches this
 MIN_VISIBLE_STRENGTH = 0.6  # a turn in the hand's own frame shows in several joints, in each weakly
 MIN_LEAD = 0.15  # of one reading's strength over the other's
+MIN_SHORTFALLS = 10  # or the other falls short of 1 by so many times as much
 EXACT = 0.95  # the strength of a value that is computed from another
 
 
@@ -84,7 +85,9 @@ class Following(NamedTuple):
     as_rate: Match
 
     def _wins(self, match: Match, rival: Match) -> bool:
-        return match.strength > max(MIN_STRENGTH, rival.strength + MIN_LEAD)
+        is_nearly_exact = MIN_SHORTFALLS * (1 - match.strength) < 1 - rival.strength - 1e-9
+        leads = match.strength > rival.strength + MIN_LEAD or is_nearly_exact
+        return match.strength > MIN_STRENGTH and leads
 
     def agrees(self, *, is_rate: bool) -> bool:
         """Whether the state bears out a reading, if only weakly."""
@@ -110,6 +113,7 @@ def following_of(
 
 # %% ../../nbs/robot/following.ipynb #ea047ac4
 CLOSING_S = 1.0
+MIN_CHANGE = 0.04  # of the command's span, in one frame; a key press is about a twentieth
 MIN_TRAVEL_WHEN_TOLD = 0.7  # the share of its travel that a gripper makes within `CLOSING_S`
 MIN_LEVEL_STRENGTH = 0.6  # fingers that are still on their way, or blocked, lower it
 
@@ -119,14 +123,18 @@ def gripper_follower(
 ) -> int | None:
     """The value of the state that follows a gripper's command, of shape (frames,), if any does."""
     levels = np.concatenate(commands)
-    least_change = np.ptp(levels) / 10
+    least_change = MIN_CHANGE * np.ptp(levels)
     was_told = []
     for command in commands:
         changes = np.abs(np.diff(command)) > least_change
         was_told.append(widened(changes, before=1, after=round(CLOSING_S * fps)))
     steps = np.vstack([np.abs(np.diff(state, axis=0)) for state in states])
-    travel_when_told = steps[np.concatenate(was_told)].sum(axis=0)
-    obeys = travel_when_told > MIN_TRAVEL_WHEN_TOLD * steps.sum(axis=0)
+    is_told = np.concatenate(was_told)
+    if not is_told.any():
+        return None
+    by_chance = is_told.mean()
+    least_share = max(MIN_TRAVEL_WHEN_TOLD, (1 + by_chance) / 2)
+    obeys = steps[is_told].sum(axis=0) > least_share * steps.sum(axis=0)
 
     levels = levels - levels.mean()
     rows = np.vstack(states)

@@ -296,6 +296,7 @@ def with_meanings(robot: Robot, episodes: Sequence[Floats], statements: Statemen
     for position, value in enumerate(state):
         if value.kind == "position" and not value.rotation and position not in taken:
             free.append(position)
+    free = [position for position in free if state[position].gripper] or free
     for position, grounds in grippers.items():
         seen = evidence[position]
         command = [episode[:, position] for episode in commands]

@@ -134,7 +134,7 @@ ROUNDING = 2e-6  # of a value's size: some steps of a float32
 NEGLIGIBLE = 1e-9  # in any unit; what a simulator's solver leaves of zero
 MOSTLY_JITTER = 0.2  # of the travel
 MIN_QUIET = 0.02  # a robot that is quite still in this share of its steps does not sway
-MAX_RATE_JITTER = 0.2  # of the stride; a rate that goes to and fro by more is jerky motion
+MAX_RATE_JITTER = 0.2  # of the stride
 
 
 def _with_rests(values: Sequence[Value], rows: Floats) -> list[Value]:
@@ -155,11 +155,13 @@ def _finger_signs(values: Sequence[Value], groups: list[list[int]], paths: Float
     return signs
 
 
-def _quiet_share(paths: Sequence[Floats], noises: Floats, values: Sequence[Value]) -> float:
-    """The share of steps in which no value moves by more than its noise."""
-    limits = np.where([value.kind == "other" for value in values], np.inf, noises)
-    is_quiet = [(np.abs(np.diff(path, axis=0)) <= limits).all(axis=1) for path in paths]
-    return float(np.concatenate([[False], *is_quiet]).mean())
+def _rough_rate_noises(steps: Floats, noises: Floats, strides: Floats, is_rough: Mask) -> Floats:
+    at_most = MAX_RATE_JITTER * strides[is_rough]
+    others_are_quiet = (steps <= noises)[:, ~is_rough].all(axis=1)
+    if not is_rough.all() and others_are_quiet.sum() > MIN_QUIET * len(steps):
+        when_quiet = np.quantile(steps[others_are_quiet][:, is_rough], 0.9, axis=0)
+        at_most = np.maximum(at_most, JITTER_MARGIN * when_quiet)
+    return np.asarray(np.minimum(noises[is_rough], at_most))
 
 
 def with_measures(robot: Robot, episodes: Sequence[Floats]) -> Robot:
@@ -170,28 +172,34 @@ def with_measures(robot: Robot, episodes: Sequence[Floats]) -> Robot:
     paths = [path_of(episode, values) for episode in episodes]
     episodes = [episode - [value.rest for value in values] for episode in episodes]
     travels, strides = travels_and_strides(paths)
+    reaches = np.max([np.ptp(path, axis=0) for path in paths], axis=0)
     sizes = np.median(np.abs(rows), axis=0)
     for rotation in rotations_of(values, "euler", "axis-angle", "quaternion", "6d"):
-        for measure in (travels, strides, sizes):
+        for measure in (travels, reaches, strides, sizes):
             measure[rotation] = measure[rotation].max()
 
     is_rate = np.array([value.is_rate for value in values])
     spans = np.where(is_rate, strides, travels)
     jitter = jitters(episodes, strides)
-    jitter[is_rate] = np.minimum(jitter, MAX_RATE_JITTER * strides)[is_rate]
     if (jitter >= MOSTLY_JITTER * spans).all():  # then it is all the motion that there is
         jitter[:] = 0
     settled = np.minimum(SETTLED * strides, MAX_NOISE * travels)
     floors = np.maximum(1.5 * encoder_counts(episodes, spans), ROUNDING * sizes + NEGLIGIBLE)
     noises = np.max([jitter, settled, floors], axis=0)
+    steps = np.vstack([np.abs(np.diff(path, axis=0)) for path in paths])
+    steps[:, [value.kind == "other" for value in values]] = 0
+    is_rough = is_rate & (jitter > MAX_RATE_JITTER * strides)
+    noises[is_rough] = _rough_rate_noises(steps, noises, strides, is_rough)
     at_rest = np.zeros(len(values))
-    if _quiet_share(paths, noises, values) < MIN_QUIET:
+    if np.count_nonzero((steps <= noises).all(axis=1)) < MIN_QUIET * len(steps):
         at_rest = sways(robot, episodes)
     noises[is_rate] = np.maximum(noises, 2 * at_rest)[is_rate]
     signs = _finger_signs(values, robot.grippers, np.vstack(paths))
 
     for position, value in enumerate(values):
-        value = value.but(travel=travels[position] or 1, stride=strides[position])
+        value = value.but(
+            travel=travels[position] or 1, reach=reaches[position], stride=strides[position]
+        )
         if value.kind != "switch":
             value = value.but(noise=noises[position], sway=at_rest[position])
         values[position] = value.but(sign=signs[position])

@@ -22,7 +22,8 @@ from .meanings import ROTATION_WIDTHS, Meaning, in_words
 from .names import side_of
 
 # %% auto #0
-__all__ = ['MIN_SWAYS', 'MIN_NOISES', 'Value', 'Arrays', 'arrays_of', 'Robot', 'unnamed_robot', 'rotations_of', 'require_known']
+__all__ = ['MIN_SWAYS', 'MIN_NOISES', 'SURROUNDINGS', 'MAX_SURROUNDINGS', 'Value', 'Arrays', 'arrays_of', 'Robot',
+           'unnamed_robot', 'rotations_of', 'require_known']
 
 # %% ../../nbs/robot/robot.ipynb #88f981d6
 MIN_SWAYS = 20  # in a scale, so that a value that only sways is never fast
@@ -37,6 +38,7 @@ class Value(Meaning):
     index: int  # its position in a row of that column
     follower: int | None = None  # of a command: the position in the state of what follows it
     travel: float = 1  # how far it ranges in an episode; of a rate, how far its sum does
+    reach: float = 0  # the furthest that it does in any episode
     stride: float = 0  # its step in one frame of brisk motion
     noise: float = 0  # a step up to this size is no move; a rate's step is the rate
     sway: float = 0  # how far it ranges while the robot rests, if the robot sways
@@ -72,12 +74,18 @@ class Value(Meaning):
         return 360 if self.degrees else 2 * math.pi
 
 # %% ../../nbs/robot/robot.ipynb #23e9744f
+SURROUNDINGS = 8  # sways; how far a robot drifts from its first pose before its work begins
+MAX_SURROUNDINGS = 0.25  # of the travel, for a value that ever gets further than that
+
+
 @dataclass(frozen=True, eq=False)
 class Arrays:
     scales: Floats
+    reaches: Floats  # at least 1
     path_noises: Floats  # with the sway; 0 for a rate, whose path has none left
     step_limits: Floats  # of a position in a quiet step
     sway_limits: Floats  # of a position in a rest
+    pose_limits: Floats  # of a position in the lead-in
     jump_limits: Floats  # of a position across a cut
     leap_limits: Floats  # the same of the arm's commands and their followers, which never leap
     stay_limits: (
@@ -109,11 +117,17 @@ def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
     jumps = (
         np.where(is_switch, 0, np.maximum(gathered("stride"), 2 * gathered("rest_span"))) / scales
     )
+    surroundings = SURROUNDINGS * gathered("rest_span")
+    at_most = np.maximum(MAX_SURROUNDINGS * gathered("travel"), gathered("rest_span"))
+    does_work = gathered("travel") > surroundings
+    surroundings[does_work] = np.minimum(surroundings, at_most)[does_work]
     return Arrays(
         scales=scales,
+        reaches=np.maximum(gathered("reach") / scales, 1),
         path_noises=np.where(is_rate, 0, np.maximum(noises, gathered("sway")) / scales),
         step_limits=np.where(is_position, noises / scales, np.inf),
         sway_limits=np.where(is_position, gathered("rest_span") / scales, np.inf),
+        pose_limits=np.where(is_position, surroundings / scales, np.inf),
         jump_limits=np.where(is_position, jumps, np.inf),
         leap_limits=np.where(is_smooth, jumps, np.inf),
         stay_limits=np.where(is_position | (is_rate & ~is_seen), jumps, np.inf),
