@@ -32,9 +32,9 @@ from retime_nb.curation.tracking import (
 
 # %% auto #0
 __all__ = ['MAX_TREMBLE', 'MAX_UNCONFIRMED_TREMBLE', 'CONFIRMING_SHARE', 'MAX_FIXED_SHARE', 'MAX_GAIN', 'MAX_SHADOW', 'NOISE',
-           'EDGE_NOISE', 'MOTION_DOUBT', 'SEAM_DOUBT', 'SEAM_WIDTH', 'LIGHT_DOUBT', 'MIN_CHANGED_PIXELS',
-           'MIN_CHANGED_IN_TREMBLE', 'MIN_STEADY_SPEED', 'STEADY_WITHIN', 'MAX_STEADY_MISS', 'MIN_STEADY_SHARE',
-           'tremble', 'gains', 'changed_pixels', 'moves_steadily']
+           'EDGE_NOISE', 'MOTION_DOUBT', 'SEAM_DOUBT', 'SEAM_WIDTH', 'FAINT_SHADOW', 'LIGHT_DOUBT',
+           'MIN_CHANGED_PIXELS', 'MIN_CHANGED_IN_TREMBLE', 'MIN_STEADY_SPEED', 'STEADY_WITHIN', 'MAX_STEADY_MISS',
+           'MIN_STEADY_SHARE', 'tremble', 'gains', 'changed_pixels', 'moves_steadily']
 
 # %% ../../nbs/curation/picture_changes.ipynb #9b6d8ad7
 MAX_TREMBLE = REACH + 0.5  # pixels; what tracking finds
@@ -82,6 +82,7 @@ EDGE_NOISE = 0.1  # of the contrast around a pixel; a keyframe draws edges anew
 MOTION_DOUBT = 0.25  # of the most that the camera's motion changes a pixel or its neighbours
 SEAM_DOUBT = 0.8  # the same beside a surface that stays, whose edge hides what lies behind it
 SEAM_WIDTH = 3  # pixels; shrinking and blurring spread an edge that far
+FAINT_SHADOW = 1.05  # a gain, either way, that may fall on any pixel, as when someone passes
 LIGHT_DOUBT = 0.3  # of a change of light; a camera's response is not a plain factor
 
 
@@ -132,8 +133,10 @@ def _unexplained(one: View, other: View, motion: Shifts | None) -> NDArray[np.bo
     shadow = (_SPREAD_DOWN @ by_tile.T.reshape(3, *TILES) @ _SPREAD_ACROSS) ** (1 + LIGHT_DOUBT)
     tolerance *= np.maximum(gain, 1)
     tolerance += LIGHT_DOUBT * np.abs(gain - 1) * unmoved
-    lowest = (np.minimum(moved, unmoved) + _DARK) * gain * np.minimum(shadow, 1) - _DARK
-    highest = (np.maximum(moved, unmoved) + _DARK) * gain * np.maximum(shadow, 1) - _DARK
+    lowest = (np.minimum(moved, unmoved) + _DARK) * gain * np.minimum(
+        shadow, 1 / FAINT_SHADOW
+    ) - _DARK
+    highest = (np.maximum(moved, unmoved) + _DARK) * gain * np.maximum(shadow, FAINT_SHADOW) - _DARK
     is_too_dark = other.colours < np.minimum(lowest, 255) - tolerance
     is_too_bright = (other.colours > highest + tolerance) & (unmoved < 255 - NOISE)  # or clipped
     return np.asarray((is_too_dark | is_too_bright).any(axis=0) & is_known)

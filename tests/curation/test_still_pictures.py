@@ -224,3 +224,7 @@ def test_a_real_grasp_is_seen_and_a_real_lead_in_is_still(real, name):
 def test_a_swaying_head_is_still_and_a_persons_arm_is_not(real):
     assert real_frames_kept(real / "g1_small_v21", 2, 0, 33) == []
     assert {0, 1, 2} <= set(real_frames_kept(real / "cr5_small_v21", 26, 0, 12))
+
+
+def test_a_faint_shadow_on_a_real_plate_does_not_keep_a_long_lead_in(real):
+    assert len(real_frames_kept(real / "cr5_small_v21", 7, 0, 95)) < 10
