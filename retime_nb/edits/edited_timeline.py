@@ -21,7 +21,7 @@ from ..dataset.timeline import Timeline
 from ..dataset.windows import nearest
 from .label_roles import label_roles
 from .labels import Label
-from ..files.errors import DataError
+from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
 from ..robot.arrival import Retimed, require_arrival
 from ..robot.resampling import Track, within_limits
@@ -49,13 +49,11 @@ def new_clock(
     limited = [value for value in robot.action if value.limit] if robot else []
     if limited and (durations < 1).any():
         columns = {key: recording.column(key)[kept] for key in {value.column for value in limited}}
-        commands = [
-            _values_in(recording, value.column, columns[value.column], value.index + 1)[
-                :, value.index
-            ]
-            for value in limited
-        ]
-        durations = within_limits(durations, np.nan_to_num(np.column_stack(commands)), limited)
+        commands = []
+        for value in limited:
+            matrix = _values_in(recording, value.column, columns[value.column], value.index + 1)
+            commands.append(matrix[:, value.index])
+        durations = within_limits(durations, np.column_stack(commands), limited)
     return np.append(0, durations.cumsum())
 
 # %% ../../nbs/edits/edited_timeline.ipynb #e066aa71
@@ -211,7 +209,12 @@ class EditedTimeline(EditedRows):
         if "timestamp" in self.recording.stored_keys:
             before = self._recorded("timestamp").ravel().astype(np.float64)
             after = self.column("timestamp").ravel().astype(np.float64)
+        elif self._fps:
+            before = np.arange(len(recorded)) / self._fps
+            after = self.times / self._fps
         else:
-            before = np.arange(len(recorded)) / (self._fps or 1)
-            after = self.times / (self._fps or 1)
+            raise UsageError(
+                f"{self.recording.place} has messages, whose times an edit moves, but neither "
+                "timestamps nor a frame rate. Give the rate with --fps (or fps=)."
+            )
         return retime_messages(recorded, self.frames, before, after)

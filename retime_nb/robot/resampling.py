@@ -95,7 +95,8 @@ class Positions:
         path = np.where(np.isfinite(self._steps), self._steps, 0).cumsum(axis=0)
         ranges = path.max(axis=0, initial=0) - path.min(axis=0, initial=0)
         is_arm = np.array([not value.gripper for value in self._values])
-        ranges[is_arm] = ranges[is_arm].max(initial=0)
+        for peers in (is_arm, ~is_arm):
+            ranges[peers] = ranges[peers].max(initial=0)
         return np.asarray(ranges)
 
     def _is_smooth(self) -> NDArray[np.bool_]:
@@ -237,24 +238,26 @@ class Track:
         self._clock = clock
         self._step = step
         known = [value for value in values if not value.is_guessed]
-        self._smooth = []
-        if rows.dtype.kind == "f":
-            self._smooth = [value for value in known if value.kind == "position"]
+        positions = [value for value in known if value.kind == "position"]
+        self._smooth = positions if rows.dtype.kind == "f" else []
         self._switches = {}
         for index in _indices([value for value in known if value.kind == "switch"]):
             self._switches[index] = Runs(run_starts(self._rows[:, index]), clock, step)
+        grippers = _indices(
+            [value for value in positions if value.gripper not in (None, "guessed")]
+        )
         self._grippers = {}
-        for value in known:
-            if value.kind == "position" and value.gripper in ("stated", "verified"):
-                self._grippers[value.index] = gripper_runs(self._rows[:, value.index], clock, step)
+        if grippers:
+            for column, runs in gripper_runs(self._rows[:, grippers], clock, step).items():
+                self._grippers[grippers[column]] = runs
         rates = [value for value in known if value.is_rate]
         self._rates = _indices(rates)
         self._sums = Sums(self._rows[:, self._rates], rates, step) if rates else None
         self._turns = []
-        for positions in composed_rotations(rates):
-            indices = [self._rates[position] for position in positions]
+        for rotation in composed_rotations(rates):
+            indices = [self._rates[position] for position in rotation]
             steps = self._rows[:, indices].astype(np.float64)
-            self._turns.append((indices, Turns(steps, rates[positions[0]])))
+            self._turns.append((indices, Turns(steps, rates[rotation[0]])))
 
     @cached_property
     def _positions(self) -> Positions:
@@ -271,10 +274,9 @@ class Track:
             found[:, _indices(self._smooth)] = self._positions(start, nearest_rows)
         for index, runs in self._switches.items():
             found[:, index] = self._rows[runs.rows_at(times), index]
-        for index, gripper in self._grippers.items():
-            if gripper:
-                is_moved = gripper.is_moved(times)
-                found[is_moved, index] = self._rows[gripper.rows_at(times[is_moved]), index]
+        for index, runs in self._grippers.items():
+            is_moved = runs.is_moved(times)
+            found[is_moved, index] = self._rows[runs.rows_at(times[is_moved]), index]
         if self._sums:
             stop = places_on(self._clock, times + self._step)
             found[:, self._rates] = self._sums(start, stop)

@@ -78,18 +78,10 @@ class Runs:
 MIN_STEPS_IN_RANGE = 20  # median steps; the range of a gripper that only jitters has under ten
 
 
-def gripper_runs(signal: NDArray[Any], clock: Floats, step: float) -> Runs | None:
-    """The runs of a gripper's position; None if it has none that could be skipped."""
-    opening = signal.astype(np.float64)
-    if not np.isfinite(opening).all() or not np.ptp(opening):
+def _runs_between_moves(opening: Floats, clock: Floats, step: float) -> Runs | None:
+    middles = gripper_moves(opening)[:, 1]
+    if not len(middles):
         return None
-    opening /= np.ptp(opening)
-    steps = np.abs(np.diff(opening))
-    is_slow = (steps / np.diff(clock[:-1])).max() * step < MOVE_SIZE / 2
-    if is_slow or (steps > 1 / MIN_STEPS_IN_RANGE).mean() > 0.5:
-        return None
-    moves = gripper_moves(opening)
-    middles = moves[:, 1]
     is_high = opening[middles[0]] < opening[middles[0] - 1]
     peaks = []
     for start, stop in pairwise([0, *middles.tolist(), len(opening)]):
@@ -97,3 +89,22 @@ def gripper_runs(signal: NDArray[Any], clock: Floats, step: float) -> Runs | Non
         peaks.append(start + int(run.argmax() if is_high else run.argmin()))
         is_high = not is_high
     return Runs(middles, clock, step, peaks)
+
+
+def gripper_runs(positions: NDArray[Any], clock: Floats, step: float) -> dict[int, Runs]:
+    """The runs of those columns of (rows, grippers) that move quickly enough to skip one."""
+    openings = np.array(positions.T, np.float64, order="C")
+    openings[~np.isfinite(openings).all(axis=1)] = 0
+    widest = np.ptp(openings, axis=1).max()
+    if not widest:
+        return {}
+    openings /= widest
+    steps = np.abs(openings[:, 1:] - openings[:, :-1])
+    fastest = (steps / (clock[1:-1] - clock[:-2])).max(axis=1)
+    found = {}
+    for column in np.flatnonzero(fastest * step >= MOVE_SIZE / 2).tolist():
+        only_jitters = np.count_nonzero(steps[column] > 1 / MIN_STEPS_IN_RANGE) > len(positions) / 2
+        runs = None if only_jitters else _runs_between_moves(openings[column], clock, step)
+        if runs:
+            found[column] = runs
+    return found
