@@ -17,13 +17,13 @@ from retime_nb.dataset.ranges import (
     window_spans,
 )
 from .measures import SWAY_S
-from .motion import Motion
+from .motion import SLOW, Motion
 from .robot import Robot
 
 # %% auto #0
-__all__ = ['GRASP_S', 'FOLLOWING_S', 'OPENING_S', 'MIN_LEAP', 'MIN_ISOLATION', 'quiet_steps', 'resting_steps', 'swaying_lead_in',
-           'driven_steps', 'without_creeping', 'measures_gripper', 'unseen_grasps', 'corrupt_rows', 'dead_frames',
-           'stays']
+__all__ = ['NEARLY_QUIET', 'GRASP_S', 'FOLLOWING_S', 'OPENING_S', 'MIN_LEAP', 'MIN_ISOLATION', 'quiet_steps', 'resting_steps',
+           'swaying_lead_in', 'driven_steps', 'without_creeping', 'measures_gripper', 'unseen_grasps', 'corrupt_rows',
+           'dead_frames', 'stays']
 
 # %% ../../nbs/robot/dead_steps.ipynb #e6e2b1c3
 def _changing(motion: Motion, limits: Floats, steps: int) -> Mask:
@@ -78,6 +78,9 @@ def driven_steps(motion: Motion, is_still: Mask, strength: float = 1) -> Mask:
     return np.asarray(driven | (is_seen_on.any(axis=1) & will_move))
 
 # %% ../../nbs/robot/dead_steps.ipynb #2be8ce1b
+NEARLY_QUIET = 1.5  # times the noise; a creep at about that speed has steps on both sides of it
+
+
 def _keep_a_frame_per_stride(is_dead: Mask, path: Floats, limits: Floats) -> None:
     """`is_dead` is that of one range, and `path` has one more row."""
     last_kept = 0
@@ -101,7 +104,7 @@ def without_creeping(motion: Motion, is_quiet: Mask, is_resting: Mask, strength:
         return list(ranges[(jumps > limits).any(axis=1)].tolist())
 
     is_dead = is_quiet | is_resting
-    creeps = drifting(is_dead)
+    creeps = drifting(is_dead | quiet_steps(motion, NEARLY_QUIET * strength))
     for start, stop in creeps:
         is_dead[start:stop] = is_resting[start:stop]
     if creeps:
@@ -125,7 +128,7 @@ def unseen_grasps(motion: Motion) -> Mask:
         return np.zeros(len(motion), bool)
     margin = motion.robot.frames(GRASP_S)
     ranges = [(first - margin, last + margin) for first, _, last in motion.grasps.tolist()]
-    is_near = covered(ranges, len(motion))
+    is_near = widened(covered(ranges, len(motion)), before=margin // 2, after=0)
     for start, stop in true_ranges(~motion.is_travelling).tolist():
         if start > 0 and stop < len(motion) and is_near[start:stop].any():
             ranges.append((start, stop))
@@ -160,6 +163,13 @@ def corrupt_rows(motion: Motion) -> int:
     return rows if is_isolated and not has_moved_before else 0
 
 # %% ../../nbs/robot/dead_steps.ipynb #a5b8bbc7
+def _first_step_is_slight(motion: Motion) -> bool:
+    robot = motion.robot
+    shares = np.abs(motion.path[1] - motion.path[0]) / robot.arrays.reaches
+    moving = [position for position, value in enumerate(robot.values) if value.kind != "other"]
+    return bool(shares[moving].max(initial=0) < SLOW * robot.speed / robot.fps)
+
+
 def dead_frames(motion: Motion, strength: float = 1) -> Mask:
     """Which frames can go without losing anything that the action and the state show.
 
@@ -177,6 +187,8 @@ def dead_frames(motion: Motion, strength: float = 1) -> Mask:
     is_resting[: swaying_lead_in(motion, strength)] = True
     is_idle = ~driven_steps(motion, is_quiet | is_resting, strength)
     is_dead = without_creeping(motion, is_quiet & is_idle, is_resting & is_idle, strength)
+    if len(is_dead) > 1 and is_dead[1] and not is_dead[0]:
+        is_dead[0] = _first_step_is_slight(motion)
     is_dead &= ~_unseen_effects(motion, is_dead)
 
     is_dead = np.append(is_dead, True)

@@ -191,7 +191,9 @@ def with_measures(robot: Robot, episodes: Sequence[Floats]) -> Robot:
     is_rough = is_rate & (jitter > MAX_RATE_JITTER * strides)
     noises[is_rough] = _rough_rate_noises(steps, noises, strides, is_rough)
     at_rest = np.zeros(len(values))
-    if np.count_nonzero((steps <= noises).all(axis=1)) < MIN_QUIET * len(steps):
+    is_shown_by_state = is_rate & [value.follower is not None for value in values]
+    is_quiet = ((steps <= noises) | is_shown_by_state).all(axis=1)
+    if np.count_nonzero(is_quiet) < MIN_QUIET * len(steps):
         at_rest = sways(robot, episodes)
     noises[is_rate] = np.maximum(noises, 2 * at_rest)[is_rate]
     signs = _finger_signs(values, robot.grippers, np.vstack(paths))

@@ -110,9 +110,10 @@ def stops_at_zero(episodes: Sequence[Floats]) -> bool:
 
 
 def rests_at_zero(episodes: Sequence[Floats]) -> Mask:
-    """Which values are exactly zero at both ends of most episodes, and for much of the time."""
+    """Which values are exactly zero most of the time, or much of it and at both ends."""
     at_ends = np.mean([(episode[0] == 0) & (episode[-1] == 0) for episode in episodes], axis=0)
-    return np.asarray((at_ends > 0.5) & ((np.vstack(episodes) == 0).mean(axis=0) > 0.25))
+    at_zero = (np.vstack(episodes) == 0).mean(axis=0)
+    return np.asarray(at_zero > np.where(at_ends > 0.5, 0.25, 0.5))
 
 
 def looks_like_rates(episodes: Sequence[Floats]) -> bool:

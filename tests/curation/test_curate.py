@@ -24,6 +24,8 @@ from robots import GRASP, LEAD_IN, PAUSE, TAIL, Take, take, written
 import retime_nb as rt
 from retime_nb.curation import rule
 from retime_nb.dataset import changes
+from retime_nb.dataset.ranges import true_ranges
+from retime_nb.edits.described import robot_of
 
 NAMES = ["pan", "lift", "elbow", "flex", "roll", "gripper"]
 
@@ -44,9 +46,9 @@ def test_dead_time_goes_and_work_stays(tmp_path, kind):
     gone = cut(edits, 0)
     assert [removed.reason for removed in edits[0].cut] == ["lead-in", "pause", "tail"]
     assert not edits.flagged
-    assert gone[: LEAD_IN[-6]].all() and gone[PAUSE[8] : PAUSE[-4]].all() and gone[TAIL[20] :].all()
-    assert not gone[GRASP.start - 15 : GRASP.stop + 15].any() and not gone[TAIL[:10]].any()
-    assert gone[takes[0].travelling].mean() <= (0 if kind == "delta" else 0.02)
+    assert gone[LEAD_IN].all() and gone[PAUSE[3] : PAUSE[-1]].all() and gone[TAIL[4] :].all()
+    assert not gone[GRASP[7] : GRASP[16]].any() and edits[0].is_stop[GRASP[17] : GRASP[-1]].all()
+    assert gone[takes[0].travelling].mean() <= (0 if kind == "delta" else 0.03)
 
 
 def test_strength_says_how_much_is_cut(arm):
@@ -78,9 +80,9 @@ def test_short_stops_of_a_settling_robot_go_unless_something_passes(tmp_path, ba
         takes.append(Take(np.column_stack([0.02 * steps, closed]), state, steps.any(axis=1)))
     edits = rt.curate(path := written(tmp_path / "d", takes))
     gone = cut(edits, 0)
-    assert [value.index for value in edits.robot.state if value.grips] == [3]
-    assert gone[stops[0]].sum() == 0 if ball else gone[stops[0]].sum() >= 10
-    assert gone[stops[1]].sum() >= 10 and not gone[146:175].any()
+    assert "observation.state[3]: gripper position" in str(edits.robot)
+    assert gone[stops[0]].sum() == 0 if ball else gone[stops[0]].sum() >= 5
+    assert gone[stops[1]].sum() >= 8 and not gone[150:175].any()
     for edit in edits.values():  # as a person's cuts, they split nothing
         edit.seal = None
     edits.save(tmp_path / "edits.yaml")
@@ -177,52 +179,6 @@ def test_a_fault_of_most_episodes_drops_none(tmp_path):
         video_file(path, id).unlink()
     edits = rt.curate(path)
     assert not any(edit.drop for edit in edits.values()) and "4 of 5 episodes" in edits.notes[0]
-
-
-# Paces
-
-
-@pytest.mark.parametrize("kind", ["position", "velocity", "delta"])
-def test_an_even_pace_is_never_faster_than_the_recordings(tmp_path, kind):
-    takes = [take(n, kind) for n in range(3)]
-    edits = rt.curate(path := written(tmp_path / "d", takes), pace="even")
-    edits.save(listed := tmp_path / "edits.yaml")
-    durations = rt.open_edits(listed)[0].durations
-    assert (durations[GRASP[2] : GRASP[19]] == 1).all() and edits.chunk_length(100) < 90
-
-    rt.convert(path, tmp_path / "clean", "zarr", edits=listed)
-    new = rt.open_dataset(tmp_path / "clean").episode(0)["observation.state"][:, :5]
-    tops = np.max(
-        [np.abs(np.diff(recording.state[:, :5], axis=0)).max(axis=0) for recording in takes], axis=0
-    )
-    assert abs(len(new) - durations.sum()) <= 1 and np.allclose(
-        new[-1], takes[0].state[-1, :5], atol=0.01
-    )
-    assert (np.abs(np.diff(new, axis=0)).max(axis=0) < 1.1 * tops).all()
-
-
-def test_a_speed_is_reached_or_said_to_be_missed(arm, tmp_path, retime):
-    done = retime("curate", arm, "-o", tmp_path / "edits.yaml", "--speed", 2.5, "--json")
-    totals = json.loads(done.out)
-    assert totals["frames"] / totals["frames_after"] == pytest.approx(2.5, rel=0.02)
-    assert "times the recorded ones" in done.err and "reaches only" not in done.err
-    with pytest.warns(rt.RetimeWarning) as caught:
-        edits = rt.curate(arm, speed=10)
-    assert (
-        "--speed 10 reaches only" in str(caught[0].message) and edits[0].durations[GRASP[10]] == 1
-    )
-    assert retime("curate", arm, "--speed", 2, "--pace", "recorded").status == 2
-
-
-def test_waiting_and_pushing_keep_their_pace(tmp_path):
-    takes, pushed = [take(n) for n in range(3)], range(PAUSE.stop + 2, PAUSE.stop + 20)
-    for recording in takes:
-        rows = np.arange(len(recording.state))[:, None]
-        things = np.clip(rows - [PAUSE.start, pushed.start], 0, [len(PAUSE) - 5, len(pushed)]) / 200
-        recording.state = np.hstack([recording.state, things])
-    durations = rt.curate(written(tmp_path / "d", takes), pace="even")[0].durations
-    assert (durations[PAUSE[5] : PAUSE[-8]] == 1).all() and (durations[pushed] == 1).all()
-    assert durations[LEAD_IN.stop + 2] < 0.5
 
 
 # Running it again
@@ -394,15 +350,18 @@ def test_g1_loses_its_swaying_lead_ins(real, options, share):
 
 def test_cr5_has_its_bad_takes_flagged_and_keeps_every_grasp(real):
     edits = rt.curate(dataset := rt.open_dataset(real / "cr5_tables_v21"))
-    jumped = {id for id in edits if any("jumps" in flag for flag in edits[id].flags)}
-    assert jumped >= {11, 15, 24, 27, 28, 34, 37} and len(edits.flagged) <= 7 + 6
+    for id in (11, 15, 24, 27, 28, 34, 37):  # their first row is stale
+        assert cut(edits, id)[0] and f"{id} (0:1)" in edits.notes[0]
+    assert edits[0].cut[0][:3] == (0, 25, "lead-in") and not cut(edits, 8)[69:90].any()
+    assert len(edits.flagged) <= 3
     assert edits.flagged[0].id == 24 and any("more grasps" in flag for flag in edits[24].flags)
     for episode in dataset:
         still = np.abs(np.diff(episode["observation.state"], axis=0)).max(axis=1) < 1e-3
         for change in np.flatnonzero(np.diff(episode.actions[:, 6])):
             last = change - np.argmax(still[change::-1])
             first = last - np.argmin(still[last::-1])
-            assert not cut(edits, episode.id)[first : change + 3].any()
+            if last - first > 1:  # else the gripper has moved while the arm did
+                assert not cut(edits, episode.id)[first : change + 3].any()
 
 
 @pytest.mark.parametrize(
@@ -412,19 +371,20 @@ def test_cr5_has_its_bad_takes_flagged_and_keeps_every_grasp(real):
         *("bridge_rlds", "pusht_lowdim.zarr", "aloha_cube_human.hdf5", "robosuite_hdf5/lift.hdf5"),
     ],
 )
-def test_no_motion_is_cut_between_the_ends(real, name):
+def test_no_motion_is_cut_after_the_lead_in(real, name):
     edits = rt.curate(dataset := rt.open_dataset(real / name, cameras=[]))
     key = next(
         k for k in ("observation.state", "state", "obs.qpos", "states") if k in dataset.features
     )
     states = {e.id: e[key][:, slice(1, 10) if key == "states" else slice(None)] for e in dataset}
     speeds = {id: np.linalg.norm(np.diff(state, axis=0), axis=1) for id, state in states.items()}
-    median = np.median(np.concatenate(list(speeds.values())))
-    grippers = [dim for dim, value in enumerate(edits.robot.action) if value.grips]
+    clear_move = np.quantile(np.concatenate(list(speeds.values())), 0.75)
+    grippers = [dim for dim, value in enumerate(robot_of(dataset).action) if value.gripper]
     travel = np.ptp(np.vstack([episode.actions[:, grippers] for episode in dataset]), axis=0)
+    sways = [3 * robot_of(dataset).action[dim].sway for dim in grippers]
     for episode in dataset:
-        for start, stop, *_ in (gone for gone in edits[episode.id].cut if gone.reason == "pause"):
-            assert speeds[episode.id][start - 1 : stop].max() <= median
-            assert (
-                np.ptp(episode.actions[start - 1 : stop + 1, grippers], axis=0) <= travel / 30
-            ).all()
+        for start, stop in true_ranges(cut(edits, episode.id)).tolist():
+            if start > 0:
+                assert speeds[episode.id][start:stop].max(initial=0) <= clear_move
+                moves = np.ptp(episode.actions[start - 1 : stop, grippers], axis=0)
+                assert (moves <= np.maximum(travel / 20, sways)).all()

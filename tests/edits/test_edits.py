@@ -78,11 +78,11 @@ def test_a_list_as_people_type_it(tmp_path, text):
         ("{1: drop}", "episode 1: expected keys"),
         ("[1, 2]", "take keys"),
         (
-            "{}\nrobot: {action: [{name: a, column: a, index: 0, scale: 0}]}",
-            "scale",
+            "{}\nrobot: {action: [{name: a, index: 0}]}",
+            "robot: it is damaged",
         ),
         ("[" * 100_000, "nest"),
-        ("{}\nformat_version: 2", "format version '2'"),
+        ("{}\nformat_version: 3", "format version '3'"),
     ],
     ids=lambda value: value[:30],
 )
@@ -339,4 +339,5 @@ def test_an_unsure_kind_is_not_retimed_until_it_is_settled(tmp_path, retime):
     ]
     done = retime(*call)
     assert done.status == 2 and "--action-type" in done.err
-    assert json.loads(retime(*call, "--action-type", "delta").out)["frames"] == len(blind[0].action)
+    done = retime(*call, "--action-type", "delta", "--gripper-dims", 5)
+    assert json.loads(done.out)["frames"] == len(blind[0].action)

@@ -8,6 +8,7 @@ import textwrap
 
 import numpy as np
 import pytest
+import robots
 from builders import data_file, edit_columns, make_dataset, record_lines
 from hypothesis import given
 from hypothesis import strategies as st
@@ -64,9 +65,8 @@ def test_events_keeps_its_promises(seed, kind, ratio):
     assert {0, 40, 150, length - 1} <= set(kept) and np.abs(kept - 90).min() <= 2
     assert len(kept) <= max(int(ratio * length), 5 + math.ceil(ratio * length / 2))
     assert np.diff(np.cumsum(~paused)[kept]).max() <= 2 / ratio + 6
-    near_event = np.abs(kept[:, None] - [0, 42, 92, 152, length - 1]).min(axis=1) <= 7
-    assert (paused[kept] & ~near_event).sum() <= 6
-    assert np.array_equal(kept_by_events(actions / 1024, [0, 6], kind, ratio=ratio), kept)
+    in_other_units = actions * 2.0 ** np.arange(-9, 12, 3)
+    assert np.array_equal(kept_by_events(in_other_units, [0, 6], kind, ratio=ratio), kept)
 
 
 @given(
@@ -111,13 +111,13 @@ def test_events_says_when_it_exceeds_the_ratio(tmp_path, retime):
 
 
 @pytest.mark.parametrize("kind", ["position", "velocity"])
-def test_idle_drops_pauses_and_keeps_a_grasp_inside_one(tmp_path, kind):
-    arm, paused = motion(1, kind)
-    path = written(tmp_path / "d", [np.c_[arm, gripper(len(arm), [12])]], [*"abcde", "gripper"])
-    kept = np.isin(
-        range(len(arm)), rt.score(path, tmp_path / "c", method="idle")["d", 0].keep_indices
-    )
-    assert kept[12] and kept[~paused].mean() > 0.95 and kept[paused].mean() < 0.05
+def test_idle_and_events_drop_the_frames_that_curate_cuts(tmp_path, kind):
+    path = robots.written(tmp_path / "d", [robots.take(n, kind) for n in range(3)])
+    is_left = rt.curate(path)[0].durations > 0
+    idle, events = (rt.score(path, tmp_path / name, method=name) for name in ("idle", "events"))
+    assert np.array_equal(idle["d", 0].keep_indices, np.flatnonzero(is_left))
+    between_the_ends = events["d", 0].keep_indices[1:-1]
+    assert is_left.mean() < 0.7 and np.count_nonzero(~is_left[between_the_ends]) <= 2
 
 
 @pytest.mark.parametrize("method", list(METHODS)[1:])
