@@ -33,7 +33,7 @@ def starts_of(recorded: rt.Episode) -> Floats:
     """The objects' poses in the first row, and some near them: (STARTS, objects × 7)."""
     poses = np.asarray(recorded["obs.object"][0], np.float64).reshape(-1, POSE_WIDTH)
     starts = np.tile(poses, (STARTS, 1, 1))
-    random = np.random.default_rng(recorded.id)
+    random = np.random.default_rng(int(recorded.id))
     starts[1:, :, :2] += random.normal(0, SHIFT_M, (STARTS - 1, len(poses), 2))
     return starts.reshape(STARTS, -1)
 

@@ -5,167 +5,257 @@
 # %% ../../nbs/curation/pace.ipynb #69eb2650
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..dataset.ranges import BLOCK, Floats, Mask, covered, largest, true_ranges
+from ..dataset.ranges import Floats, Mask, covered, largest, true_ranges
 from ..files.options import Options
 from ..robot.dead_steps import GRASP_S, dead_frames, unseen_grasps
 from ..robot.motion import SLOW, SPEED_WINDOW_S, Motion
 from ..robot.resampling import within_limits
+from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['GRIP_MARGIN_S', 'WAITING_S', 'STILL', 'SHORTEST_EVEN', 'SHORTEST', 'RAMP_S', 'EVEN', 'BRISK', 'gripping', 'waiting',
-           'pushing', 'reasons_for_pace', 'Pacing', 'Paced', 'fit_pacing', 'excess']
+__all__ = ['GRIPPER_LAG_S', 'STILL', 'MAX_FOLLOWING', 'MIN_WAIT_S', 'MIN_OBJECT_REST', 'RAMP_S', 'SHORTEST_EVEN', 'SHORTEST',
+           'EVEN', 'BRISK', 'TOP', 'MIN_SPEED', 'MIN_HURRY', 'BISECTIONS', 'DEMANDING', 'gripping', 'waiting',
+           'pushing', 'reasons_for_pace', 'Pacing', 'durations_of', 'fit_pacing', 'excess']
 
-# %% ../../nbs/curation/pace.ipynb #5c4264aa
-GRIP_MARGIN_S, WAITING_S, STILL = 0.2, 0.3, 0.05
-
-
-def _commands(motion: Motion) -> list[int]:
-    return [position for position in motion.robot.arm if position < len(motion.robot.action)]
+# %% ../../nbs/curation/pace.ipynb #c8e10e1c
+GRIPPER_LAG_S = 0.2  # the least that fingers are given to follow their command
 
 
-def gripping(motion: Motion, margin: int = 0) -> Mask:
-    ranges = [(first - margin - 1, last + margin + 1) for first, _, last in motion.grasps.tolist()]
-    return covered(ranges, len(motion))
+def _fingers_move(motion: Motion) -> Mask:
+    """The frames in which a measured gripper is not slow, beside its own brisk speed."""
+    robot = motion.robot
+    is_moving = np.zeros(len(motion), bool)
+    for position, value in enumerate(robot.state, start=len(robot.action)):
+        if value.gripper and value.stride > value.noise:
+            brisk = value.stride / value.scale * robot.fps
+            is_moving |= motion.speeds_of([position], largest) > SLOW * brisk
+    return is_moving
 
 
-def waiting(motion: Motion, commanded: Floats) -> Mask:
-    """`commanded` is the speed of the command's fastest value."""
-    usual = motion.robot.speed
-    mask = (commanded < SLOW * usual) & (motion.speeds > 2 * commanded + STILL * usual)
-    shortest = motion.robot.frames(WAITING_S + motion.robot.lag / motion.robot.fps)
-    for start, stop in true_ranges(mask):
-        mask[start:stop] = stop - start >= shortest
-    return np.asarray(mask)
+def gripping(motion: Motion) -> Mask:
+    """The frames in which a gripper is told to move, or may still be following."""
+    is_gripping = unseen_grasps(motion) & ~motion.is_travelling
+    lag = motion.robot.frames(GRIPPER_LAG_S)
+    finger_moves = true_ranges(_fingers_move(motion))
+    for first, _, last in motion.grasps.tolist():
+        stop = last + lag + 1
+        has_begun = finger_moves[:, 0] < stop
+        stop = finger_moves[has_begun, 1].max(initial=stop)
+        is_gripping[max(first - 1, 0) : stop] = True
+    return is_gripping
+
+# %% ../../nbs/curation/pace.ipynb #68466043
+STILL = 0.05  # of the usual speed; about the tremor of a hand on a leader arm
+MAX_FOLLOWING = 2  # times its command's speed; a value that is faster moves by itself
+MIN_WAIT_S = 0.3  # beyond the robot's lag; an arm has settled by then
+
+
+def _arm_commands(robot: Robot) -> list[int]:
+    return [position for position in robot.arm if position < len(robot.action)]
+
+
+def waiting(motion: Motion) -> Mask:
+    """The frames in which the robot waits for something that the state shows."""
+    robot = motion.robot
+    commanded = motion.speeds_of(_arm_commands(robot), largest)
+    is_slow = commanded < SLOW * robot.speed
+    is_outrun = motion.speeds > MAX_FOLLOWING * commanded + STILL * robot.speed
+    ranges = true_ranges(is_slow & is_outrun)
+    is_long = ranges[:, 1] - ranges[:, 0] >= robot.frames(MIN_WAIT_S) + robot.lag
+    return covered(ranges[is_long].tolist(), len(motion))
+
+# %% ../../nbs/curation/pace.ipynb #e0c95934
+MIN_OBJECT_REST = 0.2  # the share of the travelling frames; a joint seldom rests in so many
+
+
+def _object_values(motion: Motion) -> list[int]:
+    robot = motion.robot
+    followers = {command.follower for command in robot.action}
+    is_travelling = motion.is_travelling
+    objects = []
+    for position in robot.arm:
+        in_state = position - len(robot.action)
+        if in_state >= 0 and in_state not in followers:
+            speeds = motion.speeds_of([position], largest)[is_travelling]
+            if np.count_nonzero(speeds == 0) > MIN_OBJECT_REST * len(speeds):
+                objects.append(position)
+    return objects
 
 
 def pushing(motion: Motion) -> Mask:
-    profile = motion.robot
-    speeds = motion.speeds_of([at for at in profile.arm if at >= len(profile.action)])
-    rests = (speeds[motion.is_travelling] == 0).sum(axis=0) > 0.2 * motion.is_travelling.sum()
-    speeds = largest(speeds[:, rests])
-    mask, near = speeds > STILL * profile.speed, gripping(motion, profile.frames(GRASP_S))
-    for start, stop in true_ranges(mask):
-        mask[start:stop] = not near[start]
-    return np.asarray(mask)
+    """The frames in which an object moves, unless it began to do so at a grasp."""
+    robot = motion.robot
+    is_moving = motion.speeds_of(_object_values(motion), largest) > STILL * robot.speed
+    margin = robot.frames(GRASP_S)
+    grasps = [(first - margin, last + margin) for first, _, last in motion.grasps.tolist()]
+    is_near_grasp = covered(grasps, len(motion))
+    is_all_still = motion.speeds <= STILL * robot.speed  # a stop does not end a carry
+
+    is_pushing = np.zeros(len(motion), bool)
+    for start, stop in true_ranges(is_moving | is_all_still).tolist():
+        first_move = start + is_moving[start:stop].argmax()
+        if not is_near_grasp[first_move]:
+            is_pushing[start:stop] = is_moving[start:stop]
+    return is_pushing
 
 
 def reasons_for_pace(motion: Motion) -> dict[str, Mask]:
     """The frames that each reason holds back."""
-    commanded = motion.speeds_of(_commands(motion), largest)
-    gripper = gripping(motion, motion.robot.frames(GRIP_MARGIN_S))
-    return {
-        "gripper": gripper | unseen_grasps(motion),
-        "waiting": waiting(motion, commanded),
-        "pushing": pushing(motion),
-    }
+    return {"gripper": gripping(motion), "waiting": waiting(motion), "pushing": pushing(motion)}
 
-# %% ../../nbs/curation/pace.ipynb #346d7b52
-SHORTEST_EVEN, SHORTEST = 1 / 5, 1 / 10
-RAMP_S = 0.1
-
-
+# %% ../../nbs/curation/pace.ipynb #b5b6863e
 class Pacing(Options):
-    """The rule that gives a dataset's steps their durations."""
+    """The rule that gives a dataset's steps their durations. Speeds are in scales per second."""
 
-    reference: float  # scales per second
-    tops: tuple[float, ...]  # each value's fastest speed
+    reference: float
+    top_speeds: tuple[float, ...]  # of each of the robot's `arm` values
     boost: float = 1
 
-
-def _ramped(durations: Floats, half: int) -> Floats:
-    """Each duration raised to a slope from its longer neighbours."""
-    padded = np.pad(durations, half, "edge")
-    slopes = (
-        padded[at : at + len(durations)] - abs(at - half) / (half + 1) for at in range(2 * half + 1)
-    )
-    return np.asarray(np.max(list(slopes), axis=0))
-
-# %% ../../nbs/curation/pace.ipynb #cbc89c82
-@dataclass
-class Paced:
-    """What an episode's pace depends on."""
-
-    motion: Motion
-
-    @cached_property
-    def speeds(self) -> Floats:
-        return self.motion.speeds_of(self.motion.robot.arm)
-
-    def _across(self, reduce: Callable[[Floats], Floats]) -> Floats:
-        """A number per frame, from its `speeds`. Those of a long episode are too many to keep."""
-        if len(self.motion) > BLOCK:
-            return self.motion.speeds_of(self.motion.robot.arm, reduce)
-        return reduce(self.speeds)
-
-    @cached_property
-    def speed(self) -> Floats:
-        width = len(_commands(self.motion))
-        return self._across(lambda own: np.linalg.norm(own[:, :width], axis=1))
-
-    @cached_property
-    def _spared(self) -> tuple[Mask, Floats]:
-        """The frames of pushing, and each frame's least duration under any boost."""
-        why, action = reasons_for_pace(self.motion), self.motion.robot.action
-        always = (why["gripper"] | why["waiting"]).astype(float)
-        least = within_limits(always, self.motion.matrix[:, : len(action)], action)
-        return why["pushing"], least
-
-    def durations(self, pacing: Pacing, also_spared: Mask | bool = False) -> Floats:
-        precise, least = self._spared
-        own = self._across(lambda speeds: largest(speeds / np.maximum(pacing.tops, 1e-9)))
-        even = np.maximum(np.maximum(self.speed / pacing.reference, own), precise)
-        boosted = np.maximum(np.clip(even, SHORTEST_EVEN, 1) / pacing.boost, SHORTEST)
-        durations = np.maximum(np.maximum(boosted, least), also_spared)
-        return _ramped(durations, self.motion.robot.frames(RAMP_S) // 2)
-
-# %% ../../nbs/curation/pace.ipynb #e0c95934
-EVEN, BRISK = 0.75, 0.9  # quantiles of the speed
+# %% ../../nbs/curation/pace.ipynb #c8222a5f
+RAMP_S = 0.1  # from the shortest duration up to 1 and down again
 
 
-def _uncut(motion: Motion, strength: float) -> Mask:
-    return ~dead_frames(motion, strength)
+def _ramped(durations: Floats, frames: int) -> Floats:
+    """Each duration, raised to a slope that falls from its neighbours over so many frames."""
+    ramped = durations.copy()
+    for distance in range(1, frames + 1):
+        lowered = durations - distance / (frames + 1)
+        ramped[distance:] = np.maximum(ramped[distance:], lowered[:-distance])
+        ramped[:-distance] = np.maximum(ramped[:-distance], lowered[distance:])
+    return ramped
+
+# %% ../../nbs/curation/pace.ipynb #e6cab78b
+SHORTEST_EVEN = 1 / 5  # a duration; a chunk still has some actions of the slowest move
+SHORTEST = 1 / 10  # the same, with a boost
+
+
+def _command_speeds(motion: Motion) -> Floats:
+    commands = _arm_commands(motion.robot)
+    return motion.speeds_of(commands, lambda speeds: np.linalg.norm(speeds, axis=1))
+
+
+class _KeptSteps:
+    """What bounds the durations of an episode's frames that are not cut."""
+
+    def __init__(
+        self, motion: Motion, top_speeds: Sequence[float], is_kept: Mask, is_spared: Mask
+    ) -> None:
+        robot = motion.robot
+        kept = Motion(robot, motion.matrix[is_kept])
+        reasons = reasons_for_pace(motion)
+        self._ramp_frames = robot.frames(RAMP_S) // 2
+        self._speeds = _command_speeds(kept)
+
+        shares_of_top = kept.speeds_of(robot.arm, lambda speeds: largest(speeds / top_speeds))
+        self._shortest_even = np.where(reasons["pushing"][is_kept], 1, shares_of_top)
+
+        keeps_pace = reasons["gripper"] | reasons["waiting"] | is_spared
+        shortest = np.where(keeps_pace[is_kept], 1, SHORTEST)
+        self._shortest = within_limits(shortest, kept.matrix[:, : len(robot.action)], robot.action)
+
+    def durations(self, pacing: Pacing) -> Floats:
+        even = np.maximum(self._speeds / pacing.reference, self._shortest_even)
+        boosted = even.clip(SHORTEST_EVEN, 1) / pacing.boost
+        return _ramped(np.maximum(boosted, self._shortest), self._ramp_frames)
+
+
+def durations_of(motion: Motion, pacing: Pacing, is_cut: Mask, is_spared: Mask) -> Floats:
+    """A duration for each recorded frame. Those that are spared keep their pace.
+
+    A cut frame gets the pace of its neighbours, at which it plays if a person restores it.
+    """
+    if is_cut.all():
+        return np.ones(len(motion))
+    durations = _KeptSteps(motion, pacing.top_speeds, ~is_cut, is_spared).durations(pacing)
+    return np.asarray(np.interp(np.arange(len(motion)), np.flatnonzero(~is_cut), durations))
+
+# %% ../../nbs/curation/pace.ipynb #8fb9864b
+EVEN = 0.75  # quantiles of the speed
+BRISK = 0.9
+TOP = 0.999  # the fastest frames are glitches
+MIN_SPEED = 1e-9  # scales per second; stands for 0, by which nothing can be divided
+MIN_HURRY = 1e-3  # so low a reference leaves every moving frame as it is
+BISECTIONS = 12  # they find the hurry to a few parts in a thousand
+
+
+def _kept_frames(motion: Motion, strength: float) -> Mask:
+    """The frames that are not dead. An episode without any motion is not cut."""
+    is_dead = dead_frames(motion, strength)
+    if is_dead.all():
+        return np.ones(len(motion), bool)
+    return ~is_dead
+
+
+def _hurried(brisk: Pacing, episodes: Sequence[_KeptSteps], frames: float, speed: float) -> Pacing:
+    """The pace under which the episodes last so many frames in all, or come nearest to that."""
+    pacing = brisk
+    low = MIN_HURRY
+    high = speed
+    for _ in range(BISECTIONS):
+        hurry = (low * high) ** 0.5  # up to 1 it scales the reference; above, it is the boost
+        reference = brisk.reference * min(hurry, 1)
+        pacing = Pacing(reference=reference, top_speeds=brisk.top_speeds, boost=max(hurry, 1))
+        if sum(episode.durations(pacing).sum() for episode in episodes) > frames:
+            low = hurry
+        else:
+            high = hurry
+    return pacing
 
 
 def fit_pacing(motions: Sequence[Motion], strength: float, speed: float | None) -> Pacing:
-    """The even pace of some episodes, or the pace that makes them `speed` times as short."""
-    episodes, kept = list(map(Paced, motions)), [_uncut(own, strength) for own in motions]
-    speeds = np.concatenate([own.speed[mask] for own, mask in zip(episodes, kept, strict=True)])
-    even, brisk = np.maximum(np.quantile(speeds, [EVEN, BRISK]), 1e-9).tolist()
-    tops = tuple(np.quantile(np.vstack([own.speeds for own in episodes]), 0.999, axis=0).tolist())
+    """The even pace of some episodes, or that which, with the cuts, makes them `speed` as short."""
+    masks = [_kept_frames(motion, strength) for motion in motions]
+    command_speeds = []
+    value_speeds = []
+    for motion, is_kept in zip(motions, masks, strict=True):
+        kept = Motion(motion.robot, motion.matrix[is_kept])
+        command_speeds.append(_command_speeds(kept))
+        value_speeds.append(kept.speeds_of(motion.robot.arm))
+    even, brisk = np.quantile(np.concatenate(command_speeds), [EVEN, BRISK]).clip(MIN_SPEED)
+    top_speeds = tuple(np.quantile(np.vstack(value_speeds), TOP, axis=0).clip(MIN_SPEED).tolist())
     if speed is None:
-        return Pacing(reference=even, tops=tops)
-    low, high = -7.0, float(np.log(speed))  # of the knob's logarithm
-    for _ in range(12):
-        knob = float(np.exp(middle := (low + high) / 2))
-        pacing = Pacing(reference=brisk * min(knob, 1), tops=tops, boost=max(knob, 1))
-        after = sum(own.durations(pacing) @ mask for own, mask in zip(episodes, kept, strict=True))
-        low, high = (middle, high) if after > sum(map(len, motions)) / speed else (low, middle)
-    return pacing
+        return Pacing(reference=even, top_speeds=top_speeds)
 
-# %% ../../nbs/curation/pace.ipynb #b5b6863e
+    episodes = [
+        _KeptSteps(motion, top_speeds, is_kept, np.zeros_like(is_kept))
+        for motion, is_kept in zip(motions, masks, strict=True)
+    ]
+    frames = sum(map(len, motions)) / speed
+    return _hurried(Pacing(reference=brisk, top_speeds=top_speeds), episodes, frames, speed)
+
+# %% ../../nbs/curation/pace.ipynb #18ccda87
+DEMANDING = 0.99  # the quantile of the speed and of the acceleration that is compared
+
+
 def _demands(motion: Motion, durations: Floats) -> Floats:
-    """The command's speed and acceleration at each new frame, shape (frames, 2)."""
-    clock, half = np.cumsum(durations) - durations, motion.robot.frames(SPEED_WINDOW_S / 2)
+    """The command's speed and acceleration at each new frame, in any unit: (frames, 2)."""
+    clock = np.cumsum(durations) - durations
+    half = motion.robot.frames(SPEED_WINDOW_S / 2)
     times = np.arange(-half, clock[-1] + half + 1)
-    path = (
-        np.array([np.interp(times, clock, own) for own in motion.path[:, _commands(motion)].T])
-        .reshape(-1, len(times))
-        .T
-    )
-    before, now, after = path[: -2 * half], path[half:-half], path[2 * half :]
-    return np.asarray(np.linalg.norm([after - before, after - 2 * now + before], axis=2).T)
+    commands = _arm_commands(motion.robot)
+    path = np.zeros((len(times), len(commands)))
+    for column, position in enumerate(commands):
+        path[:, column] = np.interp(times, clock, motion.path[:, position])
+    moves = path[half:] - path[:-half]
+    speeds = np.linalg.norm(moves[half:] + moves[:-half], axis=1)
+    accelerations = np.linalg.norm(moves[half:] - moves[:-half], axis=1)
+    return np.column_stack([speeds, accelerations])
 
 
-def excess(motions: Sequence[Motion], pacing: Pacing) -> Floats:
+def excess(motions: Sequence[Motion], pacing: Pacing, strength: float = 1) -> Floats:
     """How many times the recorded ones the top speed and the top acceleration become."""
-    old = np.vstack([_demands(own, np.ones(len(own))) for own in motions])
-    new = np.vstack([_demands(own, Paced(own).durations(pacing)) for own in motions])
-    return np.asarray(
-        np.quantile(new, 0.99, axis=0) / np.maximum(np.quantile(old, 0.99, axis=0), 1e-12)
-    )
+    recorded = []
+    paced = []
+    for motion in motions:
+        is_kept = _kept_frames(motion, strength)
+        kept = Motion(motion.robot, motion.matrix[is_kept])
+        durations = durations_of(motion, pacing, ~is_kept, np.zeros_like(is_kept))
+        recorded.append(_demands(kept, np.ones(len(kept))))
+        paced.append(_demands(kept, durations[is_kept]))
+    before = np.quantile(np.vstack(recorded), DEMANDING, axis=0)
+    after = np.quantile(np.vstack(paced), DEMANDING, axis=0)
+    return np.asarray(after / before.clip(MIN_SPEED))

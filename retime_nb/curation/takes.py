@@ -16,7 +16,7 @@ from ..checks.cameras import checked_rows
 from . import faults
 from .cuts import cuts_and_stops
 from .faults import UNUSABLE, Fault
-from .pace import Paced, Pacing
+from .pace import Pacing, durations_of
 from .still_pictures import rows_to_look_at, small_pictures, still_frames
 from ..dataset.episode import Episode
 from ..dataset.ranges import Floats, Mask
@@ -174,7 +174,7 @@ def take_of(
     is_waiting = is_dead & ~is_cut
     take.waiting = int(np.count_nonzero(is_waiting))
     if pacing:
-        take.pace = encode_pace(Paced(motion).durations(pacing, is_waiting))
+        take.pace = encode_pace(durations_of(motion, pacing, is_cut, is_waiting))
     take.actions = hash_arrays(motion.matrix[:, : len(robot.action)])[:16]
     take.events = motion.grasps[:, 1].tolist()
     take.outline = outline_of(motion)
