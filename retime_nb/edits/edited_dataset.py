@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -63,6 +63,7 @@ class EditedTimelines(Timelines):
         self.edits = edits
         self.edited_tasks = {id: edit.task for id, edit in edits.items() if edit.task is not None}
         self.step = step
+        self._checked: set[Hashable] = set()
         self._changes_rate = step not in (None, 1)
         changes_speed = any(edit.speed or edit.pace for edit in edits.values() if not edit.drop)
         self.is_retimed = self._changes_rate or changes_speed
@@ -93,6 +94,7 @@ class EditedTimelines(Timelines):
             step=self.step,
             task=edit.task,
             fps=self.recorded.fps,
+            checked=self._checked,
         )
 
     def _span(self, episode: EpisodeId, recorded_length: int) -> range:

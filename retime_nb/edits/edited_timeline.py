@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
 from ..robot.arrival import Retimed, require_arrival
 from ..robot.resampling import Track, within_limits
-from ..robot.robot import Robot
+from ..robot.robot import Robot, Value
 from ..robot.switches import CLOCK_ERROR
 
 # %% auto #0
@@ -91,11 +91,13 @@ class EditedRows(Timeline):
         step: float | None = None,
         task: str | None = None,
         fps: float | None = None,
+        checked: set[Hashable] | None = None,
     ) -> None:
         super().__init__(recording, task)
         self._robot = robot
         self._step = step
         self._fps = fps
+        self._checked = set() if checked is None else checked
         self._recorded_length = len(durations)
         self._span = span or range(len(durations))
         self._kept = self._span.start + np.flatnonzero(
@@ -145,7 +147,7 @@ class EditedTimeline(EditedRows):
             return label.at(self._clock, self._step, self.times)
         if label:
             return label.rows()
-        if not self._is_on_clock(key):
+        if not self._is_on_clock(key) or self._is_observed_as_recorded(key):
             return np.asarray(recorded[self.frames])
         track = self._tracks.get(key) or self._track(key, recorded)
         if len(self) <= BLOCK:  # a track is several times the size of its column
@@ -171,6 +173,18 @@ class EditedTimeline(EditedRows):
     def _is_on_clock(self, key: str) -> bool:
         return self._is_retimed and key not in BOOKKEEPING and not self._holds_messages(key)
 
+    def _values_of(self, key: str) -> tuple[list[Value], list[Value]]:
+        """The values of the action in a column, and those of the state."""
+        if not self._robot:
+            return [], []
+        commands = [value for value in self._robot.action if value.column == key]
+        return commands, [value for value in self._robot.state if value.column == key]
+
+    def _is_observed_as_recorded(self, key: str) -> bool:
+        """Whether the rows are recorded frames, and their speed changes no value of a column."""
+        commands, observed = self._values_of(key)
+        return self._step is None and not commands and not any(value.is_rate for value in observed)
+
     def _label(self, key: str, recorded: NDArray[Any]) -> Label | None:
         roles = label_roles(self.recording.reader, key, recorded, self._robot)
         return Label(recorded, roles, self._kept, self._span) if roles else None
@@ -185,20 +199,19 @@ class EditedTimeline(EditedRows):
         return values
 
     def _track(self, key: str, recorded: NDArray[Any]) -> Track:
-        described = self._robot.values if self._robot else ()
-        # A value that is both action and state counts as the action, which comes first.
-        by_index = {value.index: value for value in reversed(described) if value.column == key}
+        commands, observed = self._values_of(key)
+        # A value that is both action and state counts as the action.
+        by_index = {value.index: value for value in observed + commands}
         rows = recorded[self._kept]
         matrix = _values_in(self.recording, key, rows, max(by_index, default=-1) + 1)
-        values = [by_index[index] for index in sorted(by_index)]
         step = self._step or 1
-        track = Track(rows, self._clock, values, step)
-        action_values = self._robot.action if self._robot else ()
-        commands = [value for value in action_values if value.column == key]
-        if commands:
+        track = Track(rows, self._clock, [by_index[index] for index in sorted(by_index)], step)
+        column = self.recording.id, self._span.start, key
+        if commands and column not in self._checked:
             new = track(even_times(self._clock, step)).reshape(-1, matrix.shape[1])
             action = Retimed(matrix, self._clock, new, step)
             require_arrival(action, commands, self._kept, self.recording.place)
+            self._checked.add(column)
         return track
 
     def _seconds(self, recorded: NDArray[Any]) -> Floats:

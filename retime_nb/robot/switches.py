@@ -91,19 +91,26 @@ def _runs_between_moves(opening: Floats, clock: Floats, step: float) -> Runs | N
     return Runs(middles, clock, step, peaks)
 
 
+def _may_be_skipped(steps: Floats, clock: Floats, step: float) -> list[int]:
+    """The grippers that turn round quickly, or move quickly at the end. It saves a search."""
+    is_quick = np.abs(steps) * step >= MOVE_SIZE / 4 * (clock[1:-1] - clock[:-2])
+    grippers, rows = np.nonzero(is_quick)
+    rises = steps[grippers, rows] > 0
+    turns_round = (grippers[1:] == grippers[:-1]) & (rises[1:] != rises[:-1])
+    is_at_risk = clock[-1] - clock[rows + 1] <= step
+    is_at_risk[1:] |= turns_round & (clock[rows[1:]] - clock[rows[:-1] + 1] < step)
+    return sorted(set(grippers[is_at_risk].tolist()))
+
+
 def gripper_runs(positions: NDArray[Any], clock: Floats, step: float) -> dict[int, Runs]:
-    """The runs of those columns of (rows, grippers) that move quickly enough to skip one."""
+    """The runs of those columns of (rows, grippers) in which one could be skipped."""
     openings = np.array(positions.T, np.float64, order="C")
     openings[~np.isfinite(openings).all(axis=1)] = 0
-    widest = np.ptp(openings, axis=1).max()
-    if not widest:
-        return {}
-    openings /= widest
-    steps = np.abs(openings[:, 1:] - openings[:, :-1])
-    fastest = (steps / (clock[1:-1] - clock[:-2])).max(axis=1)
+    openings /= np.ptp(openings, axis=1).max() or 1
+    steps = openings[:, 1:] - openings[:, :-1]
     found = {}
-    for column in np.flatnonzero(fastest * step >= MOVE_SIZE / 2).tolist():
-        only_jitters = np.count_nonzero(steps[column] > 1 / MIN_STEPS_IN_RANGE) > len(positions) / 2
+    for column in _may_be_skipped(steps, clock, step):
+        only_jitters = np.median(np.abs(steps[column])) > 1 / MIN_STEPS_IN_RANGE
         runs = None if only_jitters else _runs_between_moves(openings[column], clock, step)
         if runs:
             found[column] = runs
