@@ -20,6 +20,7 @@ from ..dataset.columns import BOOKKEEPING
 from ..dataset.reader import Reader
 from ..dataset.recording import Recording
 from ..files.errors import DataError
+from ..robot.names import words
 from ..robot.robot import Robot
 from ..robot.switches import differs, run_starts
 
@@ -45,13 +46,13 @@ _HINT_WORDS: dict[Hint, str] = {
 @cache
 def hint_of(key: str) -> Hint:
     """What a column's name suggests. Where its words disagree, the earlier hint wins."""
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key)]
-    if words in (["r"], ["next", "r"]):
+    parts = words(key)
+    if parts in (["r"], ["next", "r"]):
         return "reward"
     for hint, pattern in _HINT_WORDS.items():
-        if any(re.fullmatch(pattern, word) for word in words):
+        if any(re.fullmatch(pattern, word) for word in parts):
             return hint
-    return "end" if words[-1:] in (["last"], ["end"]) else ""
+    return "end" if parts[-1:] in (["last"], ["end"]) else ""
 
 # %% ../../nbs/edits/label_roles.ipynb #12396bd1
 class Role(enum.Flag):
@@ -104,16 +105,16 @@ def _reward_roles(signal: NDArray[Any]) -> Role:
 def _other_roles(signal: NDArray[Any], hint: Hint) -> Role:
     roles = Role.NONE
     has_two_values = len(np.unique(signal)) == 2
-    if hint or (has_two_values and len(run_starts(signal)) <= MOST_CHANGES):
+    is_sparse = np.count_nonzero(signal) <= max(1, SPARSE_SHARE * len(signal))
+    if hint or ((has_two_values or is_sparse) and len(run_starts(signal)) <= MOST_CHANGES):
         roles |= Role.LEVELS
     if hint == "end" and has_two_values and signal[-1] == 1:
         roles |= Role.END
     if not differs(signal[:-1], signal[0]).any():
         roles |= Role.EVENTS
     # Rows in a run are added up only where they could be a reward's, and not a flag's.
-    is_held = signal[-1] != 0 and signal[-1] == signal[-2]
+    is_held = has_two_values and signal[-1] != 0 and signal[-1] == signal[-2]
     is_flag = bool(hint) or is_held or signal.dtype == bool
-    is_sparse = np.count_nonzero(signal) <= max(1, SPARSE_SHARE * len(signal))
     if is_sparse and _longest_burst(signal != 0) <= (1 if is_flag else LONGEST_BURST):
         roles |= Role.SUM
     return roles

@@ -20,7 +20,9 @@ from ..robot.switches import CLOCK_ERROR, END_MARGIN, Runs, differs, run_starts
 __all__ = ['JUMP_SHARE', 'JUMP_FACTOR', 'gathered', 'jumps_of', 'Label']
 
 # %% ../../nbs/edits/labels.ipynb #d30a00e5
-def gathered(signal: NDArray[Any], rest: Any, starts: NDArray[Any], stops: NDArray[Any]) -> Any:
+def gathered(
+    signal: NDArray[Any], rest: Any, starts: NDArray[Any], stops: NDArray[Any]
+) -> NDArray[Any]:
     """For each range of rows, the sum of the events in it, or else `rest`."""
     events = np.flatnonzero(differs(signal, rest))
     bounds = np.searchsorted(events, np.column_stack([starts, stops]))
@@ -48,7 +50,7 @@ def jumps_of(signal: NDArray[Any]) -> NDArray[np.intp]:
     return np.flatnonzero(is_jump) + 1
 
 
-def _levels_across_cuts(signal: NDArray[Any], kept: NDArray[np.intp], span: range) -> Any:
+def _levels_across_cuts(signal: NDArray[Any], kept: NDArray[np.intp], span: range) -> NDArray[Any]:
     edited = signal[kept]
     jumps = jumps_of(signal)
     if not len(jumps):
@@ -66,7 +68,11 @@ def _levels_across_cuts(signal: NDArray[Any], kept: NDArray[np.intp], span: rang
 
 # %% ../../nbs/edits/labels.ipynb #e160308f
 class _Signal:
-    def __init__(self, signal: NDArray[Any], roles: Role, kept: NDArray[np.intp], span: range):
+    """One value of a label: its `rows` after the cuts, and its values on their clock."""
+
+    def __init__(
+        self, signal: NDArray[Any], roles: Role, kept: NDArray[np.intp], span: range
+    ) -> None:
         self._rest = None  # of a signal that has events; else it has levels
         if Role.SUM in roles:
             self._rest = 0

@@ -163,7 +163,7 @@ def _no_turns(steps: Floats, form: str) -> Loss | None:
 
 
 def missed_turn(rotation: Retimed, value: Value) -> Loss | None:
-    """Whether the steps of one rotation end at another pose. `value` is one of its own."""
+    """The loss, if one rotation's steps end at another pose. `value` is any of its values."""
     form = str(value.rotation)
     order = order_with_w_first(rotation.recorded)
     unit = np.pi / 180 if value.degrees else 1
@@ -204,9 +204,8 @@ def _losses(action: Retimed, values: Sequence[Value]) -> Iterator[tuple[Sequence
 
 
 def _remedy(label: str, values: Sequence[Value], loss: Loss, action: Retimed) -> str:
-    line = f"the line for {label} under `robot:` in the edit list"
     if loss.correction:
-        return f"Correct {line}: {loss.correction}."
+        return f"In the edit list, give {label} a line under `robot:`, and {loss.correction}."
     changes = []
     if action.step != 1:
         changes.append("--resample a higher rate")
@@ -214,7 +213,7 @@ def _remedy(label: str, values: Sequence[Value], loss: Loss, action: Retimed) ->
         changes.append("those frames the speed 1 in the edit list")
     remedy = f"Give {' and '.join(changes)}, or leave the episode out with --exclude-episodes."
     if values[0].gripper == "guessed" and values[0].kind == "position":
-        remedy += f" If it is a gripper, `gripper position` as {line} keeps its moves."
+        remedy += " If it is a gripper, name it in --gripper-dims, and its moves are kept."
     return remedy
 
 

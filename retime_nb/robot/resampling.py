@@ -199,7 +199,7 @@ def _running_product(turns: Floats) -> Floats:
 
 
 class Turns:
-    """The turn between two places, from the steps of one rotation. `value` is one of its own."""
+    """The turn between two places, from the steps of one rotation. `value` is any of its values."""
 
     def __init__(self, rows: Floats, value: Value) -> None:
         self._form = str(value.rotation)

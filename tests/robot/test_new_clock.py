@@ -274,7 +274,7 @@ def test_moves_of_any_size_raise_no_false_alarm(seed, step, duration, noise):
     [
         ({"kind": "switch"}, r"changes 2 times, and on the new clock 0 times.*\[110, 111\]"),
         ({"gripper": "stated"}, r"grasps or releases.*\[109, 111\].*--resample a higher"),
-        ({"gripper": "guessed"}, "`gripper position` as the line for action"),
+        ({"gripper": "guessed"}, "name it in --gripper-dims"),
         ({"kind": "delta"}, "adds up to 1, and on the new clock, as float64, to 0"),
         ({"kind": "velocity"}, "adds up to 1,"),
     ],
