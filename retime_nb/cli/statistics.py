@@ -113,6 +113,7 @@ def _chunks(
     from retime_nb.sampling.normalizing import chunk_plans
     from retime_nb.sampling.run_datasets import RunDatasets
     from retime_nb.stats.computing import relative_action
+    from retime_nb.stats.relative import plainly_subtracted
 
     trainer = TRAINERS[format or DEFAULT_TRAINER]()
     all_contents = []
@@ -127,7 +128,10 @@ def _chunks(
         return chunk_plans(replace(contents, columns=matched))
 
     def as_the_trainer_measures(plan: StatsPlan) -> list[ChunkPlan]:
-        return [part for chunks in whole_chunks(plan) for part in trainer.chunks(chunks)]
+        plans = whole_chunks(plan)
+        if format:
+            plans = [plainly_subtracted(chunks, format) for chunks in plans]
+        return [part for chunks in plans for part in trainer.chunks(chunks)]
 
     return as_the_trainer_measures
 
@@ -175,7 +179,7 @@ def stats(
     entries = [entry.options() for entry in run.datasets]
     opened = [open_with(options) for options in flags.options(entries)]
     _require_deliverable(opened, format, output, write)
-    chunks = _chunks(run, opened, relative, format)
+    chunks = _chunks(run, opened, relative, format or (DEFAULT_TRAINER if write else None))
     if chunks and _is_per_episode(output):
         raise UsageError("Relative statistics are of the whole dataset, and have no .jsonl file.")
     if output:

@@ -23,6 +23,7 @@ from ..files.errors import RetimeError, UsageError, unknown
 from .blocks import PRIVATE
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config
+from ..sampling.continuing import require_relations_of_folder, with_earlier_rotations
 from ..sampling.normalizing import write_statistics
 from ..sampling.plan import DrawPlan, write_run_files
 from ..sampling.states import restore_state, save_state
@@ -141,11 +142,13 @@ class TrainingLoader(RankLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was handed out. It is the same on every rank."""
-        return save_state(self.plan, self._handed_out * self._draws_per_batch)
+        next_draw = self._handed_out * self._draws_per_batch
+        return save_state(self.plan, next_draw, self.dataset.scaling.chunks)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, on any world size that keeps the global batch."""
-        batches, rest = divmod(restore_state(self.plan, state), self._draws_per_batch)
+        next_draw = restore_state(self.plan, state, self.dataset.scaling.chunks)
+        batches, rest = divmod(next_draw, self._draws_per_batch)
         if rest:
             raise RetimeError(
                 "The state was saved in the middle of an update, at a draw where no batch of this "
@@ -221,7 +224,7 @@ def build_dataloader(
     `split="validation"` gives each anchor of the held-out episodes once, unpruned and in order.
     Ranks share those batches out, so one may get a batch fewer than another.
     """
-    run = load_config(config)
+    run = with_earlier_rotations(load_config(config))
     rank, world_size = rank_and_world_size()
     if split not in ("train", "validation"):
         raise UsageError(unknown("split", split, ["train", "validation"]))
@@ -234,6 +237,8 @@ def build_dataloader(
     plan = DrawPlan(run, world_size)
     loader = training_loader(run, DrawDataset(plan, run.pack_path), multiprocessing_context)
     loader.start_at(int(start_step))
+    if run.output_dir:  # every rank refuses, so that none waits for another
+        require_relations_of_folder(loader.dataset.scaling.chunks, Path(run.output_dir))
     if run.output_dir and rank == 0:
         folder = Path(run.output_dir)
         write_run_files(run, plan, folder)

@@ -11,7 +11,7 @@ from typing import Any
 # %% auto #0
 __all__ = ['STATE_VERSION', 'upgrade_state', 'upgrade_run_config']
 
-# %% ../../nbs/migrations/sampler_states.ipynb #7af052db
+# %% ../../nbs/migrations/sampler_states.ipynb #f2956960
 STATE_VERSION = 2
 _SPLIT_OF_VERSION_1 = {"validation_unit": "episode"}
 
@@ -23,9 +23,10 @@ def upgrade_state(state: Mapping[str, Any]) -> dict[str, Any]:
         return dict(state)
     if version != 1:
         raise ValueError(f"its format version is {version!r}; upgrade ReTime")
-    return {**state, **_SPLIT_OF_VERSION_1, "format_version": STATE_VERSION, "rows": []}
+    not_saved: dict[str, Any] = {"rows": [], "relations": None}
+    return {**state, **_SPLIT_OF_VERSION_1, **not_saved, "format_version": STATE_VERSION}
 
 # %% ../../nbs/migrations/sampler_states.ipynb #8fbd152e
 def upgrade_run_config(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values of a config that a run wrote into its folder, with today's keys."""
-    return {**_SPLIT_OF_VERSION_1, **values}
+    return {**_SPLIT_OF_VERSION_1, "relative_rotations": "subtracted", **values}

@@ -103,6 +103,7 @@ class RunConfig(Options):
     ] = None
     image_dtype: Annotated[Literal["float32", "uint8"], AnyCase] = "float32"
     relative: _ByKey[str]
+    relative_rotations: Annotated[Literal["composed", "subtracted"] | None, AnyCase] = None
     normalize: _ByKey[str | None]
     clip: Annotated[float, pydantic.Field(ge=1)] | None = None
     pool_anyway: bool = False  # an embodiment's datasets share statistics without being compared
@@ -231,6 +232,7 @@ class SampleSettings:
     image_size: tuple[int, int] | None
     image_dtype: str
     relative: dict[str, str]
+    relative_rotations: str | None
     normalize: dict[str, str | None]
     clip: float | None
     pad_to: dict[str, int]

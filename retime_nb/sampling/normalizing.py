@@ -32,7 +32,7 @@ from ..stats.measuring import StatsPlan, measure_all
 from ..stats.normalizers import Normalizer, describe_outlier
 from ..stats.pooling import require_alike_plans
 from ..stats.relations import relations
-from ..stats.relative import ChunkPlan, chunk_plan
+from ..stats.relative import ChunkPlan, chunk_plan, plainly_subtracted
 from ..stats.results import Stats, stats_as_json
 
 # %% auto #0
@@ -58,9 +58,10 @@ def chunk_plans(contents: SampleContents) -> list[ChunkPlan]:
         else:
             offsets = [0.0]
         whole = not settings.pad
-        plans.append(
-            chunk_plan(values, key, relation, offsets, tolerance_s=tolerance_s, whole=whole)
-        )
+        plan = chunk_plan(values, key, relation, offsets, tolerance_s=tolerance_s, whole=whole)
+        if settings.relative_rotations == "subtracted":
+            plan = plainly_subtracted(plan, "With `relative_rotations: subtracted`, the loader")
+        plans.append(plan)
     return plans
 
 # %% ../../nbs/sampling/normalizing.ipynb #32c13b7a
@@ -163,6 +164,16 @@ class Scaling:
         self._drawn = {index: contents for index, contents in enumerate(mixture) if shares[index]}
         self._chunks = {index: chunk_plans(contents) for index, contents in self._drawn.items()}
         self.transforms = [self._transform(index) for index in range(len(mixture))]
+
+    @cached_property
+    def chunks(self) -> dict[str, list[ChunkPlan]]:
+        """Each dataset's relative chunks in the training episodes, by its name."""
+        by_name = {}
+        for index, name in enumerate(self._plan.names):
+            anchors = self._plan.stream.anchors[index]
+            plans = self._chunks.get(index, ())
+            by_name[name] = [replace(plan, ids=anchors.ids_at(anchors.used)) for plan in plans]
+        return by_name
 
     @cached_property
     def stats(self) -> dict[str, Stats]:

@@ -23,7 +23,7 @@ from .config import CONFIG_NAME, RunConfig, config_values
 from .manifest import FILE_NAME, named_file
 
 # %% auto #0
-__all__ = ['held_out', 'split_anchors', 'validation_unit']
+__all__ = ['held_out', 'split_anchors', 'earlier_configs', 'validation_unit']
 
 # %% ../../nbs/sampling/splitting.ipynb #088fc9eb
 def held_out(
@@ -76,20 +76,24 @@ def _config_of_run_in(folder: Path) -> dict[str, Any]:
     return upgrade_run_config(values) if isinstance(values, dict) else {}
 
 
+def earlier_configs(config: RunConfig) -> list[dict[str, Any]]:
+    """The values of the configs of the runs that this one may continue."""
+    folders = []
+    if config.output_dir:
+        folders.append(Path(config.output_dir))
+    if config.valid_anchor_manifest_path:
+        folders.append(named_file(config.valid_anchor_manifest_path).parent)
+    configs = map(_config_of_run_in, folders)
+    return [earlier for earlier in configs if str(earlier.get("seed")) == str(config.seed)]
+
+
 def validation_unit(config: RunConfig) -> str:
     """What a run holds out as a whole: each `recording`, or each `episode`."""
     if config.validation_unit:
         return config.validation_unit
     if not config.validation_fraction:
         return "recording"
-    folders = []
-    if config.output_dir:
-        folders.append(Path(config.output_dir))
-    if config.valid_anchor_manifest_path:
-        folders.append(named_file(config.valid_anchor_manifest_path).parent)
-    for folder in folders:
-        earlier = _config_of_run_in(folder)
-        has_same_seed = str(earlier.get("seed")) == str(config.seed)
-        if has_same_seed and earlier.get("validation_fraction") == config.validation_fraction:
+    for earlier in earlier_configs(config):
+        if earlier.get("validation_fraction") == config.validation_fraction:
             return "episode" if earlier["validation_unit"] == "episode" else "recording"
     return "recording"

@@ -21,11 +21,14 @@ from ..files.hashing import hash_of
 from ..files.options import differences
 from ..migrations.sampler_states import STATE_VERSION, upgrade_state
 from .anchors import anchors_checksum
+from .continuing import require_relations_of_state
 from .manifest import parse_reads
 from .plan import DrawPlan
+from ..stats.relative import ChunkPlan
+from ..stats.subtracting import Relation, parse_relation
 
 # %% auto #0
-__all__ = ['save_state', 'OtherDrawsError', 'restore_state']
+__all__ = ['Chunks', 'save_state', 'OtherDrawsError', 'restore_state']
 
 # %% ../../nbs/sampling/states.ipynb #7a6b6f1e
 def _pack_mask(mask: NDArray[np.bool_]) -> str:
@@ -82,7 +85,17 @@ def _has_same_rows(plan: DrawPlan, index: int, saved: Mapping[str, Any]) -> bool
     return bool(present == saved["hash"])
 
 # %% ../../nbs/sampling/states.ipynb #83231ec5
-def save_state(plan: DrawPlan, next_draw: int) -> dict[str, Any]:
+Chunks = Mapping[str, Sequence[ChunkPlan]]
+
+
+def _describe_relations(chunks: Chunks) -> Any:
+    relations = [
+        {key: plan.relation for plan in plans for key in plan.columns} for plans in chunks.values()
+    ]
+    return orjson.loads(orjson.dumps(relations))
+
+
+def save_state(plan: DrawPlan, next_draw: int, chunks: Chunks | None = None) -> dict[str, Any]:
     """A state of plain values, which JSON and `torch.load(weights_only=True)` can carry."""
     proposal_episodes = []
     if plan.proposal:
@@ -96,6 +109,7 @@ def save_state(plan: DrawPlan, next_draw: int) -> dict[str, Any]:
         "proposal_episodes": proposal_episodes,
         "validation_unit": plan.validation_unit,
         "rows": [_describe_rows(plan, index) for index in range(len(plan.names))],
+        "relations": _describe_relations(chunks or dict.fromkeys(plan.names, ())),
     }
 
 # %% ../../nbs/sampling/states.ipynb #c63e24f1
@@ -129,11 +143,23 @@ def _state_differences(plan: DrawPlan, state: Mapping[str, Any]) -> list[str]:
     return differing
 
 
-def restore_state(plan: DrawPlan, state: Mapping[str, Any]) -> int:
+def _saved_relations(state: Mapping[str, Any]) -> list[dict[str, Relation]] | None:
+    if state["relations"] is None:
+        return None
+    if len(state["relations"]) != len(state["fingerprint"]["anchors"]):
+        raise ValueError("it lacks the relations of a dataset")
+    return [
+        {key: parse_relation(relation) for key, relation in of_dataset.items()}
+        for of_dataset in state["relations"]
+    ]
+
+
+def restore_state(plan: DrawPlan, state: Mapping[str, Any], chunks: Chunks | None = None) -> int:
     """The next draw of a saved state. Refuses a state whose draws are not this plan's."""
     try:
         state = upgrade_state(state)
         differing = _state_differences(plan, state)
+        relations = _saved_relations(state)
         next_draw = state["next_draw"]
         if type(next_draw) is not int or next_draw < 0:
             raise ValueError(f"its next_draw is {next_draw!r}")
@@ -142,4 +168,5 @@ def restore_state(plan: DrawPlan, state: Mapping[str, Any]) -> int:
         raise DataError(f"This is not a usable state of a ReTime loader: {cause}.") from error
     if differing:
         raise OtherDrawsError(differing)
+    require_relations_of_state(chunks or {}, relations)
     return next_draw

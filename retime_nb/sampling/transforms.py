@@ -15,21 +15,18 @@ import numpy as np
 
 from ..files.atomic import write_json
 from ..files.errors import DataError, UsageError, listing, unknown
-from ..files.json_files import read_versioned
+from ..files.json_files import read_json, read_versioned
+from ..migrations.transforms import TRANSFORMS_VERSION, upgrade_transforms
 from ..stats.normalizers import Normalizer
-from ..stats.relations import Relation
+from ..stats.subtracting import Relation, is_tensor, parse_relation
 
 # %% auto #0
-__all__ = ['FILE_NAME', 'FORMAT_VERSION', 'Transform', 'write_transforms', 'open_transform']
+__all__ = ['FILE_NAME', 'Transform', 'write_transforms', 'read_transforms', 'open_transform']
 
 # %% ../../nbs/sampling/transforms.ipynb #17167514
-def _is_tensor(values: Any) -> bool:
-    return hasattr(values, "new_tensor")  # without importing torch
-
-
 def _as_floats(values: Any) -> Any:
     """A copy, in at least single precision."""
-    if not _is_tensor(values):
+    if not is_tensor(values):
         array = np.asarray(values)
         return array.astype(np.result_type(array.dtype, np.float32))
     if values.is_floating_point() and values.element_size() >= 4:
@@ -39,26 +36,23 @@ def _as_floats(values: Any) -> Any:
 
 def _pad_with_zeros(values: Any, width: int) -> Any:
     shape = (*values.shape[:-1], width)
-    padded = values.new_zeros(shape) if _is_tensor(values) else np.zeros(shape, values.dtype)
+    padded = values.new_zeros(shape) if is_tensor(values) else np.zeros(shape, values.dtype)
     padded[..., : values.shape[-1]] = values
     return padded
 
 
-def _add_state(action: Any, state: Any, relation: Relation, now: int | None, sign: int) -> Any:
-    """The action, with `sign` times the state at the anchor added to each of its steps."""
-    action = _as_floats(action)
+def _state_for(action: Any, state: Any, now: int | None) -> Any:
+    """The state at the anchor, of the action's type, and with an axis for a chunk's steps."""
     state = _as_floats(state)
     if now is not None:
         state = state[..., now, :]
-    state = state[..., relation.state_dims]
-    if _is_tensor(action) and not _is_tensor(state):
+    if is_tensor(action) and not is_tensor(state):
         state = action.new_tensor(np.array(state.tolist()))
-    elif _is_tensor(state) and not _is_tensor(action):
+    elif is_tensor(state) and not is_tensor(action):
         state = np.array(state.tolist())
     while 1 < state.ndim < action.ndim:  # a batch of states, and a chunk of actions for each
         state = state[..., None, :]
-    action[..., relation.action_dims] += sign * state
-    return action
+    return state
 
 # %% ../../nbs/sampling/transforms.ipynb #caa58724
 @dataclass(frozen=True, eq=False)
@@ -89,7 +83,8 @@ class Transform:
         """Arranged values made relative, normalized and padded."""
         result = dict(values)
         for key in self.relations.keys() & values.keys():
-            result[key] = self._with_state(key, values[key], values, sign=-1)
+            result[key] = _as_floats(values[key])
+            self.relations[key].subtract(result[key], self._state(key, result[key], values))
         for key in self.normalizers.keys() & values.keys():
             result[key] = self.normalizers[key](result[key]).reshape(np.shape(values[key]))
         for key in self.widths.keys() & values.keys():
@@ -97,13 +92,11 @@ class Transform:
             result[key] = _pad_with_zeros(_as_floats(result[key]), padded_width)
         return result
 
-    def _with_state(self, key: str, action: Any, states: Mapping[str, Any], sign: int) -> Any:
+    def _state(self, key: str, action: Any, states: Mapping[str, Any]) -> Any:
         relation = self.relations[key]
         if relation.state not in states:
             raise UsageError(f"{key} is relative to {relation.state}, so give that too.")
-        return _add_state(
-            action, states[relation.state], relation, self.now.get(relation.state), sign
-        )
+        return _state_for(action, states[relation.state], self.now.get(relation.state))
 
     def __call__(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """What the policy expects for some of the robot's values. Cameras are only renamed."""
@@ -128,7 +121,7 @@ class Transform:
             values[key] = array
         states = values | self.arranged(observation or {})
         for key in self.relations.keys() & values.keys():
-            values[key] = self._with_state(key, values[key], states, sign=+1)
+            self.relations[key].add(values[key], self._state(key, values[key], states))
         for key in self.orders.keys() & values.keys():
             values[key] = _as_floats(values[key])[..., np.argsort(self.orders[key]).tolist()]
         recorded_names = {new: old for old, new in self.names.items()}
@@ -136,26 +129,19 @@ class Transform:
 
 # %% ../../nbs/sampling/transforms.ipynb #fb9158a6
 FILE_NAME = "retime_transforms.json"
-FORMAT_VERSION = 1
 
 
 def write_transforms(folder: Path, transforms: Mapping[str, Transform]) -> None:
     datasets = {name: asdict(transform) for name, transform in transforms.items()}
     for stored in datasets.values():
-        for relation in stored["relations"].values():
-            relation["own"] = relation.pop("action_dims")
-            relation["theirs"] = relation.pop("state_dims")
         for normalizer in stored["normalizers"].values():
             for name, values in normalizer.items():
                 normalizer[name] = np.asarray(values).tolist()
-    write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, "datasets": datasets})
+    write_json(folder / FILE_NAME, {"format_version": TRANSFORMS_VERSION, "datasets": datasets})
 
 
 def _parse_transform(stored: dict[str, Any]) -> Transform:
-    relations = {
-        key: Relation(relation["state"], relation["own"], relation["theirs"])
-        for key, relation in stored["relations"].items()
-    }
+    relations = {key: parse_relation(relation) for key, relation in stored["relations"].items()}
     normalizers = {}
     for key, normalizer in stored["normalizers"].items():
         arrays = {
@@ -166,16 +152,23 @@ def _parse_transform(stored: dict[str, Any]) -> Transform:
     return Transform(**stored)
 
 
+def read_transforms(file: Path) -> dict[str, Transform]:
+    """Each dataset's transform, by its name."""
+    try:
+        stored = upgrade_transforms(read_json(file))
+        if stored.get("format_version") != TRANSFORMS_VERSION:
+            read_versioned(file, TRANSFORMS_VERSION)  # refuses it, and names both versions
+        return {name: _parse_transform(entry) for name, entry in stored["datasets"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{file} is damaged ({error!r}). Build the run's loader again.") from error
+
+
 def open_transform(path: str | os.PathLike[str], dataset: str | None = None) -> Transform:
     """The transform of one dataset of a run, from its `output_dir` or `retime_transforms.json`."""
     file = Path(path).expanduser()
     if file.is_dir():
         file /= FILE_NAME
-    stored = read_versioned(file, FORMAT_VERSION)
-    try:
-        transforms = {name: _parse_transform(entry) for name, entry in stored["datasets"].items()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{file} is damaged ({error!r}). Build the run's loader again.") from error
+    transforms = read_transforms(file)
     if dataset is None:
         if len(transforms) != 1:
             raise UsageError(f"The run has several datasets. Name one of {listing(transforms)}.")

@@ -5,83 +5,283 @@
 # %% ../../nbs/stats/relations.ipynb #b78b9f99
 from __future__ import annotations
 
+import math
+import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
-from ..files.errors import RetimeWarning, UsageError, unknown
+from ..dataset.columns import with_action_and_state
+from ..edits.described import robot_of
+from ..files.errors import DataError, RetimeWarning, UsageError, unknown
+from ..robot.robot import Robot, Value, require_known, rotations_of
 from .matching import Place, Values, find_by_name, names_of
+from retime_nb.stats.pair_checks import (
+    gaps,
+    recorded_angle,
+    rows_in_step,
+    sampled_episodes,
+    spreads,
+    unrestored_dims,
+    with_recorded_side,
+)
+from .subtracting import Relation, Turn
 
 # %% auto #0
-__all__ = ['Relation', 'relations']
+__all__ = ['Pairs', 'MAX_GAP', 'SAME_TURN', 'as_parts', 'Pairing', 'relations']
 
 # %% ../../nbs/stats/relations.ipynb #aad0420a
-def _arm_places(values: Values, key: str) -> list[Place]:
-    """The values of a column that are positions, and no gripper's."""
-    from retime_nb.motion.fitting import fit_profile  # slow to import, and seldom needed
+Pairs = Mapping[int, int]
 
-    name = values.dataset.name
-    robot = fit_profile(values.dataset)
-    for doubt in robot.doubts:
-        if "--gripper-dims" in doubt:
-            message = (
-                f"{name}: grippers stay absolute, but {doubt} In a config, that is gripper_dims."
+
+def as_parts(key: str, state: str, pairs: Pairs) -> dict[str, str]:
+    """The `relative` of a config that states these pairs."""
+    parts = {}
+    for start, partner in sorted(pairs.items()):
+        if pairs.get(start - 1) == partner - 1:
+            continue
+        count = 1
+        while pairs.get(start + count) == partner + count:
+            count += 1
+        parts[f"{key}[{start}:{start + count}]"] = f"{state}[{partner}:{partner + count}]"
+    return parts
+
+# %% ../../nbs/stats/relations.ipynb #5807d7f1
+_NAME_OF_W = re.compile(r"(.*[^a-z])?(q|quat)?w")
+
+
+def _robot_or_nothing(values: Values) -> Robot:
+    """Named parts may be of any columns, also in a dataset that has no action to describe."""
+    if "action" in with_action_and_state(values.dataset, values.stored):
+        return robot_of(values.dataset)
+    return Robot(action_keys=(), action=())
+
+
+class Pairing:
+    """The values of the columns `key` and `state` of a dataset, and some of their rows."""
+
+    def __init__(self, values: Values, key: str, state: str) -> None:
+        self.values = values
+        self.key = key
+        self.state = state
+        self.places = values.places(key)
+        self.state_places = values.places(state)
+        self.robot = _robot_or_nothing(values)
+        self.described = {value.place: value for value in self.robot.values}
+        episodes = sampled_episodes(values.dataset)
+        columns = values.columns[key], values.columns[state]
+        self.rows = rows_in_step(episodes, *columns, self.robot.lag)
+        if not len(self.rows.action):
+            raise DataError(
+                f"{values.dataset.name}: the sampled episodes have no finite rows of {key} and "
+                f"{state}. `retime check` tells more."
             )
-            warnings.warn(message, RetimeWarning, stacklevel=2)
-    absolute = set()
-    for value in robot.values:
-        if value.grips or (value.is_rate and robot.is_sure):
-            absolute.add((value.column, value.index))
-    arm = [place for place in values.places(key) if place not in absolute]
-    if not arm:
+
+    def rotations(self, places: Sequence[Place]) -> list[Turn]:
+        """The whole rotations among some places, with their positions there."""
+        turns = []
+        for described in (self.robot.action, self.robot.state):
+            for positions in rotations_of(described, "quaternion", "axis-angle", "6d"):
+                members = [described[position] for position in positions]
+                first = members[0]
+                if first.kind == "position" and all(value.place in places for value in members):
+                    dims = [places.index(value.place) for value in members]
+                    turns.append(Turn(str(first.rotation), dims, first.degrees))
+        return turns
+
+    def _w_first(self, dims: list[int], pairs: Pairs) -> list[int]:
+        in_action = [self.places[dim] for dim in dims]
+        in_state = [self.state_places[pairs[dim]] for dim in dims]
+        for places in (in_action, in_state):
+            is_w = [bool(_NAME_OF_W.fullmatch(name)) for name in self.values.declared(places)]
+            if is_w.count(True) == 1:
+                w = dims[is_w.index(True)]
+                return [w, *(dim for dim in dims if dim != w)]
+        return dims
+
+    def _turns(self, pairs: Pairs) -> list[Turn]:
+        paired = list(pairs)
+        in_action = [self.places[dim] for dim in paired]
+        in_state = [self.state_places[pairs[dim]] for dim in paired]
+        turns: list[Turn] = []
+        for found in self.rotations(in_action) + self.rotations(in_state):
+            dims = [paired[position] for position in found.dims]
+            if any(set(dims) & set(turn.dims) for turn in turns):
+                continue
+            if found.form == "quaternion":
+                dims = self._w_first(dims, pairs)
+            turn = Turn(found.form, dims, found.degrees)
+            turns.append(with_recorded_side(turn, self.rows.action[:, dims]))
+        return turns
+
+    def relation(self, pairs: Pairs) -> Relation:
+        turns = self._turns(pairs)
+        composed = {dim for turn in turns for dim in turn.dims}
+        angles = []
+        for dim, partner in pairs.items():
+            both = self.places[dim], self.state_places[partner]
+            periods = [self.described[place].period for place in both if place in self.described]
+            period = next(filter(None, periods), 0)
+            if period and dim not in composed:
+                angles.append(recorded_angle(dim, period, self.rows.action[:, dim]))
+        wrapping = tuple(angle for angle in angles if angle)
+        return Relation(self.state, list(pairs), list(pairs.values()), wrapping, tuple(turns))
+
+# %% ../../nbs/stats/relations.ipynb #f93e5c1c
+def _require_known(pairing: Pairing) -> None:
+    described = [pairing.described[place] for place in pairing.places]
+    refused = f"{pairing.values.dataset.name}: {pairing.key} cannot be made relative"
+    require_known(pairing.robot, described, refused, grippers=True)
+
+
+def _arm(pairing: Pairing) -> dict[int, Value]:
+    """The values of the action that are positions and no gripper's, by their place in it."""
+    name = pairing.values.dataset.name
+    key = pairing.key
+    if not all(place in pairing.described for place in pairing.places):
         raise UsageError(
-            f"{name}: {key} holds only velocities, deltas or grippers, which cannot be relative "
-            "to a state. Give this dataset `relative: {}`; or, if they are positions, say so with "
-            "action_type: position (--action-type position)."
+            f"{name}: {key} is no part of the action or the state, so what its values are is not "
+            "known. Name it in action_keys. Or name the parts that are relative, as in "
+            f"relative: {as_parts(key, pairing.state, {0: 0})}."
+        )
+    arm = {}
+    for dim, place in enumerate(pairing.places):
+        value = pairing.described[place]
+        if value.kind == "position" and not value.gripper:
+            arm[dim] = value
+    if not arm:
+        _require_known(pairing)
+        raise UsageError(
+            f"{name}: {key} holds only velocities, deltas, switches or grippers, which cannot be "
+            "relative to a state. Give this dataset `relative: {}`; or, if they are positions, say "
+            "so with action_type: position (--action-type position)."
         )
     return arm
 
-# %% ../../nbs/stats/relations.ipynb #5807d7f1
-def _pair_parts(values: Values, part: str, state: str) -> dict[Place, Place]:
-    part_places = values.named(part)
+# %% ../../nbs/stats/relations.ipynb #9714f8a9
+MAX_GAP = 1 / 3  # of a spread; an unrelated value has about 1, and one in twice the unit 0.7
+SAME_TURN = 0.25  # radians; a Franka's hand that is told to keep its orientation gives way by 0.1
+_ROUNDING = 1e-6  # where nothing moves at all
+
+
+def _not_following(pairing: Pairing, relation: Relation, same_place: float) -> list[int]:
+    """The positions of the values whose partners do not follow them."""
+    same_turn = {angle.dim: SAME_TURN * angle.period / math.tau for angle in relation.angles}
+    for turn in relation.turns:
+        same_turn |= dict.fromkeys(turn.dims, SAME_TURN)
+    spread = spreads(relation, pairing.rows)
+    apart = []
+    for dim, gap in gaps(relation, pairing.rows).items():
+        if gap > max(MAX_GAP * spread[dim], same_turn.get(dim, same_place), _ROUNDING):
+            apart.append(dim)
+    return apart
+
+
+def _same_place(pairing: Pairing, relation: Relation) -> float:
+    return MAX_GAP * max(spreads(relation, pairing.rows).values())
+
+# %% ../../nbs/stats/relations.ipynb #1e569d9f
+def _shifts(pairing: Pairing, arm: Mapping[int, Value], dim: int) -> list[int]:
+    """How far from its own position a command's partner may be, the most likely first."""
+    shifts = []
+    for neighbour in sorted(arm, key=lambda other: abs(other - dim)):
+        follower = arm[neighbour].follower
+        if follower is not None and pairing.robot.state[follower].place in pairing.state_places:
+            partner = pairing.state_places.index(pairing.robot.state[follower].place)
+            shifts.append(partner - neighbour)
+    return list(dict.fromkeys(shifts))
+
+
+def _candidates(
+    pairing: Pairing, arm: Mapping[int, Value], dims: list[int], among: list[int]
+) -> list[list[int]]:
+    """Positions `among` those of the state, for one value of the action or for one rotation."""
+    shifts = [*_shifts(pairing, arm, dims[0]), among[0]]
+    candidates = [[dim + shift for dim in dims] for shift in shifts]
+    for turn in pairing.rotations(pairing.state_places):
+        if len(turn.dims) == len(dims):
+            candidates.append(turn.dims)
+    return [partners for partners in candidates if set(partners) <= set(among)]
+
+
+def _verified_pairs(pairing: Pairing, arm: Mapping[int, Value], among: list[int]) -> dict[int, int]:
+    """The pairs that the data bears out. A value without a partner is left out."""
+    groups = [turn.dims for turn in pairing.rotations(pairing.places) if arm.keys() >= {*turn.dims}]
+    groups += [[dim] for dim in arm if not any(dim in group for group in groups)]
+    with_any_partner = pairing.relation(dict.fromkeys(arm, 0))
+    spread = spreads(with_any_partner, pairing.rows)
+    pairs: dict[int, int] = {}
+    for dims in sorted(groups):
+        command = arm[dims[0]]
+        is_held_still = command.travel < command.scale or spread[dims[0]] <= command.rest_span
+        same_place = MAX_GAP * max(spread.values()) if is_held_still else 0
+        for partners in _candidates(pairing, arm, dims, among):
+            tried = dict(zip(dims, partners, strict=True))
+            is_free = set(pairs.values()).isdisjoint(partners)
+            if is_free and not _not_following(pairing, pairing.relation(tried), same_place):
+                pairs |= tried
+                break
+    return pairs
+
+# %% ../../nbs/stats/relations.ipynb #f3fc8d9a
+def _pair_arm(pairing: Pairing, state: str) -> dict[int, int]:
+    values = pairing.values
+    arm = _arm(pairing)
+    names = names_of(values, pairing.places)
     state_places = values.named(state)
-    if len(part_places) > len(state_places):
+    among = [pairing.state_places.index(place) for place in state_places]
+    by_name = find_by_name([names[dim] for dim in arm], names_of(values, state_places))
+    if by_name is None:
+        pairs = _verified_pairs(pairing, arm, among)
+        apart = [dim for dim in arm if dim not in pairs]
+        problem = f"no value of {state} has their names, or follows them"
+    else:
+        pairs = {dim: among[position] for dim, position in zip(arm, by_name, strict=True)}
+        relation = pairing.relation(pairs)
+        apart = _not_following(pairing, relation, _same_place(pairing, relation))
+        problem = f"the values of {state} with their names do not follow them"
+    if not apart:
+        _require_known(pairing)
+        return pairs
+    free = [dim for dim in among if dim not in pairs.values()]
+    for dim in apart:
+        if dim not in pairs and free:
+            pairs[dim] = free.pop(free.index(dim) if dim in free else 0)
+    raise UsageError(
+        f"{values.dataset.name}: {pairing.key}{apart} cannot be made relative, because {problem} "
+        "in the same unit and from the same zero. If other columns do, name those with state_keys; "
+        "if these are grippers or no positions, say so with gripper_dims or action_type. "
+        "Or pair the values yourself in a run config, which `retime stats` takes "
+        f"as --config. Check and correct: relative: {as_parts(pairing.key, pairing.state, pairs)}"
+    )
+
+# %% ../../nbs/stats/relations.ipynb #94614c84
+def _pair_parts(pairing: Pairing, part: str, state: str) -> dict[int, int]:
+    name = pairing.values.dataset.name
+    dims = [pairing.places.index(place) for place in pairing.values.named(part)]
+    partners = [pairing.state_places.index(place) for place in pairing.values.named(state)]
+    if len(dims) > len(partners):
+        raise UsageError(f"{name}: {part} has {len(dims)} values, and {state} {len(partners)}.")
+    return dict(zip(dims, partners, strict=False))
+
+
+def _check(pairing: Pairing, relation: Relation) -> None:
+    name = pairing.values.dataset.name
+    lost = unrestored_dims(relation, pairing.rows)
+    if lost:
         raise UsageError(
-            f"{values.dataset.name}: {part} has {len(part_places)} values, and {state} "
-            f"{len(state_places)}."
+            f"{name}: relative actions would not give {pairing.key}{lost} back, since those are "
+            "not the rotation that the robot's description says. Correct their line under "
+            "`robot:` in the dataset's edit list; `position` alone is subtracted value by value."
         )
-    return dict(zip(part_places, state_places, strict=False))
+    apart = _not_following(pairing, relation, _same_place(pairing, relation))
+    if apart:
+        message = (
+            f"{name}: {pairing.key}{apart} are made relative as asked, but their partners in "
+            f"{pairing.state} do not follow them, so the results are not small."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=3)
 
-
-def _pair_arm(values: Values, key: str, state: str) -> dict[Place, Place]:
-    name = values.dataset.name
-    action_places = values.named(key)
-    state_places = values.named(state)
-    arm_dims = [action_places.index(place) for place in _arm_places(values, key)]
-    action_names = names_of(values, action_places)
-    arm_names = [action_names[dim] for dim in arm_dims]
-    state_dims = find_by_name(arm_names, names_of(values, state_places))
-    if state_dims is None:
-        state_dims = arm_dims
-        remedy = f"Name the parts, as in relative: {{'{key}[0:6]': '{state}[0:6]'}}."
-        if arm_dims[-1] >= len(state_places):
-            raise UsageError(f"{name}: {state} has fewer values than {key}. {remedy}")
-        if len(action_places) != len(state_places):
-            message = f"{name}: {key} is paired with the first values of {state}. Not so? {remedy}"
-            warnings.warn(message, RetimeWarning, stacklevel=2)
-    pairs = zip(arm_dims, state_dims, strict=True)
-    return {action_places[dim]: state_places[state_dim] for dim, state_dim in pairs}
-
-# %% ../../nbs/stats/relations.ipynb #f93e5c1c
-@dataclass(frozen=True)
-class Relation:
-    """Which values of a column are relative to which values of the column `state`."""
-
-    state: str
-    action_dims: list[int]  # positions in the relative column
-    state_dims: list[int]  # the position of each one's partner in the state
-
-
+# %% ../../nbs/stats/relations.ipynb #a39d2d4c
 def _column_with(values: Values, name: str) -> str:
     """The key of the column that holds all the values of a name."""
     places = set(values.named(name))
@@ -98,23 +298,38 @@ def _column_with(values: Values, name: str) -> str:
     raise UsageError(message)
 
 
+def _not_one_partner(key: str) -> UsageError:
+    return UsageError(
+        f"relative: each value of {key} takes one value of one other column, which is not "
+        "relative itself. Join the state's columns with state_keys."
+    )
+
+
+def _relation(values: Values, key: str, asked: Mapping[str, str], state: str) -> Relation:
+    pairing = Pairing(values, key, state)
+    pairs: dict[int, int] = {}
+    for name, state_name in asked.items():
+        if name in values.columns:
+            more = _pair_arm(pairing, state_name)
+        else:
+            more = _pair_parts(pairing, name, state_name)
+        if more.keys() & pairs.keys():
+            raise _not_one_partner(key)
+        pairs |= more
+    relation = pairing.relation(pairs)
+    _check(pairing, relation)
+    return relation
+
+
 def relations(values: Values, asked: Mapping[str, str]) -> dict[str, Relation]:
     """What `relative` of a config means for one dataset, by column."""
-    by_column: dict[str, Relation] = {}
+    by_column: dict[str, dict[str, str]] = {}
     for name, state_name in asked.items():
-        key = _column_with(values, name)
-        state = _column_with(values, state_name)
-        relation = by_column.setdefault(key, Relation(state, [], []))
-        pair = _pair_arm if name in values.columns else _pair_parts
-        action_places = values.places(key)
-        state_places = values.places(state)
-        for place, partner in pair(values, name, state_name).items():
-            dim = action_places.index(place)
-            if relation.state != state or state in by_column or dim in relation.action_dims:
-                raise UsageError(
-                    f"relative: each value of {key} takes one value of one other column, which "
-                    "is not relative itself. Join the state's columns with state_keys."
-                )
-            relation.action_dims.append(dim)
-            relation.state_dims.append(state_places.index(partner))
-    return by_column
+        by_column.setdefault(_column_with(values, name), {})[name] = state_name
+    found = {}
+    for key, of_column in by_column.items():
+        state, *others = {_column_with(values, state_name) for state_name in of_column.values()}
+        if others or state in by_column:
+            raise _not_one_partner(key)
+        found[key] = _relation(values, key, of_column, state)
+    return found

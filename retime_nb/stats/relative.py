@@ -5,8 +5,10 @@
 # %% ../../nbs/stats/relative.ipynb #37f52dc3
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,18 @@ from numpy.typing import NDArray
 from ..dataset.columns import Column, joined_column, stored_columns
 from ..dataset.episode import Episode, window_rows
 from ..dataset.windows import WindowRows, by_index
-from ..files.errors import UsageError, listing
+from ..files.errors import RetimeWarning, UsageError, listing
 from .matching import Values, find_by_name, names_of
 from .measuring import StatsPlan, finite_rows, measure_all
-from .relations import Relation, relations
+from .pair_checks import jumping_dims, rows_in_step, sampled_episodes
+from .relations import relations
 from .results import Stats, dataset_stats, weighted_stats
+from .subtracting import Relation
 from .summaries import Floats
 
 # %% auto #0
 __all__ = ['USUAL_CHUNK_LENGTHS', 'DISAGREEMENT_STDS', 'DISAGREEMENT_FLOOR', 'MAX_UNEXPLAINED', 'ChunkPlan', 'chunk_plan',
-           'by_group_and_step', 'with_chunks', 'is_relative']
+           'plainly_subtracted', 'by_group_and_step', 'with_chunks', 'is_relative']
 
 # %% ../../nbs/stats/relative.ipynb #bf2578c1
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +44,7 @@ class ChunkPlan(StatsPlan):
 
     def related(self, chunks: Floats, is_pad: Any, episode: Episode) -> Floats:
         """Chunks of shape (anchors, steps, width), made relative."""
-        state = self.state.read(episode)
-        chunks[..., self.relation.action_dims] -= state[:, None, self.relation.state_dims]
+        self.relation.subtract(chunks, self.state.read(episode)[:, None])
         return chunks
 
     def _window(self, episode: Episode) -> WindowRows:
@@ -88,6 +91,24 @@ def chunk_plan(
         whole=whole,
     )
 
+# %% ../../nbs/stats/relative.ipynb #53e8fea9
+def plainly_subtracted(plan: ChunkPlan, subject: str) -> ChunkPlan:
+    """The plan with nothing wrapped or composed. A warning says if `subject` then sees jumps."""
+    relation = plan.relation
+    if relation == relation.plain:
+        return plan
+    rows = rows_in_step(sampled_episodes(plan.dataset), plan.action, plan.state, lag=0)
+    jumping = jumping_dims(relation, rows)
+    if jumping:
+        (key,) = plan.columns
+        message = (
+            f"{plan.dataset.name}: {subject} subtracts the state value by value. In {key}{jumping} "
+            "that jumps where an angle wraps around or a rotation changes its sign, and the "
+            "statistics cover those jumps."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=2)
+    return replace(plan, relation=relation.plain)
+
 # %% ../../nbs/stats/relative.ipynb #1260d457
 def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
     """A plan for each named slice of the action that has a relative value."""
@@ -123,8 +144,20 @@ def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
     return plans
 
 # %% ../../nbs/stats/relative.ipynb #b3767eaf
-def _relative_dims(plans: Sequence[ChunkPlan]) -> list[tuple[list[str], list[int]]]:
-    return [(list(plan.columns), sorted(plan.relation.action_dims)) for plan in plans]
+def _relative_dims(plans: Sequence[ChunkPlan]) -> list[object]:
+    """The values that are relative, and those of them that are composed."""
+    dims: list[object] = []
+    for plan in plans:
+        composed = sorted((turn.form, turn.dims) for turn in plan.relation.turns)
+        dims.append((list(plan.columns), sorted(plan.relation.action_dims), composed))
+    return dims
+
+
+def _with_plain_chunks(
+    stats: Stats, plans: Sequence[Sequence[ChunkPlan]], shares: Sequence[float], trainer: str
+) -> Stats:
+    plain = [[plainly_subtracted(plan, trainer) for plan in of_dataset] for of_dataset in plans]
+    return with_chunks(stats, plain, shares)
 
 
 def with_chunks(
@@ -134,8 +167,11 @@ def with_chunks(
     if any(_relative_dims(of_dataset) != _relative_dims(plans[0]) for of_dataset in plans):
         raise UsageError(
             f"The datasets of {stats.title} share their statistics, but differ in which values are "
-            "relative. Give them the same `relative` and `gripper_dims`, or each its `embodiment`."
+            "relative, or are rotations. Give them the same `relative`, `gripper_dims` and lines "
+            "under `robot:` in their edit lists, or each its `embodiment`."
         )
+    if any(plan.relation != plan.relation.plain for of_dataset in plans for plan in of_dataset):
+        stats = replace(stats, measure_plain=partial(_with_plain_chunks, stats, plans, shares))
     for of_column in zip(*plans, strict=True):
         parts = [measure_all(plan) for plan in of_column]
         too_short = [part.plan.dataset.name for part in parts if not part.row_count]
@@ -170,7 +206,6 @@ def _likely_chunk_lengths(stored_count: object, episode_lengths: NDArray[np.int6
 DISAGREEMENT_STDS = 0.05  # of the true standard deviation; less can be rounding or a few frames
 DISAGREEMENT_FLOOR = 1e-6  # for a value that never moves
 MAX_UNEXPLAINED = 0.25  # the share of the disagreement that may remain, since this is a sample
-_SAMPLED_EPISODES = 16
 _MAX_CHUNK_VALUES = 2**23  # of one episode, which is 64 MB
 
 
@@ -212,8 +247,7 @@ def is_relative(stored: Mapping[str, Any], stats: Stats) -> bool:
     plan = stats.measurements.plan
     values = Values(plan.dataset, plan.columns)
     relation = _relation_by_name(values, dims)
-    ids = list(stats.episodes)
-    episodes = [plan.dataset.episode(id) for id in ids[:: len(ids) // _SAMPLED_EPISODES + 1]]
+    episodes = sampled_episodes(plan.dataset, list(stats.episodes))
     for length in _likely_chunk_lengths(stored["action"].get("count"), stats.measurements.counts):
         chunks = chunk_plan(values, "action", relation, range(length), whole=True)
         relative = _mean_and_std(chunks, episodes)

@@ -211,6 +211,8 @@ def write_stats(stats: Stats) -> list[Path]:
         raise UsageError("A mixture's statistics belong to no single dataset. Write them with -o.")
     plan = stats.measurements.plan
     require_writable(plan.dataset)
+    if stats.measure_plain:
+        stats = stats.measure_plain("LeRobot")
     root = plan.dataset.path
     reader = plan.dataset.reader
     # A joined action or state is the user's view, and no column of the dataset.

@@ -18,9 +18,9 @@ from ..sampling.normalizing import training_stats
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Sample
 from ..stats.measuring import StatsPlan
-from ..stats.relations import Relation
 from ..stats.relative import ChunkPlan, chunk_plan
 from ..stats.results import Stats
+from ..stats.subtracting import Relation
 
 # %% auto #0
 __all__ = ['EditedSamples', 'edited_stats']

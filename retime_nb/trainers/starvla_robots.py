@@ -19,8 +19,8 @@ from ..files.errors import DataError, UsageError, unknown
 from ..sampling.contents import SampleContents
 from ..sampling.modes import values_of
 from ..stats.matching import picked
-from ..stats.relations import Relation
 from ..stats.relative import ChunkPlan
+from ..stats.subtracting import Relation
 from ..stats.summaries import Floats
 
 # %% auto #0

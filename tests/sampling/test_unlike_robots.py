@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import retime_nb as rt
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
-from retime_nb.stats.relations import Relation
+from retime_nb.stats.subtracting import Relation
 
 STATE, TOP, FRONT = "observation.state", "observation.images.top", "observation.images.front"
 JOINTS = ("base", "shoulder", "elbow", "wrist_1", "wrist_2", "wrist_3", "gripper")
@@ -72,6 +72,7 @@ def test_unlike_robots_share_a_batch_and_each_gets_its_own_actions_back(tmp_path
         {"path": small, "embodiment": "small", "rename": {"joints": STATE}},
     ]
     entries[1] |= {
+        "action_type": "position",
         "delta_timestamps": {"action": [0, 1 / 30, 2 / 30]},
         "normalize": {"action[3:]": "none"},
     }
