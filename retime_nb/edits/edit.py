@@ -13,15 +13,15 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..dataset.features import EpisodeId
+from ..dataset.ranges import Floats, Mask
 from ..files.errors import UsageError
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['TOOL', 'PERSON', 'Floats', 'TICKS_PER_FRAME', 'Mask', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag',
-           'encode_pace', 'decode_pace', 'encode_stops', 'decode_stops', 'Edit', 'require_fitting']
+__all__ = ['TOOL', 'PERSON', 'TICKS_PER_FRAME', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag', 'encode_pace',
+           'decode_pace', 'encode_stops', 'decode_stops', 'Edit', 'require_fitting']
 
 # %% ../../nbs/edits/edit.ipynb #3c914b47
 TOOL = "tool"
@@ -63,7 +63,6 @@ class Flag(str):
         return [*self.frames, str(self), self.weight]
 
 # %% ../../nbs/edits/edit.ipynb #28b7ac65
-Floats = NDArray[np.float64]
 TICKS_PER_FRAME = 240  # fits in a byte, and divides into halves, thirds and fifths
 
 
@@ -99,7 +98,6 @@ def decode_pace(pace: str, frames: int) -> bytes:
     return ticks
 
 # %% ../../nbs/edits/edit.ipynb #34c664e0
-Mask = NDArray[np.bool_]
 SHORT_STOPS = "short stops"  # what totals and timelines call them
 
 

@@ -58,12 +58,20 @@ MIN_POSITION_AMPLITUDE = 0.25  # in scales; a lane zooms no closer, so a resting
 MIN_RATE_AMPLITUDE = 1e-12  # only avoids dividing by zero
 
 
+def _offsets(column: Floats, value: Value) -> Floats:
+    """How far a value is from the middle of its lane, in scales."""
+    if value.is_rate:
+        rates = column - value.rest
+        return (rates - rates.clip(-value.noise, value.noise)) / value.scale
+    lowest = np.fmin.reduce(column)  # these pass over NaN
+    highest = np.fmax.reduce(column)
+    return np.asarray((column - (lowest + highest) / 2) / max(value.scale, highest - lowest))
+
+
 def _curves(matrix: Floats, values: Sequence[Value]) -> list[Curve]:
     """Curves for the columns of `matrix`, shape (frames, len(values))."""
-    scaled = (matrix - [value.rest for value in values]) / [value.scale for value in values]
-    middles = (np.fmin.reduce(scaled) + np.fmax.reduce(scaled)) / 2  # these pass over NaN
+    offsets = np.column_stack([_offsets(matrix[:, at], value) for at, value in enumerate(values)])
     is_rate = np.array([value.is_rate for value in values], bool)
-    offsets = np.where(is_rate, scaled, scaled - middles)
     amplitudes = np.nan_to_num(np.fmax.reduce(np.abs(offsets)))
     offsets[:, is_rate] /= 2 * amplitudes[is_rate].max(initial=MIN_RATE_AMPLITUDE)
     offsets[:, ~is_rate] /= 2 * amplitudes[~is_rate].max(initial=MIN_POSITION_AMPLITUDE)

@@ -156,12 +156,14 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
         expect(screen.page.locator(f'.span.cut[data-stop="{lead_in + 10}"]')).to_be_visible()
         screen.drag(120, 140)
         screen.press("s", "3", "Enter")
+        expect(screen.page.locator(".span.speed")).to_be_visible()
         if target := os.environ.get("RETIME_SCREENSHOT"):
             screen.seek(55)
+            screen.page.mouse.move(0, 0)  # a curve under the pointer is drawn thick
             expect(screen["cameras"]).to_have_attribute("data-frame", "55")
             bottom = screen.page.locator(".retime footer").bounding_box()["y"]
             screen.page.screenshot(
-                path=target, clip={"x": 0, "y": 0, "width": 1200, "height": bottom}
+                path=target, full_page=True, clip={"x": 0, "y": 0, "width": 1200, "height": bottom}
             )
         screen.open(1)
         screen.press("d", "d", "d", "z", "y")

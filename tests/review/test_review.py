@@ -30,8 +30,10 @@ from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.edits import edit_list
 from retime_nb.edits.edit import TOOL, Cut, Edit, encode_pace, encode_stops
 from retime_nb.review import changes, thumbnails
+from retime_nb.review.episode_lanes import _curves
 from retime_nb.review.lanes import make_marks
 from retime_nb.review.screen import reply_to
+from retime_nb.robot.robot import Value
 
 MARKUP = "<script>alert(1)</script>$\\bad{{ 7*7 }}$"
 
@@ -268,6 +270,18 @@ def test_a_guess_is_shown_and_confirming_it_takes_effect_on_the_open_page(tmp_pa
     rt.write_report(root, tmp_path / "report.html", edits=path)
     soup = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
     assert "action[0:3]: position (stated)" in soup.select_one(".robot pre").text
+
+
+def test_neither_jitter_nor_a_spike_hides_the_values_that_work():
+    wave, jitter = np.sin(np.arange(50) / 5), 0.002 * (np.arange(50) % 2)
+    spike = 1000 * (np.arange(50) == 0)
+    position = Value(name="works", column="action", index=0, travel=2)
+    rate = position.but(kind="velocity", travel=30, noise=0.01)
+    unused = rate.but(name="unused", travel=0.01, noise=0.003)
+    (curve,) = _curves(np.column_stack([wave, jitter]), [rate, unused])
+    assert curve.name.startswith("works")
+    curve, _ = _curves(np.column_stack([wave, spike]), [position, position])
+    assert ",0 " in curve.path and ",100 " in curve.path
 
 
 def numbers_in(jpegs):
