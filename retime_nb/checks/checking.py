@@ -38,7 +38,7 @@ from ..dataset.ranges import true_ranges
 from ..edits.edited_dataset import edits_applied
 from ..files.errors import DataError, RetimeError
 from ..formats.opening import as_dataset
-from ..robot.dead_steps import corrupt_rows, dead_frames
+from ..robot.dead_steps import dead_frames
 from ..robot.finding import find_robot
 from ..robot.motion import Motion
 from ..robot.robot import Robot
@@ -133,7 +133,7 @@ def _check_pauses(episode: Episode, still: NDArray[np.bool_], fps: float) -> Ite
 
 
 def _check_first_rows(episode: Episode, motion: Motion) -> Iterator[Finding]:
-    rows = corrupt_rows(motion)
+    rows = motion.corrupt_rows
     if rows:
         message = f"The rows 0:{rows} are stale or filled in: the values leap after them."
         remedy = "`retime curate` cuts them with the lead-in."

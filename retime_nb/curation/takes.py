@@ -24,7 +24,7 @@ from ..edits.edit import Cut, encode_pace
 from ..edits.matching import content_fingerprint
 from ..files.errors import DataError
 from ..files.hashing import hash_arrays
-from ..robot.dead_steps import corrupt_rows, dead_frames
+from ..robot.dead_steps import dead_frames
 from ..robot.motion import Motion
 from ..robot.robot import Robot
 
@@ -166,7 +166,7 @@ def take_of(
         return take
 
     if is_dead[0]:
-        take.corrupt_rows = corrupt_rows(motion)
+        take.corrupt_rows = motion.corrupt_rows
         is_cut[: take.corrupt_rows] = True
     take.faults += faults.jumps(motion, take.corrupt_rows)
     take.cuts, take.stops = cuts_and_stops(is_cut, robot.fps)

@@ -36,8 +36,8 @@ def covered(ranges: Iterable[Sequence[Any]], length: int) -> Mask:
 
 def widened(mask: Mask, before: int, after: int) -> Mask:
     """A mask with so many more frames before and after each of its ranges."""
-    ranges = np.add(true_ranges(mask), [-before, after])
-    return covered(ranges.tolist(), len(mask))
+    ranges = [(start - before, stop + after) for start, stop in true_ranges(mask).tolist()]
+    return covered(ranges, len(mask))
 
 # %% ../../nbs/dataset/ranges.ipynb #f54ddfcd
 def window_spans(rows: Floats, frames: int) -> Floats:

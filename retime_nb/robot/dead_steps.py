@@ -21,37 +21,37 @@ from .motion import SLOW, Motion
 from .robot import Robot
 
 # %% auto #0
-__all__ = ['NEARLY_QUIET', 'GRASP_S', 'FOLLOWING_S', 'OPENING_S', 'MIN_LEAP', 'MIN_ISOLATION', 'quiet_steps', 'resting_steps',
-           'swaying_lead_in', 'driven_steps', 'without_creeping', 'measures_gripper', 'unseen_grasps', 'corrupt_rows',
-           'dead_frames', 'stays']
+__all__ = ['NEARLY_QUIET', 'GRASP_S', 'FOLLOWING_S', 'step_sizes', 'resting_steps', 'swaying_lead_in', 'driven_steps',
+           'without_creeping', 'measures_gripper', 'unseen_grasps', 'dead_frames', 'stays']
 
 # %% ../../nbs/robot/dead_steps.ipynb #e6e2b1c3
-def _changing(motion: Motion, limits: Floats, steps: int) -> Mask:
-    """For each run of so many steps, whether any value's span in it is over its limit."""
+def step_sizes(motion: Motion) -> Floats:
+    """For each frame but the last, its largest change of a position, in that value's noises."""
+    limits = motion.robot.arrays.step_limits
 
-    def exceeds(rows: Floats) -> Mask:
-        return np.asarray((window_spans(rows, steps + 1) > limits).any(axis=1))
+    def sizes(rows: Floats) -> Floats:
+        return np.asarray((np.abs(rows[1:] - rows[:-1]) / limits).max(axis=1))
 
-    return in_blocks(exceeds, motion.standing, steps + 1)
-
-
-def quiet_steps(motion: Motion, strength: float = 1) -> Mask:
-    """For each frame but the last, whether no position changes in its step."""
-    return ~_changing(motion, strength * motion.robot.arrays.step_limits, 1)
+    return in_blocks(sizes, motion.standing, 2)
 
 
 def resting_steps(motion: Motion, strength: float = 1) -> Mask:
     """For each frame but the last, whether it lies in a while in which positions only sway."""
     steps = motion.robot.frames(SWAY_S)
+    limits = strength * motion.robot.arrays.sway_limits
     if len(motion) <= steps + 1:
         return np.zeros(len(motion) - 1, bool)
-    begins_rest = ~_changing(motion, strength * motion.robot.arrays.sway_limits, steps)
-    return covered(np.add(true_ranges(begins_rest), [0, steps - 1]).tolist(), len(motion) - 1)
+
+    def begins_rest(rows: Floats) -> Mask:
+        return np.asarray((window_spans(rows, steps + 1) <= limits).all(axis=1))
+
+    starts = true_ranges(in_blocks(begins_rest, motion.standing, steps + 1)).tolist()
+    return covered([(first, stop + steps - 1) for first, stop in starts], len(motion) - 1)
 
 # %% ../../nbs/robot/dead_steps.ipynb #9dd3ae2e
 def swaying_lead_in(motion: Motion, strength: float = 1) -> int:
     """How many of the first frames a robot spends in swaying about its first pose."""
-    if not any(value.sway for value in motion.robot.values):
+    if not motion.robot.arrays.sways:
         return 0
     limits = strength * motion.robot.arrays.pose_limits
     path = motion.path
@@ -93,8 +93,8 @@ def _keep_a_frame_per_stride(is_dead: Mask, path: Floats, limits: Floats) -> Non
         is_dead[last_kept : last_kept + 1] = False
 
 
-def without_creeping(motion: Motion, is_quiet: Mask, is_resting: Mask, strength: float) -> Mask:
-    """The steps that are quiet or resting, other than those that add up to a move."""
+def without_creeping(motion: Motion, sizes: Floats, is_resting: Mask, strength: float) -> Mask:
+    """The steps that are quiet by their `sizes`, or resting, unless they add up to a move."""
     path = motion.standing
     limits = max(strength, 1) * motion.robot.arrays.jump_limits
 
@@ -103,8 +103,8 @@ def without_creeping(motion: Motion, is_quiet: Mask, is_resting: Mask, strength:
         jumps = np.abs(path[ranges[:, 1]] - path[ranges[:, 0]])
         return list(ranges[(jumps > limits).any(axis=1)].tolist())
 
-    is_dead = is_quiet | is_resting
-    creeps = drifting(is_dead | quiet_steps(motion, NEARLY_QUIET * strength))
+    is_dead = is_resting | (sizes <= strength)
+    creeps = drifting(is_resting | (sizes <= NEARLY_QUIET * strength))
     for start, stop in creeps:
         is_dead[start:stop] = is_resting[start:stop]
     if creeps:
@@ -143,26 +143,6 @@ def _unseen_effects(motion: Motion, is_dead: Mask) -> Mask:
     return is_unseen
 
 # %% ../../nbs/robot/dead_steps.ipynb #1e76f4b6
-OPENING_S = 0.5  # a recorder has its first true values within this time
-MIN_LEAP = 2.5  # strides
-MIN_ISOLATION = 3  # times the motion right after it; a robot follows a command that really leaps
-
-
-def corrupt_rows(motion: Motion) -> int:
-    """How many of the first rows are not to be believed."""
-    arrays = motion.robot.arrays
-    path = motion.path
-    opening = path[: min(motion.robot.frames(OPENING_S) + 1, len(motion) // 2)]
-    leaps = (np.abs(opening[1:] - opening[:-1]) / arrays.leap_limits).max(axis=1)
-    if leaps.max(initial=0) <= MIN_LEAP:
-        return 0
-    rows = int((leaps > MIN_LEAP).argmax()) + 1
-    has_moved_before = (np.ptp(path[:rows], axis=0) > arrays.jump_limits).any()
-    following = np.ptp(path[rows : rows + motion.robot.lag + 2], axis=0)
-    is_isolated = (MIN_ISOLATION * following <= leaps[rows - 1] * arrays.jump_limits).all()
-    return rows if is_isolated and not has_moved_before else 0
-
-# %% ../../nbs/robot/dead_steps.ipynb #a5b8bbc7
 def _first_step_is_slight(motion: Motion) -> bool:
     robot = motion.robot
     shares = np.abs(motion.path[1] - motion.path[0]) / robot.arrays.reaches
@@ -177,24 +157,25 @@ def dead_frames(motion: Motion, strength: float = 1) -> Mask:
     """
     if len(motion) < 2 or not strength:
         return np.zeros(len(motion), bool)
-    corrupt = corrupt_rows(motion)
+    corrupt = motion.corrupt_rows
     if corrupt:
         sound = dead_frames(Motion(motion.robot, motion.matrix[corrupt:]), strength)
         return np.concatenate([np.ones(corrupt, bool), sound])
 
-    is_quiet = quiet_steps(motion, strength)
+    sizes = step_sizes(motion)
     is_resting = resting_steps(motion, strength)
     is_resting[: swaying_lead_in(motion, strength)] = True
-    is_idle = ~driven_steps(motion, is_quiet | is_resting, strength)
-    is_dead = without_creeping(motion, is_quiet & is_idle, is_resting & is_idle, strength)
+    is_driven = driven_steps(motion, is_resting | (sizes <= strength), strength)
+    sizes[is_driven] = np.inf
+    is_dead = without_creeping(motion, sizes, is_resting & ~is_driven, strength)
     if len(is_dead) > 1 and is_dead[1] and not is_dead[0]:
         is_dead[0] = _first_step_is_slight(motion)
     is_dead &= ~_unseen_effects(motion, is_dead)
 
-    is_dead = np.append(is_dead, True)
+    with_last = np.concatenate([is_dead, [True]])
     if not is_dead.all():
-        is_dead[np.flatnonzero(~is_dead)[-1] + 1] = False
-    return is_dead
+        with_last[len(is_dead) - is_dead[::-1].argmin()] = False
+    return with_last
 
 # %% ../../nbs/robot/dead_steps.ipynb #bd7710d0
 def stays(motion: Motion, start: int, stop: int) -> bool:

@@ -51,7 +51,7 @@ def gripper_moves(opening: Floats, noise: float = 0, size: float = MOVE_SIZE) ->
         return np.zeros((0, 3), np.int64)
     if noise > size / 3:  # a median removes the noise, and leaves steps sharp
         opening = np.median(sliding_window_view(np.pad(opening, 2, "edge"), 5), axis=1)
-    changes = np.append(0, np.flatnonzero(opening[1:] != opening[:-1]) + 1)
+    changes = np.concatenate([[0], np.not_equal(opening[1:], opening[:-1]).nonzero()[0] + 1])
     points = changes[_turning_points(opening[changes].tolist(), size)].tolist()
     edge = min(EDGE + noise / 2, 0.4)  # noise has pushed the peaks apart
     moves = []

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..dataset.episode import Episode
 from ..dataset.ranges import Floats, Mask, in_blocks, largest, window_spans
+from .first_rows import count_corrupt_rows
 from .grasps import gripper_moves, held_commands
 from .measures import brisk_steps
 from .paths import path_of
@@ -55,6 +56,10 @@ class Motion:
         standing[1:, : len(self.robot.action)] = self.path[:-1, : len(self.robot.action)]
         return standing
 
+    @cached_property
+    def corrupt_rows(self) -> int:
+        return count_corrupt_rows(self.path, self.robot)
+
     def speeds_of(
         self, positions: Sequence[int], reduce: Callable[[Floats], Floats] = np.asarray
     ) -> Floats:
@@ -63,13 +68,16 @@ class Motion:
         `reduce` may make fewer numbers of each frame's, which spares memory on a long episode.
         """
         half = self.robot.frames(SPEED_WINDOW_S / 2)
+        paths = self.path.T[positions]
         noises = self.robot.arrays.path_noises[positions]
 
         def speeds(frames: NDArray[np.intp]) -> Floats:
-            spans = window_spans(self.path.T[:, frames][positions].T, 2 * half + 1) - noises
+            spans = window_spans(paths.take(frames, axis=1).T, 2 * half + 1) - noises
             return reduce(np.maximum(spans, 0) * (self.robot.fps / (2 * half)))
 
-        padded = np.arange(-half, len(self) + half).clip(0, len(self) - 1)
+        padded = np.arange(-half, len(self) + half)
+        padded[:half] = 0
+        padded[-half:] = len(self) - 1
         return in_blocks(speeds, padded, 2 * half + 1)
 
     @cached_property

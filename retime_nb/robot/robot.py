@@ -91,6 +91,7 @@ class Arrays:
     stay_limits: (
         Floats  # the same of a position, and of a rate whose effect the state does not show
     )
+    sways: bool  # whether any value does
     rates: list[int]  # the positions of the rates among the values; the rest is theirs alone
     rate_rests: Floats
     rate_noises: Floats
@@ -125,12 +126,13 @@ def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
         scales=scales,
         reaches=np.maximum(gathered("reach") / scales, 1),
         path_noises=np.where(is_rate, 0, np.maximum(noises, gathered("sway")) / scales),
-        step_limits=np.where(is_position, noises / scales, np.inf),
+        step_limits=np.where(is_position, np.maximum(noises / scales, 1e-12), np.inf),
         sway_limits=np.where(is_position, gathered("rest_span") / scales, np.inf),
         pose_limits=np.where(is_position, surroundings / scales, np.inf),
         jump_limits=np.where(is_position, jumps, np.inf),
         leap_limits=np.where(is_smooth, jumps, np.inf),
         stay_limits=np.where(is_position | (is_rate & ~is_seen), jumps, np.inf),
+        sways=bool(gathered("sway").any()),
         rates=np.flatnonzero(is_rate).tolist(),
         rate_rests=gathered("rest")[is_rate],
         rate_noises=noises[is_rate],

@@ -128,13 +128,16 @@ def sizes_of(matrix: Floats, action_width: int) -> Floats:
 
 def unit_factors(sizes: Floats, usual: Sequence[float] | Floats) -> Floats:
     """How many times the usual size each side's numbers are; 1 unless that is far off."""
-    factors = np.divide(sizes, usual, out=np.ones_like(sizes), where=sizes * usual > 0)
-    return np.where((factors > OTHER_UNITS) | (factors < 1 / OTHER_UNITS), factors, 1)
+    factors = []
+    for size, usual_size in zip(sizes.tolist(), usual, strict=True):
+        factor = size / usual_size if size and usual_size else 1
+        factors.append(1 if 1 / OTHER_UNITS <= factor <= OTHER_UNITS else factor)
+    return np.array(factors, float)
 
 
 def in_usual_units(sample: Sequence[Floats], action_width: int) -> list[Floats]:
     """The episodes whose numbers are about as large as the median episode's."""
     sizes = np.array([sizes_of(matrix, action_width) for matrix in sample])
     usual = np.sort(sizes, axis=0)[len(sizes) // 2]
-    is_usual = (unit_factors(sizes, usual) == 1).all(axis=1)
+    is_usual = [(unit_factors(of_episode, usual) == 1).all() for of_episode in sizes]
     return [sample[number] for number in np.flatnonzero(is_usual).tolist()] or list(sample)

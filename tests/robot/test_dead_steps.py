@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from robots import FPS, GRASP, LEAD_IN, PAUSE, TAIL, take
 
-from retime_nb.robot.dead_steps import corrupt_rows, dead_frames
+from retime_nb.robot.dead_steps import dead_frames
 from retime_nb.robot.finding import robot_in
 from retime_nb.robot.motion import Motion
 
@@ -147,7 +147,7 @@ def test_zeros_before_the_first_true_row_go_with_the_lead_in(values, rows):
         matrix[:rows, values] = 0
     motion = Motion(robot_in(matrices, 6, FPS), matrices[0])
     is_dead = dead_frames(motion)
-    assert corrupt_rows(motion) == rows and is_dead[: LEAD_IN[-1]].all()
+    assert motion.corrupt_rows == rows and is_dead[: LEAD_IN[-1]].all()
     assert is_dead[take(0).travelling].mean() < 0.08
 
 
@@ -155,7 +155,7 @@ def test_a_first_command_that_the_robot_races_to_is_not_corrupt():
     matrices = [take(n).matrix for n in range(3)]
     matrices[0][:2, :5] -= 0.5
     matrices[0][:8, 6:11] -= np.interp(range(8), [2, 7], [0.5, 0])[:, None]
-    assert corrupt_rows(Motion(robot_in(matrices, 6, FPS), matrices[0])) == 0
+    assert Motion(robot_in(matrices, 6, FPS), matrices[0]).corrupt_rows == 0
 
 
 def swaying(seed):
