@@ -246,7 +246,7 @@ def _demands(motion: Motion, durations: Floats) -> Floats:
     return np.column_stack([speeds, accelerations])
 
 
-def excess(motions: Sequence[Motion], pacing: Pacing, strength: float = 1) -> Floats:
+def excess(motions: Sequence[Motion], pacing: Pacing, strength: float) -> Floats:
     """How many times the recorded ones the top speed and the top acceleration become."""
     recorded = []
     paced = []

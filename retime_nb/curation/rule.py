@@ -65,7 +65,7 @@ def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
     sample = in_usual_units(sample_of(dataset, robot), len(robot.action))
     motions = [Motion(robot, matrix) for matrix in sample]
     pacing = fit_pacing(motions, settings.strength, settings.speed)
-    speed_ratio, acceleration_ratio = excess(motions, pacing).tolist()
+    speed_ratio, acceleration_ratio = excess(motions, pacing, settings.strength).tolist()
     return Rule(
         robot=robot,
         strength=settings.strength,

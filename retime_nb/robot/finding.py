@@ -102,15 +102,17 @@ def robot_in(
     return learn_robot(robot, episodes, Statements(action_type, gripper_dims, fps=fps))
 
 # %% ../../nbs/robot/finding.ipynb #314d1212
-def _require_lines_fit(description: Description, robot: Robot, name: str) -> None:
+def _require_lines_fit(description: Description, robot: Robot, dataset: Dataset) -> None:
     for line in description.lines:
         places = {value.place for value in robot.values if value.column == line.column}
+        if not places and line.column in dataset.features:
+            continue  # another command may take that column for the action
         last = line.start if line.stop is None else line.stop - 1
         if (line.column, line.start) not in places or (line.column, last) not in places:
             lines = listing(line.label for line in robot.description.lines)
             raise UsageError(
                 f"The edit list's robot has a line for {line.label}, but the action and the state "
-                f"of {name} are {lines}. Correct the line, or delete it."
+                f"of {dataset.name} are {lines}. Correct the line, or delete it."
             )
 
 
@@ -125,7 +127,7 @@ def find_robot(
     robot = unknown_robot(dataset, action_keys, state_keys)
     has_listed_action = listed.action_keys in (None, robot.action_keys)
     if has_listed_action and listed.state_keys in (None, robot.state_keys):
-        _require_lines_fit(listed, robot, dataset.name)
+        _require_lines_fit(listed, robot, dataset)
     statements = Statements(
         options.action_type, options.gripper_dims, dataset.reader.stated_kinds(), dataset.fps
     )
