@@ -139,7 +139,7 @@ def test_an_episode_without_motion_has_a_pace(length):
     pacing = fit_pacing([motion], 1, 2)
     is_cut = np.ones(length, bool)
     assert (durations_of(motion, pacing, is_cut, ~is_cut) == 1).all()
-    assert np.isfinite(excess([motion], pacing)).all()
+    assert np.isfinite(excess([motion], pacing, 1)).all()
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)
