@@ -90,7 +90,7 @@ website:
           - {section: Conversion, contents: conversion/*.ipynb}
           - {section: Checks, contents: checks/*.ipynb}
           - {section: Statistics, contents: stats/*.ipynb}
-          - {section: Motion, contents: motion/*.ipynb}
+          - {section: The robot, contents: robot/*.ipynb}
           - {section: Edits, contents: edits/*.ipynb}
           - {section: Curation, contents: curation/*.ipynb}
           - {section: Vision, contents: vision/*.ipynb}
