@@ -17,13 +17,12 @@ from ..dataset.ranges import true_ranges
 from .edit import TOOL, Edit
 from .edit_list import EditList
 from ..files.errors import DataError
-from ..robot.dead_steps import stays
 from ..robot.motion import Motion
 from ..robot.remembering import described_robot, remembered
 from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['cuts_to_test', 'splits_of', 'robot_and_splits']
+__all__ = ['MIN_STEP_S', 'cuts_to_test', 'stays', 'splits_of', 'robot_and_splits']
 
 # %% ../../nbs/edits/splits.ipynb #f28d811b
 def cuts_to_test(edit: Edit) -> list[list[int]]:
@@ -44,6 +43,22 @@ def cuts_to_test(edit: Edit) -> list[list[int]]:
         if 0 < kept_before < kept_so_far[-1] and (start, stop) not in trusted:
             by_gap.setdefault(kept_before, [start, stop])[1] = stop
     return list(by_gap.values())
+
+
+MIN_STEP_S = 1 / 30  # a faster recording is allowed as much, since its robot is no more delicate
+
+
+def stays(motion: Motion, start: int, stop: int) -> bool:
+    """Whether the robot stays where it is from the frame `start` to the frame `stop`."""
+    robot = motion.robot
+    step = robot.speed * max(1 / robot.fps, MIN_STEP_S)
+    spans = np.ptp(motion.path[start : stop + 1], axis=0)
+    for value, span in zip(robot.values, spans, strict=True):
+        is_shown_by_state = value.is_rate and value.follower is not None
+        slack = 0 if value.is_rate else 1.5 * max(value.roughness, value.noise) / value.scale
+        if value.kind != "other" and not is_shown_by_state and span > step + slack:
+            return False
+    return True
 
 
 def splits_of(episode: Episode, cuts: list[list[int]], robot: Robot) -> list[int]:

@@ -22,7 +22,7 @@ from .robot import Robot
 
 # %% auto #0
 __all__ = ['NEARLY_QUIET', 'GRASP_S', 'FOLLOWING_S', 'step_sizes', 'resting_steps', 'swaying_lead_in', 'driven_steps',
-           'without_creeping', 'measures_gripper', 'unseen_grasps', 'dead_frames', 'stays']
+           'without_creeping', 'measures_gripper', 'unseen_grasps', 'dead_frames']
 
 # %% ../../nbs/robot/dead_steps.ipynb #e6e2b1c3
 def step_sizes(motion: Motion) -> Floats:
@@ -176,9 +176,3 @@ def dead_frames(motion: Motion, strength: float = 1) -> Mask:
     if not is_dead.all():
         with_last[len(is_dead) - is_dead[::-1].argmin()] = False
     return with_last
-
-# %% ../../nbs/robot/dead_steps.ipynb #bd7710d0
-def stays(motion: Motion, start: int, stop: int) -> bool:
-    """Whether the robot ranges no further than a stride from the frame `start` to `stop`."""
-    spans = np.ptp(motion.standing[start : stop + 1], axis=0)
-    return bool((spans <= motion.robot.arrays.stay_limits).all())

@@ -91,16 +91,16 @@ def _velocities_among(episodes: Sequence[Floats], fps: float) -> dict[int, int]:
 
 
 def state_on_its_own(
-    values: Sequence[Value], episodes: Sequence[Floats], fps: float
+    values: Sequence[Value], episodes: Sequence[Floats], fps: float, stated_fps: float | None
 ) -> list[Value]:
     """The state's values, with what is known of them without the commands."""
     state = with_rotations(values, episodes)
-    is_clock = clocks(episodes, fps)
+    is_clock = clocks(episodes, stated_fps)
     for position, value in enumerate(state):
         kind = named_kind(value.name)
         if kind:
             value = value.but(kind=kind, grounds="stated")
-        elif is_clock[position] and position == 0:
+        elif is_clock[position]:
             value = value.but(kind="other", grounds="verified")
         elif value.rotation in ("angle", "quaternion", "6d"):
             value = value.but(grounds="verified")

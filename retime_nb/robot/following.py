@@ -58,7 +58,9 @@ def best_matches(commands: Sequence[Floats], states: Sequence[Floats], fps: floa
     state_sizes = np.linalg.norm(measured, axis=0) + 1e-150
     strengths = np.abs(commanded.T @ measured) / command_sizes[:, None] / state_sizes
     matches = []
-    for command, best in enumerate(strengths.argmax(axis=1).tolist()):
+    # Where values move in proportion, a command's follower is the one at its own position.
+    is_across = np.tile(np.eye(len(strengths), states[0].shape[1]), len(lags))
+    for command, best in enumerate((strengths + 1e-9 * is_across).argmax(axis=1).tolist()):
         lag, follower = divmod(best, states[0].shape[1])
         strength = float(strengths[command, best])
         gain = float(strength * state_sizes[best] / command_sizes[command])

@@ -203,8 +203,8 @@ def _grippers(
 
 # %% ../../nbs/robot/inference.ipynb #793d3340
 def _follower(value: Value, seen: Evidence) -> int | None:
-    if seen.following is None or seen.levels == 1:
-        return None if value.is_rate else seen.twin
+    if seen.following is None:
+        return None
     match = seen.following.as_rate if value.is_rate else seen.following.as_position
     if not value.is_rate and seen.twin is not None:
         return seen.twin
@@ -274,7 +274,7 @@ def with_meanings(robot: Robot, episodes: Sequence[Floats], statements: Statemen
     commands = taking(episodes, slice(len(robot.action)))
     states = taking(episodes, slice(len(robot.action), None))
     action = with_rotations(robot.action, commands)
-    state = state_on_its_own(robot.state, states, robot.fps)
+    state = state_on_its_own(robot.state, states, robot.fps, statements.fps)
     evidence = evidence_of(action, state, episodes, robot.fps)
     grippers = _grippers(action, evidence, commands, statements, robot.fps)
 

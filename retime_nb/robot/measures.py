@@ -17,7 +17,7 @@ from .robot import Robot, Value, rotations_of
 __all__ = ['OF_EPISODES', 'JITTER_STEPS', 'MIN_TO_AND_FRO', 'MIN_JITTERING', 'MIN_COARSE_JITTERING', 'JITTER_MARGIN',
            'MIN_COUNTS', 'SWAY_S', 'CALM', 'RESTLESS', 'MIN_CALM_COMMANDS', 'SWAY_MARGIN', 'SETTLED', 'MAX_NOISE',
            'ROUNDING', 'NEGLIGIBLE', 'MOSTLY_JITTER', 'MIN_QUIET', 'MAX_RATE_JITTER', 'brisk_steps',
-           'travels_and_strides', 'jitters', 'encoder_counts', 'sways', 'with_measures']
+           'travels_and_strides', 'jitters', 'roughnesses', 'encoder_counts', 'sways', 'with_measures']
 
 # %% ../../nbs/robot/measures.ipynb #8451810c
 OF_EPISODES = 0.8  # a quantile; high, since a task may not need every value in every episode
@@ -73,6 +73,16 @@ def jitters(episodes: Sequence[Floats], strides: Floats) -> Floats:
         if is_jitter.mean() >= (MIN_COARSE_JITTERING if is_coarse else MIN_JITTERING):
             found[position] = jitter
     return found
+
+
+def roughnesses(episodes: Sequence[Floats]) -> Floats:
+    """The span of the white noise that bends each value as much as it bends in its calmer times."""
+    bends = np.vstack([np.square(np.diff(episode, 2, axis=0)) for episode in episodes])
+    if len(bends) < 8:
+        return np.zeros(bends.shape[1])
+    blocks = bends[: len(bends) // 8 * 8].reshape(-1, 8, bends.shape[1]).mean(axis=1)
+    deviations = np.sqrt(np.quantile(blocks, 0.25, axis=0) / 3)  # 3 is that quantile at σ = 1
+    return np.asarray(6 * deviations)
 
 
 def encoder_counts(episodes: Sequence[Floats], spans: Floats) -> Floats:
@@ -196,6 +206,7 @@ def with_measures(robot: Robot, episodes: Sequence[Floats]) -> Robot:
     if np.count_nonzero(is_quiet) < MIN_QUIET * len(steps):
         at_rest = sways(robot, episodes)
     noises[is_rate] = np.maximum(noises, 2 * at_rest)[is_rate]
+    rough = roughnesses(episodes)
     signs = _finger_signs(values, robot.grippers, np.vstack(paths))
 
     for position, value in enumerate(values):
@@ -203,7 +214,9 @@ def with_measures(robot: Robot, episodes: Sequence[Floats]) -> Robot:
             travel=travels[position] or 1, reach=reaches[position], stride=strides[position]
         )
         if value.kind != "switch":
-            value = value.but(noise=noises[position], sway=at_rest[position])
+            value = value.but(
+                noise=noises[position], sway=at_rest[position], roughness=rough[position]
+            )
         values[position] = value.but(sign=signs[position])
     width = len(robot.action)
     return robot.but(action=tuple(values[:width]), state=tuple(values[width:]))

@@ -42,6 +42,7 @@ class Value(Meaning):
     stride: float = 0  # its step in one frame of brisk motion
     noise: float = 0  # a step up to this size is no move; a rate's step is the rate
     sway: float = 0  # how far it ranges while the robot rests, if the robot sways
+    roughness: float = 0  # how far it strays from a smooth path, by noise or by jerks
     rest: float = 0  # the rate that moves nothing: 1 for the w of a quaternion
     sign: float = 1  # −1 for a finger that moves against the rest of its hand
 
@@ -88,9 +89,6 @@ class Arrays:
     pose_limits: Floats  # of a position in the lead-in
     jump_limits: Floats  # of a position across a cut
     leap_limits: Floats  # the same of the arm's commands and their followers, which never leap
-    stay_limits: (
-        Floats  # the same of a position, and of a rate whose effect the state does not show
-    )
     sways: bool  # whether any value does
     rates: list[int]  # the positions of the rates among the values; the rest is theirs alone
     rate_rests: Floats
@@ -131,7 +129,6 @@ def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
         pose_limits=np.where(is_position, surroundings / scales, np.inf),
         jump_limits=np.where(is_position, jumps, np.inf),
         leap_limits=np.where(is_smooth, jumps, np.inf),
-        stay_limits=np.where(is_position | (is_rate & ~is_seen), jumps, np.inf),
         sways=bool(gathered("sway").any()),
         rates=np.flatnonzero(is_rate).tolist(),
         rate_rests=gathered("rest")[is_rate],

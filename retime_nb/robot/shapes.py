@@ -16,8 +16,8 @@ from ..dataset.ranges import Floats, Mask
 from .meanings import Rotation
 
 # %% auto #0
-__all__ = ['MANY_LEVELS', 'UNIT_TOLERANCE', 'MAX_LENGTH_CHANGE', 'FLOAT32_STEPS', 'ARM_WIDTHS', 'BURST_TIME', 'BURST_TRAVEL',
-           'level_counts', 'unit_rotations', 'wrap_periods', 'clocks', 'stops_at_zero', 'rests_at_zero',
+__all__ = ['MANY_LEVELS', 'UNIT_TOLERANCE', 'MAX_LENGTH_CHANGE', 'FLOAT32_STEPS', 'MAX_START', 'ARM_WIDTHS', 'BURST_TIME',
+           'BURST_TRAVEL', 'level_counts', 'unit_rotations', 'wrap_periods', 'clocks', 'stops_at_zero', 'rests_at_zero',
            'looks_like_rates', 'likely_grippers']
 
 # %% ../../nbs/robot/shapes.ipynb #bfd7f4af
@@ -86,15 +86,21 @@ def wrap_periods(episodes: Sequence[Floats]) -> Floats:
     return periods
 
 # %% ../../nbs/robot/shapes.ipynb #769131ef
-def clocks(episodes: Sequence[Floats], fps: float) -> Mask:
+MAX_START = 10  # ticks; a clock that starts at zero has not got further by a sample's first row
+
+
+def clocks(episodes: Sequence[Floats], fps: float | None) -> Mask:
     """Which values count the time."""
     ticks = np.vstack([np.diff(episode, axis=0) for episode in episodes])
     if not len(ticks):
         return np.zeros(ticks.shape[1], bool)
     tick = ticks.min(axis=0)
     is_steady = (tick > 0) & (np.ptp(ticks, axis=0) < 0.01 * tick)
-    firsts = np.abs([episode[0] for episode in episodes])
-    counts_time = (firsts.max(axis=0) <= 2 * tick) | np.isclose(tick * fps, 1, rtol=0.01)
+    if fps:
+        counts_time = np.isclose(tick * fps, 1, rtol=0.01)
+    else:
+        counts_time = np.abs([episode[0] for episode in episodes]).max(axis=0) <= MAX_START * tick
+        counts_time[1:] = False
     return np.asarray(is_steady & counts_time)
 
 # %% ../../nbs/robot/shapes.ipynb #e9849e17

@@ -35,10 +35,12 @@ FUNCTIONS = ["EditList.save", "EditList.chunk_length", "Transform.inverse", "Ope
 COMMANDS = [*jobs.COMMANDS, "curate", "review", "export-ranges", "import-ranges", "starvla-train"]
 
 
-def run_jobs():
+def run_jobs(scores=True):
     """Each job that keeps its results. After the first time, none has anything to add."""
     rt.curate(rt.open_dataset(**ROBOT), work_dir="second/curating")
-    rt.score(edited := rt.open_dataset(**EDITED), "second/cache", method="idle")
+    edited = rt.open_dataset(**EDITED)
+    if scores:
+        rt.score(edited, "second/cache", method="idle")
     rt.compute_stats(edited, work_dir="second/statistics")
     rt.pack(RUN, "second/pack")
     other = rt.open_dataset(**ROBOT, name="other", episodes=[3])
