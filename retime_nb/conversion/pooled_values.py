@@ -13,7 +13,8 @@ from .sources import Source
 from ..robot.description import Place
 from ..robot.meanings import ROTATION_WIDTHS
 from ..stats.matching import MAX_NAMED_WIDTH, Values
-from ..stats.pooling import Member, require_alike
+from ..stats.pool_members import Member
+from ..stats.pooling import require_alike
 
 # %% auto #0
 __all__ = ['member_of', 'require_alike_sources']

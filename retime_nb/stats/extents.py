@@ -15,8 +15,9 @@ from ..dataset.ranges import Floats
 from ..robot.following import MIN_STRENGTH
 
 # %% auto #0
-__all__ = ['START_ROWS', 'ODD_SHARE', 'JITTER_STEPS', 'UNIT_RATIO', 'ELSEWHERE', 'FAR', 'NEIGHBOUR_SHARE', 'FEW_EPISODES', 'Span',
-           'Extent', 'extent_of', 'has_smaller_unit', 'is_displaced', 'direction_of', 'has_other_ends']
+__all__ = ['START_ROWS', 'ODD_SHARE', 'JITTER_STEPS', 'UNIT_RATIO', 'ELSEWHERE', 'FAR', 'NEIGHBOUR_SHARE', 'FEW_EPISODES',
+           'GAIN_RATIO', 'Span', 'Extent', 'extent_of', 'has_smaller_unit', 'is_displaced', 'gain_of', 'gains_differ',
+           'has_other_ends']
 
 # %% ../../nbs/stats/extents.ipynb #40e52e8e
 class Span(NamedTuple):
@@ -118,13 +119,23 @@ def is_displaced(one: Extent, other: Extent, neighbour_width: float, period: flo
     return width > 0 and start_gap > ELSEWHERE * width and max(start_gap, middle_gap) > FAR * width
 
 # %% ../../nbs/stats/extents.ipynb #b318f90b
-def direction_of(paths: Sequence[Floats], followers: Sequence[Floats]) -> int:
-    """1 if a state clearly rises with a command's path, −1 if it falls, and else 0."""
+GAIN_RATIO = 3  # an arm that pushes against something still makes a third of its way
+
+
+def gain_of(paths: Sequence[Floats], followers: Sequence[Floats]) -> float:
+    """The slope of a state against a command's path; 0 unless it clearly follows that."""
     path = np.concatenate([numbers - numbers.mean() for numbers in paths])
     follower = np.concatenate([numbers - numbers.mean() for numbers in followers])
     product = path @ follower
     is_clear = abs(product) > MIN_STRENGTH * np.linalg.norm(path) * np.linalg.norm(follower)
-    return int(np.sign(product)) if is_clear else 0
+    return float(product / (path @ path)) if is_clear else 0
+
+
+def gains_differ(one: float, other: float, only_signs: bool = False) -> bool:
+    """Whether two gains are known, and are those of other commands."""
+    if one * other <= 0:
+        return one * other < 0
+    return not only_signs and max(one / other, other / one) > GAIN_RATIO
 
 # %% ../../nbs/stats/extents.ipynb #28252ec0
 def has_other_ends(one: Extent, other: Extent, are_switches: bool) -> bool:

@@ -5,182 +5,27 @@
 # %% ../../nbs/stats/pooling.ipynb #3355028f
 from __future__ import annotations
 
-import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from ..dataset.columns import BOOKKEEPING
-from ..dataset.dataset import Dataset
-from ..dataset.ranges import Floats
-from ..edits.described import robot_of
-from ..files.errors import DataError, UsageError, listing
+from ..files.errors import UsageError, listing
 from ..files.tables import printable
-from ..formats.opening import open_with
 from ..robot.description import Place
 from ..robot.meanings import Meaning, in_words
-from ..robot.robot import Robot, Value, require_known
+from ..robot.robot import Robot, require_known
 from retime_nb.stats.extents import (
-    Extent,
-    direction_of,
-    extent_of,
+    gains_differ,
     has_other_ends,
     has_smaller_unit,
     is_displaced,
 )
-from .matching import MAX_NAMED_WIDTH, Values
+from .matching import Values
 from .measuring import StatsPlan
+from .pool_members import Measured, Member, measure_member, pooled_robot
 
 # %% auto #0
-__all__ = ['SAMPLED_EPISODES', 'RATE_TOLERANCE', 'LISTED_DIFFERENCES', 'Member', 'pooled_robot', 'Measured', 'measure_member',
-           'has_other_kind', 'difference_between', 'require_alike', 'require_alike_plans']
-
-# %% ../../nbs/stats/pooling.ipynb #f062f9b6
-@dataclass(frozen=True)
-class Member:
-    """A dataset's part in a pool."""
-
-    dataset: Dataset
-    places: Mapping[str, Sequence[Place | None]]  # by key in the pool; None is a computed value
-    fps: float | None
-
-    @classmethod
-    def of(cls, plan: StatsPlan) -> Member:
-        values = Values(plan.dataset, plan.columns)
-        places = {}
-        for key, column in plan.columns.items():
-            if key not in BOOKKEEPING and math.prod(column.shape) <= MAX_NAMED_WIDTH:
-                places[key] = values.places(key)
-        return cls(plan.dataset, places, plan.dataset.fps)
-
-    @property
-    def action_places(self) -> list[Place]:
-        action_key = "action" if "action" in self.places else "actions"
-        found = []
-        for key, places in self.places.items():
-            if key.partition("[")[0] == action_key:
-                found += [place for place in places if place]
-        return found
-
-# %% ../../nbs/stats/pooling.ipynb #c7aba43f
-def _has_action(dataset: Dataset) -> bool:
-    try:
-        return bool(dataset.action_keys)
-    except UsageError:
-        return False
-
-
-def pooled_robot(member: Member) -> Robot | None:
-    """The robot that describes the pool's action."""
-    robot = robot_of(member.dataset) if _has_action(member.dataset) else None
-    described = {value.place for value in robot.values} if robot else set()
-    if described.issuperset(member.action_places):
-        return robot
-    in_state = {value.column for value in robot.state} if robot else set()
-    columns = dict.fromkeys(column for column, _ in member.action_places if column not in in_state)
-    options = member.dataset.options.model_copy(update={"action_keys": tuple(columns) or None})
-    return robot_of(open_with(options))
-
-
-def _guesses(member: Member, robot: Robot, rates_differ: bool) -> Iterator[str]:
-    """The lines to confirm, if the kinds of the pooled action are not known."""
-    pooled = {place for places in member.places.values() for place in places}
-    action = [value for value in robot.action if value.place in pooled]
-    try:
-        require_known(
-            robot, action, f"{member.dataset.name} cannot be compared", rates=rates_differ
-        )
-    except UsageError as error:
-        yield str(error)
-
-# %% ../../nbs/stats/pooling.ipynb #04d86f11
-SAMPLED_EPISODES = 32  # spread over the dataset; more would hardly move their middle half
-
-
-def _sampled_columns(dataset: Dataset, columns: Mapping[str, int]) -> dict[str, list[Floats]]:
-    """Each column's rows in some recordings. `columns` has the least width of each."""
-    ids = dataset.episode_ids
-    sampled: dict[str, list[Floats]] = {column: [] for column in columns}
-    for id in ids[:: max(1, math.ceil(len(ids) / SAMPLED_EPISODES))]:
-        with contextlib.suppress(DataError):
-            recorded = dataset.episode(id).recorded
-            rows = {column: recorded.joined([column]).astype(np.float64) for column in columns}
-            if len(recorded) and all(rows[key].shape[1] >= columns[key] for key in columns):
-                for column in columns:
-                    sampled[column].append(rows[column])
-    return sampled
-
-# %% ../../nbs/stats/pooling.ipynb #ac650d5d
-def _compared_values(member: Member, robot: Robot | None) -> dict[Place, Value]:
-    """By the value's key and position in the pool."""
-    described = {value.place: value for value in robot.values} if robot else {}
-    compared = {}
-    for key, places in member.places.items():
-        for position, place in enumerate(places):
-            if place in described:
-                compared[key, position] = described[place]
-            elif place and ("action" in key or "state" in key):
-                compared[key, position] = Value(name=key, column=place[0], index=place[1])
-    return compared
-
-# %% ../../nbs/stats/pooling.ipynb #2fbd25ee
-class Measured(NamedTuple):
-    """One value, as one member has it."""
-
-    member: Member
-    value: Value
-    extent: Extent
-    neighbour_width: float  # the widest range among its neighbours, itself included
-    follower: str  # of a command: the name of the state's value that follows it, or ""
-    direction: int  # in which that follows
-
-
-def _least_neighbour_width(value: Value) -> float:
-    if not value.rotation or value.is_rate:
-        return 0
-    return 90 if value.degrees else math.pi / 2
-
-
-def _effect_of(
-    value: Value, robot: Robot | None, numbers: Mapping[Place, Sequence[Floats]]
-) -> tuple[str, int]:
-    if robot is None or value.follower is None or robot.state[value.follower].place not in numbers:
-        return "", 0
-    follower = robot.state[value.follower]
-    paths = numbers[value.place]
-    if value.is_rate:
-        paths = [np.cumsum(rates - value.rest) for rates in paths]
-    return follower.name, direction_of(paths, numbers[follower.place])
-
-
-def measure_member(member: Member, robot: Robot | None) -> dict[Place, Measured]:
-    """Each compared value, by its key and position in the pool."""
-    values = _compared_values(member, robot)
-    widths = dict(sorted((value.column, value.index + 1) for value in values.values()))
-    sampled = _sampled_columns(member.dataset, widths)
-    numbers = {
-        value.place: [rows[:, value.index] for rows in sampled[value.column]]
-        for value in values.values()
-    }
-    commands = {value.column for value in robot.action} if robot else set()
-    found = []
-    widest: dict[object, float] = {}
-    for pooled, value in values.items():
-        extent = extent_of(numbers[value.place])
-        if extent is None:
-            continue
-        is_gripper = bool(value.gripper) or value.kind == "switch"
-        column = value.column in commands, widths[value.column]
-        sort = column, value.is_rate, is_gripper, value.rotation
-        widest[sort] = max(widest.get(sort, 0), extent.width, _least_neighbour_width(value))
-        found.append((pooled, value, extent, sort))
-    return {
-        pooled: Measured(member, value, extent, widest[sort], *_effect_of(value, robot, numbers))
-        for pooled, value, extent, sort in found
-    }
+__all__ = ['RATE_TOLERANCE', 'LISTED_DIFFERENCES', 'has_other_kind', 'difference_between', 'require_alike', 'require_alike_plans']
 
 # %% ../../nbs/stats/pooling.ipynb #a6155e94
 _COMPATIBLE_KINDS = [{"rate", "velocity"}, {"rate", "delta"}, {"position", "switch"}]
@@ -198,8 +43,8 @@ def has_other_kind(one: Meaning, other: Meaning) -> bool:
     return one.degrees != other.degrees or (len(forms) > 1 and forms != {"angle", "euler"})
 
 
-def _rates_differ(members: Sequence[Member]) -> bool:
-    rates = [member.fps for member in members if member.fps]
+def _rates_differ(frame_rates: Sequence[float | None]) -> bool:
+    rates = [fps for fps in frame_rates if fps]
     return bool(rates) and max(rates) > (1 + RATE_TOLERANCE) * min(rates)
 
 # %% ../../nbs/stats/pooling.ipynb #1e4766a2
@@ -221,24 +66,29 @@ def _difference_in_numbers(one: Measured, other: Measured) -> str | None:
     return None
 
 
+def _has_other_gain(one: Measured, other: Measured) -> bool:
+    only_signs = bool(one.value.gripper or other.value.gripper)  # what it holds stops a gripper
+    if one.value.is_rate and _rates_differ([one.member.dataset.fps, other.member.dataset.fps]):
+        only_signs = True  # a velocity's gain is that of one recorded frame
+    return one.follower == other.follower and gains_differ(one.gain, other.gain, only_signs)
+
+
 def difference_between(one: Measured, other: Measured) -> str | None:
     """In what a value differs, and what each member has; None if they are alike."""
     both = (one, other)
+    are_deltas = one.value.kind == other.value.kind == "delta"
     if one.extent.moves and other.extent.moves and has_other_kind(one.value, other.value):
         what = "kind"
         facts = [in_words(side.value) for side in both]
-    elif one.value.kind == other.value.kind == "delta" and _rates_differ(
-        [one.member, other.member]
-    ):
+    elif are_deltas and _rates_differ([side.member.fps for side in both]):
         what = "frame rate"
         facts = [f"deltas at {side.member.fps:g} fps" for side in both]
     elif found := _difference_in_numbers(one, other):
         what = found
         facts = [str(side.extent) for side in both]
-    elif one.follower == other.follower and one.direction * other.direction < 0:
-        what = "direction"
-        verbs = ["raises" if side.direction > 0 else "lowers" for side in both]
-        facts = [f"a command that {verb} {one.follower}" for verb in verbs]
+    elif _has_other_gain(one, other):
+        what = "sign or unit of the command"
+        facts = [f"{one.follower} move by {side.gain:.3g} for a command of 1" for side in both]
     else:
         return None
     first_name, other_name = (side.member.dataset.name for side in both)
@@ -270,17 +120,30 @@ def _differences(all_measured: Sequence[Mapping[Place, Measured]]) -> list[str]:
     return lines
 
 
+def _guesses(member: Member, robot: Robot, rates_differ: bool) -> Iterator[str]:
+    """The lines to confirm, if the kinds of the pooled action are not known."""
+    pooled = {place for places in member.places.values() for place in places}
+    action = [value for value in robot.action if value.place in pooled]
+    try:
+        require_known(
+            robot, action, f"{member.dataset.name} cannot be compared", rates=rates_differ
+        )
+    except UsageError as error:
+        yield str(error)
+
+
 def require_alike(members: Sequence[Member], refused: str, remedy: str = "") -> None:
     """Refuse unless each pooled value is known to mean the same in all members.
 
     `refused` ends the first sentence, as in "cannot be merged". `remedy` keeps unlike ones apart.
     """
-    guesses = []
+    rates_differ = _rates_differ([member.fps for member in members])
+    guesses: list[str] = []
     all_measured = []
     for member in members:
         robot = pooled_robot(member)
         if robot:
-            guesses += _guesses(member, robot, _rates_differ(members))
+            guesses += _guesses(member, robot, rates_differ)
         all_measured.append(measure_member(member, robot))
     differences = _differences(all_measured)
     if not differences and not guesses:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.demo.other_formats import example_droid
 from retime_nb.stats.extents import extent_of, has_smaller_unit, is_displaced
+from retime_nb.trainers import starvla_robots
+from retime_nb.trainers.starvla_statistics import dataset_statistics
 
 STATE = "observation.state"
 JOINTS = ("pan", "lift", "elbow", "wrist", "gripper")
@@ -25,7 +28,7 @@ def take(seed, poses=POSES):
     """An arm in degrees that visits some poses, and a gripper that closes from 1 to 0."""
     visited = poses + np.random.default_rng(seed).normal(0, 3, poses.shape)
     eased = (1 - np.cos(np.linspace(0, np.pi, 25)))[:, None] / 2
-    arm = np.vstack([a + (b - a) * eased for a, b in zip(visited, visited[1:], strict=False)])
+    arm = np.vstack([a + (b - a) * eased for a, b in pairwise(visited)])
     return np.c_[arm, np.repeat([1, 0, 1], 25)]
 
 
@@ -126,13 +129,16 @@ def test_only_deltas_depend_on_the_frame_rate(tmp_path):
     assert merge(roots, resample=15).finished
 
 
-def test_a_delta_with_the_other_sign_is_refused(tmp_path):
-    def mirrored(rows):
-        return deltas(rows) | {"action": deltas(rows)["action"] * [1, -1, 1, 1, 1]}
+@pytest.mark.parametrize("factor", [-1, 5])
+def test_a_delta_of_another_sign_or_size_is_refused(tmp_path, factor):
+    def scaled(rows):
+        return deltas(rows) | {"action": deltas(rows)["action"] * [1, factor, 1, 1, 1]}
 
-    message = refusal(measure, [arm(tmp_path / "a", deltas), arm(tmp_path / "b", mirrored)])
+    message = refusal(measure, [arm(tmp_path / "a", deltas), arm(tmp_path / "b", scaled)])
     assert named_in(message) == {"lift"}
-    assert re.search("a has a command that raises .*lift; b has a command that lowers", message)
+    assert re.search(
+        f"a has .*lift move by 1 for .*; b has .*lift move by {1 / factor:g} for", message
+    )
 
 
 def test_the_lines_that_a_refusal_prints_confirm_a_guess(tmp_path):
@@ -179,6 +185,37 @@ def test_values_are_compared_where_they_meet(tmp_path):
     commanded = rt.open_dataset(other, action_keys="command")
     assert named_in(refusal(merge, [first, commanded], drop="command")) == {"elbow"}
     assert merge([first, other], drop="command").finished
+
+
+def test_a_curated_list_confirms_an_action_that_is_made_of_another_column(tmp_path):
+    def with_unfollowed_command(rows):
+        return positions(rows) | {"command": np.random.default_rng(0).normal(size=rows.shape)}
+
+    roots = [arm(tmp_path / name, with_unfollowed_command) for name in "ab"]
+    edits = [root.with_suffix(".yaml") for root in roots]
+    for root, path in zip(roots, edits, strict=True):
+        rt.curate(root).save(path)
+    flags = {"edits": edits, "concat": {"action": "command"}}
+    message = refusal(merge, roots, **flags)
+    lines = dict.fromkeys(line for line in message.splitlines() if line.startswith("  command"))
+    for path in edits:
+        path.write_text(path.read_text().replace("robot:", "\n".join(["robot:", *lines])))
+    assert merge(roots, **flags).finished
+
+
+def test_starvlas_datasets_of_one_tag_are_compared(tmp_path):
+    roots = [arm(tmp_path / "new"), arm(tmp_path / "old", calibrated("elbow", offset=90))]
+    group = {"original_key": "action", "start": 0, "end": 5, "absolute": True, "dtype": "float32"}
+    groups = {"action": {"action.arm": group}, "state": {}, "video": {}, "language": {}}
+    robot = starvla_robots.Robot("arm", groups, {"action": [0]})
+
+    def statistics(roots, **more):
+        plan = rt.DrawPlan.from_config({"datasets": roots, "sample_format": "starvla"} | more)
+        mixture = [starvla_robots.contents_of(robot, each) for each in plan.datasets.contents]
+        return dataset_statistics(plan, [robot, robot], mixture, lambda parts, *_: parts[0])
+
+    assert named_in(refusal(statistics, roots)) == {"elbow"}
+    assert statistics(roots, pool_anyway=True)["arm"]["num_trajectories"] == 10
 
 
 def test_a_presets_action_is_the_one_that_must_be_known(tmp_path):
@@ -245,7 +282,7 @@ def test_a_verdict_does_not_depend_on_a_shared_unit_or_zero(seed, joint, exponen
         ({"path": "g1_small_v21", "episodes": "0-24"}, {"episodes": "25-49"}),
         ({"path": "g1_tables_v21", "episodes": "0"}, {"episodes": "1-19"}),
         ({"path": "gr1_v20", "episodes": "0-1"}, {"episodes": "2-4"}),
-        ({"path": "bridge_rlds", "action_type": "delta"}, {"split": "val"}),
+        ({"path": "bridge_rlds"}, {"split": "val"}),
         ({"path": "aloha_cube_human.hdf5"}, {"path": "aloha_insertion_human.hdf5"}),
     ],
 )
