@@ -17,6 +17,7 @@ from ..dataset.ranges import true_ranges
 from .edit import TOOL, Edit
 from .edit_list import EditList
 from ..files.errors import DataError
+from ..robot.dead_steps import dead_frames
 from ..robot.motion import Motion
 from ..robot.remembering import described_robot, remembered
 from ..robot.robot import Robot
@@ -65,9 +66,14 @@ def splits_of(episode: Episode, cuts: list[list[int]], robot: Robot) -> list[int
     """The recorded frame at which each piece after the first begins."""
     try:
         motion = Motion.of(episode, robot)
-        return [stop for start, stop in cuts if not stays(motion, start, stop)]
     except DataError:  # what cannot be read cannot be shown to be still
         return [stop for _, stop in cuts]
+    is_dead = dead_frames(motion)
+    splits = []
+    for start, stop in cuts:
+        if not is_dead[start:stop].all() and not stays(motion, start, stop):
+            splits.append(stop)
+    return splits
 
 # %% ../../nbs/edits/splits.ipynb #46712699
 def robot_and_splits(

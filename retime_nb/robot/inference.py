@@ -134,6 +134,8 @@ def _arm_column(
             kind, grounds = ("switch" if usual[0] in RATES else "position"), "verified"
         elif usual[1] != "guessed" and seen.agrees_with(usual[0]):
             kind, grounds = usual[0], "verified"
+        elif seen.may_be_rate and usual[0] not in RATES:  # so that a steady drive is not cut
+            kind, grounds = rate, "guessed"
         else:
             kind, grounds = usual[0], "guessed"
         decided.append(value.but(kind=kind, grounds=grounds))

@@ -124,13 +124,7 @@ def test_a_base_that_drives_while_the_arm_rests_is_not_dead(is_measured):
         wheels = np.roll(base, 2) * is_measured
         matrices.append(np.hstack([recorded.action[:, :5], base, recorded.state, wheels]))
     is_dead = dead_in_first(matrices, 6, gripper_dims=["none"])
-    if is_measured:
-        assert not is_dead[5:50].any()
-    else:  # nothing shows that it is a rate, until someone says so
-        robot = robot_in(matrices, 6, FPS, gripper_dims=["none"])
-        base = robot.action[5].but(kind="velocity")
-        told = robot.but(action=(*robot.action[:5], base))
-        assert not dead_frames(Motion(told, matrices[0]))[5:50].any()
+    assert not is_dead[5:50].any()
     assert is_dead[PAUSE[5] : PAUSE[-2]].all()
 
 
