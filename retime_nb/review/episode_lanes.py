@@ -62,7 +62,7 @@ def _offsets(column: Floats, value: Value) -> Floats:
     """How far a value is from the middle of its lane, in scales."""
     if value.is_rate:
         rates = column - value.rest
-        return (rates - rates.clip(-value.noise, value.noise)) / value.scale
+        return np.asarray((rates - rates.clip(-value.noise, value.noise)) / value.scale)
     lowest = np.fmin.reduce(column)  # these pass over NaN
     highest = np.fmax.reduce(column)
     return np.asarray((column - (lowest + highest) / 2) / max(value.scale, highest - lowest))
