@@ -80,6 +80,12 @@ def _notes_on_cutting(
             "The first rows are stale or filled in, and go with the lead-in, in the episodes "
             f"{listing(corrupt, 10)}."
         )
+    if rule.robot.restless:
+        yield (
+            f"The robot's rests are kept as waiting, since {listing(rule.robot.restless, 4)} "
+            "moves in them. If that is no motion, make its line under `robot` in the list say "
+            "`other`, and curate again."
+        )
     if not dataset.cameras:
         yield "No video was looked at, so waiting for something unseen counts as a pause."
     if not dataset.fps:

@@ -15,10 +15,11 @@ from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..files.errors import UsageError
 from ..files.options import AnyCase, Options
+from ..robot.confirming import require_known
 from ..robot.description import parse_description
 from ..robot.finding import find_robot
 from ..robot.motion import Motion
-from ..robot.robot import Robot, require_known
+from ..robot.robot import Robot
 from ..robot.samples import in_usual_units, sample_of
 
 # %% auto #0

@@ -18,8 +18,8 @@ from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 from ..conversion.video import Encoding
 
 # %% auto #0
-__all__ = ['FPS', 'POSE_NAMES', 'FUMBLED', 'STALE', 'Motion', 'pick_and_place', 'render', 'demo_recording', 'write_demo_dataset',
-           'raw_recording', 'write_raw_dataset']
+__all__ = ['FPS', 'POSE_NAMES', 'FUMBLED', 'GLITCHED', 'STALE', 'Motion', 'pick_and_place', 'render', 'demo_recording',
+           'write_demo_dataset', 'raw_recording', 'write_raw_dataset']
 
 # %% ../../nbs/demo/dataset.ipynb #b1dc03a8
 FPS = 10
@@ -125,7 +125,9 @@ def write_demo_dataset(
     )
 
 # %% ../../nbs/demo/dataset.ipynb #1599360c
-FUMBLED, STALE = 3, 6
+FUMBLED = 3
+GLITCHED = 6
+STALE = 8
 
 
 def raw_recording(number: int) -> EpisodeArrays:
@@ -141,6 +143,8 @@ def raw_recording(number: int) -> EpisodeArrays:
     commands = np.vstack([motion.poses[rows[1:]], motion.poses[rows[-1:]]])
     take = Motion(commands, motion.poses[rows], motion.cube[rows], motion.plate)
     frames = np.stack([render(take, row, "front", "red") for row in range(len(rows))])
+    if number == GLITCHED:
+        take.poses[len(rows) // 2, 0] += 0.15
     if number == STALE:
         take.poses[0, 0] += 0.15
     columns = {"observation.state": take.poses, "action": take.commands}

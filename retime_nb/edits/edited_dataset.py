@@ -26,7 +26,7 @@ from .matching import match_to_dataset, require_unchanged
 from .splits import robot_and_splits
 from ..files.errors import DataError
 from ..files.hashing import hash_of
-from ..robot.robot import require_known
+from ..robot.confirming import require_known
 
 # %% auto #0
 __all__ = ['Piece', 'piece_ids', 'EditedTimelines', 'through_edits', 'edits_applied', 'completed', 'evenly_spaced']

@@ -25,8 +25,9 @@ from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
 from ..robot.arrival import Retimed, require_arrival
 from ..robot.resampling import Track, within_limits
-from ..robot.robot import Robot, Value
+from ..robot.robot import Robot
 from ..robot.switches import CLOCK_ERROR
+from ..robot.values import Value
 
 # %% auto #0
 __all__ = ['new_clock', 'edited_seconds', 'even_times', 'EditedRows', 'EditedTimeline']

@@ -23,7 +23,8 @@ from ..robot.meanings import in_words
 from ..robot.motion import Motion
 from ..robot.paths import unwrapped
 from ..robot.remembering import described_robot
-from ..robot.robot import Robot, Value
+from ..robot.robot import Robot
+from ..robot.values import Value
 
 # %% auto #0
 __all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_RATE_AMPLITUDE', 'robot_or_reason', 'RobotText',

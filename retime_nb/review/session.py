@@ -27,8 +27,9 @@ from .listing import reasons_to_look, recorded_task, row_of, worst_first
 from .saving import EditFile, version_of
 from .scores import ScoreLanes
 from .video_frames import VideoFrames
+from ..robot.confirming import require_known
 from ..robot.description import Description
-from ..robot.robot import Robot, require_known
+from ..robot.robot import Robot
 from ..scoring.cache import ScoreCache
 
 # %% auto #0

@@ -21,9 +21,9 @@ from retime_nb.robot.resampling import (
     has_unit_length,
     order_with_w_first,
 )
-from .robot import Value
 from .rotations import quaternion_product, to_quaternions
 from .switches import MOST_SHIFT, differs, run_starts
+from .values import Value
 
 # %% auto #0
 __all__ = ['FULL_MOVE', 'SMALLEST_MOVE', 'MOST_LEAPING', 'TURN_TOLERANCE', 'Retimed', 'Loss', 'lost_command', 'lost_move',

@@ -24,7 +24,6 @@ from retime_nb.robot.following import (
 from .meanings import RATES, Kind, Rotation
 from .names import named_kind, named_rotations, names_an_opening
 from .paths import unwrapped
-from .robot import Value, rotations_of
 from retime_nb.robot.shapes import (
     MANY_LEVELS,
     clocks,
@@ -33,9 +32,10 @@ from retime_nb.robot.shapes import (
     unit_rotations,
     wrap_periods,
 )
+from .values import Value, rotations_of
 
 # %% auto #0
-__all__ = ['MAX_RADIANS', 'MAX_ROWS', 'MIN_COSINE', 'by_column', 'taking', 'with_rotations', 'state_on_its_own', 'Evidence',
+__all__ = ['MAX_RADIANS', 'MAX_ROWS', 'MIN_COSINE', 'by_column', 'taking', 'with_rotations', 'state_by_itself', 'Evidence',
            'evidence_of']
 
 # %% ../../nbs/robot/evidence.ipynb #462f473f
@@ -90,7 +90,7 @@ def _velocities_among(episodes: Sequence[Floats], fps: float) -> dict[int, int]:
     return velocities
 
 
-def state_on_its_own(
+def state_by_itself(
     values: Sequence[Value], episodes: Sequence[Floats], fps: float, stated_fps: float | None
 ) -> list[Value]:
     """The state's values, with what is known of them without the commands."""
@@ -148,7 +148,7 @@ class Evidence:
             return False
         return self.following.agrees(is_rate=kind in RATES)
 
-
+# %% ../../nbs/robot/evidence.ipynb #d4f7deb6
 def _rests(action: Sequence[Value], commands: Floats) -> Floats:
     """1 for the values of a rotation that are 1 in no turn at all, if it stays near that."""
     rests = np.zeros(len(action))
@@ -204,7 +204,7 @@ def _rotation_twins(
 def evidence_of(
     action: Sequence[Value], state: Sequence[Value], episodes: Sequence[Floats], fps: float
 ) -> list[Evidence]:
-    """The evidence on each command. Rotations, and the state on its own, must be known."""
+    """The evidence on each command. Rotations, and the state by itself, must be known."""
     episodes = _on_one_side(episodes, [*action, *state])
     commands = taking(episodes, slice(len(action)))
     states = taking(episodes, slice(len(action), None))

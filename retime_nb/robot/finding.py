@@ -16,9 +16,10 @@ from ..files.errors import UsageError, listing
 from .description import Description
 from .inference import Statements, with_meanings
 from .measures import travels_and_strides, with_measures
-from .motion import Motion, usual_speed
-from .robot import Robot, Value, unnamed_robot
+from .motion import Motion, restless_values, usual_speed
+from .robot import Robot, unnamed_robot
 from .samples import in_usual_units, sample_of, sizes_of, unknown_robot
+from .values import Value
 
 # %% auto #0
 __all__ = ['CROSSING_S', 'MIN_FPS', 'MAX_FPS', 'DOUBTFUL_ROWS', 'fps_by_pace', 'with_description', 'learn_robot', 'robot_in',
@@ -87,7 +88,8 @@ def learn_robot(
     if description:
         robot = with_description(robot, description, statements)
     robot = with_measures(robot, sample)
-    return robot.but(speed=usual_speed([Motion(robot, matrix) for matrix in sample]))
+    motions = [Motion(robot, matrix) for matrix in sample]
+    return robot.but(speed=usual_speed(motions), restless=restless_values(motions))
 
 
 def robot_in(

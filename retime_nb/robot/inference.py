@@ -21,15 +21,16 @@ from retime_nb.robot.evidence import (
     Evidence,
     by_column,
     evidence_of,
-    state_on_its_own,
+    state_by_itself,
     taking,
     with_rotations,
 )
 from .following import MIN_VISIBLE_STRENGTH, MOVE_S, gripper_follower, summed
 from .meanings import RATES, Grounds, Kind
 from .names import chosen_grippers, named_kind, names_an_opening
-from .robot import Robot, Value, rotations_of
+from .robot import Robot
 from .shapes import likely_grippers, looks_like_rates, stops_at_zero
+from .values import Value, rotations_of
 
 # %% auto #0
 __all__ = ['MAX_GAIN_ERROR', 'Statements', 'kind_of_rates', 'with_rate_details', 'with_meanings']
@@ -276,7 +277,7 @@ def with_meanings(robot: Robot, episodes: Sequence[Floats], statements: Statemen
     commands = taking(episodes, slice(len(robot.action)))
     states = taking(episodes, slice(len(robot.action), None))
     action = with_rotations(robot.action, commands)
-    state = state_on_its_own(robot.state, states, robot.fps, statements.fps)
+    state = state_by_itself(robot.state, states, robot.fps, statements.fps)
     evidence = evidence_of(action, state, episodes, robot.fps)
     grippers = _grippers(action, evidence, commands, statements, robot.fps)
 

@@ -11,13 +11,15 @@ import numpy as np
 
 from ..dataset.ranges import Floats, Mask, window_spans
 from .paths import path_of, unwrapped
-from .robot import Robot, Value, rotations_of
+from .robot import Robot
+from .values import Value, rotations_of
 
 # %% auto #0
 __all__ = ['OF_EPISODES', 'JITTER_STEPS', 'MIN_TO_AND_FRO', 'MIN_JITTERING', 'MIN_COARSE_JITTERING', 'JITTER_MARGIN',
-           'MIN_COUNTS', 'SWAY_S', 'CALM', 'RESTLESS', 'MIN_CALM_COMMANDS', 'SWAY_MARGIN', 'SETTLED', 'MAX_NOISE',
-           'ROUNDING', 'NEGLIGIBLE', 'MOSTLY_JITTER', 'MIN_QUIET', 'MAX_RATE_JITTER', 'brisk_steps',
-           'travels_and_strides', 'jitters', 'roughnesses', 'encoder_counts', 'sways', 'with_measures']
+           'MIN_COUNTS', 'MAX_GOING_ON', 'SWAY_S', 'CALM', 'RESTLESS', 'MIN_CALM_COMMANDS', 'MAX_DIRECTNESS',
+           'SWAY_MARGIN', 'SETTLED', 'MAX_NOISE', 'ROUNDING', 'NEGLIGIBLE', 'MOSTLY_JITTER', 'MIN_QUIET',
+           'MAX_RATE_JITTER', 'brisk_steps', 'travels_and_strides', 'jitters', 'roughnesses', 'encoder_counts', 'sways',
+           'with_measures']
 
 # %% ../../nbs/robot/measures.ipynb #8451810c
 OF_EPISODES = 0.8  # a quantile; high, since a task may not need every value in every episode
@@ -50,6 +52,7 @@ MIN_JITTERING = 0.04  # the share of blocks; a robot rests in more
 MIN_COARSE_JITTERING = 0.2  # the same, for jitter of half a stride, which chance must not explain
 JITTER_MARGIN = 2.5  # times the largest step of a calm block; white noise hardly ever passes that
 MIN_COUNTS = 100  # an encoder has more counts than this in its travel
+MAX_GOING_ON = 0.9  # of its single counts, so many at most follow another one the same way
 
 
 def jitters(episodes: Sequence[Floats], strides: Floats) -> Floats:
@@ -87,15 +90,20 @@ def roughnesses(episodes: Sequence[Floats]) -> Floats:
 
 def encoder_counts(episodes: Sequence[Floats], spans: Floats) -> Floats:
     """The size of one count of each value, or 0."""
-    steps = np.vstack([np.abs(np.diff(episode, axis=0)) for episode in episodes])
-    smallest = steps.min(axis=0, initial=np.inf, where=steps > 0)
-    return np.where(smallest < spans / MIN_COUNTS, smallest, 0)
+    steps = np.vstack([np.diff(episode, axis=0) for episode in episodes])
+    sizes = np.abs(steps)
+    smallest = sizes.min(axis=0, initial=np.inf, where=sizes > 0)
+    is_single = (sizes > 0) & (sizes < 1.5 * smallest)
+    goes_on = is_single[1:] & is_single[:-1] & (steps[1:] * steps[:-1] > 0)
+    is_steady_move = goes_on.sum(axis=0) > MAX_GOING_ON * is_single.sum(axis=0)
+    return np.where((smallest < spans / MIN_COUNTS) & ~is_steady_move, smallest, 0)
 
 # %% ../../nbs/robot/measures.ipynb #36befbcc
 SWAY_S = 0.5
 CALM = 0.2  # of a value's brisk span, which it passes in a tenth of all windows
 RESTLESS = 0.15  # of that span; a restless value passes this in nine tenths of them
 MIN_CALM_COMMANDS = 0.25  # a share
+MAX_DIRECTNESS = 0.8  # the distance between a way's ends, as a share of its length
 SWAY_MARGIN = 2  # times the median span at the start
 
 
@@ -108,6 +116,15 @@ def _spans(episodes: Sequence[Floats], frames: int, is_rate: Mask) -> list[Float
             sizes = np.abs(episode[: len(episode) - frames + 1 : frames // 2])
             spans.append(np.where(is_rate, np.maximum(of_windows, sizes), of_windows))
     return spans
+
+
+def _directness(episodes: Sequence[Floats], frames: int, is_rate: Mask) -> Floats:
+    """How straight each value's way is at the start of the median episode; 0 if it stays."""
+    shares = []
+    for episode in episodes:
+        steps = np.where(is_rate, episode[:-1], np.diff(episode, axis=0))[:frames]
+        shares.append(np.abs(steps.sum(axis=0)) / (np.abs(steps).sum(axis=0) + 1e-300))
+    return np.asarray(np.median(shares, axis=0))
 
 
 def sways(robot: Robot, episodes: Sequence[Floats]) -> Floats:
@@ -126,9 +143,12 @@ def sways(robot: Robot, episodes: Sequence[Floats]) -> Floats:
     has_rest = commands.any() and is_calm[commands].mean() >= MIN_CALM_COMMANDS
     if not has_rest or not (is_calm | is_restless)[commands].all():
         return np.zeros(len(robot.values))
+    calm_commands = commands & is_calm
+    directness = _directness(episodes, robot.frames(SWAY_S), is_rate)
+    if np.median(directness[calm_commands]) > MAX_DIRECTNESS:
+        return np.zeros(len(robot.values))
     found = SWAY_MARGIN * np.where(is_calm | is_restless, at_start, 0)
     # A finger that starts against its stop shows no sway there, and has the others' later.
-    calm_commands = commands & is_calm
     found = np.maximum(found, brisk * np.median(found[calm_commands] / brisk[calm_commands]))
     for position, command in enumerate(robot.action):
         if command.follower is not None and not command.is_rate and brisk[position] > 0:

@@ -21,7 +21,7 @@ from .robot import Robot
 from .samples import read_values
 
 # %% auto #0
-__all__ = ['SPEED_WINDOW_S', 'SLOW', 'Motion', 'usual_speed']
+__all__ = ['SPEED_WINDOW_S', 'SLOW', 'MIN_RESTING', 'RESTLESS', 'Motion', 'usual_speed', 'restless_values']
 
 # %% ../../nbs/robot/motion.ipynb #3d9328da
 SPEED_WINDOW_S = 0.2  # a speed is the span in so long a window, since single steps are noisy
@@ -121,3 +121,26 @@ def usual_speed(motions: Sequence[Motion]) -> float:
     speeds = [float(brisk_steps(motion.speeds[:, None])[0]) for motion in motions]
     moving = [speed for speed in speeds if speed > 0]
     return float(np.median(moving)) if moving else 0.0
+
+# %% ../../nbs/robot/motion.ipynb #c6fe359e
+MIN_RESTING = 0.05  # of all steps; fewer are not worth a word
+RESTLESS = 0.75  # of the steps in which the robot rests
+
+
+def restless_values(motions: Sequence[Motion]) -> tuple[str, ...]:
+    """The names of the values that follow no command, and move while the commanded ones rest."""
+    robot = motions[0].robot
+    width = len(robot.action)
+    is_commanded = np.arange(len(robot.values)) < width
+    for command in robot.action:
+        if command.follower is not None:
+            is_commanded[width + command.follower] = True
+    limits = robot.arrays.step_limits
+    moves = np.vstack([np.abs(np.diff(motion.path, axis=0)) > limits for motion in motions])
+    rests = ~moves[:, is_commanded].any(axis=1)
+    if not is_commanded[width:].any() or rests.sum() <= MIN_RESTING * len(rests):
+        return ()
+    is_restless = moves[rests].mean(axis=0) > RESTLESS
+    return tuple(
+        value.name for value, restless in zip(robot.values, is_restless, strict=True) if restless
+    )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..dataset.ranges import Floats
-from .robot import Value, rotations_of
+from .values import Value, rotations_of
 
 # %% auto #0
 __all__ = ['unwrapped', 'path_of']

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from ..dataset.ranges import Floats, in_blocks
 from ..dataset.windows import nearest
-from .robot import Value, rotations_of
 from retime_nb.robot.rotations import (
     from_quaternions,
     orthonormal,
@@ -23,6 +22,7 @@ from retime_nb.robot.rotations import (
     to_quaternions,
 )
 from .switches import CLOCK_ERROR, Runs, gripper_runs, run_starts
+from .values import Value, rotations_of
 
 # %% auto #0
 __all__ = ['LEAP', 'ROTATION_LEAP', 'UNIT_TOLERANCE', 'Places', 'places_on', 'has_unit_length', 'Positions', 'Sums',

@@ -17,7 +17,8 @@ from ..dataset.episode import Episode
 from ..dataset.ranges import Floats
 from ..files.errors import DataError, listing
 from .names import says
-from .robot import Robot, Value
+from .robot import Robot
+from .values import Value
 
 # %% auto #0
 __all__ = ['MAX_STATE_WIDTH', 'MAX_SIZE', 'MAX_EPISODES', 'MAX_NUMBERS', 'OTHER_UNITS', 'unknown_robot', 'read_values',

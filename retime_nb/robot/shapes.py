@@ -97,7 +97,7 @@ def clocks(episodes: Sequence[Floats], fps: float | None) -> Mask:
     tick = ticks.min(axis=0)
     is_steady = (tick > 0) & (np.ptp(ticks, axis=0) < 0.01 * tick)
     if fps:
-        counts_time = np.isclose(tick * fps, 1, rtol=0.01)
+        counts_time = np.isclose(tick * fps, 1, rtol=0.01) | (tick == 1)
     else:
         counts_time = np.abs([episode[0] for episode in episodes]).max(axis=0) <= MAX_START * tick
         counts_time[1:] = False

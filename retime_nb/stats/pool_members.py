@@ -21,7 +21,8 @@ from ..files.errors import DataError, UsageError
 from ..formats.opening import open_with
 from ..robot.description import Place
 from ..robot.following import summed
-from ..robot.robot import Robot, Value
+from ..robot.robot import Robot
+from ..robot.values import Value
 from retime_nb.stats.extents import (
     Extent,
     extent_of,

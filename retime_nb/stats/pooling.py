@@ -11,9 +11,10 @@ import numpy as np
 
 from ..files.errors import UsageError, listing
 from ..files.tables import printable
+from ..robot.confirming import require_known
 from ..robot.description import Place
 from ..robot.meanings import Meaning, in_words
-from ..robot.robot import Robot, require_known
+from ..robot.robot import Robot
 from retime_nb.stats.extents import (
     gains_differ,
     has_other_ends,

@@ -13,7 +13,9 @@ from collections.abc import Mapping, Sequence
 from ..dataset.columns import with_action_and_state
 from ..edits.described import robot_of
 from ..files.errors import DataError, RetimeWarning, UsageError, unknown
-from ..robot.robot import Robot, Value, require_known, rotations_of
+from ..robot.confirming import require_known
+from ..robot.robot import Robot
+from ..robot.values import Value, rotations_of
 from .matching import Place, Values, find_by_name, names_of
 from retime_nb.stats.pair_checks import (
     gaps,

@@ -115,6 +115,19 @@ def test_waiting_for_something_that_moves_is_kept(tmp_path):
     assert cut(edits, 0)[PAUSE[10]] and not cut(edits, 1)[PAUSE].any()
 
 
+def test_a_sensor_that_never_rests_is_named_and_the_advice_works(tmp_path, retime):
+    takes = [take(n) for n in range(3)]
+    for recording in takes:
+        warming = 20 + np.arange(len(recording.state)) / 1000
+        recording.state = np.column_stack([recording.state, warming])
+    dataset, path = written(tmp_path / "d", takes), tmp_path / "edits.yaml"
+    assert "since observation.state.6 moves" in retime("curate", dataset, "-o", path).out
+    assert not rt.open_edits(path)[0].cut
+    path.write_text(path.read_text().replace("[6]: position (guessed)", "[6]: other"))
+    assert "moves in them" not in retime("curate", dataset, "-o", path).out
+    assert cut(rt.open_edits(path), 0)[LEAD_IN].all()
+
+
 def test_each_bad_take_is_flagged_with_its_frames_and_only_the_unusable_is_dropped(tmp_path):
     takes = [take(n) for n in range(20)]
     takes[1].action[230:240, 5] = 1 - takes[1].action[230:240, 5].round()

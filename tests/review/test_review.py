@@ -33,7 +33,7 @@ from retime_nb.review import changes, thumbnails
 from retime_nb.review.episode_lanes import _curves
 from retime_nb.review.lanes import make_marks
 from retime_nb.review.screen import reply_to
-from retime_nb.robot.robot import Value
+from retime_nb.robot.values import Value
 
 MARKUP = "<script>alert(1)</script>$\\bad{{ 7*7 }}$"
 

@@ -8,6 +8,7 @@ from robots import FPS, GRASP, LEAD_IN, PAUSE, TAIL, take
 
 from retime_nb.robot.dead_steps import dead_frames
 from retime_nb.robot.finding import robot_in
+from retime_nb.robot.measures import encoder_counts
 from retime_nb.robot.motion import Motion
 
 seeds = st.integers(0, 2**31)
@@ -168,3 +169,16 @@ def test_a_swaying_robot_with_unused_joints_loses_its_lead_in_and_keeps_its_work
     is_dead = dead_in_first([swaying(seed + n) for n in range(8)], 7)
     assert is_dead[LEAD_IN].mean() > 0.8 and is_dead[PAUSE].any()
     assert is_dead[take(0).travelling].mean() < 0.08
+
+
+@pytest.mark.parametrize("kind", ["position", "velocity"])
+def test_a_slow_start_without_any_rest_is_no_sway(kind):
+    speeds = np.linspace(0.1, 0.9, 100)[:, None] * [1, -2]
+    places = 3 + speeds.cumsum(axis=0) / FPS
+    matrix = np.hstack([places if kind == "position" else speeds, places])
+    assert not dead_in_first([matrix], 2, action_type=kind).any()
+
+
+def test_the_step_of_a_slow_steady_move_is_no_encoders_count():
+    joint = np.interp(range(300), [0, 30, 270, 299], [1, 2, 2.5, 1])[:, None]
+    assert encoder_counts([joint], spans=np.array([1.5])) == 0

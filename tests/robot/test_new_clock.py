@@ -12,8 +12,8 @@ from retime_nb.dataset.windows import nearest
 from retime_nb.files.errors import DataError
 from retime_nb.robot.arrival import Retimed, require_arrival
 from retime_nb.robot.resampling import Track, within_limits
-from retime_nb.robot.robot import Value
 from retime_nb.robot.rotations import from_quaternions, to_quaternions
+from retime_nb.robot.values import Value
 
 seeds = st.integers(0, 2**31)
 kinds = st.sampled_from(["position", "velocity", "delta"])
