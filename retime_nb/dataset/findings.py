@@ -6,26 +6,64 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from .features import EpisodeId
 
 # %% auto #0
-__all__ = ['Severity', 'Finding']
+__all__ = ['SPOILS_ALL', 'TEACHES_FALSE', 'DOUBTFUL', 'UNUSUAL', 'NOTICED', 'Severity', 'Box', 'Finding']
 
-# %% ../../nbs/dataset/findings.ipynb #0b608d9b
+# %% ../../nbs/dataset/findings.ipynb #74549a9c
+SPOILS_ALL = 10  # one such episode spoils the statistics or the gradients of all
+TEACHES_FALSE = 6  # a failed take, or pictures that do not show what the rows do
+DOUBTFUL = 4  # a second try, a glitch, a copy, or something foreign in view
+UNUSUAL = 2  # unlike the others, and perhaps as good
+NOTICED = 1  # it cannot be read, so nothing learns from it
+
+# %% ../../nbs/dataset/findings.ipynb #2afbb3ac
 Severity = Literal["error", "warning", "note"]
+
+
+class Box(NamedTuple):
+    """A part of one frame's picture, in fractions of its width and height from the top left."""
+
+    frame: int
+    left: float = 0
+    top: float = 0
+    right: float = 1
+    bottom: float = 1
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Something wrong with a dataset. An error means that data cannot be read as declared."""
+    """Something wrong with a dataset, or with some of its episodes."""
 
     severity: Severity
     kind: str
     place: str
     message: str
     remedy: str
-    subject: str = ""  # the feature or key that it is about
+    subject: str = ""  # the column or camera that it is about
     episodes: tuple[EpisodeId, ...] = ()
-    size: float = 0  # of several findings of a kind, the largest is shown
+    size: float = 0  # in any unit; of several findings of a kind, the largest is shown
+    frames: tuple[int, int] | None = None  # the first, and the one after the last
+    value: str = ""  # whose curve shows it, as in `observation.state[2]`
+    box: Box | None = None  # where the camera `subject` shows it
+    harm: float = 0
+
+    def as_json(self) -> dict[str, Any]:
+        stored = dict(vars(self))
+        stored["episodes"] = list(self.episodes)
+        stored["size"] = float(self.size)
+        stored["frames"] = list(map(int, self.frames)) if self.frames else None
+        stored["box"] = [int(self.box.frame), *map(float, self.box[1:])] if self.box else None
+        stored["harm"] = float(self.harm)
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Finding:
+        fields = dict(stored)
+        fields["episodes"] = tuple(stored["episodes"])
+        fields["frames"] = tuple(stored["frames"]) if stored["frames"] else None
+        fields["box"] = Box(*stored["box"]) if stored["box"] else None
+        return cls(**fields)
