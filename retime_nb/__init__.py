@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from retime_nb.stats.normalizers import Normalizer as Normalizer
     from retime_nb.stats.stored import write_stats as write_stats
     from retime_nb.trainers.openpi import OpenPiSampler as OpenPiSampler
+    from retime_nb.vision.features import visual_features as visual_features
 
 _MODULES = {
     "DataError": "files.errors",
@@ -92,6 +93,7 @@ _MODULES = {
     "rotation_6d_to_euler": "robot.rotations",
     "score": "scoring.job",
     "summarize": "scoring.summary",
+    "visual_features": "vision.features",
     "write_report": "review.report",
     "write_stats": "stats.stored",
 }

@@ -33,7 +33,8 @@ from ..loading.loader import build_dataloader, cycle
 from ..methods.cues import sampled_rows
 from ..methods.frameskip import FrameSkip
 from ..shards.threads import map_ahead, usable_cores
-from ..vision.encoder import MODEL, cached_weights, choose_device
+from ..vision.encoder import MODEL, choose_device
+from ..vision.weights import cached_weights
 
 # %% auto #0
 __all__ = ['CAMERAS', 'random_weights', 'filmed', 'scoring_table', 'loader_row', 'main']

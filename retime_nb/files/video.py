@@ -5,6 +5,7 @@
 # %% ../../nbs/files/video.ipynb #c999a625
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -73,6 +74,23 @@ def _decode_frames(track: Track, index: FrameIndex, numbers: Sequence[int]) -> I
         yield frame
 
 # %% ../../nbs/files/video.ipynb #25dd9533
+def _digests(track: Track, index: FrameIndex, numbers: Sequence[int]) -> list[str]:
+    digests: dict[int, str] = {}
+    for keyframe, group in itertools.groupby(numbers, key=index.keyframes.__getitem__):
+        wanted = set(index.pts[list(group)].tolist())
+        hasher = hashlib.sha256(track.decoder_settings)
+        for packet in _packets_at(track, int(keyframe)):
+            hasher.update(packet)
+            if packet.pts in wanted:
+                digests[packet.pts] = hasher.hexdigest()
+                wanted.remove(packet.pts)
+            if not wanted:
+                break
+        if wanted:
+            raise unreadable_error(track.path, "a video", "a listed frame is missing")
+    return [digests[pts] for pts in index.pts[list(numbers)].tolist()]
+
+# %% ../../nbs/files/video.ipynb #1729db08
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
@@ -109,6 +127,11 @@ class VideoFile:
             if index is None:
                 index = index_from_packets(self._track, span)
         return index
+
+    def digests(self, index: FrameIndex, numbers: Sequence[int]) -> list[str]:
+        """A hash of the content of each frame of the ascending, distinct `numbers`."""
+        with self._track.lock, _reading(self.path):
+            return _digests(self._track, index, numbers)
 
     def decode(
         self,

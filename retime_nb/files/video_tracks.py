@@ -42,6 +42,9 @@ def _open_stream(path: Path) -> tuple[Any, Any]:
     return container, stream
 
 # %% ../../nbs/files/video_tracks.ipynb #d2caea87
+_DECODER_SETTINGS = ("width", "height", "pix_fmt", "colorspace", "color_range", "extradata")
+
+
 class Track:
     """An open file's video stream. It has one position, so threads must hold its `lock`."""
 
@@ -54,6 +57,9 @@ class Track:
 
         decoder = self.stream.codec_context.name
         self.codec: str = "av1" if decoder in ("libdav1d", "libaom-av1") else decoder
+        # Taken now, since decoding fills in those that the container does not state.
+        settings = [getattr(self.stream.codec_context, name, None) for name in _DECODER_SETTINGS]
+        self.decoder_settings = repr([self.codec, *settings]).encode()
         self.tick_s = float(self.stream.time_base)
         self.first_pts = self.stream.start_time or 0
         fps = self.stream.average_rate or self.stream.guessed_rate

@@ -5,12 +5,14 @@
 # %% ../../nbs/vision/batching.ipynb #46f4bda2
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any, Protocol, TypeVar
 
 # %% auto #0
-__all__ = ['MAX_WAITING', 'BatchEncoder', 'encode_in_batches']
+__all__ = ['MAX_WAITING', 'BatchEncoder', 'encode_in_batches', 'SharedBatches']
 
 # %% ../../nbs/vision/batching.ipynb #eecef2ce
 MAX_WAITING = 256  # items; finished ones would otherwise queue without end behind a short batch
@@ -53,3 +55,51 @@ def encode_in_batches(
         yield from finished()
     encode(also_short_batch=True)
     yield from finished()
+
+# %% ../../nbs/vision/batching.ipynb #1eab63c8
+class SharedBatches:
+    """An encoder that any number of threads may call at once. It runs on `workers`."""
+
+    def __init__(self, encoder: BatchEncoder, workers: Executor) -> None:
+        self._encoder = encoder
+        self._workers = workers
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Any, Future[Any]]] = deque()
+
+    def __call__(self, images: Sequence[Any]) -> list[Any]:
+        """A feature for each of any number of arrays."""
+        futures: list[Future[Any]] = [Future() for _ in images]
+        with self._lock:
+            self._waiting.extend(zip(images, futures, strict=True))
+        for _ in images:  # at worst each is a batch of its own
+            self._workers.submit(self._encode_next_batch)
+        return [future.result() for future in futures]
+
+    def _take_batch(self) -> list[tuple[Any, Future[Any]]]:
+        with self._lock:
+            if not self._waiting:
+                return []
+            shape = self._waiting[0][0].shape
+            batch = []
+            others: deque[tuple[Any, Future[Any]]] = deque()
+            for image, future in self._waiting:
+                if image.shape == shape and len(batch) < self._encoder.batch_size:
+                    batch.append((image, future))
+                else:
+                    others.append((image, future))
+            self._waiting = others
+            return batch
+
+    def _encode_next_batch(self) -> None:
+        batch = self._take_batch()
+        if not batch:
+            return
+        images, futures = zip(*batch, strict=True)
+        try:
+            results = list(zip(futures, self._encoder(images), strict=True))
+        except Exception as error:
+            for future in futures:
+                future.set_exception(error)
+        else:
+            for future, feature in results:
+                future.set_result(feature)

@@ -16,7 +16,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
-import huggingface_hub
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -24,12 +23,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ..files.errors import RetimeError, UsageError, listing
+from retime_nb.vision.weights import (
+    FEATURE_WIDTH,
+    PATCH_PIXELS,
+    REPOSITORY,
+    WEIGHTS_FILE,
+    find_weights,
+)
 
 # %% auto #0
-__all__ = ['State', 'FEATURE_WIDTH', 'BLOCK_COUNT', 'PATCH_PIXELS', 'TRAINED_TOKENS', 'IMAGE_PIXELS', 'MODEL', 'MEAN',
-           'DEVIATION', 'CPU_BATCH_SIZE', 'GPU_BATCH_SIZE', 'to_timm_names', 'cached_weights', 'Checkpoint',
-           'load_checkpoint', 'choose_device', 'gpus_to_share', 'pinned', 'feed_for', 'centre_squares', 'without_tf32',
-           'Encoder']
+__all__ = ['State', 'BLOCK_COUNT', 'TRAINED_TOKENS', 'IMAGE_PIXELS', 'MODEL', 'MEAN', 'DEVIATION', 'CPU_BATCH_SIZE',
+           'GPU_BATCH_SIZE', 'to_timm_names', 'Checkpoint', 'load_checkpoint', 'choose_device', 'gpus_to_share',
+           'pinned', 'feed_for', 'centre_squares', 'positions_for', 'build_model', 'without_tf32', 'Encoder']
 
 # %% ../../nbs/vision/encoder.ipynb #e6e64224
 State = dict[str, torch.Tensor]
@@ -60,9 +65,7 @@ def to_timm_names(state: State) -> State:
     return renamed
 
 # %% ../../nbs/vision/encoder.ipynb #beb74875
-FEATURE_WIDTH = 384
 BLOCK_COUNT = 12
-PATCH_PIXELS = 14
 TRAINED_TOKENS = 1370  # 37 × 37 patches of an image of 518 pixels, and the class token
 IMAGE_PIXELS = 224  # the side of the square that FrameSkip shows the model
 
@@ -88,28 +91,10 @@ def _expected_shapes() -> dict[str, tuple[int, ...]]:
     return shapes
 
 # %% ../../nbs/vision/encoder.ipynb #78166754
-_REPOSITORY = "facebook/dinov2-small"
-_FILE = "model.safetensors"
 _REMEDY = (
-    f"Give a local copy of {_REPOSITORY}'s {_FILE} with --visual-checkpoint PATH, "
+    f"Give a local copy of {REPOSITORY}'s {WEIGHTS_FILE} with --visual-checkpoint PATH, "
     "or score without images with --no-vision."
 )
-
-
-def cached_weights() -> Path | None:
-    cached = huggingface_hub.try_to_load_from_cache(_REPOSITORY, _FILE)
-    return Path(cached) if isinstance(cached, str) else None
-
-
-def _fetch_weights() -> Path:
-    cached = cached_weights()
-    if cached:
-        return cached
-    try:
-        return Path(huggingface_hub.hf_hub_download(_REPOSITORY, _FILE))
-    except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        cause = type(error).__name__
-        raise RetimeError(f"Cannot download the DINOv2 weights ({cause}). {_REMEDY}") from error
 
 
 def _read_tensors(path: Path) -> State:
@@ -132,11 +117,11 @@ class Checkpoint:
     fingerprint: str
 
 
-def load_checkpoint(given: str | None = None) -> Checkpoint:
+def load_checkpoint(given: str | None = None, remedy: str = _REMEDY) -> Checkpoint:
     """The weights in the file or folder `given`, or else those of the Hugging Face Hub."""
-    path = _fetch_weights() if given is None else Path(given)
+    path = find_weights(remedy) if given is None else Path(given)
     if path.is_dir():
-        path /= _FILE
+        path /= WEIGHTS_FILE
     try:
         if not path.exists():
             raise ValueError("there is no such file")
@@ -148,7 +133,7 @@ def load_checkpoint(given: str | None = None) -> Checkpoint:
     except (
         OSError, RuntimeError, ValueError, TypeError, KeyError, AttributeError, SafetensorError
     ) as error:  # fmt: skip
-        raise RetimeError(f"Cannot use the weights {path}: {error}. {_REMEDY}") from error
+        raise RetimeError(f"Cannot use the weights {path}: {error}. {remedy}") from error
     hasher = hashlib.sha256()
     for key in sorted(state):
         hasher.update(state[key].detach().contiguous().numpy().data)
@@ -216,14 +201,21 @@ MEAN = (0.485, 0.456, 0.406)  # of ImageNet's red, green and blue
 DEVIATION = (0.229, 0.224, 0.225)
 
 
-def _build_model(checkpoint: Checkpoint) -> torch.nn.Module:
-    import timm  # takes seconds, and a finished cache never needs it
+def positions_for(trained: torch.Tensor, grid: tuple[int, int]) -> torch.Tensor:
+    """The trained position embedding, resampled to these rows and columns of patches."""
     from timm.layers.pos_embed import resample_abs_pos_embed
+
+    return cast(torch.Tensor, resample_abs_pos_embed(trained, list(grid)))
+
+
+def build_model(checkpoint: Checkpoint) -> torch.nn.Module:
+    """timm's model for pictures of 224 pixels, with the checkpoint's weights."""
+    import timm  # takes seconds, and a finished cache never needs it
 
     with torch.random.fork_rng(devices=[]):  # its random start must not use the caller's seed
         model: Any = timm.create_model(MODEL, num_classes=0, img_size=IMAGE_PIXELS)
     patches = IMAGE_PIXELS // PATCH_PIXELS
-    positions = resample_abs_pos_embed(checkpoint.state["pos_embed"], [patches, patches])
+    positions = positions_for(checkpoint.state["pos_embed"], (patches, patches))
     model.load_state_dict(checkpoint.state | {"pos_embed": positions})
     return cast(torch.nn.Module, model.eval())
 
@@ -277,7 +269,7 @@ class Encoder:
         self.batch_size = batch_size or default_size
         self._precision = getattr(torch, precision)
         with self._on_device():
-            self._model = _build_model(checkpoint).to(self.device)
+            self._model = build_model(checkpoint).to(self.device)
             self._mean = torch.tensor(MEAN, device=self.device).view(3, 1, 1)
             self._deviation = torch.tensor(DEVIATION, device=self.device).view(3, 1, 1)
 

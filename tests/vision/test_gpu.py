@@ -16,11 +16,11 @@ from retime_nb.benchmarks.gpu import random_weights
 from retime_nb.methods.frameskip import FrameSkip, centre_square, score_with_vision
 from retime_nb.vision.encoder import (
     Encoder,
-    cached_weights,
     centre_squares,
     feed_for,
     load_checkpoint,
 )
+from retime_nb.vision.weights import cached_weights
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
