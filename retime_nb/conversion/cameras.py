@@ -57,7 +57,8 @@ def _as_image_file(image: StoredImage, has_depth: bool, place: str) -> bytes:
 
 def stage_images(footage: Footage, path: Path) -> Facts:
     episode = footage.episode
-    stored = frames_by_row(footage) if footage.span else footage.images(range(len(episode)))
+    must_decode = footage.span or footage.scaled_to
+    stored = frames_by_row(footage) if must_decode else footage.images(range(len(episode)))
     place = f"{episode.place}: a frame of {footage.camera!r}"
     images = [_as_image_file(image, footage.depth is not None, place) for image in stored]
     if sum(map(len, images)) >= MAX_IMAGE_BYTES:
@@ -103,7 +104,11 @@ def video_facts(
 # %% ../../nbs/conversion/cameras.ipynb #97f58a0a
 def _has_encoding(footage: Footage, encoding: Encoding) -> bool:
     video = footage.video
-    if video.codec != encoding.codec:
+    codec = video.stream.codec_context
+    if video.codec != encoding.codec or footage.scaled_to not in (
+        None,
+        (codec.height, codec.width),
+    ):
         return False
     if encoding.depth:
         return video.pixel_format == DEPTH_PIXELS
@@ -113,7 +118,7 @@ def _has_encoding(footage: Footage, encoding: Encoding) -> bool:
 def _copy_video(
     footage: Footage, path: Path, fps: float, encoding: Encoding, stored: StoredMoments | None
 ) -> Facts | None:
-    is_edited = footage.episode.timeline.changes_frames
+    is_edited = footage.changes_frames
     if not is_edited and is_whole_file(footage, fps):
         shutil.copyfile(footage.video.path, path)
         return video_facts(footage.video, "copied", encoding.depth, stored, footage.index)

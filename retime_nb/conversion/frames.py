@@ -85,6 +85,10 @@ class _ReframedFootage(Footage):
         self._original = original
         self._framing = framing
 
+    @property
+    def scaled_to(self) -> None:
+        return None  # the original scales its frames
+
     def images(self, rows: Sequence[int]) -> Iterator[Frame]:
         axes = _FLIPPED_AXES[self._framing.flip]
         with closing(frames_by_row(self._original, rows, self._framing.size)) as frames:

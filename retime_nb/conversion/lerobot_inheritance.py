@@ -35,8 +35,11 @@ VIDEO_ATTEMPTS = 100  # episodes; if so many in a row have no readable video, no
 
 def _first_video(dataset: Dataset, camera: str) -> VideoFile | None:
     for id in islice(dataset.reader.declared_lengths, VIDEO_ATTEMPTS):
+        stored = camera
+        if camera in dataset.timelines.features:  # it is exchanged in every episode
+            stored = dataset.timelines.feed(id, camera).camera
         with suppress(DataError):
-            span = dataset.reader.video_span(id, camera)
+            span = dataset.reader.video_span(id, stored)
             return open_video(span.path) if span else None
     return None
 

@@ -99,7 +99,7 @@ class LeRobotWriter(Writer):
         if not footage.span or len(episode) != len(episode.recording):
             return None
         of_source = self._moments_by_source[episode.dataset.name]
-        return of_source.get((episode.recording.id, footage.camera))
+        return of_source.get((episode.recording.id, footage.stored_camera))
 
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         source_name = footage.episode.dataset.name

@@ -40,12 +40,13 @@ class EpisodeWithCameras(EpisodeRows):
         if self._clips is None:
             self._clips = {}
         if key not in self._clips:
-            span = self.dataset.reader.video_span(self.recording.id, key)
+            feed = self.dataset.timelines.feed(self.recording.id, key)
+            span = self.dataset.reader.video_span(self.recording.id, feed.camera)
             self._clips[key] = Clip(span) if span else None
         return Footage(self, key, self._clips[key])
 
     def video_span(self, camera: str) -> VideoSpan | None:
-        """The episode's place in a camera's video; None for images stored beside the rows."""
+        """The recording's place in the video that has a camera's pictures; None for images."""
         return self.footage(camera).span
 
     def frames(

@@ -36,6 +36,14 @@ class Feature:
     def is_camera(self) -> bool:
         return self.dtype in ("video", "image")
 
+    @property
+    def picture_size(self) -> tuple[int, int] | None:
+        """A camera's declared height and width, whether its channels come first or last."""
+        sides = self.shape
+        if len(sides) == 3:
+            sides = sides[1:] if sides[0] < min(sides[1:]) else sides[:2]
+        return (sides[0], sides[1]) if len(sides) == 2 else None
+
 # %% ../../nbs/dataset/features.ipynb #6c965e95
 MAX_WIDTH = 4096  # values per row; a point cloud has more, and needs no statistics per point
 

@@ -78,7 +78,10 @@ def _camera(episode: Episode, camera: str) -> list[ArrayLike]:
         return []
     footage = episode.footage(camera)
     levels: ArrayLike = footage.depth.levels if footage.depth else []
-    return [footage.checksums(), levels, *_if_readable(partial(_frames_shown, footage))]
+    parts = [footage.checksums(), levels, *_if_readable(partial(_frames_shown, footage))]
+    if footage.scaled_to:
+        parts.append(footage.scaled_to)
+    return parts
 
 
 def _tasks(episode: Episode) -> list[ArrayLike]:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .rows import EpisodeRows
 from .windows import nearest
@@ -81,6 +81,7 @@ class FrameMatching:
         self.camera = camera
         self.span = clip.span if clip else None
         self._clip = clip
+        self.stored_camera, self.late = episode.dataset.timelines.feed(episode.recording.id, camera)
 
     @property
     def index(self) -> FrameIndex:
@@ -89,20 +90,37 @@ class FrameMatching:
         return self._clip.index
 
     @property
+    def changes_frames(self) -> bool:
+        """Whether an edit makes any row show what another row did."""
+        return self.episode.timeline.changes_frames or self.late != 0
+
+    @property
     def recorded(self: _Self) -> _Self:
-        """The same camera in the episode as it was recorded, before any edit."""
+        """The same pictures in the episode as it was recorded, before any edit."""
         episode = self.episode
-        if not episode.timeline.changes_frames:
+        if not self.changes_frames and self.stored_camera == self.camera:
             return self
         recorded = type(episode)(episode.dataset.recorded, episode.recording.id, episode.recording)
-        return type(self)(recorded, self.camera, self._clip)
+        return type(self)(recorded, self.stored_camera, self._clip)
+
+    def recorded_rows(self, rows: ArrayLike) -> NDArray[np.intp]:
+        """For each row, the row of `recorded` whose picture it shows."""
+        frames = self.episode.timeline.frames[np.asarray(rows, np.intp)]
+        if not self.late:
+            return frames
+        return np.clip(frames + self.late, 0, len(self.episode.recording) - 1)
+
+    def has_picture(self, rows: ArrayLike) -> NDArray[np.bool_]:
+        """False where a shift leaves a row only the nearest picture. Edits cut such rows."""
+        frames = self.episode.timeline.frames[np.asarray(rows, np.intp)]
+        return np.asarray(self.recorded_rows(rows) == frames + self.late)
 
     @property
     def by_index(self) -> bool:
         """Whether row i is frame i."""
         if self.span is None:
             return True
-        if self.episode.timeline.changes_frames:
+        if self.changes_frames:
             return False
         align = self.episode.dataset.options.align
         if align == "auto":
@@ -113,9 +131,8 @@ class FrameMatching:
         """The frame that each row shows, counted from the episode's first frame."""
         if self._clip is None:
             return rows
-        timeline = self.episode.timeline
-        if timeline.changes_frames:
-            return self.recorded.numbers(timeline.frames[rows])
+        if self.changes_frames:
+            return self.recorded.numbers(self.recorded_rows(rows))
         if self.by_index:
             return _frames_by_index(self.episode, self._clip, rows)
         return _frames_by_time(self.episode, self._clip, rows)
@@ -137,6 +154,15 @@ class Footage(FrameMatching):
     def depth(self) -> Depth | None:
         return self.episode.dataset.features[self.camera].depth
 
+    @property
+    def scaled_to(self) -> tuple[int, int] | None:
+        """The camera's height and width, if it is fed by one that declares others."""
+        if self.stored_camera == self.camera:
+            return None
+        dataset = self.episode.dataset
+        size = dataset.features[self.camera].picture_size
+        return None if size == dataset.reader.features[self.stored_camera].picture_size else size
+
     def with_private_decoder(self) -> Footage:
         """Give this camera of this episode a private decoder, until the episode is dropped."""
         if self._clip is not None:
@@ -148,21 +174,22 @@ class Footage(FrameMatching):
     ) -> Iterator[Frame]:
         """The frames of ascending, distinct numbers, resized to any height and width."""
         if self.span is not None:
-            yield from self.video.decode(self.index, numbers, size, self.depth)
+            yield from self.video.decode(self.index, numbers, size or self.scaled_to, self.depth)
             return
+        size = size or self.scaled_to
         place = self.episode.place
         for row, image in zip(numbers, self.images(numbers), strict=True):
             frame = decode_image(image, f"{place}: row {row} of {self.camera!r}", bool(self.depth))
             yield resized(frame, size) if size else frame
 
     def images(self, rows: Sequence[int]) -> Iterator[StoredImage]:
-        """The stored images at ascending, distinct rows, read a few at a time."""
+        """The stored images at ascending, distinct rows, unscaled and read a few at a time."""
         recording = self.episode.recording
-        recorded_frames = self.episode.timeline.frames[np.asarray(rows, np.intp)]
+        recorded_frames = self.recorded_rows(rows)
         for start in range(0, len(recorded_frames), _IMAGES_PER_READ):
             wanted = recorded_frames[start : start + _IMAGES_PER_READ]
             distinct, order = np.unique(wanted, return_inverse=True)
-            images = recording.reader.images(recording.id, self.camera, distinct.tolist())
+            images = recording.reader.images(recording.id, self.stored_camera, distinct.tolist())
             for position in order:
                 yield images[position]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,6 +45,8 @@ class EpisodeChoice:
         self.path: Path = reader.root
         self.name: str = options.dataset_name
         self.features: Mapping[str, Feature] = reader.features
+        if self.timelines.features:
+            self.features = {**reader.features, **self.timelines.features}
         self.task_edits = TaskEdits(reader, self.timelines.edited_tasks)
         self.fps: float | None = self.timelines.fps or options.fps or reader.fps
         if self.fps and self.fps > HIGHEST_FPS:
@@ -135,13 +137,25 @@ class DatasetInfo(EpisodeChoice):
     def camera_key(self, name: str) -> str:
         """A camera's full key, from that key, its last part or its name in modality.json."""
         name = self.key(name)
-        alias = self.reader.camera_aliases.get(name)
-        matches = [key for key in self.declared_cameras if key in (name, alias)]
-        if not matches:
-            matches = [key for key in self.declared_cameras if key.endswith(f".{name}")]
+        matches = self._cameras_called(name, str) or self._cameras_called(name, str.lower)
         if len(matches) != 1:
             raise UsageError(f"{self.name}: {unknown('camera', name, self.declared_cameras)}")
         return matches[0]
+
+    def _cameras_called(self, name: str, spelled: Callable[[str], str]) -> list[str]:
+        name = spelled(name)
+        aliases = self.reader.camera_aliases
+        aliased = [key for alias, key in aliases.items() if spelled(alias) == name]
+        matches = [key for key in self.declared_cameras if spelled(key) == name or key in aliased]
+        return matches or [
+            key for key in self.declared_cameras if spelled(key).endswith(f".{name}")
+        ]
+
+    def camera_name(self, camera: str) -> str:
+        """What a person would call a camera: the last part of its key, if that is enough."""
+        key = self.camera_key(camera)
+        last_part = key.rpartition(".")[2]
+        return last_part if self._cameras_called(last_part, str) == [key] else key
 
     def column_keys(self) -> list[str]:
         """Columns and slices. The first readable file outranks the metadata."""

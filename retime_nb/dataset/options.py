@@ -17,7 +17,7 @@ from ..files.errors import UsageError, listing
 from ..files.options import AnyCase, Names, Options, PathText
 
 # %% auto #0
-__all__ = ['ActionType', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'match_ids', 'ids_for_dataset']
+__all__ = ['ActionType', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'id_range', 'match_ids', 'ids_for_dataset']
 
 # %% ../../nbs/dataset/options.ipynb #945dfb5b
 def is_remote(path: object) -> bool:
@@ -82,16 +82,20 @@ _ID_OR_RANGE = r"(\d{1,18})(?: *[-\N{EN DASH}] *(\d{1,18}))?"
 _OTHER_SEPARATOR = r"\d[ :.;]+\d"
 
 
-def _expand_range(text: str, episode_count: int) -> list[str]:
-    """The ids that a number or a range stands for; the text itself if it can be neither."""
+def id_range(text: str) -> range:
+    """The numbers that a number or a range stands for; none if the text is neither."""
     match = re.fullmatch(_ID_OR_RANGE, text)
     if not match:
+        return range(0)
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _expand_range(text: str, episode_count: int) -> list[str]:
+    """The ids that a number or a range stands for; the text itself if it can be neither."""
+    numbers = id_range(text)
+    if not 0 < len(numbers) <= episode_count:
         return [text]
-    first = int(match[1])
-    last = int(match[2] or match[1])
-    if not first <= last < first + episode_count:
-        return [text]
-    return [str(number) for number in range(first, last + 1)]
+    return [str(number) for number in numbers]
 
 
 def match_ids(wanted: Iterable[object], ids: Sequence[_Id], dataset: str) -> set[_Id]:

@@ -6,18 +6,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .features import EpisodeId
+from .features import EpisodeId, Feature
 from .reader import Reader
 from .recording import Recording
 from .windows import nearest
 
 # %% auto #0
-__all__ = ['Timeline', 'TimelineAt', 'Timelines']
+__all__ = ['Timeline', 'TimelineAt', 'Feed', 'Timelines']
 
 # %% ../../nbs/dataset/timeline.ipynb #b590b7b2
 class Timeline:
@@ -79,11 +79,19 @@ class TimelineAt(Timeline):
         return self._whole.column_at(key, self._times)
 
 # %% ../../nbs/dataset/timeline.ipynb #c2ba5273
+class Feed(NamedTuple):
+    """Row i shows what the stored `camera` has at row i + `late`."""
+
+    camera: str
+    late: int = 0
+
+
 class Timelines:
     """The episodes that a reader's recordings make. Here each recording is one episode."""
 
     fps: float | None = None  # the rate of the rows, if it is not the recorded one
     edited_tasks: Mapping[EpisodeId, str] = {}  # by recording
+    features: Mapping[str, Feature] = {}  # those that replace the reader's
     stamp = ""  # changes whenever any timeline may have
 
     def __init__(self, reader: Reader) -> None:
@@ -99,3 +107,7 @@ class Timelines:
 
     def timeline(self, episode: EpisodeId, recording: Recording) -> Timeline:
         return Timeline(recording)
+
+    def feed(self, recording: EpisodeId, camera: str) -> Feed:
+        """Where a recording has the pictures of the camera with this key."""
+        return Feed(camera)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from .camera_edit import ALL
 from .edit import PERSON, TOOL, Cut, Edit
 from .edit_mapping import EditMapping
 from .matching import changed_since_listed, content_fingerprint, match_to_dataset
@@ -31,6 +32,8 @@ def persons_part(edit: Edit) -> Edit:
             drop = None
     cuts = [cut._replace(by=PERSON) for cut in cuts]
     persons = Edit(edit.id, cuts, edit.speed, task=edit.task, drop=drop, reviewed=is_reviewed)
+    persons.exchange = edit.exchange
+    persons.shift = edit.shift
     if is_reviewed and edit.stops:
         persons.stops = edit.stops
         if edit.has_sealed_stops:
@@ -41,6 +44,8 @@ def persons_part(edit: Edit) -> Edit:
 def with_persons_part(tools: Edit, persons: Edit) -> Edit:
     """The tool's new edit of an episode, with what a person has done to it."""
     edit = replace(tools, speed=persons.speed, task=persons.task, reviewed=persons.reviewed)
+    edit.exchange = persons.exchange
+    edit.shift = persons.shift
     if persons.reviewed:
         edit.cut = sorted(persons.cut)
         edit.stops = persons.stops
@@ -60,20 +65,26 @@ def with_persons_part(tools: Edit, persons: Edit) -> Edit:
 
 # %% ../../nbs/edits/authorship.ipynb #ec8998c0
 def _entries_to_carry_over(old: EditMapping, new: EditMapping, dataset: Dataset) -> EditMapping:
-    edited_by_person = {id for id, edit in old.items() if persons_part(edit) != Edit(id)}
+    edited_by_person = set()
+    for id, edit in old.items():
+        is_named = any(id in names for names in old.cameras.named.values())
+        if is_named or persons_part(edit) != Edit(id):
+            edited_by_person.add(str(id))
     carried = EditMapping(robot=old.robot, path=old.path)
+    carried.cameras = old.cameras
     for id, edit in old.items():
         was_skipped = id not in new and id in dataset.reader.declared_lengths
-        if id in edited_by_person or was_skipped:
+        if str(id) in edited_by_person or was_skipped:
             carried.put(edit)
     match_to_dataset(carried, dataset)
     changed = changed_since_listed(carried, dataset, carried)
-    misplaced = [id for id in changed if persons_part(carried[id]) != Edit(id)]
+    misplaced = [id for id in changed if str(id) in edited_by_person]
     if misplaced:
+        of_lines = " See that `cameras` names the right episodes." if old.cameras.named else ""
         raise DataError(
             f"{old.place} has a person's edits of the episodes {listing(misplaced, 10)}, which "
             "have changed since. Delete those entries; or, if their edits still hold, only their "
-            "`fingerprint`, `frames`, `pace` and `stops`."
+            f"`fingerprint`, `frames`, `pace` and `stops`.{of_lines}"
         )
     carried.forget(changed)
     return carried
@@ -89,16 +100,18 @@ def _with_fingerprint(edit: Edit, fingerprint: str) -> Edit:
 MAX_COMPARED = 20  # episodes; if none of so many is unchanged, the list is another dataset's
 
 
-def description_to_keep(old: EditMapping, recorded: Dataset) -> Description | None:
-    """An earlier list's description, unless that list was made for other recordings."""
+def _is_for_other_recordings(old: EditMapping, recorded: Dataset) -> bool:
     listed = [id for id, edit in old.items() if edit.fingerprint]
     ids_by_text = {str(id): id for id in recorded.reader.declared_lengths}
     compared = EditMapping(robot=old.robot, path=old.path)
     for id in [id for id in listed if str(id) in ids_by_text][:MAX_COMPARED]:
         compared.put(replace(old[id], id=ids_by_text[str(id)]))
-    if listed and len(changed_since_listed(compared, recorded, compared)) == len(compared):
-        return None
-    return old.robot
+    return bool(listed) and len(changed_since_listed(compared, recorded, compared)) == len(compared)
+
+
+def description_to_keep(old: EditMapping, recorded: Dataset) -> Description | None:
+    """An earlier list's description, unless that list was made for other recordings."""
+    return None if _is_for_other_recordings(old, recorded) else old.robot
 
 
 def _with_stated_lines(new: Description, old: Description) -> Description:
@@ -120,7 +133,17 @@ def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     if earlier_robot:
         new.robot = _with_stated_lines(new.robot, earlier_robot)
     reads_other_columns = old.robot is not None and old.robot.keys != new.robot.keys
-    for id, edit in _entries_to_carry_over(old, new, new.dataset).items():
+    if ALL in old.cameras.lines and _is_for_other_recordings(old, new.dataset):
+        raise DataError(
+            f"{old.place} edits the cameras of all episodes, and was made for other data. Delete "
+            "its `cameras`; or, if they hold for this data too, its `episodes`."
+        )
+    carried = _entries_to_carry_over(old, new, new.dataset)
+    new.cameras = carried.cameras
+    for id, edit in new.items():
+        if edit.shared.is_shifted and id not in carried:
+            new.put(with_persons_part(edit, Edit(id)))
+    for id, edit in carried.items():
         if id in new:
             new.put(with_persons_part(new[id], persons_part(edit)))
         elif edit.fingerprint and reads_other_columns:

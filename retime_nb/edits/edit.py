@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import binascii
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ import numpy as np
 
 from ..dataset.features import EpisodeId
 from ..dataset.ranges import Floats, Mask
+from .camera_edit import CameraEdit, Pair
 from ..files.errors import UsageError
 from ..files.hashing import hash_of
 
 # %% auto #0
-__all__ = ['TOOL', 'PERSON', 'TICKS_PER_FRAME', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag', 'encode_pace',
+__all__ = ['TOOL', 'PERSON', 'BOX_DIGITS', 'TICKS_PER_FRAME', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag', 'encode_pace',
            'decode_pace', 'encode_stops', 'decode_stops', 'Edit', 'require_fitting']
 
 # %% ../../nbs/edits/edit.ipynb #3c914b47
@@ -47,20 +49,55 @@ class Speed(NamedTuple):
     by: str = PERSON
 
 
+BOX_DIGITS = 3  # decimals; finer than a pixel of most cameras
+
+
 class Flag(str):
     """A reason to look at an episode. `weight` is only for ranking."""
 
     frames: tuple[int, int]
     weight: float
+    kind: str
+    value: str  # the one whose curve shows it, as in "action[6]"
+    camera: str
+    frame: int | None  # the recorded frame whose picture shows it
+    box: tuple[float, ...] | None  # left, top, right and bottom, in fractions of that picture
+    remedy: str
 
-    def __new__(cls, reason: str, start: int = 0, stop: int = 0, weight: float = 1) -> Flag:
+    def __new__(
+        cls,
+        reason: str,
+        start: int = 0,
+        stop: int = 0,
+        weight: float = 1,
+        *,
+        kind: str = "",
+        value: str = "",
+        camera: str = "",
+        frame: int | None = None,
+        box: Sequence[float] | None = None,
+        remedy: str = "",
+    ) -> Flag:
         flag = super().__new__(cls, reason)
         flag.frames = (int(start), int(stop))
         flag.weight = round(float(weight), 1)
+        flag.kind = kind
+        flag.value = value
+        flag.camera = camera
+        flag.frame = None if frame is None else int(frame)
+        flag.box = None if box is None else tuple(round(float(side), BOX_DIGITS) for side in box)
+        flag.remedy = remedy
         return flag
 
     def as_list(self) -> list[Any]:
-        return [*self.frames, str(self), self.weight]
+        """The flag as it is stored. Of its details, only those that are set are listed."""
+        details: dict[str, Any] = {}
+        for name in ("kind", "value", "camera", "frame", "box", "remedy"):
+            detail = getattr(self, name)
+            if detail not in (None, ""):
+                details[name] = list(detail) if name == "box" else detail
+        items = [*self.frames, str(self), self.weight]
+        return [*items, details] if details else items
 
 # %% ../../nbs/edits/edit.ipynb #28b7ac65
 TICKS_PER_FRAME = 240  # fits in a byte, and divides into halves, thirds and fifths
@@ -142,16 +179,44 @@ class Edit:
     fingerprint: str | None = None  # of the recorded action and state
     seal: str | None = None
     stops: str = ""
+    exchange: Sequence[Pair] | None = None  # of cameras
+    shift: dict[str, int] = field(default_factory=dict)  # frames that each camera is late
+    # What the list's `cameras` say of this episode. The list sets it, and no entry stores it.
+    shared: CameraEdit = field(default=CameraEdit(), compare=False, repr=False)
 
     @property
-    def is_cut(self) -> Mask:
-        """Which recorded frames are removed, by a cut or as a short stop."""
+    def stated_cameras(self) -> CameraEdit:
+        """What this entry itself says of the cameras."""
+        pairs: Any = self.exchange
+        if pairs and isinstance(pairs[0], str):  # a user's program may give one pair, as files do
+            pairs = [pairs]
+        return CameraEdit(None if pairs is None else tuple(map(tuple, pairs)), self.shift)
+
+    @property
+    def camera_edit(self) -> CameraEdit:
+        """All that is done to the cameras."""
+        if self.exchange is None and not self.shift:
+            return self.shared
+        return self.stated_cameras.over(self.shared)
+
+    def without_cameras(self) -> Edit:
+        return replace(self, exchange=None, shift={}, shared=CameraEdit())
+
+    @property
+    def lacks_picture(self) -> Mask:
+        """Which recorded frames a shift leaves without a picture."""
         if self.frames is None:
             raise UsageError(
                 f"The list does not say how many frames episode {self.id} has. Open it with its "
                 "dataset: open_edits(path, dataset)."
             )
-        is_cut = decode_stops(self.stops, self.frames)
+        return self.camera_edit.lacks_picture(self.frames)
+
+    @property
+    def is_cut(self) -> Mask:
+        """Which recorded frames are removed: by a cut, as a short stop or for lack of a picture."""
+        is_cut = self.lacks_picture
+        is_cut |= decode_stops(self.stops, len(is_cut))
         # A user's program may have put plain tuples in `cut` and `speed`.
         for start, stop, *_ in self.cut:
             is_cut[start:stop] = True
@@ -177,8 +242,12 @@ class Edit:
         return durations
 
     @property
+    def cuts_frames(self) -> bool:
+        return bool(self.cut or self.stops) or self.camera_edit.is_shifted
+
+    @property
     def changes_frames(self) -> bool:
-        return bool(self.cut or self.stops or self.speed or self.pace)
+        return bool(self.speed or self.pace) or self.cuts_frames
 
     @property
     def expected_seal(self) -> str:
@@ -228,5 +297,12 @@ def require_fitting(edit: Edit) -> None:
         return
     _require_inside("cut", edit.cut, edit.frames)
     _require_inside("speed", edit.speed, edit.frames)
-    if (edit.cut or edit.stops) and not edit.drop and edit.is_cut.all():
-        raise UsageError("cut: every frame is cut. To leave the episode out, give it `drop`")
+    if edit.drop or not edit.cuts_frames or not edit.is_cut.all():
+        return
+    remedy = "To leave the episode out, give it `drop`"
+    if edit.camera_edit.is_shifted and edit.lacks_picture.all():
+        raise UsageError(
+            f"shift: with {edit.camera_edit}, none of its {edit.frames} frames has a picture. "
+            f"A shift counts frames. {remedy}"
+        )
+    raise UsageError(f"cut: every frame is cut. {remedy}")

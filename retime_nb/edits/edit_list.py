@@ -15,9 +15,18 @@ from typing import Annotated, Any
 import pydantic
 
 from .authorship import keep_persons_edits
+from .camera_edit import ALL, CameraEdit, SharedCameras
 from .edit_mapping import EditMapping, count_totals, totals_table
 from .encodings import Encoder, is_json, read_content
-from .entries import digits_as_int, first_mistake, parse_edit, with_known_keys
+from retime_nb.edits.entries import (
+    Text,
+    camera_entry_of,
+    digits_as_int,
+    first_mistake,
+    parse_camera_edit,
+    parse_edit,
+    with_known_keys,
+)
 from ..files.atomic import write_output
 from ..files.errors import DataError, RetimeWarning, UsageError
 from ..files.paths import expand_user_path, require_output_file
@@ -26,7 +35,7 @@ from ..migrations.edit_lists import upgrade_robot
 from ..robot.description import parse_description
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'MAX_YAML_EPISODES', 'has_content', 'EditList', 'ListFile', 'read_edits']
+__all__ = ['FORMAT_VERSION', 'MAX_YAML_EPISODES', 'has_content', 'EditList', 'ListFile', 'parse_list', 'read_edits']
 
 # %% ../../nbs/edits/edit_list.ipynb #9c93a138
 FORMAT_VERSION = 2
@@ -54,12 +63,25 @@ class EditList(Tabular, EditMapping):
             header["settings"] = self.settings
         if self.robot:
             header["robot"] = self.robot.as_mapping()
+        if self.notes:
+            header["notes"] = [str(note) for note in self.notes]
+        if self.cameras.lines:
+            header["cameras"] = self.camera_edits()["cameras"]
         write_output(path, self._encoder.encode(header, self, path))
         self.path = path
 
         if len(self) > MAX_YAML_EPISODES and not is_json(path):
             message = f"{len(self):,} episodes are slow to open as YAML. Name the file .json."
             warnings.warn(message, RetimeWarning, stacklevel=2)
+
+    def camera_edits(self) -> dict[str, Any]:
+        """The content of a list with only the exchanges and shifts, as JSON values."""
+        lines = {text: camera_entry_of(edit) for text, edit in self.cameras.lines.items()}
+        entries = {}
+        for id, edit in self.items():
+            if edit.stated_cameras != CameraEdit():
+                entries[str(id)] = camera_entry_of(edit.stated_cameras)
+        return {"cameras": lines, "episodes": entries}
 
     def totals(self) -> dict[str, Any]:
         """How many episodes and frames there are before and after, as far as the list knows."""
@@ -84,6 +106,18 @@ def _as_mapping(value: Any) -> Any:
     return value or {}
 
 
+def _as_camera_lines(value: Any) -> Any:
+    if value and (not isinstance(value, dict) or {"exchange", "shift"} & set(value)):
+        raise ValueError("expected episodes or `all` first, as in 6-40: {exchange: [top, wrist]}")
+    lines = {}
+    for text, entry in (value or {}).items():
+        episodes = ALL if text.strip().lower() == ALL else text
+        if episodes in lines:
+            raise ValueError(f"{episodes} is given twice; join the two lines")
+        lines[episodes] = entry
+    return lines
+
+
 def _number_as_float(setting: Any) -> Any:
     return float(setting) if re.fullmatch(r"\d{1,9}(\.\d+)?", str(setting)) else setting
 
@@ -99,6 +133,8 @@ class ListFile(pydantic.BaseModel):
     format_version: int = FORMAT_VERSION
     settings: Annotated[dict[str, _Setting], pydantic.BeforeValidator(_as_mapping)] = {}
     robot: Any = None
+    notes: list[Text] = []
+    cameras: Annotated[dict[str, Any], pydantic.BeforeValidator(_as_camera_lines)] = {}
     episodes: Annotated[dict[str, Any], pydantic.BeforeValidator(_as_mapping)] = {}
 
     @pydantic.model_validator(mode="before")
@@ -124,9 +160,17 @@ def _require_known_version(content: Any, path: Path) -> None:
             )
 
 
-def _parse_list(content: ListFile, path: Path) -> EditList:
+def parse_list(values: Any) -> EditList:
+    """The list in a file's mappings, lists and values."""
+    try:
+        content = ListFile.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise UsageError(f"{first_mistake(error)}.") from None
     robot = parse_description(upgrade_robot(content.robot)) if content.robot else None
-    edits = EditList(robot=robot, settings=content.settings, path=path)
+    edits = EditList(robot=robot, settings=content.settings)
+    edits.notes = content.notes
+    lines = {text: parse_camera_edit(text, entry) for text, entry in content.cameras.items()}
+    edits.cameras = SharedCameras(lines)
     for key, entry in content.episodes.items():
         id = digits_as_int(key.strip())
         if id in edits:
@@ -140,8 +184,8 @@ def read_edits(path: Path) -> EditList:
     content = read_content(path)
     _require_known_version(content, path)
     try:
-        return _parse_list(ListFile.model_validate(content), path)
-    except pydantic.ValidationError as error:
-        raise UsageError(f"{path}: {first_mistake(error)}.") from None
+        edits = parse_list(content)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+    edits.path = path
+    return edits

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
+from .camera_edit import NO_PICTURE, SharedCameras
 from .edit import SHORT_STOPS, TOOL, Cut, Edit
 from ..files.tables import Table
 from ..robot.description import Description
@@ -35,6 +36,7 @@ class EditMapping(Mapping[EpisodeId, Edit]):
         path: Path | None = None,
     ) -> None:
         self._edits = {edit.id: edit for edit in edits}
+        self.cameras = SharedCameras()
         self.robot = robot
         self.settings = dict(settings or {})
         self.dataset = dataset  # the recordings, if the edits have been matched to them
@@ -50,7 +52,28 @@ class EditMapping(Mapping[EpisodeId, Edit]):
     def __len__(self) -> int:
         return len(self._edits)
 
+    @property
+    def cameras(self) -> SharedCameras:
+        """The camera edits that several episodes share."""
+        return self._cameras
+
+    @cameras.setter
+    def cameras(self, cameras: SharedCameras) -> None:
+        self._cameras = cameras
+        for id, edit in self._edits.items():
+            edit.shared = cameras.of(id)
+
+    @property
+    def changes_cameras(self) -> bool:
+        is_shared = any(self.cameras.lines.values())
+        return is_shared or any(edit.camera_edit for edit in self.values())
+
+    def of(self, id: EpisodeId) -> Edit:
+        """An episode's edit. One without an entry has only what `cameras` says of it."""
+        return self._edits.get(id) or Edit(id, shared=self.cameras.of(id))
+
     def put(self, edit: Edit) -> None:
+        edit.shared = self.cameras.of(edit.id)
         self._edits[edit.id] = edit
 
     def forget(self, ids: Iterable[EpisodeId]) -> None:
@@ -86,6 +109,9 @@ def _cut_frames_by_reason(edit: Edit, frames: int, frames_kept: int) -> Counter[
         reason = cut.reason if cut.by == TOOL else "by hand"
         counts[reason] += int(np.count_nonzero(~is_counted[cut.start : cut.stop]))
         is_counted[cut.start : cut.stop] = True
+    frames_without_picture = int(np.count_nonzero(edit.lacks_picture & ~is_counted))
+    if frames_without_picture:
+        counts[NO_PICTURE] += frames_without_picture
     frames_in_stops = frames - frames_kept - counts.total()
     if frames_in_stops:
         counts[SHORT_STOPS] += frames_in_stops
@@ -105,10 +131,13 @@ def count_totals(edits: EditMapping) -> dict[str, Any]:
         frames_kept += kept_of_episode
         total_duration += durations.sum()
         frames_cut.update(_cut_frames_by_reason(edit, edit.frames, kept_of_episode))
+    camera_edits = [edit.camera_edit for edit in edits.values() if not edit.drop]
     return {
         "episodes": len(edits),
         "dropped": sum(1 for edit in edits.values() if edit.drop),
         "flagged": sum(1 for edit in edits.values() if edit.flags and not edit.drop),
+        "exchanged": sum(1 for edit in camera_edits if edit.exchange),
+        "shifted": sum(1 for edit in camera_edits if edit.is_shifted),
         "frames": sum(edit.frames or 0 for edit in edits.values()),
         "frames_kept": frames_kept,
         "frames_after": round(total_duration),
@@ -120,6 +149,9 @@ def totals_table(edits: EditMapping) -> Table:
     totals = count_totals(edits)
     episodes = "{episodes:,}; {dropped:,} dropped, {flagged:,} flagged".format(**totals)
     rows = [["episodes", episodes]]
+    if totals["exchanged"] or totals["shifted"]:
+        cameras = "exchanged in {exchanged:,} episodes, shifted in {shifted:,}".format(**totals)
+        rows.append(["cameras", cameras])
     before = totals["frames"]
     after = totals["frames_after"]
     if before:

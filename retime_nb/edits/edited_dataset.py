@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -18,12 +19,14 @@ from ..dataset.features import EpisodeId
 from ..dataset.info import DatasetInfo
 from ..dataset.options import DatasetOptions
 from ..dataset.recording import Recording
-from ..dataset.timeline import Timeline, Timelines
+from ..dataset.timeline import Timeline
+from .camera_timelines import CameraTimelines
 from .edit import Edit
 from .edit_list import EditList, read_edits
 from .edited_timeline import EditedTimeline
-from .matching import match_to_dataset, require_unchanged
+from .matching import fit_to_length, match_to_dataset, require_unchanged
 from .splits import robot_and_splits
+from .unseen_grasps import check_shifts
 from ..files.errors import DataError
 from ..files.hashing import hash_of
 from ..robot.confirming import require_known
@@ -55,12 +58,11 @@ def piece_ids(
     return pieces
 
 # %% ../../nbs/edits/edited_dataset.ipynb #fac3080a
-class EditedTimelines(Timelines):
+class EditedTimelines(CameraTimelines):
     """The episodes that an edit list makes of the `recorded` ones."""
 
     def __init__(self, recorded: Dataset, edits: EditList, step: float | None = None) -> None:
-        self.recorded = recorded
-        self.edits = edits
+        super().__init__(recorded, edits)
         self.edited_tasks = {id: edit.task for id, edit in edits.items() if edit.task is not None}
         self.step = step
         self._checked: set[Hashable] = set()
@@ -82,9 +84,11 @@ class EditedTimelines(Timelines):
         return self._pieces[episode].recording
 
     def timeline(self, episode: EpisodeId, recording: Recording) -> Timeline:
-        edit = self.edits.get(recording.id) or Edit(recording.id)
+        edit = self.edits.of(recording.id)
         if not edit.changes_frames and not (self._changes_rate and len(recording)):
             return Timeline(recording, edit.task)
+        if edit.changes_frames and edit.frames is None:  # it has no entry, but is shifted
+            fit_to_length(edit, len(recording), self.edits.place)
         durations = edit.durations if edit.changes_frames else np.ones(len(recording))
         return EditedTimeline(
             recording,
@@ -104,11 +108,16 @@ class EditedTimelines(Timelines):
 
     def _declared_length(self, episode: EpisodeId) -> int | None:
         id = self.recording_id(episode)
-        edit = self.edits.get(id) or Edit(id)
+        edit = self.edits.of(id)
         if self._changes_rate or (self.step and (edit.speed or edit.pace)):
             return None
-        if not (edit.cut or edit.stops):
-            return self.recorded.declared_lengths[id]
+        declared = self.recorded.declared_lengths[id]
+        if not edit.cuts_frames:
+            return declared
+        if edit.frames is None:
+            if declared is None:
+                return None
+            edit = replace(edit, frames=declared)
         is_kept = ~edit.is_cut
         span = self._span(episode, len(is_kept))
         return int(np.count_nonzero(is_kept[span.start : span.stop]))
@@ -120,7 +129,8 @@ class EditedTimelines(Timelines):
             for id, edit in self.edits.items()
         ]
         lines = self.edits.robot.as_mapping() if self.edits.robot else None
-        return hash_of([changes, list(self._splits.items()), self.step, lines])
+        cameras = self._describe_cameras()
+        return hash_of([changes, list(self._splits.items()), self.step, lines, cameras])
 
 # %% ../../nbs/edits/edited_dataset.ipynb #dd7535a9
 def through_edits(recorded: Dataset, options: DatasetOptions) -> Dataset:
@@ -133,6 +143,7 @@ def through_edits(recorded: Dataset, options: DatasetOptions) -> Dataset:
     # A dropped episode counts too: if it has changed, the wrong one may be left out.
     used |= {id for id, edit in edits.items() if edit.drop}
     require_unchanged(edits, recorded, [id for id in recorded.episode_ids if id in used])
+    check_shifts(edits, recorded, [id for id in recorded.episode_ids if id in used])
     return dataset
 
 
@@ -148,7 +159,7 @@ def completed(edits: EditList, dataset: Dataset) -> EditList:
     match_to_dataset(edits, recorded)
     require_unchanged(edits, recorded, recorded.episode_ids)
     for episode in recorded:
-        edit = edits.get(episode.id) or Edit(episode.id)
+        edit = edits.of(episode.id)
         if edit.frames is None:
             with contextlib.suppress(DataError):
                 edit.frames = len(episode)

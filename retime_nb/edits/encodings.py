@@ -22,7 +22,7 @@ from ..files.json_files import reading
 from ..files.yaml_files import Dumper, read_yaml, unique_keys
 
 # %% auto #0
-__all__ = ['is_json', 'read_content', 'Encoder', 'has_comments']
+__all__ = ['is_json', 'read_content', 'as_typed', 'Encoder', 'has_comments']
 
 # %% ../../nbs/edits/encodings.ipynb #9ce3a567
 def is_json(path: Path) -> bool:
@@ -46,19 +46,27 @@ _REMINDER = """\
 #   cut: [[0, 90, a reason]]    speed: [[40, 120, 2]]    task: new text    drop: a reason
 # or change what is there. `retime curate` keeps your changes, but not your comments.
 """
+_CAMERA_REMINDER = """\
+# For cameras:   exchange: [top, wrist]    shift: {top: 15}    (15: the frames that top is late)
+"""
 
 
-def _as_yaml(content: dict[str, Any]) -> bytes:
+def _as_yaml(content: Any, on_one_line: bool | None = None) -> bytes:
     never_wrap = 10**6
     text: str = yaml.dump(
         content,
         Dumper=Dumper,
         allow_unicode=True,
-        default_flow_style=None,
+        default_flow_style=on_one_line,
         sort_keys=False,
         width=never_wrap,
     )
     return text.encode()
+
+
+def as_typed(content: list[Any] | dict[str, Any]) -> str:
+    """A list or a mapping as one line of YAML."""
+    return _as_yaml(content, on_one_line=True).decode().strip()
 
 
 class _EncodedEntry(NamedTuple):
@@ -82,7 +90,7 @@ class Encoder:
             opening = orjson.dumps(without_episodes).removesuffix(b"}}")
             return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"
         opening = _as_yaml(without_episodes).removesuffix(b" {}\n")
-        return _REMINDER.encode() + opening + b"\n" + b"".join(entries)
+        return (_REMINDER + _CAMERA_REMINDER).encode() + opening + b"\n" + b"".join(entries)
 
     def _encode_entry(self, id: EpisodeId, edit: Edit, as_json: bool) -> bytes:
         entry = entry_of(edit)
@@ -102,5 +110,6 @@ def has_comments(path: Path) -> bool:
     """Whether a file seems to have comments besides the reminder."""
     if is_json(path):
         return False
-    text = path.read_text(encoding="utf-8-sig").replace(_REMINDER, "")
+    text = path.read_text(encoding="utf-8-sig")
+    text = text.replace(_REMINDER, "").replace(_CAMERA_REMINDER, "")
     return re.search(r"(^|\s)#", text) is not None

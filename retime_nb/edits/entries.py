@@ -5,8 +5,9 @@
 # %% ../../nbs/edits/entries.ipynb #acd4deca
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import pydantic
@@ -14,13 +15,15 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import core_schema
 
 from ..dataset.features import EpisodeId
+from .camera_edit import CameraEdit, Pair
 from .edit import PERSON, TOOL, Cut, Edit, Flag, Speed, require_fitting
 from ..files.errors import UsageError, unknown
 
 # %% auto #0
-__all__ = ['MAX_FRAMES', 'MAX_DIGITS', 'MIN_SPEED', 'MAX_SPEED', 'MAX_WEIGHT', 'FrameNumber', 'SpeedFactor', 'Weight', 'Text',
-           'Switch', 'DropReason', 'Author', 'TypedCut', 'TypedSpeed', 'TypedFlag', 'expecting', 'first_mistake',
-           'digits_as_int', 'with_known_keys', 'Entry', 'parse_edit', 'entry_of']
+__all__ = ['MAX_FRAMES', 'MAX_DIGITS', 'MIN_SPEED', 'MAX_SPEED', 'MAX_WEIGHT', 'FrameNumber', 'SpeedFactor', 'FramesLate',
+           'Fraction', 'Weight', 'Text', 'Switch', 'DropReason', 'Author', 'TypedCut', 'TypedSpeed', 'TypedFlag',
+           'expecting', 'first_mistake', 'digits_as_int', 'with_known_keys', 'KnownKeys', 'FlagDetails', 'CameraEntry',
+           'parse_camera_edit', 'camera_entry_of', 'Entry', 'parse_edit', 'entry_of']
 
 # %% ../../nbs/edits/entries.ipynb #193c3e26
 def expecting(description: str) -> pydantic.GetPydanticSchema:
@@ -59,6 +62,12 @@ def digits_as_int(value: Any) -> Any:
     return value
 
 
+def _signed_digits_as_int(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(rf"[-+]?\d{{1,{MAX_DIGITS}}}", value):
+        return int(value)
+    return value
+
+
 def _text_as_float(value: Any) -> Any:
     return float(value) if isinstance(value, str) else value
 
@@ -74,6 +83,18 @@ SpeedFactor = Annotated[
     Field(strict=True, ge=MIN_SPEED, le=MAX_SPEED, allow_inf_nan=False),
     BeforeValidator(_text_as_float),
     expecting(f"a speed from {MIN_SPEED:g} to {MAX_SPEED:g}"),
+]
+FramesLate = Annotated[
+    int,
+    Field(strict=True, ge=-MAX_FRAMES, le=MAX_FRAMES),
+    BeforeValidator(_signed_digits_as_int),
+    expecting("the whole number of frames that the camera is late; below 0 if it is early"),
+]
+Fraction = Annotated[
+    float,
+    Field(strict=True, ge=0, le=1, allow_inf_nan=False),
+    BeforeValidator(_text_as_float),
+    expecting("a fraction of the picture, from 0 to 1"),
 ]
 Weight = Annotated[
     float,
@@ -121,6 +142,36 @@ DropReason = Annotated[str | None, BeforeValidator(_as_drop_reason)]
 Author = Annotated[str, BeforeValidator(_as_author)]
 
 # %% ../../nbs/edits/entries.ipynb #66bcbf22
+def with_known_keys(typed: dict[Any, Any], known: Collection[str]) -> dict[str, Any]:
+    """A mapping with its keys in lower case, and without those whose value is None."""
+    values: dict[str, Any] = {}
+    for typed_key, value in typed.items():
+        key = str(typed_key).strip().lower()
+        if key not in known:
+            raise ValueError(unknown("key", typed_key, known))
+        if key in values:
+            raise ValueError(f"{key}: it is given twice")
+        if value is not None:
+            values[key] = value
+    return values
+
+
+class KnownKeys(pydantic.BaseModel):
+    """A typed mapping, whose keys are the fields of a subclass."""
+
+    model_config = pydantic.ConfigDict(defer_build=True)
+    example: ClassVar[str]
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, typed: Any) -> Any:
+        if typed is None:
+            return {}
+        if not isinstance(typed, dict):
+            raise ValueError(f"expected keys, as in {cls.example}; got {typed!r:.40}")
+        return with_known_keys(typed, cls.model_fields)
+
+# %% ../../nbs/edits/entries.ipynb #b9ad7d3e
 def _filling_in(form: str, required: int, defaults: Sequence[Any]) -> BeforeValidator:
     """An annotation for a list of `required` items and then some optional ones."""
 
@@ -146,9 +197,20 @@ def _require_frames(items: tuple[Any, ...]) -> tuple[Any, ...]:
     return items
 
 
-def _as_flag(items: tuple[int, int, str, float]) -> Flag:
-    start, stop, reason, weight = items
-    return Flag(reason, start, stop, weight)
+class FlagDetails(KnownKeys):
+    kind: Text = ""
+    value: Text = ""
+    camera: Text = ""
+    frame: FrameNumber | None = None
+    box: tuple[Fraction, Fraction, Fraction, Fraction] | None = None
+    remedy: Text = ""
+
+    example: ClassVar[str] = "{camera: top, frame: 90}"
+
+
+def _as_flag(items: tuple[int, int, str, float, FlagDetails]) -> Flag:
+    start, stop, reason, weight, details = items
+    return Flag(reason, start, stop, weight, **vars(details))
 
 
 _OneOrSeveral = BeforeValidator(_as_list_of_ranges)
@@ -165,30 +227,68 @@ TypedSpeed = Annotated[
     AfterValidator(Speed._make),
 ]
 TypedFlag = Annotated[
-    tuple[FrameNumber, FrameNumber, Text, Weight],
-    _filling_in("[start, stop, reason]", required=3, defaults=[1]),
+    tuple[FrameNumber, FrameNumber, Text, Weight, FlagDetails],
+    _filling_in("[start, stop, reason]", required=3, defaults=[1, {}]),
     AfterValidator(_as_flag),
 ]
 
 # %% ../../nbs/edits/entries.ipynb #65dacbf2
-def with_known_keys(typed: dict[Any, Any], known: Collection[str]) -> dict[str, Any]:
-    """A mapping with its keys in lower case, and without those whose value is None."""
-    values: dict[str, Any] = {}
-    for typed_key, value in typed.items():
-        key = str(typed_key).strip().lower()
-        if key not in known:
-            raise ValueError(unknown("key", typed_key, known))
-        if key in values:
-            raise ValueError(f"{key}: it is given twice")
-        if value is not None:
-            values[key] = value
-    return values
+def _as_pairs(value: Any) -> list[Pair]:
+    if _yes_or_no(value) is False:
+        return []
+    pairs = []
+    for pair in _as_list_of_ranges(value):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError(f"expected two cameras, as in [top, wrist]; got {pair!r:.60}")
+        pairs.append((_as_text(pair[0]), _as_text(pair[1])))
+    return pairs
 
 
-class Entry(pydantic.BaseModel):
+def _require_by_camera(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(
+            f"expected a camera and its lag in frames, as in {{top: 15}}; got {value!r:.40}"
+        )
+    return value
+
+
+class CameraEntry(KnownKeys):
+    """The keys that edit cameras, in an episode's entry or in a line under `cameras`."""
+
+    exchange: Annotated[list[Pair] | None, BeforeValidator(_as_pairs)] = None
+    shift: Annotated[dict[str, FramesLate], BeforeValidator(_require_by_camera)] = Field(
+        default_factory=dict
+    )
+
+    example: ClassVar[str] = "{shift: {top: 15}}"
+
+
+def parse_camera_edit(episodes: str, entry: object) -> CameraEdit:
+    """The edit in the line under `cameras` for these episodes."""
+    try:
+        keys = CameraEntry.model_validate(entry)
+    except pydantic.ValidationError as error:
+        raise UsageError(f"cameras: {episodes}: {first_mistake(error)}.") from None
+    return CameraEdit(None if keys.exchange is None else tuple(keys.exchange), keys.shift)
+
+
+def camera_entry_of(edit: CameraEdit) -> dict[str, Any]:
+    """A camera edit as plain values."""
+    entry: dict[str, Any] = {}
+    if edit.exchange is not None:
+        pairs = [list(pair) for pair in edit.exchange]
+        entry["exchange"] = pairs[0] if len(pairs) == 1 else pairs or "none"
+    if edit.shift:
+        entry["shift"] = {camera: _plain(late) for camera, late in edit.shift.items()}
+    return entry
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+# %% ../../nbs/edits/entries.ipynb #d73828f6
+class Entry(CameraEntry):
     """The keys of one episode in a file. Their meaning is that of `Edit`'s fields."""
-
-    model_config = pydantic.ConfigDict(defer_build=True)
 
     drop: DropReason = None
     drop_by: Author = PERSON
@@ -203,14 +303,7 @@ class Entry(pydantic.BaseModel):
     pace: Text = ""
     stops: Text = ""
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, typed: Any) -> Any:
-        if typed is None:
-            return {}
-        if not isinstance(typed, dict):
-            raise ValueError(f"expected keys, as in {{cut: [[0, 90]]}}; got {typed!r:.40}")
-        return with_known_keys(typed, cls.model_fields)
+    example: ClassVar[str] = "{cut: [[0, 90]]}"
 
 
 def parse_edit(id: EpisodeId, entry: object) -> Edit:
@@ -226,7 +319,7 @@ def parse_edit(id: EpisodeId, entry: object) -> Edit:
 
 # %% ../../nbs/edits/entries.ipynb #b2ba2ab9
 def _without_defaults(cut_or_speed: Cut | Speed) -> list[Any]:
-    items = [item.item() if isinstance(item, np.generic) else item for item in cut_or_speed]
+    items = [_plain(item) for item in cut_or_speed]
     if items[-1] == PERSON:
         items.pop()
         if items[-1] == "":  # the reason
@@ -249,6 +342,8 @@ def entry_of(edit: Edit) -> dict[str, Any]:
             entry["drop_by"] = TOOL
     if edit.task is not None:
         entry["task"] = edit.task
+    if edit.exchange is not None or edit.shift:
+        entry |= camera_entry_of(edit.stated_cameras)
     if edit.cut:
         entry["cut"] = [_without_defaults(cut) for cut in edit.cut]
     if edit.speed:

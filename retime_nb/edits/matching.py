@@ -13,23 +13,72 @@ from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..dataset.fingerprints import NOT_READ, Reads, fingerprint
+from ..dataset.options import match_ids
+from .camera_edit import CameraEdit, SharedCameras
 from .edit import Edit, require_fitting
 from .edit_mapping import EditMapping
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 
 # %% auto #0
-__all__ = ['match_to_dataset', 'content_fingerprint', 'with_length', 'list_inputs', 'changed_since_listed', 'require_unchanged']
+__all__ = ['match_cameras', 'fit_to_length', 'match_names', 'match_to_dataset', 'content_fingerprint', 'with_length',
+           'list_inputs', 'changed_since_listed', 'require_unchanged']
+
+# %% ../../nbs/edits/matching.ipynb #c8bdeb2d
+def match_cameras(edit: CameraEdit, dataset: Dataset) -> CameraEdit:
+    """A camera edit that has been checked against a dataset, with one name for each camera."""
+    pairs = []
+    for typed in edit.exchange or ():
+        one, other = map(dataset.camera_name, typed)
+        if one == other:
+            raise UsageError(f"exchange: both names stand for {one!r}; expected two cameras.")
+        depths = {dataset.features[dataset.camera_key(name)].depth for name in typed}
+        if len(depths) > 1:
+            cause = "only one is depth" if None in depths else "their depth is stored differently"
+            raise UsageError(f"exchange: {one!r} and {other!r} cannot be exchanged: {cause}.")
+        pairs.append((one, other))
+    shift = {}
+    for camera, late in edit.shift.items():
+        name = dataset.camera_name(camera)
+        if name in shift:
+            raise UsageError(f"shift: {name!r} is given twice.")
+        shift[name] = late
+    return CameraEdit(None if edit.exchange is None else tuple(pairs), shift)
+
+
+def _match_all_cameras(edits: EditMapping, dataset: Dataset) -> None:
+    lines = {}
+    for text, line in edits.cameras.lines.items():
+        try:
+            if text in edits.cameras.named:
+                ids = list(dataset.reader.declared_lengths)
+                match_ids(edits.cameras.named[text].items, ids, dataset.name)
+            lines[text] = match_cameras(line, dataset)
+        except UsageError as error:
+            raise UsageError(f"{edits.place}: cameras: {text}: {error}") from None
+    edits.cameras = SharedCameras(lines)
+    for edit in edits.values():
+        if edit.exchange or edit.shift:
+            try:
+                matched = match_cameras(edit.stated_cameras, dataset)
+            except UsageError as error:
+                raise UsageError(f"{edits.place}: episode {edit.id}: {error}") from None
+            edit.exchange = None if matched.exchange is None else list(matched.exchange)
+            edit.shift = dict(matched.shift)
 
 # %% ../../nbs/edits/matching.ipynb #8fe086e1
-def _fill_in_length(edit: Edit, length: int) -> None:
-    if edit.frames not in (None, length):
-        raise UsageError(f"it has {length} frames, and the list says {edit.frames}")
-    edit.frames = length
-    require_fitting(edit)
+def fit_to_length(edit: Edit, length: int, place: str) -> None:
+    """Give an edit its episode's length, if it fits that. `place` names its list."""
+    try:
+        if edit.frames not in (None, length):
+            raise UsageError(f"it has {length} frames, and the list says {edit.frames}")
+        edit.frames = length
+        require_fitting(edit)
+    except UsageError as error:
+        raise UsageError(f"{place}: episode {edit.id}: {error}.") from None
 
 
-def match_to_dataset(edits: EditMapping, dataset: Dataset) -> None:
-    """Check the list's episodes and ranges against a dataset, and fill in their lengths."""
+def match_names(edits: EditMapping, dataset: Dataset) -> None:
+    """Check the list's episodes and cameras against a dataset. No episode is read."""
     known_ids = dataset.reader.declared_lengths.keys()
     if any(id not in known_ids for id in edits):
         edits.rename({str(id): id for id in known_ids})  # a format's ids may be text, like "7"
@@ -39,13 +88,15 @@ def match_to_dataset(edits: EditMapping, dataset: Dataset) -> None:
             f"{edits.place}: {dataset.name} has no episode {listing(unknown_ids, 10)}. Its "
             f"episodes are {listing(known_ids, 10)}. Correct the list, or delete those entries."
         )
+    _match_all_cameras(edits, dataset)
+
+
+def match_to_dataset(edits: EditMapping, dataset: Dataset) -> None:
+    """Check the list's names and ranges against a dataset, and fill in the episodes' lengths."""
+    match_names(edits, dataset)
     for edit in edits.values():
         if edit.fingerprint is None and edit.changes_frames and not edit.drop:
-            length = dataset.reader.length(edit.id)
-            try:
-                _fill_in_length(edit, length)
-            except UsageError as error:
-                raise UsageError(f"{edits.place}: episode {edit.id}: {error}.") from None
+            fit_to_length(edit, dataset.reader.length(edit.id), edits.place)
 
 # %% ../../nbs/edits/matching.ipynb #7efb1194
 def _reads(keys: Sequence[str]) -> Reads:
@@ -107,8 +158,10 @@ def require_unchanged(edits: EditMapping, dataset: Dataset, ids: Sequence[Episod
         )
     unlisted = [id for id in ids if id not in edits]
     if unlisted:
+        exception = ", but for what `cameras` says" if edits.cameras.lines else ""
         warnings.warn(
-            f"{edits.place} lacks the episodes {listing(unlisted, 10)}. They stay as recorded.",
+            f"{edits.place} lacks the episodes {listing(unlisted, 10)}. They stay as "
+            f"recorded{exception}.",
             RetimeWarning,
             stacklevel=5,
         )

@@ -33,9 +33,9 @@ def _rows_with_a_frame(footage: Footage, tolerance_s: float) -> Mask:
     if footage.span is None:
         return np.asarray(footage.checksums() != 0)
     episode = footage.episode
-    if episode.timeline.changes_frames:
-        return _rows_with_a_frame(footage.recorded, tolerance_s)[episode.timeline.frames]
     rows = np.arange(len(episode))
+    if footage.changes_frames:
+        return _rows_with_a_frame(footage.recorded, tolerance_s)[footage.recorded_rows(rows)]
     frame_times = footage.index.times
     if footage.by_index:
         return rows < len(frame_times)

@@ -63,11 +63,12 @@ def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
     recordings = dict.fromkeys(dataset.timelines.recording_id(id) for id in dataset.episode_ids)
     by_key: dict[str, list[list[int]]] = {}
     with_speed_or_task = []
+    with_cameras = []
     with_stops = []
     for episode in _with_progress(dataset.recorded, list(recordings)):
         key = openpi_key(episode)
-        edit = edits.get(episode.id, Edit(episode.id))
-        ranges = _kept_ranges(edit, len(episode), trim)
+        edit = edits.of(episode.id)
+        ranges = _kept_ranges(edit.without_cameras(), len(episode), trim)
         if key in by_key and by_key[key] != ranges:
             raise DataError(
                 f"{episode.place} has the key of an earlier episode, {key}. Exclude one."
@@ -75,6 +76,8 @@ def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
         by_key[key] = ranges
         if edit.speed or edit.pace or edit.task:
             with_speed_or_task.append(episode.id)
+        if edit.camera_edit:
+            with_cameras.append(episode.id)
         if edit.stops:
             with_stops.append(episode.id)
     if with_speed_or_task:
@@ -82,6 +85,12 @@ def ranges_of(dataset: Dataset, trim: int = 0) -> dict[str, list[list[int]]]:
         message = (
             f"Ranges cannot hold the speeds and tasks of the episodes {episodes}. "
             "To train on those too, make a copy with `retime convert --edits`."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=2)
+    if with_cameras:
+        message = (
+            "Ranges cannot exchange or shift cameras, so those edits of the episodes "
+            f"{listing(with_cameras, 10)} are lost. A copy from `retime convert --edits` has them."
         )
         warnings.warn(message, RetimeWarning, stacklevel=2)
     if with_stops:

@@ -6,10 +6,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..dataset.columns import BOOKKEEPING
+from ..dataset.dataset import Dataset
 from ..dataset.language import with_task
+from ..edits.edited_dataset import edits_applied
+from ..edits.next_steps import copy_command
 from ..files.errors import UsageError, listing
 from ..loading.dataset import DrawDataset
 from ..sampling.contents import SampleContents
@@ -23,7 +27,7 @@ from ..stats.results import Stats
 from ..stats.subtracting import Relation
 
 # %% auto #0
-__all__ = ['EditedSamples', 'edited_stats']
+__all__ = ['EditedSamples', 'require_true_cameras', 'edited_stats']
 
 # %% ../../nbs/trainers/lerobot_edits.ipynb #ffdbd811
 class EditedSamples:
@@ -69,6 +73,26 @@ class EditedSamples:
 
     def __getitem__(self, number: int) -> Sample:
         return self.__getitems__([number])[0]
+
+# %% ../../nbs/trainers/lerobot_edits.ipynb #4ed28b52
+def require_true_cameras(dataset: Dataset, uses_imagenet_stats: bool) -> None:
+    """Refuse an exchange of cameras that LeRobot's metadata would contradict."""
+    edits = edits_applied(dataset)
+    recordings = map(dataset.timelines.recording_id, dataset.episode_ids)
+    if not any(edits.of(id).camera_edit.exchange for id in recordings):
+        return
+    declared = dataset.reader.features
+    if any(dataset.features[key].shape != declared[key].shape for key in dataset.cameras):
+        stale = "sizes"
+    elif not uses_imagenet_stats:
+        stale = "statistics"
+    else:
+        return
+    options = dataset.options.model_copy(update={"episodes": None})
+    raise UsageError(
+        f"The edits exchange cameras, and LeRobot would use the {stale} that they had before. "
+        f"Train on a copy: {copy_command(options, Path(str(options.edits)))}"
+    )
 
 # %% ../../nbs/trainers/lerobot_edits.ipynb #666f3fe8
 def _relative_chunks(contents: SampleContents, excluded_words: Sequence[str]) -> ChunkPlan:

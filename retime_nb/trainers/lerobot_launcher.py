@@ -23,7 +23,7 @@ from ..loading.loader import batches_per_epoch, rank_and_world_size
 from ..sampling.config import CONFIG_NAME, DatasetConfig, RunConfig
 from ..sampling.plan import DrawPlan
 from .launching import Launch, within_run, write_launch
-from .lerobot_edits import EditedSamples, edited_stats
+from .lerobot_edits import EditedSamples, edited_stats, require_true_cameras
 from .run_records import other_draws, summary, with_saved_split, write_record
 
 # %% auto #0
@@ -199,6 +199,7 @@ class Hooks:
             check_resume(checkpoint, self.plan)
         if not self.edits:
             return training, held_out
+        require_true_cameras(self.plan.datasets.opened[0], cfg.dataset.use_imagenet_stats)
         stats = edited_stats(self.plan, cfg.trainable_config)
         training.meta.stats = {**(training.meta.stats or {}), **stats}
         if held_out is not None:

@@ -47,8 +47,14 @@ class OpenPi(LeRobot):
 
 # %% ../../nbs/trainers/openpi.ipynb #bf8af500
 def _require_followable(dataset: Dataset) -> None:
-    kept = [edit for edit in edits_applied(dataset).values() if not edit.drop]
+    edits = edits_applied(dataset)
+    kept = [edit for edit in edits.values() if not edit.drop]
     remedy = "a copy from `retime convert --edits`"
+    if any(edits.of(dataset.timelines.recording_id(id)).camera_edit for id in dataset.episode_ids):
+        raise UsageError(
+            "openpi reads the files, and would ignore that cameras are exchanged or shifted. "
+            f"Give it {remedy}."
+        )
     if any(edit.speed or edit.pace or edit.task is not None for edit in kept):
         raise UsageError(
             f"openpi reads the files, and would ignore speeds and tasks. Give it {remedy}."
