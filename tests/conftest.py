@@ -48,6 +48,21 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture
+def without_weights(tmp_path, monkeypatch):
+    """A machine that is offline, and has neither DINOv2's weights nor any stored features."""
+    hub_cache = str(tmp_path / "hub-cache")
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user-cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", hub_cache)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub_cache)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # Older clients copy the constant when they are imported.
+    monkeypatch.setattr("huggingface_hub.file_download.HF_HUB_CACHE", hub_cache, raising=False)
+    monkeypatch.setattr("retime_nb.vision.weights._failures", [])
+    monkeypatch.setattr("retime_nb.vision.features._encoders", {})
+
+
+@pytest.fixture
 def retime(capfd):
     """Run the command in this process. An exception that would show a traceback fails the test."""
 

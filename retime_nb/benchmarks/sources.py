@@ -10,6 +10,7 @@ import os
 import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,7 +25,7 @@ from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 from ..formats.opening import open_dataset
 
 # %% auto #0
-__all__ = ['IMPORTS', 'repeated_v21', 'tfds', 'droid']
+__all__ = ['IMPORTS', 'repeated_v21', 'with_distinct_videos', 'tfds', 'droid']
 
 # %% ../../nbs/benchmarks/sources.ipynb #f614ce91
 def repeated_v21(source: Path, count: int) -> Path:
@@ -54,6 +55,29 @@ def repeated_v21(source: Path, count: int) -> Path:
     shutil.copyfile(source / "meta/tasks.jsonl", root / "meta/tasks.jsonl")
     totals = {"total_episodes": count, "total_frames": first, "total_videos": count * len(cameras)}
     write_json(root / "meta/info.json", info | totals | {"splits": {"train": f"0:{count}"}})
+    return root
+
+# %% ../../nbs/benchmarks/sources.ipynb #ff13eabb
+def _private_note(number: int) -> bytes:
+    """An AV1 unit of metadata: its header, its size, a type that is free to use, and its end."""
+    return bytes([0x2A, 6, 6, *number.to_bytes(4, "big"), 0x80])
+
+
+def with_distinct_videos(root: Path) -> Path:
+    """Rewrite a dataset's AV1 videos so that no two share the bytes of any frame."""
+    for number, path in enumerate(sorted(root.rglob("*.mp4"))):
+        draft = path.with_suffix(".draft")
+        with av.open(str(path)) as source, av.open(str(draft), "w", format="mp4") as target:
+            stream = target.add_stream_from_template(source.streams.video[0], opaque=True)
+            for packet in source.demux(video=0):
+                if not packet.size:
+                    continue
+                noted = av.Packet(bytes(packet) + _private_note(number))
+                for name in ("pts", "dts", "duration", "time_base", "is_keyframe"):
+                    setattr(noted, name, getattr(packet, name))
+                noted.stream = stream
+                target.mux(noted)
+        draft.replace(path)
     return root
 
 # %% ../../nbs/benchmarks/sources.ipynb #9f327e92

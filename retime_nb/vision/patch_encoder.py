@@ -5,9 +5,9 @@
 # %% ../../nbs/vision/patch_encoder.ipynb #142c6883
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from threading import Barrier
 from typing import Any
 
@@ -40,8 +40,19 @@ from retime_nb.vision.weights import (
 __all__ = ['CPU_BATCH_SIZE', 'GPU_BATCH_SIZE', 'PatchEncoder', 'start_encoding']
 
 # %% ../../nbs/vision/patch_encoder.ipynb #ed6cb912
-CPU_BATCH_SIZE = 1  # pictures; a larger batch is hardly faster, and would often be padded
+CPU_BATCH_SIZE = 1  # pictures; a larger batch is a tenth faster, but would often be padded
 GPU_BATCH_SIZE = 32  # about what the decoding threads have ready at once
+
+
+@contextmanager
+def _explaining_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError as error:
+        raise RetimeError(
+            "The GPU has too little free memory for DINOv2. Choose another with "
+            "CUDA_VISIBLE_DEVICES, or set that to an empty text to use the CPU."
+        ) from error
 
 
 class PatchEncoder:
@@ -50,11 +61,12 @@ class PatchEncoder:
     def __init__(self, checkpoint: Checkpoint, device: str | None = None) -> None:
         self.device = choose_device(device)
         self.batch_size = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
-        self._model: Any = build_model(checkpoint).to(self.device)
         self._trained_positions = checkpoint.state["pos_embed"]
         self._positions: dict[tuple[int, int], torch.Tensor] = {}
-        self._mean = torch.tensor(MEAN, device=self.device)
-        self._deviation = torch.tensor(DEVIATION, device=self.device)
+        with _explaining_full_gpu():
+            self._model: Any = build_model(checkpoint).to(self.device)
+            self._mean = torch.tensor(MEAN, device=self.device)
+            self._deviation = torch.tensor(DEVIATION, device=self.device)
 
     def _tokens(self, pixels: torch.Tensor) -> Any:
         grid = (pixels.shape[1] // PATCH_PIXELS, pixels.shape[2] // PATCH_PIXELS)
@@ -71,7 +83,7 @@ class PatchEncoder:
         batch = np.zeros((self.batch_size, *pictures[0].shape), np.uint8)
         batch[: len(pictures)] = pictures
         in_float32 = without_tf32() if self.device.type == "cuda" else nullcontext()
-        with in_float32, torch.inference_mode():
+        with _explaining_full_gpu(), in_float32, torch.inference_mode():
             tokens = self._tokens(torch.from_numpy(batch).to(self.device))
             return np.asarray(tokens[: len(pictures)].cpu().numpy())
 

@@ -4,7 +4,6 @@ import pickle
 from functools import partial
 
 import av
-import huggingface_hub
 import numpy as np
 import pytest
 import timm
@@ -74,9 +73,7 @@ def test_unusable_weights_are_refused_before_a_cache_exists(demo, tmp_path, reti
     assert not (tmp_path / "cache").exists() and not (tmp_path / "ran").exists()
 
 
-def test_weights_that_cannot_be_downloaded(demo, tmp_path, retime, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: (tmp_path / "x").open())
+def test_weights_that_cannot_be_downloaded(demo, tmp_path, retime, without_weights):
     done = retime("score", demo, "-o", tmp_path / "cache")
     assert done.status == 1 and "--visual-checkpoint" in done.err and "--no-vision" in done.err
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,13 +14,16 @@ from builders import make_dataset
 
 import retime_nb as rt
 from retime_nb.benchmarks.gpu import random_weights
+from retime_nb.files.images import resized
 from retime_nb.methods.frameskip import FrameSkip, centre_square, score_with_vision
+from retime_nb.vision import features, patch_encoder
 from retime_nb.vision.encoder import (
     Encoder,
     centre_squares,
     feed_for,
     load_checkpoint,
 )
+from retime_nb.vision.patch_encoder import PatchEncoder
 from retime_nb.vision.weights import cached_weights
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -112,6 +116,45 @@ def test_floats_from_several_threads_are_the_levels_over_255(demo, device, monke
     )
     assert torch.equal(floats.to(device), (levels / 255).to(device))
     assert device == "cpu" or floats.is_pinned()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_patches_are_the_cpus_in_any_place_of_a_padded_batch(weights, device):
+    checkpoint = load_checkpoint(weights)
+    first, second = IMAGES[:, :126, :168]
+    encoder = PatchEncoder(checkpoint, device)
+    encoder.batch_size = max(encoder.batch_size, 3)
+    together = encoder([first, second])
+    np.testing.assert_allclose(together[1], encoder([second])[0], atol=1e-4)
+    np.testing.assert_allclose(together[1], PatchEncoder(checkpoint, "cpu")([second])[0], atol=2e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_threads_store_features_from_the_device(demo, tmp_path, weights, device, monkeypatch):
+    monkeypatch.setattr(features, "_encoders", {})
+    monkeypatch.setattr(patch_encoder, "find_weights", lambda: weights)
+    monkeypatch.setattr(patch_encoder, "WEIGHTS_FINGERPRINT", load_checkpoint(weights).fingerprint)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path))
+    episodes = list(rt.open_dataset(demo, episodes="0-2"))
+    with ThreadPoolExecutor(3) as threads:
+        stored = list(threads.map(partial(rt.visual_features, camera="top", rows=[40]), episodes))
+    assert features._encoder()._encoder.device.type == device
+    on_cpu = PatchEncoder(load_checkpoint(weights), "cpu")
+    for episode, ours in zip(episodes, stored, strict=True):
+        (wanted,) = on_cpu(episode.frames("top", [40], partial(resized, size=(126, 168))))
+        step = np.abs(wanted).max() / 127
+        np.testing.assert_allclose(ours.patches.reshape(-1, 384), wanted[1:], atol=step)
+
+
+def test_a_full_gpu_is_explained(weights):
+    def exhausted(pixels):
+        raise torch.cuda.OutOfMemoryError
+
+    encoder = PatchEncoder(load_checkpoint(weights), "cpu")
+    encoder._tokens = exhausted
+    with pytest.raises(rt.RetimeError, match="CUDA_VISIBLE_DEVICES"):
+        encoder(IMAGES[:1])
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two GPUs")
