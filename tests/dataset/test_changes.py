@@ -31,17 +31,18 @@ from retime_nb.formats import locating
 from retime_nb.loading import dataset as loading
 
 CHANGES = ["nothing", "touched", "rows", "video", "file names", "reader", "edits", "options"]
+CHANGES += ["shift"]
 TABLE = """
-score cache     kept  kept  redone   kept     redone   redone   redone   refused
-statistics      kept  kept  redone   redone   redone   redone   redone   redone
-curate folder   kept  kept  redone   redone   redone   redone   kept     redone
-edit list       kept  kept  refused  kept     refused  refused  kept     kept
-conversion      kept  kept  refused  refused  refused  refused  refused  refused
-pack            kept  kept  kept     refused  refused  kept     refused  kept
-manifest        kept  kept  refused  refused  refused  refused  refused  refused
-sampler state   kept  kept  refused  kept     refused  refused  refused  refused
-normalization   kept  kept  redone   kept     redone   redone   redone   redone
-copy of rows    kept  kept  redone   redone   redone   redone   redone   redone
+score cache     kept  kept  redone   kept     redone   redone   redone   refused  kept
+statistics      kept  kept  redone   redone   redone   redone   redone   redone   redone
+curate folder   kept  kept  redone   redone   redone   redone   kept     redone   kept
+edit list       kept  kept  refused  kept     refused  refused  kept     kept     kept
+conversion      kept  kept  refused  refused  refused  refused  refused  refused  refused
+pack            kept  kept  kept     refused  refused  kept     refused  kept     refused
+manifest        kept  kept  refused  refused  refused  refused  refused  refused  refused
+sampler state   kept  kept  refused  kept     refused  refused  refused  refused  kept
+normalization   kept  kept  redone   kept     redone   redone   redone   redone   kept
+copy of rows    kept  kept  redone   redone   redone   redone   redone   redone   redone
 """
 EXPECTED = {
     (line[:16].strip(), change): outcome
@@ -135,6 +136,9 @@ def apply(change, source):
         import_lab_reader()
     elif change == "edits":  # as many frames are left as before
         source.edits.write_text(json.dumps({"episodes": {1: {"cut": [[25, 30]]}}}))
+    elif change == "shift":  # the rows that it leaves without a picture were cut already
+        entry = {"cut": [[0, 5]], "shift": {"top": -2}}
+        source.edits.write_text(json.dumps({"episodes": {1: entry}}))
     elif change == "options":
         source.options = {"action_keys": ["action", "timestamp"]}
 
