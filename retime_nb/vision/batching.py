@@ -22,7 +22,7 @@ _Item = TypeVar("_Item")
 class BatchEncoder(Protocol):
     batch_size: int
 
-    def __call__(self, images: Sequence[Any]) -> Iterable[Any]:
+    def __call__(self, images: Sequence[Any], /) -> Iterable[Any]:
         """A feature for each of at most `batch_size` images."""
 
 
@@ -80,7 +80,7 @@ class SharedBatches:
             if not self._waiting:
                 return []
             shape = self._waiting[0][0].shape
-            batch = []
+            batch: list[tuple[Any, Future[Any]]] = []
             others: deque[tuple[Any, Future[Any]]] = deque()
             for image, future in self._waiting:
                 if image.shape == shape and len(batch) < self._encoder.batch_size:

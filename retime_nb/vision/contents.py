@@ -28,7 +28,7 @@ def frame_keys(footage: Footage, numbers: Sequence[int]) -> list[str]:
     else:
         digests = footage.video.digests(footage.index, numbers)
     depth = hash_arrays(footage.depth.levels) if footage.depth else None
-    return [hash_of([digest, depth]) for digest in digests]
+    return [hash_of([digest, depth, footage.scaled_to]) for digest in digests]
 
 # %% ../../nbs/vision/contents.ipynb #ec748c95
 def take_key(footage: Footage) -> str:

@@ -9,16 +9,28 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from builders import CODECS, make_dataset, numbered, shown, video_file, write_video
+from builders import (
+    CAMERA,
+    CODECS,
+    actions_of,
+    make_dataset,
+    numbered,
+    shown,
+    video_file,
+    write_video,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.files.images import resized
 from retime_nb.vision import features, store
 from retime_nb.vision.batching import SharedBatches
 from retime_nb.vision.features import patch_grid, stored_features
 
+WRIST = "observation.images.wrist"
 RECORD_BYTES = store._RECORD.itemsize
 
 
@@ -76,6 +88,28 @@ def test_features_outlive_moving_renumbering_and_edits(tmp_path, encoded, camera
     edited = rt.open_dataset(moved, edits=tmp_path / "edits.yaml").episode(2)
     assert seen(edited, [0, -1]) == [2010, 2024]
     assert encoded == [2000, 2010, 2024]
+
+
+@pytest.mark.parametrize("camera", ["video", "image"])
+def test_a_shifted_camera_has_the_features_of_what_it_now_shows(tmp_path, encoded, camera):
+    root = make_dataset(tmp_path / "data", (20,), camera=camera)
+    seen(rt.open_dataset(root).episode(0), [3, 19])
+    (tmp_path / "edits.yaml").write_text(f"episodes: {{0: {{shift: {{{CAMERA}: 3}}}}}}")
+    shifted = rt.open_dataset(root, edits=tmp_path / "edits.yaml").episode(0)
+    assert seen(shifted, [0, -1]) == encoded == [3, 19]
+
+
+def test_an_exchanged_camera_has_the_others_picture_at_its_own_size(tmp_path, encoded):
+    square = np.stack([numbered(5)] * 4)
+    wide = np.stack([resized(numbered(9), (96, 128))] * 4)
+    take = EpisodeArrays("count", {"action": actions_of(0, 4)}, {CAMERA: square, WRIST: wide})
+    root = write_lerobot_v3(tmp_path / "data", [take, take], Layout(10))
+    recorded = rt.open_dataset(root).episode(0)
+    assert rt.visual_features(recorded, WRIST, [0]).patches.shape == (1, 9, 12, 384)
+    (tmp_path / "edits.yaml").write_text(f"episodes: {{0: {{exchange: [{CAMERA}, {WRIST}]}}}}")
+    exchanged = rt.open_dataset(root, edits=tmp_path / "edits.yaml").episode(0)
+    assert seen(exchanged, [0]) == [9]
+    assert rt.visual_features(exchanged, CAMERA, [0]).patches.shape == (1, 10, 10, 384)
 
 
 def test_rows_that_are_matched_by_time(tmp_path, encoded):
