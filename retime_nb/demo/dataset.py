@@ -144,7 +144,7 @@ def raw_recording(number: int) -> EpisodeArrays:
     take = Motion(commands, motion.poses[rows], motion.cube[rows], motion.plate)
     frames = np.stack([render(take, row, "front", "red") for row in range(len(rows))])
     if number == GLITCHED:
-        take.poses[len(rows) // 2, 0] += 0.15
+        take.poses[len(rows) // 2, 0] += 0.3
     if number == STALE:
         take.poses[0, 0] += 0.15
     columns = {"observation.state": take.poses, "action": take.commands}

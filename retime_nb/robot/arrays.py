@@ -15,9 +15,11 @@ from ..dataset.ranges import Floats, Mask
 from .values import Value
 
 # %% auto #0
-__all__ = ['SURROUNDINGS', 'MAX_SURROUNDINGS', 'Arrays', 'arrays_of']
+__all__ = ['SETTLING', 'MAX_SETTLING', 'SURROUNDINGS', 'MAX_SURROUNDINGS', 'Arrays', 'arrays_of']
 
 # %% ../../nbs/robot/arrays.ipynb #e2092618
+SETTLING = 0.25  # of a stride
+MAX_SETTLING = 0.02  # scales; bounds that where a value gets there in a few steps
 SURROUNDINGS = 8  # sways; how far a robot drifts from its first pose before its work begins
 MAX_SURROUNDINGS = 0.25  # of the travel, for a value that ever gets further than that
 
@@ -28,6 +30,7 @@ class Arrays:
     reaches: Floats  # at least 1
     path_noises: Floats  # with the sway; 0 for a rate, whose path has none left
     step_limits: Floats  # of a position in a quiet step
+    slow_limits: Floats  # of a position in a step in which it only settles
     sway_limits: Floats  # of a position in a rest
     pose_limits: Floats  # of a position in the lead-in
     jump_limits: Floats  # of a position across a cut
@@ -57,6 +60,8 @@ def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
     is_robots = [True] * len(action)
     is_robots += [position in followers or not followers for position in range(len(state))]
     is_smooth = (is_position | is_rate) & ~is_switch & ~is_gripper & is_robots
+    slow = np.maximum(noises, np.minimum(SETTLING * gathered("stride"), MAX_SETTLING * scales))
+    slow[is_switch] = 0
     jumps = np.maximum(gathered("stride"), 2 * gathered("rest_span")) / scales
     jumps[is_switch] = 0
 
@@ -69,6 +74,7 @@ def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
         reaches=np.maximum(gathered("reach") / scales, 1),
         path_noises=np.where(is_rate, 0, np.maximum(noises, gathered("sway")) / scales),
         step_limits=np.where(is_position, np.maximum(noises / scales, 1e-12), np.inf),
+        slow_limits=np.where(is_position, np.maximum(slow / scales, 1e-12), np.inf),
         sway_limits=np.where(is_position, gathered("rest_span") / scales, np.inf),
         pose_limits=np.where(is_position, surroundings / scales, np.inf),
         jump_limits=np.where(is_position, jumps, np.inf),

@@ -21,8 +21,8 @@ from .motion import SLOW, Motion
 from .robot import Robot
 
 # %% auto #0
-__all__ = ['NEARLY_QUIET', 'GRASP_S', 'FOLLOWING_S', 'step_sizes', 'resting_steps', 'swaying_lead_in', 'driven_steps',
-           'without_creeping', 'measures_gripper', 'unseen_grasps', 'dead_frames']
+__all__ = ['NEARLY_QUIET', 'FOLLOWING_S', 'GRASP_S', 'step_sizes', 'resting_steps', 'swaying_lead_in', 'driven_steps',
+           'without_creeping', 'settling_steps', 'with_settling', 'measures_gripper', 'unseen_grasps', 'dead_frames']
 
 # %% ../../nbs/robot/dead_steps.ipynb #e6e2b1c3
 def step_sizes(motion: Motion) -> Floats:
@@ -35,10 +35,9 @@ def step_sizes(motion: Motion) -> Floats:
     return in_blocks(sizes, motion.standing, 2)
 
 
-def resting_steps(motion: Motion, strength: float = 1) -> Mask:
-    """For each frame but the last, whether it lies in a while in which positions only sway."""
+def _steps_within(motion: Motion, limits: Floats) -> Mask:
+    """The steps of each half second in which no value's span is over its limit."""
     steps = motion.robot.frames(SWAY_S)
-    limits = strength * motion.robot.arrays.sway_limits
     if len(motion) <= steps + 1:
         return np.zeros(len(motion) - 1, bool)
 
@@ -47,6 +46,11 @@ def resting_steps(motion: Motion, strength: float = 1) -> Mask:
 
     starts = true_ranges(in_blocks(begins_rest, motion.standing, steps + 1)).tolist()
     return covered([(first, stop + steps - 1) for first, stop in starts], len(motion) - 1)
+
+
+def resting_steps(motion: Motion, strength: float = 1) -> Mask:
+    """For each frame but the last, whether it lies in a while in which positions only sway."""
+    return _steps_within(motion, strength * motion.robot.arrays.sway_limits)
 
 # %% ../../nbs/robot/dead_steps.ipynb #9dd3ae2e
 def swaying_lead_in(motion: Motion, strength: float = 1) -> int:
@@ -81,6 +85,13 @@ def driven_steps(motion: Motion, is_still: Mask, strength: float = 1) -> Mask:
 NEARLY_QUIET = 1.5  # times the noise; a creep at about that speed has steps on both sides of it
 
 
+def _drifting(mask: Mask, path: Floats, limits: Floats) -> list[list[int]]:
+    """The ranges of steps across which some value gets further than its limit."""
+    ranges = true_ranges(mask)
+    jumps = np.abs(path[ranges[:, 1]] - path[ranges[:, 0]])
+    return list(ranges[(jumps > limits).any(axis=1)].tolist())
+
+
 def _keep_a_frame_per_stride(is_dead: Mask, path: Floats, limits: Floats) -> None:
     """`is_dead` is that of one range, and `path` has one more row."""
     last_kept = 0
@@ -97,25 +108,54 @@ def without_creeping(motion: Motion, sizes: Floats, is_resting: Mask, strength: 
     """The steps that are quiet by their `sizes`, or resting, unless they add up to a move."""
     path = motion.standing
     limits = max(strength, 1) * motion.robot.arrays.jump_limits
-
-    def drifting(mask: Mask) -> list[list[int]]:
-        ranges = true_ranges(mask)
-        jumps = np.abs(path[ranges[:, 1]] - path[ranges[:, 0]])
-        return list(ranges[(jumps > limits).any(axis=1)].tolist())
-
     is_dead = is_resting | (sizes <= strength)
-    creeps = drifting(is_resting | (sizes <= NEARLY_QUIET * strength))
+    creeps = _drifting(is_resting | (sizes <= NEARLY_QUIET * strength), path, limits)
     for start, stop in creeps:
         is_dead[start:stop] = is_resting[start:stop]
     if creeps:
-        for start, stop in drifting(is_dead):
+        for start, stop in _drifting(is_dead, path, limits):
             if start > 0 and stop < len(is_dead):  # a cut at either end makes no jump
                 _keep_a_frame_per_stride(is_dead[start:stop], path[start : stop + 1], limits)
     return is_dead
 
+# %% ../../nbs/robot/dead_steps.ipynb #b52ab0f0
+FOLLOWING_S = 0.2  # a real arm lags by 0.1 to 0.2 s
+
+
+def settling_steps(motion: Motion, strength: float = 1) -> Mask:
+    """For each frame but the last, whether the robot at most settles or trembles in its step."""
+    robot = motion.robot
+    limits = strength * robot.arrays.slow_limits
+
+    def are_slow(rows: Floats) -> Mask:
+        return np.asarray((np.abs(rows[1:] - rows[:-1]) <= limits).all(axis=1))
+
+    is_slow = in_blocks(are_slow, motion.standing, 2)
+    is_slow[:-1] &= is_slow[1:]  # the step before a quick one is setting off
+    if all(command.is_rate or command.gripper for command in robot.action):
+        return is_slow
+    goes_somewhere = ~_steps_within(motion, strength * robot.arrays.jump_limits / 2)
+    margin = robot.frames(FOLLOWING_S)  # the ends of such a while belong to the moves beside it
+    return is_slow & ~widened(goes_somewhere, margin, margin)
+
+
+def with_settling(motion: Motion, is_dead: Mask, is_settling: Mask, strength: float) -> Mask:
+    """The dead steps, with as much of the end of each run of settling as makes no jump."""
+    path = motion.standing
+    limits = max(strength, 1) * motion.robot.arrays.jump_limits
+    widened_dead = is_dead | is_settling
+    for start, stop in _drifting(widened_dead, path, limits):
+        is_far = (np.abs(path[start:stop] - path[stop]) > limits).any(axis=1)
+        first_near = start + int(np.flatnonzero(is_far)[-1]) + 1
+        is_creep = is_dead[first_near:stop].sum() < (stop - first_near) / 2
+        kept_until = stop if is_creep else first_near
+        widened_dead[start:kept_until] = is_dead[start:kept_until]
+        if not is_creep:
+            widened_dead[first_near - 1] = False
+    return widened_dead
+
 # %% ../../nbs/robot/dead_steps.ipynb #83a2fd23
 GRASP_S = 1.0  # a slow gripper closes in this time
-FOLLOWING_S = 0.2  # a real arm lags by 0.1 to 0.2 s
 
 
 def measures_gripper(robot: Robot) -> bool:
@@ -168,6 +208,8 @@ def dead_frames(motion: Motion, strength: float = 1) -> Mask:
     is_driven = driven_steps(motion, is_resting | (sizes <= strength), strength)
     sizes[is_driven] = np.inf
     is_dead = without_creeping(motion, sizes, is_resting & ~is_driven, strength)
+    is_settling = settling_steps(motion, strength) & ~is_driven
+    is_dead = with_settling(motion, is_dead, is_settling, strength)
     if len(is_dead) > 1 and is_dead[1] and not is_dead[0]:
         is_dead[0] = _first_step_is_slight(motion)
     is_dead &= ~_unseen_effects(motion, is_dead)

@@ -362,7 +362,7 @@ def test_sources_are_merged_by_name(retime, tmp_path, to):
     write_lines(b / "meta/tasks.jsonl", [{"task_index": 0, "task": "wave"}])
     flags = ["--edits", edit_list(tmp_path, {0: {"cut": [[0, 3]]}}), "--edits", "none", "--to", to]
     flags += ["--rename", f"b:observation.images.overhead={CAMERA}", "--exclude-episodes", "b:0"]
-    result = retime("convert", a, b, tmp_path / "out", *flags)
+    result = retime("convert", a, b, tmp_path / "out", "--pool-anyway", *flags)
     assert result.status == 0 and "action in b are reordered" in result.err
     assert "names no values of observation.state" in result.err
     copy = rt.open_dataset(tmp_path / "out")

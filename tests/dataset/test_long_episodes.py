@@ -10,7 +10,6 @@ import pytest
 from builders import PACKED_DATA, make_dataset
 
 import retime_nb as rt
-from retime_nb.curation import pace
 from retime_nb.dataset import ranges
 from retime_nb.stats import summaries
 
@@ -43,7 +42,6 @@ def test_blocks_give_what_the_whole_gives(demo, tmp_path, monkeypatch):
         return list(edits.values()), scores, rt.compute_stats(dataset).measurements.tables.tolist()
 
     whole = results(tmp_path / "whole")
-    for module in (ranges, pace):
-        monkeypatch.setattr(module, "BLOCK", 7)
+    monkeypatch.setattr(ranges, "BLOCK", 7)
     monkeypatch.setattr(summaries, "_MOST_SORTED_VALUES", 200)
     assert results(tmp_path / "blocks") == whole and any(edit.pace for edit in whole[0])

@@ -209,6 +209,7 @@ def test_jobs_make_the_same_of_a_block_as_of_its_episodes(
 def test_no_chunk_runs_into_the_next_episode_of_a_block(tmp_path, whole):
     states = {"observation.state": [[n, 0.0] for n in range(60)]}
     dataset = packed(tmp_path, change=lambda rows: rows.update(states))
+    dataset = dataset.with_options(action_type="position")
     chunks = replace(relative_action(StatsPlan.of(dataset, "none"), 3), whole=whole)
     assert measure_all(chunks).counts.tolist() == [9 if whole else 15] * 12
 

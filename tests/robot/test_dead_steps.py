@@ -167,7 +167,7 @@ def swaying(seed):
 @given(seeds)
 def test_a_swaying_robot_with_unused_joints_loses_its_lead_in_and_keeps_its_work(seed):
     is_dead = dead_in_first([swaying(seed + n) for n in range(8)], 7)
-    assert is_dead[LEAD_IN].mean() > 0.8 and is_dead[PAUSE].any()
+    assert is_dead[LEAD_IN].mean() > 0.8 and is_dead[PAUSE].mean() > 0.3
     assert is_dead[take(0).travelling].mean() < 0.08
 
 
@@ -182,3 +182,18 @@ def test_a_slow_start_without_any_rest_is_no_sway(kind):
 def test_the_step_of_a_slow_steady_move_is_no_encoders_count():
     joint = np.interp(range(300), [0, 30, 270, 299], [1, 2, 2.5, 1])[:, None]
     assert encoder_counts([joint], spans=np.array([1.5])) == 0
+
+
+def test_a_soft_arm_that_settles_after_its_deltas_is_dead_and_no_jump_is_made():
+    deltas = np.repeat([0, 1.0, 0, -1, 0, 1, 0], 25)
+    lagging = np.convolve(deltas, 0.15 * 0.85 ** np.arange(80))[: len(deltas)]
+    place = np.cumsum(lagging) - lagging
+    is_dead = dead_in_first([np.column_stack([deltas, place])], 1, 20, action_type="delta")
+    assert is_dead[63:75].all() and not is_dead[25:58].any()
+    assert np.abs(np.diff(place[~is_dead])).max() < 1.25
+
+
+def test_the_tremor_of_a_hand_on_a_leader_arm_is_dead():
+    matrices = [take(n, noise=0).matrix for n in range(3)]
+    matrices[0][PAUSE, :5] += 0.002 * np.sin(np.arange(len(PAUSE)))[:, None]
+    assert dead_in_first(matrices, 6)[PAUSE[12] : PAUSE[-10]].all()
