@@ -94,13 +94,15 @@ measure: install
 
 # Hours of work. Stop it at any time, and it resumes from build/evidence. Without the two MALLOC
 # settings, every update would fetch its arrays from the system anew. KEYBOARD is the paths of the
-# keyboard operators' checkouts, and ONLY is a pattern for the trials to run.
+# keyboard operators' checkouts, and ONLY is a pattern for the trials to run, without the replay.
 evidence: .venv-evidence/.installed
-	RETIME_REFERENCE_DIR="$$(realpath "$(or $(RETIME_REFERENCE_DIR),.)")" \
-	KEYBOARD="$(abspath $(KEYBOARD))" OMP_NUM_THREADS=1 TQDM_DISABLE=1 \
-	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=4000000000 MUJOCO_GL=egl \
-	.venv-evidence/bin/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags evidence \
-		nbs/benchmarks/evidence.ipynb
+	for name in evidence $(if $(ONLY),,replay); do \
+		RETIME_REFERENCE_DIR="$$(realpath "$(or $(RETIME_REFERENCE_DIR),.)")" \
+		KEYBOARD="$(abspath $(KEYBOARD))" OMP_NUM_THREADS=1 TQDM_DISABLE=1 MUJOCO_GL=egl \
+		MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=4000000000 \
+		.venv-evidence/bin/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags evidence \
+			nbs/benchmarks/$$name.ipynb || exit; \
+	done
 	$(BIN)/nbdev-test --save --n-workers 0 nbs/guides/choosing.ipynb
 	$(BIN)/nbdev-clean
 

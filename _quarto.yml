@@ -74,6 +74,7 @@ website:
             contents:
               - benchmarks/evidence.ipynb
               - benchmarks/worlds.ipynb
+              - benchmarks/keyboard.ipynb
               - benchmarks/scripted.ipynb
               - benchmarks/policy.ipynb
               - benchmarks/trials.ipynb

@@ -30,6 +30,7 @@ from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 from ..conversion.video import Encoding
 from ..dataset.episode import window_rows
 from ..edits.edit import Edit, Speed
+from ..edits.edit_list import read_edits
 from ..files.atomic import write_json
 from ..files.hashing import hash_arrays, hash_of
 from ..files.json_files import read_json
@@ -221,6 +222,13 @@ def _pictures(entry: dict[str, Any]) -> Pictures:
     return np.concatenate([episode[dataset.cameras[0]] for episode in dataset])
 
 
+def _length(entry: dict[str, Any]) -> float:
+    if "edits" not in entry:
+        return 1
+    totals = read_edits(entry["edits"]).totals()
+    return float(totals["frames_after"] / totals["frames"])
+
+
 class Outcome(NamedTuple):
     steps: list[int]  # of each rollout until its success, or 0
     length: float  # of the prepared episodes, as a share of the recorded ones
@@ -247,8 +255,7 @@ def run_trial(trial: Trial, folders: Folders) -> Outcome:
         stored.parent.mkdir(parents=True, exist_ok=True)
         rollouts = KEYBOARD_ROLLOUTS if trial.task == "keyboard" else ROLLOUTS
         write_json(stored, {"steps": [roll_out(world, policy, n) for n in range(rollouts)]})
-    recorded_frames = sum(map(len, rt.open_dataset(path, fps=world.fps)))
-    return Outcome(read_json(stored)["steps"], len(states) / recorded_frames)
+    return Outcome(read_json(stored)["steps"], _length(entry))
 
 # %% ../../nbs/benchmarks/trials.ipynb #76721341
 def run_trials(
