@@ -147,11 +147,13 @@ def with_settling(motion: Motion, is_dead: Mask, is_settling: Mask, strength: fl
     for start, stop in _drifting(widened_dead, path, limits):
         is_far = (np.abs(path[start:stop] - path[stop]) > limits).any(axis=1)
         first_near = start + int(np.flatnonzero(is_far)[-1]) + 1
-        is_creep = is_dead[first_near:stop].sum() < (stop - first_near) / 2
-        kept_until = stop if is_creep else first_near
-        widened_dead[start:kept_until] = is_dead[start:kept_until]
-        if not is_creep:
+        way = np.abs(path[first_near:stop] - path[stop]) / np.maximum(limits, 1e-12)
+        # What settles has covered most of its way by half time. What creeps has covered half.
+        if len(way) and way[len(way) // 2].max() < way[0].max() / 3:
+            widened_dead[start:first_near] = is_dead[start:first_near]
             widened_dead[first_near - 1] = False
+        else:
+            widened_dead[start:stop] = is_dead[start:stop]
     return widened_dead
 
 # %% ../../nbs/robot/dead_steps.ipynb #83a2fd23
