@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from ..dataset.ranges import Floats, true_ranges
 from ..edits.edit import SHORT_STOPS, Edit
 from ..edits.edit_list import EditList
 from ..files.errors import RetimeError
-from .lanes import Curve, Lane, Span, make_curve, make_marks
-from ..robot.meanings import in_words
+from .lanes import Curve, Lane, Span, in_rows, make_curve, make_marks
+from .legends import columns_by_lane, legend_of
 from ..robot.motion import Motion
 from ..robot.paths import unwrapped
 from ..robot.remembering import described_robot
@@ -27,7 +27,7 @@ from ..robot.robot import Robot
 from ..robot.values import Value
 
 # %% auto #0
-__all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_RATE_AMPLITUDE', 'robot_or_reason', 'RobotText',
+__all__ = ['MAX_CURVES', 'MIN_SHARE_OF_LARGEST', 'MIN_POSITION_AMPLITUDE', 'MIN_AMPLITUDE', 'robot_or_reason', 'RobotText',
            'describe_robot', 'lanes_of']
 
 # %% ../../nbs/review/episode_lanes.ipynb #990f276c
@@ -56,7 +56,17 @@ def describe_robot(robot: Robot | str) -> RobotText:
 MAX_CURVES = 24  # in a lane; of a humanoid's many values, those that move most are shown
 MIN_SHARE_OF_LARGEST = 0.01  # a smaller amplitude is under one pixel high
 MIN_POSITION_AMPLITUDE = 0.25  # in scales; a lane zooms no closer, so a resting robot looks still
-MIN_RATE_AMPLITUDE = 1e-12  # only avoids dividing by zero
+MIN_AMPLITUDE = 1e-12  # only avoids dividing by zero
+
+
+def _centred(column: Floats) -> Floats:
+    lowest = np.fmin.reduce(column)  # these pass over NaN
+    highest = np.fmax.reduce(column)
+    return np.asarray(column - (lowest + highest) / 2)
+
+
+def _amplitudes(offsets: Floats) -> Floats:
+    return np.asarray(np.nan_to_num(np.fmax.reduce(np.abs(offsets))))
 
 
 def _offsets(column: Floats, value: Value) -> Floats:
@@ -64,54 +74,76 @@ def _offsets(column: Floats, value: Value) -> Floats:
     if value.is_rate:
         rates = column - value.rest
         return np.asarray((rates - rates.clip(-value.noise, value.noise)) / value.scale)
-    lowest = np.fmin.reduce(column)  # these pass over NaN
-    highest = np.fmax.reduce(column)
-    return np.asarray((column - (lowest + highest) / 2) / max(value.scale, highest - lowest))
+    centred = _centred(column)
+    return np.asarray(centred / max(value.scale, 2 * float(_amplitudes(centred))))
 
 
-def _curves(matrix: Floats, values: Sequence[Value]) -> list[Curve]:
-    """Curves for the columns of `matrix`, shape (frames, len(values))."""
+def _heights_of_moving(matrix: Floats, values: Sequence[Value]) -> dict[int, Floats]:
+    """Heights from 0 to 1 for those columns of `matrix` that move enough to be drawn."""
     offsets = np.column_stack([_offsets(matrix[:, at], value) for at, value in enumerate(values)])
     is_rate = np.array([value.is_rate for value in values], bool)
-    amplitudes = np.nan_to_num(np.fmax.reduce(np.abs(offsets)))
-    offsets[:, is_rate] /= 2 * amplitudes[is_rate].max(initial=MIN_RATE_AMPLITUDE)
+    amplitudes = _amplitudes(offsets)
+    offsets[:, is_rate] /= 2 * amplitudes[is_rate].max(initial=MIN_AMPLITUDE)
     offsets[:, ~is_rate] /= 2 * amplitudes[~is_rate].max(initial=MIN_POSITION_AMPLITUDE)
 
-    largest = sorted(np.argsort(-amplitudes, kind="stable")[:MAX_CURVES])
+    largest = np.argsort(-amplitudes, kind="stable")[:MAX_CURVES].tolist()
     is_visible = amplitudes > MIN_SHARE_OF_LARGEST * amplitudes.max()
-    shown = [column for column in largest if is_visible[column]]
-    if not shown:
-        shown = largest[:1]
-    curves = []
-    for column in shown:
-        name = f"{values[column].name}: {in_words(values[column])}"
-        curves.append(make_curve(name, 0.5 + offsets[:, column]))
-    return curves
+    shown = [column for column in largest if is_visible[column]] or largest[:1]
+    return {column: 0.5 + offsets[:, column] for column in shown}
 
 
-def _value_lanes(episode: Episode, robot: Robot) -> list[Lane]:
-    values = robot.values
-    matrix = episode.joined(robot.keys).astype(np.float64)
-    if len(matrix) == 0 or matrix.shape[1] != len(values):
-        Motion.of(episode, robot)  # raises an error that says what is wrong
-    if np.isfinite(matrix).all():
-        matrix = unwrapped(matrix, values)
-    else:
-        matrix = np.where(np.isfinite(matrix), matrix, np.nan)
-
-    columns_by_lane: dict[str, list[int]] = {"action": [], "state": [], "gripper": []}
-    for column, value in enumerate(values):
-        side = "action" if column < len(robot.action) else "state"
-        if side == "action" or value.kind != "other":
-            columns_by_lane["gripper" if value.gripper else side].append(column)
-    lanes = []
-    for name, columns in columns_by_lane.items():
-        if columns:
-            curves = _curves(matrix[:, columns], [values[column] for column in columns])
-            lanes.append(Lane(name, name, curves))
-    return lanes
+def _heights_alone(column: Floats) -> Floats:
+    """A value spread over the whole lane."""
+    centred = _centred(column)
+    return np.asarray(0.5 + centred / max(2 * float(_amplitudes(centred)), MIN_AMPLITUDE))
 
 # %% ../../nbs/review/episode_lanes.ipynb #e288ba5a
+def _value_lane(
+    name: str,
+    curves: Sequence[Curve],
+    matrix: Floats,
+    values: Sequence[Value],
+    flagged: Collection[str],
+    alone: Collection[str],
+) -> Lane:
+    """The lane in which `curves` get their paths from `matrix`, shape (frames, len(curves))."""
+    heights = {} if alone else _heights_of_moving(matrix, values)
+    lane = Lane(name, name, is_narrowed=bool(alone))
+    for column, curve in enumerate(curves):
+        if column not in heights and curve.key in (alone or flagged):
+            heights[column] = _heights_alone(matrix[:, column])
+        if column in heights:
+            curve = curve._replace(path=make_curve(curve.name, heights[column]).path)
+        if curve.key in flagged:
+            curve = curve._replace(style=f"{curve.style} flagged")
+        lane.curves.append(curve)
+    return lane
+
+
+def _value_lanes(
+    episode: Episode, robot: Robot, flagged: Collection[str] = (), alone: Collection[str] = ()
+) -> list[Lane]:
+    values = robot.values
+    recorded = episode.joined(robot.keys).astype(np.float64)
+    if len(recorded) == 0 or recorded.shape[1] != len(values):
+        Motion.of(episode, robot)  # raises an error that says what is wrong
+    if np.isfinite(recorded).all():
+        matrix = unwrapped(recorded.copy(), values)
+    else:
+        matrix = recorded = np.where(np.isfinite(recorded), recorded, np.nan)
+
+    curves = legend_of(robot)
+    alone = {curve.key for curve in curves} & set(alone)
+    lanes = []
+    for name, columns in columns_by_lane(robot).items():
+        with_values = [curves[at]._replace(values=recorded[:, at]) for at in columns]
+        lane_values = [values[at] for at in columns]
+        lanes.append(
+            _value_lane(name, with_values, matrix[:, columns], lane_values, flagged, alone)
+        )
+    return lanes
+
+# %% ../../nbs/review/episode_lanes.ipynb #e379dd9a
 def _edit_lanes(edit: Edit) -> list[Lane]:
     spans = []
     for speed in edit.speed:
@@ -126,10 +158,12 @@ def _edit_lanes(edit: Edit) -> list[Lane]:
         name = f"{SHORT_STOPS}: {len(true_ranges(is_stop)):,}, with {is_stop.sum():,} frames"
         lanes.append(Lane(SHORT_STOPS, "stops", [make_marks(name, is_stop)]))
 
-    flags = [Span(*flag.frames, flag, "flag") for flag in edit.flags if flag.frames[1] > 0]
+    flags = []
+    for flag in sorted(edit.flags, key=lambda flag: -flag.weight):
+        if flag.frames[1] > 0:
+            flags.append(Span(*flag.frames, flag, "flag", flag.value))
     if flags:
-        longest_first = sorted(flags, key=lambda span: span.start - span.stop)
-        lanes.append(Lane("flags", "flags", spans=longest_first))
+        lanes.append(Lane("flags", "flags", spans=in_rows(flags)))
     return lanes
 
 
@@ -157,7 +191,9 @@ def _pace_lane(edit: Edit, motion: Motion | None) -> Lane:
     return lane
 
 # %% ../../nbs/review/episode_lanes.ipynb #f28a81cc
-def _motion_lanes(episode: Episode, edit: Edit, robot: Robot | str) -> list[Lane]:
+def _motion_lanes(
+    episode: Episode, edit: Edit, robot: Robot | str, alone: Collection[str]
+) -> list[Lane]:
     """The lanes of the action, the state, the gripper and any pace."""
     lanes = []
     motion = None
@@ -165,7 +201,7 @@ def _motion_lanes(episode: Episode, edit: Edit, robot: Robot | str) -> list[Lane
         lanes.append(Lane("motion", "motion", note=robot))
     else:
         try:
-            lanes += _value_lanes(episode, robot)
+            lanes += _value_lanes(episode, robot, {flag.value for flag in edit.flags}, alone)
             motion = Motion.of(episode, robot)
         except RetimeError as error:
             lanes.append(Lane("motion", "motion", note=str(error)))
@@ -177,6 +213,11 @@ def _motion_lanes(episode: Episode, edit: Edit, robot: Robot | str) -> list[Lane
     return lanes
 
 
-def lanes_of(episode: Episode, edit: Edit, robot: Robot | str) -> list[Lane]:
-    """The lanes of a recorded episode, whose edit knows its length. The first is of the edits."""
-    return _edit_lanes(edit) + _motion_lanes(episode, edit, robot)
+def lanes_of(
+    episode: Episode, edit: Edit, robot: Robot | str, alone: Collection[str] = ()
+) -> list[Lane]:
+    """The lanes of a recorded episode, whose edit knows its length. The first is of the edits.
+
+    If `alone` has the keys of any values, only those are drawn.
+    """
+    return _edit_lanes(edit) + _motion_lanes(episode, edit, robot, alone)

@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from ..dataset.ranges import Floats, true_ranges
 
 # %% auto #0
-__all__ = ['SCREEN_PIXELS', 'MAX_COLUMNS', 'MAX_TICKS', 'TEMPLATES', 'Span', 'Curve', 'Lane', 'make_curve', 'make_marks',
-           'web_file', 'draw_lanes']
+__all__ = ['SCREEN_PIXELS', 'COLOURS', 'DASHES', 'RANGE_DIGITS', 'FLOAT32_DIGITS', 'MAX_COLUMNS', 'MAX_TICKS', 'TEMPLATES',
+           'Span', 'Curve', 'Lane', 'make_curve', 'style_of', 'range_text', 'in_rows', 'make_marks', 'web_file',
+           'draw_lanes']
 
 # %% ../../nbs/review/lanes.ipynb #b5173b1d
 class Span(NamedTuple):
@@ -30,12 +31,19 @@ class Span(NamedTuple):
     stop: int
     text: str
     kind: str  # its class in the style sheet
+    key: str = ""  # of the curve that it points to
+    row: int = 0  # from the top of its lane
 
 
 class Curve(NamedTuple):
     name: str
-    path: str  # SVG, in frames across and from 0 to 100 downwards
-    style: str = ""  # its class in the style sheet; by default the next colour
+    path: str  # SVG, in frames across and from 0 to 100 downwards; empty if it is not drawn
+    style: str = ""  # its classes in the style sheet
+    label: str = ""  # in the legend; a curve without one is not listed there
+    key: str = ""  # by which a flag or the screen asks for it
+    values: Floats | None = None  # as recorded, for each frame
+    group: str = ""  # the arm or hand that it belongs to
+    pair: int | None = None  # a command and the state that follows it have the same
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Lane:
     curves: list[Curve] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     note: str = ""
+    is_narrowed: bool = False  # whether a person has chosen which curves are drawn
 
 # %% ../../nbs/review/lanes.ipynb #7ff4ac86
 SCREEN_PIXELS = 1000  # about the width of a lane
@@ -73,6 +82,50 @@ def make_curve(
     for start, stop in true_ranges(np.isfinite(down)):
         lines.append("M" + " ".join(f"{x:.9g},{y:g}" for x, y in points[start:stop].tolist()))
     return Curve(name, "".join(lines), style)
+
+# %% ../../nbs/review/lanes.ipynb #de8f2415
+COLOURS = 8  # the style sheet has `tone0` to `tone7`
+DASHES = 4  # and `dash0` to `dash3`
+
+
+def style_of(number: int) -> str:
+    """The classes that give a curve its colour and its dash."""
+    return f"tone{number % COLOURS} dash{number // COLOURS % DASHES}"
+
+# %% ../../nbs/review/lanes.ipynb #a3d4eba0
+RANGE_DIGITS = 3  # significant ones, unless the two ends would then read the same
+FLOAT32_DIGITS = 7
+
+
+def _in_digits(number: float, digits: int) -> str:
+    rounded = float(f"{number:.{digits}g}") + 0.0  # the sum turns −0 into 0
+    return f"{rounded:.{FLOAT32_DIGITS}g}".replace("-", "−")
+
+
+def range_text(values: Floats) -> str:
+    finite = values[np.isfinite(values)]
+    if not len(finite):
+        return "no number"
+    for digits in range(RANGE_DIGITS, FLOAT32_DIGITS + 1):
+        lowest = _in_digits(finite.min(), digits)
+        highest = _in_digits(finite.max(), digits)
+        if lowest != highest:
+            return f"{lowest} to {highest}"
+    return _in_digits(finite[0], RANGE_DIGITS)
+
+# %% ../../nbs/review/lanes.ipynb #c078b4cb
+def in_rows(spans: Sequence[Span]) -> list[Span]:
+    """The spans, each in a row where it overlaps no other."""
+    placed: list[Span] = []
+    for span in spans:
+        taken = {
+            other.row for other in placed if other.start < span.stop and span.start < other.stop
+        }
+        row = 0
+        while row in taken:
+            row += 1
+        placed.append(span._replace(row=row))
+    return placed
 
 # %% ../../nbs/review/lanes.ipynb #b504a6fe
 MAX_COLUMNS = SCREEN_PIXELS // 2  # a narrower one would blur
@@ -105,6 +158,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+TEMPLATES.filters["range_text"] = range_text
 
 
 def _ticks(frames: int) -> range:
@@ -116,11 +170,25 @@ def _ticks(frames: int) -> range:
     return range(0, frames - step // 3, step)  # a label at the very end would not fit
 
 
+def _by_group(curves: Sequence[Curve]) -> dict[str, list[Curve]]:
+    groups: dict[str, list[Curve]] = {}
+    for curve in curves:
+        groups.setdefault(curve.group, []).append(curve)
+    return groups
+
+
+TEMPLATES.filters["by_group"] = _by_group
+
+
 def draw_lanes(lanes: Sequence[Lane], frames: int) -> Markup:
     """The lanes as HTML. Cuts are shaded across all of them."""
     frames = max(frames, 1)
     shaded = []
     for lane in lanes:
         shaded += [(span.start, span.stop) for span in lane.spans if span.kind == "cut"]
+    groups = list(_by_group([curve for lane in lanes for curve in lane.curves]))
     template = TEMPLATES.get_template("timeline.html")
-    return Markup(template.render(lanes=lanes, frames=frames, ticks=_ticks(frames), shaded=shaded))
+    ticks = _ticks(frames)
+    return Markup(
+        template.render(lanes=lanes, frames=frames, ticks=ticks, shaded=shaded, groups=groups)
+    )

@@ -25,7 +25,7 @@ from ..files.errors import DataError, RetimeError
 from ..files.tables import Table
 from ..methods.keeping import longest_gap
 from .episode_lanes import RobotText, describe_robot, lanes_of, robot_or_reason
-from .lanes import Lane, draw_lanes, make_curve
+from .lanes import Lane, draw_lanes, make_curve, style_of
 from .listing import Row, recorded_task, worst_first
 from .scores import CachedScores, ScoredPiece, score_lane
 from .suspects import add_findings, add_reason, findings_table, sample_to_examine
@@ -139,8 +139,11 @@ def _record_lanes(scores: CachedScores, id: EpisodeId) -> list[Lane]:
     lanes = []
     cues = scores.method.curves(record)
     if cues:
-        curves = [make_curve(name, values) for name, values in cues.items()]
-        lanes.append(Lane("cues", "cues", curves, note=", ".join(cues)))
+        curves = []
+        for number, (name, values) in enumerate(cues.items()):
+            curve = make_curve(name, values, style=style_of(number))
+            curves.append(curve._replace(label=name, values=values))
+        lanes.append(Lane("cues", "cues", curves))
     lanes.append(score_lane("score", [ScoredPiece(record, np.arange(len(record)))]))
     return lanes
 

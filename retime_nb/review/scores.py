@@ -46,15 +46,20 @@ def score_lane(name: str, pieces: Sequence[ScoredPiece]) -> Lane:
     all_scores = np.concatenate([piece.record.scores for piece in pieces])
     lowest = min(0, all_scores.min())  # a user's scores may have any range
     highest = max(1, all_scores.max())
+    by_frame = np.full(max(piece.frames.max() for piece in pieces) + 1, np.nan)
     lane = Lane(name, "scores")
+    rectangles = line = ""
     for record, frames in pieces:
-        kept_ranges = _ranges_of(frames[record.keep_indices])
-        rectangles = "".join(f"M{start},-6H{stop}V106H{start}Z" for start, stop in kept_ranges)
-        lane.curves.append(Curve("kept", rectangles, "kept"))
-        heights = (record.scores - lowest) / (highest - lowest)
-        lane.curves.append(make_curve("score", heights, frames, style="tone0"))
+        for start, stop in _ranges_of(frames[record.keep_indices]):
+            rectangles += f"M{start},-6H{stop}V106H{start}Z"
+        line += make_curve("score", (record.scores - lowest) / (highest - lowest), frames).path
+        by_frame[frames] = record.scores
         for start, stop in _ranges_of(frames[record.lost_indices]):
             lane.spans.append(Span(start, stop, "", "lost"))
+    lane.curves.append(Curve("kept", rectangles, "kept", label="kept"))
+    lane.curves.append(Curve("score", line, "tone0", "score", f"score of {name}", by_frame))
+    if lane.spans:
+        lane.curves.append(Curve("lost", "", "lost", label="protected, but not kept"))
     kept_count = sum(len(piece.record.keep_indices) for piece in pieces)
     lane.note = f"{kept_count} of {len(all_scores)} frames kept."
     return lane
