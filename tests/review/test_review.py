@@ -30,7 +30,7 @@ from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.edits import edit_list
 from retime_nb.edits.edit import TOOL, Cut, Edit, encode_pace, encode_stops
 from retime_nb.review import changes, thumbnails
-from retime_nb.review.episode_lanes import _curves
+from retime_nb.review.episode_lanes import _heights_of_moving
 from retime_nb.review.lanes import make_marks
 from retime_nb.review.screen import reply_to
 from retime_nb.robot.values import Value
@@ -60,7 +60,7 @@ class Page:
         return answer | {"soup": BeautifulSoup(answer["timeline"], "html.parser")}
 
     def notes(self, id, **values):
-        return [note.text for note in self.episode(id, **values)["soup"].select(".scores small")]
+        return [note.text for note in self.episode(id, **values)["soup"].select(".scores > small")]
 
 
 @pytest.fixture(scope="module")
@@ -278,10 +278,9 @@ def test_neither_jitter_nor_a_spike_hides_the_values_that_work():
     position = Value(name="works", column="action", index=0, travel=2)
     rate = position.but(kind="velocity", travel=30, noise=0.01)
     unused = rate.but(name="unused", travel=0.01, noise=0.003)
-    (curve,) = _curves(np.column_stack([wave, jitter]), [rate, unused])
-    assert curve.name.startswith("works")
-    curve, _ = _curves(np.column_stack([wave, spike]), [position, position])
-    assert ",0 " in curve.path and ",100 " in curve.path
+    assert list(_heights_of_moving(np.column_stack([wave, jitter]), [rate, unused])) == [0]
+    heights = _heights_of_moving(np.column_stack([wave, spike]), [position, position])
+    assert np.ptp(heights[0]) > 0.99
 
 
 def numbers_in(jpegs):
