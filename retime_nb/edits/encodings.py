@@ -85,12 +85,14 @@ class Encoder:
         """A file of this name, with the keys of `header` and then the episodes."""
         as_json = is_json(path)
         entries = [self._encode_entry(id, edit, as_json) for id, edit in edits.items()]
-        without_episodes: dict[str, Any] = header | {"episodes": {}}
         if as_json:
-            opening = orjson.dumps(without_episodes).removesuffix(b"}}")
+            opening = orjson.dumps(header | {"episodes": {}}).removesuffix(b"}}")
             return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"
-        opening = _as_yaml(without_episodes).removesuffix(b" {}\n")
-        return (_REMINDER + _CAMERA_REMINDER).encode() + opening + b"\n" + b"".join(entries)
+        opening = (_REMINDER + _CAMERA_REMINDER).encode()
+        for key, value in header.items():
+            is_nested = isinstance(value, dict)  # a list, as of notes, gets a line per item
+            opening += _as_yaml({key: value}, on_one_line=None if is_nested else False)
+        return opening + b"episodes:\n" + b"".join(entries)
 
     def _encode_entry(self, id: EpisodeId, edit: Edit, as_json: bool) -> bytes:
         entry = entry_of(edit)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ..dataset.columns import BOOKKEEPING, Column, joined_column, with_action_and_state
 from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
 from ..sampling.trainer import Excerpt, Sample, Trainer
 from ..stats.relative import ChunkPlan
 from ..stats.results import Stats, stats_as_json
@@ -23,6 +24,14 @@ from .statistics import only_embodiment
 __all__ = ['LeRobot']
 
 # %% ../../nbs/trainers/lerobot.ipynb #0fce4b30
+def _is_video(episode: Episode, camera: str) -> bool:
+    """Whether LeRobot would read a camera from video, whichever one an edit exchanges it with."""
+    footage = episode.footage(camera)
+    if footage.stored_camera == footage.camera:
+        return footage.span is not None
+    return episode.dataset.reader.features[footage.camera].dtype == "video"
+
+
 class LeRobot(Trainer):
     """Dicts of stacked tensors, and `stats.json`."""
 
@@ -56,7 +65,7 @@ class LeRobot(Trainer):
         columns = excerpt.values | excerpt.masks
         for camera, windows in excerpt.frames.items():
             has_axis = camera in excerpt.is_pad
-            if has_axis and len(windows[0]) == 1 and excerpt.episode.video_span(camera):
+            if has_axis and len(windows[0]) == 1 and _is_video(excerpt.episode, camera):
                 has_axis = False
             columns[camera] = [Frames(window, has_axis) for window in windows]
         return columns | {"task": excerpt.tasks}

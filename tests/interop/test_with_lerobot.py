@@ -120,6 +120,7 @@ def test_lerobot_train_through_edits(demo, tmp_path):
     edits = tmp_path / "edits.yaml"
     edits.write_text(
         "episodes: {1: {drop: true}, 2: {cut: [0, 30], speed: [30, 80, 1.7]}, 5: {cut: [0, 70]}}"
+        "\ncameras: {3: {exchange: [top, front], shift: {top: 2}}}"
     )
     flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out", "--eval_steps=4"]
     flags += ["--max_eval_samples=4", "--dataset.image_transforms.enable=true", "--num_workers=1"]
