@@ -21,7 +21,7 @@ from .timeline import Timelines
 from ..files.errors import DataError, UsageError, listing, unknown
 
 # %% auto #0
-__all__ = ['HIGHEST_FPS', 'EpisodeChoice', 'DatasetInfo']
+__all__ = ['HIGHEST_FPS', 'EpisodeChoice', 'CameraChoice', 'DatasetInfo']
 
 # %% ../../nbs/dataset/info.ipynb #df165c4d
 HIGHEST_FPS = 100_000  # windows are sized by the rate, and a wrong one could fill the memory
@@ -107,8 +107,8 @@ class EpisodeChoice:
         return type(self)(self.reader, options, None, self.opened_ns)
 
 # %% ../../nbs/dataset/info.ipynb #8ae4d928
-class DatasetInfo(EpisodeChoice):
-    """The episodes, cameras and action that some options choose."""
+class CameraChoice(EpisodeChoice):
+    """The episodes and cameras that some options choose."""
 
     def key(self, name: str) -> str:
         """A feature's key, also from its path in the file: `steps/action/grip` is `action.grip`."""
@@ -116,11 +116,6 @@ class DatasetInfo(EpisodeChoice):
             return name
         dotted = name.removeprefix("steps/").removeprefix("data/").replace("/", ".")
         return dotted if dotted in self.features else name
-
-    @cached_property
-    def recorded(self: _Self) -> _Self:
-        """All recordings of the split, without edits."""
-        return self.without_edits(episodes=None, exclude_episodes=None)
 
     @cached_property
     def declared_cameras(self) -> list[str]:
@@ -156,6 +151,15 @@ class DatasetInfo(EpisodeChoice):
         key = self.camera_key(camera)
         last_part = key.rpartition(".")[2]
         return last_part if self._cameras_called(last_part, str) == [key] else key
+
+# %% ../../nbs/dataset/info.ipynb #3ebc6602
+class DatasetInfo(CameraChoice):
+    """The episodes, cameras and action that some options choose."""
+
+    @cached_property
+    def recorded(self: _Self) -> _Self:
+        """All recordings of the split, without edits."""
+        return self.without_edits(episodes=None, exclude_episodes=None)
 
     def column_keys(self) -> list[str]:
         """Columns and slices. The first readable file outranks the metadata."""

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from ..files.hashing import hash_of
 
 # %% auto #0
 __all__ = ['TOOL', 'PERSON', 'BOX_DIGITS', 'TICKS_PER_FRAME', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag', 'encode_pace',
-           'decode_pace', 'encode_stops', 'decode_stops', 'Edit', 'require_fitting']
+           'decode_pace', 'encode_stops', 'decode_stops', 'EditFields', 'Edit', 'require_fitting']
 
 # %% ../../nbs/edits/edit.ipynb #3c914b47
 TOOL = "tool"
@@ -159,11 +159,11 @@ def decode_stops(stops: str, frames: int) -> Mask:
     return bits[:frames]
 
 # %% ../../nbs/edits/edit.ipynb #778dc8aa
-SEAL_DIGITS = 8  # of each hash in a seal
+_Self = TypeVar("_Self", bound="EditFields")
 
 
 @dataclass
-class Edit:
+class EditFields:
     """What is done to one episode, in its recorded frames."""
 
     id: EpisodeId
@@ -199,7 +199,7 @@ class Edit:
             return self.shared
         return self.stated_cameras.over(self.shared)
 
-    def without_cameras(self) -> Edit:
+    def without_cameras(self: _Self) -> _Self:
         return replace(self, exchange=None, shift={}, shared=CameraEdit())
 
     @property
@@ -248,6 +248,14 @@ class Edit:
     @property
     def changes_frames(self) -> bool:
         return bool(self.speed or self.pace) or self.cuts_frames
+
+# %% ../../nbs/edits/edit.ipynb #061fe716
+SEAL_DIGITS = 8  # of each hash in a seal
+
+
+@dataclass
+class Edit(EditFields):
+    """The edit of one episode, which can tell whether a person has changed the tool's part."""
 
     @property
     def expected_seal(self) -> str:
