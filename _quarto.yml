@@ -89,10 +89,10 @@ website:
           - {section: Migrations, contents: migrations/*.ipynb}
           - {section: Formats, contents: formats/*.ipynb}
           - {section: Conversion, contents: conversion/*.ipynb}
-          - {section: Checks, contents: checks/*.ipynb}
           - {section: Statistics, contents: stats/*.ipynb}
           - {section: The robot, contents: robot/*.ipynb}
           - {section: Edits, contents: edits/*.ipynb}
+          - {section: Quality, contents: quality/*.ipynb}
           - {section: Curation, contents: curation/*.ipynb}
           - {section: Vision, contents: vision/*.ipynb}
           - {section: Methods, contents: methods/*.ipynb}

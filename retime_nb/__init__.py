@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from retime_nb.checks.checking import check as check
+    from retime_nb.quality.checking import check as check
     from retime_nb.conversion.converting import convert as convert
     from retime_nb.curation.curating import curate as curate
     from retime_nb.dataset.dataset import Dataset as Dataset
@@ -71,7 +71,7 @@ _MODULES = {
     "Transform": "sampling.transforms",
     "UsageError": "files.errors",
     "build_dataloader": "loading.loader",
-    "check": "checks.checking",
+    "check": "quality.checking",
     "compute_stats": "stats.computing",
     "convert": "conversion.converting",
     "curate": "curation.curating",

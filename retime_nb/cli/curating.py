@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .console import JsonFlag, print_json
+from .datasets import NoVisionFlag
 from .flags import DatasetFlags, ShardFlags, flag, with_flags
 from ..files.tables import Table, printable
 
@@ -47,7 +48,7 @@ def _as_json(edits: EditList) -> dict[str, Any]:
         {
             "episode": edit.id,
             "drop": edit.drop,
-            "flags": [{"reason": reason, "frames": reason.frames} for reason in edit.flags],
+            "flags": [{"reason": reason, **vars(reason)} for reason in edit.flags],
         }
         for edit in edits.flagged
     ]
@@ -72,8 +73,11 @@ def curate(
     ] = None,
     speed: Annotated[float | None, flag("S", "Aim at episodes S times as short.")] = None,
     strength: Annotated[float, typer.Option(help="How much is cut; 0 is nothing.")] = 1,
+    no_vision: NoVisionFlag = False,
     as_json: JsonFlag = False,
-    work_dir: Annotated[Path | None, typer.Option(help="For shards (the user's cache).")] = None,
+    work_dir: Annotated[
+        Path | None, typer.Option(help="Keeps the takes (the user's cache).")
+    ] = None,
     *,
     shards: ShardFlags,
     flags: DatasetFlags,
@@ -86,9 +90,10 @@ def curate(
     from retime_nb.edits.next_steps import copy_command, review_command
     from retime_nb.files.paths import require_output_file
     from retime_nb.formats.opening import open_with
+    from retime_nb.quality.looking import with_vision_if_possible
     from retime_nb.shards.job import Sharding
 
-    settings = CurateSettings.of(pace, speed, strength)
+    settings = CurateSettings.of(pace, speed, strength, vision=not no_vision)
     (options,) = flags.options([dataset])
     sharding = Sharding.of(**shards.arguments())
     require_output_file(output, [options.path])
@@ -97,7 +102,14 @@ def curate(
         recorded = open_with(options.model_copy(update={"edits": None}))
         earlier = read_edits(Path(options.edits)) if options.edits else replaced
         settings = with_earlier_robot(settings, earlier, recorded)
-        folder = run_in_shards(recorded, settings, work_dir, sharding).folder
+
+        def run_shard(vision: bool) -> Path:
+            possible = settings.model_copy(update={"vision": vision})
+            return run_in_shards(recorded, possible, work_dir, sharding).folder
+
+        folder, note = with_vision_if_possible(recorded, settings.vision, run_shard)
+        if note:
+            print(printable(note))
         print(
             f"Shard {shards.shard_index} is done, in {folder}. Run without --shard-index to finish."
         )

@@ -18,7 +18,7 @@ from ..files.errors import DataError, UsageError
 from ..files.tables import Table
 
 # %% auto #0
-__all__ = ['info', 'check', 'convert']
+__all__ = ['NoVisionFlag', 'info', 'check', 'convert']
 
 # %% ../../nbs/cli/datasets.ipynb #0f0fc642
 _Dataset = Annotated[
@@ -57,27 +57,43 @@ def info(
         warn(finding["message"])
 
 # %% ../../nbs/cli/datasets.ipynb #ef612a33
+NoVisionFlag = Annotated[
+    bool, typer.Option("--no-vision", help="Judge no pictures by DINOv2. The rest still runs.")
+]
+
+
 @with_flags
-def check(dataset: _Dataset, as_json: JsonFlag = False, *, flags: DatasetFlags) -> None:
+def check(
+    datasets: Annotated[
+        list[str],
+        typer.Argument(help="Paths, hf://org/name or zips' URLs; several to find copies."),
+    ],
+    no_vision: NoVisionFlag = False,
+    as_json: JsonFlag = False,
+    *,
+    flags: DatasetFlags,
+) -> None:
     """Say what is wrong with a dataset."""
-    from retime_nb.checks import checking
-    from retime_nb.checks.result import CheckResult
     from retime_nb.dataset.findings import Finding
     from retime_nb.formats.opening import open_with
+    from retime_nb.quality.checking import Checker
+    from retime_nb.quality.result import CheckResult
 
-    (options,) = flags.options([dataset])
-    try:
-        result = checking.check(open_with(options))
-    except DataError as error:
-        finding = Finding(
-            "error", "unreadable", options.path, str(error), "Repair this, and check again."
-        )
-        result = CheckResult(options.dataset_name, Path(options.path), [finding], [])
+    checker = Checker(vision=not no_vision)
+    results = []
+    for options in flags.options(datasets):
+        try:
+            results.append(checker.check(open_with(options)))
+        except DataError as error:
+            remedy = "Repair this, and check again."
+            finding = Finding("error", "unreadable", options.path, str(error), remedy)
+            results.append(CheckResult(options.dataset_name, Path(options.path), [finding], []))
     if as_json:
-        print_json(result.as_json())
+        described = [result.as_json() for result in results]
+        print_json(described if len(described) > 1 else described[0])
     else:
-        print(result)
-    raise typer.Exit(0 if result.ok else 1)
+        print(*results, sep="\n\n")
+    raise typer.Exit(0 if all(result.ok for result in results) else 1)
 
 # %% ../../nbs/cli/datasets.ipynb #3a8e888d
 def _split_pairs(items: list[str] | None) -> list[str]:

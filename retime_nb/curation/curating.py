@@ -5,6 +5,7 @@
 # %% ../../nbs/curation/curating.ipynb #177546c0
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,6 @@ from retime_nb.curation.job import (
     CurateJob,
     CurateParameters,
     gather_takes,
-    threads_for,
 )
 from .listing import list_edits
 from .rule import CurateSettings, fit_rule
@@ -26,6 +26,7 @@ from ..edits.edit_list import EditList, read_edits
 from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
+from ..quality.looking import threads_for, with_vision_if_possible
 from ..shards.job import Sharding
 from ..shards.progress import counting
 from ..shards.threads import map_ahead
@@ -34,6 +35,22 @@ from ..shards.threads import map_ahead
 __all__ = ['with_earlier_robot', 'curate_options', 'curate']
 
 # %% ../../nbs/curation/curating.ipynb #eb0e2eb2
+def _job_for(
+    dataset: Dataset,
+    settings: CurateSettings,
+    work_dir: str | os.PathLike[str] | None,
+    sharding: Sharding,
+) -> CurateJob | None:
+    """The job that stores the takes, if they are to be stored."""
+    parameters = CurateParameters.of(dataset, settings, work_dir)
+    if work_dir is not None or not sharding.in_process:
+        return CurateJob(parameters, dataset)
+    if dataset.cameras:
+        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+            return CurateJob(parameters, dataset)
+    return None
+
+
 def _curate_recordings(
     dataset: Dataset,
     settings: CurateSettings,
@@ -42,12 +59,8 @@ def _curate_recordings(
 ) -> EditList:
     if not len(dataset):
         raise UsageError("No episodes are selected, so there is nothing to curate.")
-    job = None
-    if sharding.in_process and work_dir is None:
-        rule = fit_rule(dataset, settings)
-    else:
-        job = CurateJob(CurateParameters.of(dataset, settings, work_dir))
-        rule = job.rule
+    job = _job_for(dataset, settings, work_dir, sharding)
+    rule = job.rule if job else fit_rule(dataset, settings)
     inputs_before_reading = list_inputs(dataset, rule.robot.keys)
 
     if job is None:
@@ -56,14 +69,14 @@ def _curate_recordings(
     else:
         job.run(sharding)
         takes_in_order = gather_takes(job)
-    takes = {}
+    curated = []
     with counting(len(dataset), "episode") as tick:
-        for id, take in zip(dataset.episode_ids, takes_in_order, strict=True):
-            takes[id] = take
+        for one in takes_in_order:
+            curated.append(one)
             tick()
-    fingerprints = {id: with_length(take.content, take.frames) for id, take in takes.items()}
+    fingerprints = {one.take.id: with_length(one.content, one.take.frames) for one in curated}
     note_unchanged(inputs_before_reading, fingerprints)
-    return list_edits(dataset, takes, rule, settings)
+    return list_edits(dataset, curated, rule, settings)
 
 # %% ../../nbs/curation/curating.ipynb #1ae6bcbb
 def with_earlier_robot(
@@ -93,7 +106,14 @@ def curate_options(
         opened = open_with(options.model_copy(update={"edits": None}))
     for earlier in (replaced, earlier_edits):
         settings = with_earlier_robot(settings, earlier, opened)
-    edits = _curate_recordings(opened, settings, work_dir, sharding)
+
+    def curate_with(vision: bool) -> EditList:
+        possible = settings.model_copy(update={"vision": vision})
+        return _curate_recordings(opened, possible, work_dir, sharding)
+
+    edits, note = with_vision_if_possible(opened, settings.vision, curate_with)
+    if note:
+        edits.notes.append(note)
     if earlier_edits is not None:
         keep_persons_edits(edits, earlier_edits)
     return edits
@@ -105,19 +125,21 @@ def curate(
     speed: float | None = None,
     *,
     strength: float = 1,
+    vision: bool = True,
     shard_count: int | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
 ) -> EditList:
-    """Propose edits that cut a dataset's dead time, and flag its bad takes. Nothing is written.
+    """Propose edits that cut a dataset's dead time, and flag its bad takes. Nothing is saved.
 
     `pace` is `recorded` (the default) or `even`, which speeds up slow travel. `speed` aims at
     episodes that many times as short.
     `strength` says how much is cut: 0 is nothing, and 2 takes twice as much motion for rest.
+    With `vision=False`, no pictures are judged by DINOv2.
     Saving the list over an older one keeps a person's edits in that, and so does curating a
     dataset that was opened with `edits`.
     """
-    settings = CurateSettings.of(pace, speed, strength)
+    settings = CurateSettings.of(pace, speed, strength, vision)
     opened = as_dataset(dataset)
     sharding = Sharding.of(shard_count, slurm=slurm)
     return curate_options(opened.options, settings, work_dir, sharding, opened)

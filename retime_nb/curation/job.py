@@ -6,15 +6,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
+from . import rule
 from .rule import CurateSettings, Rule, fit_rule
-from .takes import Take
-from ..dataset.changes import Inputs
+from .takes import CuratedTake
+from ..dataset.changes import Inputs, Verdict
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.fingerprints import Reads
@@ -28,13 +30,13 @@ from ..files.options import Options, PathText
 from ..files.paths import require_outside, user_cache
 from ..formats.opening import open_with
 from ..migrations.curating import upgrade_manifest
-from ..shards.assignment import Shard
+from ..quality.looking import threads_for
+from ..shards.assignment import Key, Shard
 from ..shards.job import Job, Json, Sharding, claim
 from ..shards.log import Results
-from ..shards.threads import decoding_threads
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'CurateParameters', 'threads_for', 'CurateJob', 'gather_takes', 'run_in_shards']
+__all__ = ['FORMAT_VERSION', 'CurateParameters', 'CurateJob', 'gather_takes', 'run_in_shards']
 
 # %% ../../nbs/curation/job.ipynb #2a808853
 def _path_as_options(value: Any) -> Any:
@@ -54,25 +56,32 @@ class CurateParameters(Options):
     ) -> CurateParameters:
         options = dataset.options.model_copy(update={"edits": None})
         if not work_dir:
-            work_dir = user_cache() / "curate" / hash_of(options.model_dump())
+            name = hash_of([options.model_dump(), settings.strength, settings.vision])
+            work_dir = user_cache() / "curate" / name
         return cls.parse({"dataset": options, "work_dir": work_dir, "settings": settings})
 
 # %% ../../nbs/curation/job.ipynb #37cbedfb
+_LAYERS_THAT_JUDGE = ("robot", "vision", "quality", "curation")
+
+
+@cache
+def _hash_of_code() -> str:
+    package = Path(rule.__file__).parent.parent
+    sources = [path for layer in _LAYERS_THAT_JUDGE for path in (package / layer).glob("*.py")]
+    return hash_of([path.read_text(encoding="utf-8") for path in sorted(sources)])
+
+
 def _stored_rule(dataset: Dataset, settings: CurateSettings, folder: Path) -> Rule:
     def fit_and_store(path: Path) -> Json:
         write_json(path, fit_rule(dataset, settings).model_dump(mode="json"))
         return read_json(path)
 
-    name = hash_of([dataset.stamp(), dataset.options.model_dump(), settings.model_dump()])
+    options = dataset.options.model_dump()
+    name = hash_of([dataset.stamp(), options, settings.model_dump(), _hash_of_code()])
     return Rule.parse(load_or_build(folder / f"rule_{name}.json", read_json, fit_and_store))
 
 # %% ../../nbs/curation/job.ipynb #56da490e
 FORMAT_VERSION = 2
-
-
-def threads_for(dataset: Dataset) -> int:
-    """How many episodes to read at once. Threads help only to decode video."""
-    return decoding_threads() if dataset.cameras else 0
 
 
 class CurateJob(Job[Json]):
@@ -80,12 +89,14 @@ class CurateJob(Job[Json]):
 
     notebook = "curate_shard"
 
-    def __init__(self, asked: CurateParameters) -> None:
-        dataset = open_with(asked.dataset)
+    def __init__(self, asked: CurateParameters, opened: Dataset | None = None) -> None:
+        """`opened` spares opening the dataset again."""
+        dataset = open_with(asked.dataset) if opened is None else opened
         self.asked = asked.model_copy(update={"dataset": dataset.options})
         self.folder = Path(asked.work_dir)
         self.episodes = {dataset.name: dataset.episode_ids}
         self.threads = threads_for(dataset)
+        self.takes_any_gpu = asked.settings.vision
         require_outside(self.folder, [dataset.path])
         manifest = {"format_version": FORMAT_VERSION}
         claim(self.folder / "retime_curate.json", manifest, upgrade=upgrade_manifest)
@@ -93,17 +104,45 @@ class CurateJob(Job[Json]):
         self.rule = _stored_rule(dataset, asked.settings, self.folder)
         cameras = tuple(dataset.cameras)
         reads = Reads(joined=self.rule.robot.keys, cameras=cameras, tasks=True, times=True)
-        recipe = hash_of([self.rule.model_dump(), cameras, dataset.options.align])
+        unpaced_rule = self.rule.model_dump(exclude={"pacing", "excess"})
+        self._unpaced_recipe = hash_of(
+            [unpaced_rule, cameras, dataset.options.align, _hash_of_code()]
+        )
+        recipe = hash_of([self._unpaced_recipe, self.rule.model_dump(include={"pacing"})])
+        self._stored: Results | None = None
         self.inputs = {dataset.name: Inputs(dataset, reads, recipe)}
 
     def parameters(self) -> Json:
         return self.asked.model_dump(mode="json")
 
+    def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
+        self._stored = Results(self.folder, shard)
+        return super().work(shard, keys)
+
     def compute(self, episode: Episode) -> Json:
-        return {"take": self.rule.judge(episode).as_json()}
+        curated = self.rule.judge(episode, self._take_at_another_pace(episode))
+        return {"take": curated.as_json(), "unpaced_recipe": self._unpaced_recipe}
+
+    def _take_at_another_pace(self, episode: Episode) -> CuratedTake | None:
+        name = episode.dataset.name
+        latest = self._stored.get((name, episode.id)) if self._stored else None
+        if latest is None or latest.made_from is None:
+            return None
+        result = latest.line.read()
+        if result.get("unpaced_recipe") != self._unpaced_recipe:
+            return None
+        verdict, _ = self.inputs[name].compare(episode, latest.made_from)
+        return CuratedTake.from_json(result["take"]) if verdict is Verdict.RECIPE_CHANGED else None
+
+    def run(self, sharding: Sharding) -> None:
+        if self.rule.vision and not sharding.in_process and sharding.slurm is None:
+            from retime_nb.vision.encoder import gpus_to_share  # imports torch, which is slow
+
+            self.gpus = gpus_to_share(None)
+        super().run(sharding)
 
 # %% ../../nbs/curation/job.ipynb #57a9b85b
-def gather_takes(job: CurateJob) -> Iterator[Take]:
+def gather_takes(job: CurateJob) -> Iterator[CuratedTake]:
     """The stored take of each of the job's episodes."""
     results = Results(job.folder)
     for name, id in job.assigned(Shard(0, 1)):
@@ -111,7 +150,7 @@ def gather_takes(job: CurateJob) -> Iterator[Take]:
         if latest is None:
             raise RetimeError(f"{job.folder} lacks episode {id}. Run all shards first.")
         try:
-            yield Take.from_json(latest.line.read()["take"])
+            yield CuratedTake.from_json(latest.line.read()["take"])
         except (KeyError, TypeError) as error:
             raise latest.line.damaged(repr(error)) from error
 
@@ -123,6 +162,6 @@ def run_in_shards(
     sharding: Sharding,
 ) -> CurateJob:
     """Run the job on a dataset's recordings, and return it to be gathered."""
-    job = CurateJob(CurateParameters.of(dataset, settings, work_dir))
+    job = CurateJob(CurateParameters.of(dataset, settings, work_dir), dataset)
     job.run(sharding)
     return job

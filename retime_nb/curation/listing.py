@@ -6,36 +6,45 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from .faults import UNUSABLE, Fault
-from .ranking import compared
 from .rule import CurateSettings, Rule
-from .takes import Take
+from .takes import CuratedTake
 from ..dataset.dataset import Dataset
-from ..dataset.features import EpisodeId
+from ..dataset.findings import Finding
 from ..edits.edit import TOOL, Edit, Flag
 from ..edits.edit_list import EditList
 from ..files.errors import RetimeWarning, listing
+from ..quality.advice import Advice, advised
+from ..quality.basics import UNUSABLE_KINDS
+from ..quality.detector import Takes
+from ..quality.looking import findings_of
+from ..quality.ranking import rank, reason_of
 
 # %% auto #0
 __all__ = ['MIN_SHARE_OF_SPEED', 'MAX_SAFE_EXCESS', 'edit_of', 'list_edits']
 
 # %% ../../nbs/curation/listing.ipynb #67e47da4
-def edit_of(id: EpisodeId, take: Take, faults: Sequence[Fault]) -> Edit:
-    """The entry for a take with these faults, of which the worst comes first."""
-    flags = [Flag(fault.reason, fault.start, fault.stop, fault.weight) for fault in faults]
+def _flag_of(finding: Finding, frames: int) -> Flag:
+    start, stop = finding.frames or (0, frames)
+    return Flag(reason_of(finding), start, stop, finding.harm)
+
+
+def edit_of(curated: CuratedTake, findings: Sequence[Finding]) -> Edit:
+    """The entry for a take that these findings flag, of which the worst comes first."""
+    take = curated.take
     edit = Edit(
-        id,
-        take.cuts,
-        stops=take.stops,
-        pace=take.pace,
-        flags=flags,
+        take.id,
+        curated.cuts,
+        stops=curated.stops,
+        pace=curated.pace,
+        flags=[_flag_of(finding, take.frames) for finding in findings],
         frames=take.frames,
-        fingerprint=take.content,
+        fingerprint=curated.content,
     )
-    if faults and faults[0].weight == UNUSABLE:
-        edit.drop = faults[0].reason
+    unusable = [finding for finding in findings if finding.kind in UNUSABLE_KINDS]
+    if unusable:
+        edit.drop = reason_of(unusable[0])
         edit.drop_by = TOOL
     edit.seal = edit.expected_seal
     return edit
@@ -57,7 +66,7 @@ def _report_pace(edits: EditList, rule: Rule, asked_speed: float | None) -> None
             f"--speed {asked_speed:g} reaches only {reached_speed:.2f}, since gripper moves and "
             "waiting keep their pace, and commands stay within their limits."
         )
-        warnings.warn(message, RetimeWarning, stacklevel=6)
+        warnings.warn(message, RetimeWarning, stacklevel=8)
     if max(rule.excess) > MAX_SAFE_EXCESS:
         speed_ratio, acceleration_ratio = rule.excess
         message = (
@@ -65,16 +74,16 @@ def _report_pace(edits: EditList, rule: Rule, asked_speed: float | None) -> None
             f"{acceleration_ratio:.1f} times the recorded ones. Make sure that the robot can "
             "follow."
         )
-        warnings.warn(message, RetimeWarning, stacklevel=6)
+        warnings.warn(message, RetimeWarning, stacklevel=8)
 
 
 def _notes_on_cutting(
-    dataset: Dataset, takes: Mapping[EpisodeId, Take], rule: Rule
+    dataset: Dataset, curated: Sequence[CuratedTake], rule: Rule
 ) -> Iterator[str]:
-    waiting_frames = sum(take.waiting for take in takes.values())
+    waiting_frames = sum(take.waiting for take in curated)
     if waiting_frames:
         yield f"{waiting_frames:,} frames in which the robot rests are kept, since a picture moves."
-    corrupt = [f"{id} (0:{take.corrupt_rows})" for id, take in takes.items() if take.corrupt_rows]
+    corrupt = [f"{one.take.id} (0:{one.corrupt_rows})" for one in curated if one.corrupt_rows]
     if corrupt:
         yield (
             "The first rows are stale or filled in, and go with the lead-in, in the episodes "
@@ -101,14 +110,22 @@ def _notes_on_cutting(
 
 
 def list_edits(
-    dataset: Dataset, takes: Mapping[EpisodeId, Take], rule: Rule, settings: CurateSettings
+    dataset: Dataset, curated: Sequence[CuratedTake], rule: Rule, settings: CurateSettings
 ) -> EditList:
     """The edit list for a dataset's takes."""
-    faults, notes = compared(takes)
-    entries = [edit_of(id, take, faults[id]) for id, take in takes.items()]
-    asked = settings.model_dump(exclude_none=True, exclude={"robot"})
+    takes = Takes(dataset, rule.robot, [one.take for one in curated], rule.vision)
+    findings = findings_of(takes)
+    ranking = rank(findings, dataset.episode_ids, rule.robot.action_keys)
+    flags = {suspect.episode: suspect.findings for suspect in ranking.suspects}
+    entries = [edit_of(one, flags.get(one.take.id, ())) for one in curated]
+    asked = settings.model_dump(exclude_none=True, exclude={"robot", "vision"})
     edits = EditList(entries, rule.robot.description, asked, dataset.recorded)
-    edits.notes = [*notes, *_notes_on_cutting(dataset, takes, rule)]
+
+    advice = Advice.of(dataset, findings)
+    of_groups = [f for f in ranking.others if not f.harm and len(f.episodes) > 1]
+    for finding in [*ranking.shared, *of_groups]:
+        edits.notes.append(f"{reason_of(finding)}. {advised(advice, finding).remedy}")
+    edits.notes += _notes_on_cutting(dataset, curated, rule)
     if rule.pacing:
         _report_pace(edits, rule, settings.speed)
     return edits

@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from .pace import Pacing, excess, fit_pacing
-from .takes import Take, take_of
+from .takes import CuratedTake, pace_of, take_of
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..files.errors import UsageError
 from ..files.options import AnyCase, Options
+from ..quality.detector import Look
 from ..robot.confirming import require_known
 from ..robot.description import parse_description
 from ..robot.finding import find_robot
@@ -32,13 +33,16 @@ class CurateSettings(Options):
     pace: Annotated[Literal["recorded", "even"], AnyCase] = "recorded"
     speed: Annotated[float, pydantic.Field(ge=1, le=10)] | None = None
     strength: Annotated[float, pydantic.Field(ge=0, le=10)] = 1
+    vision: bool = True  # whether DINOv2 judges the pictures
     robot: dict[str, Any] | None = None  # the description in an earlier list, as that has it
 
     @classmethod
-    def of(cls, pace: str | None, speed: float | None, strength: float) -> CurateSettings:
+    def of(
+        cls, pace: str | None, speed: float | None, strength: float, vision: bool = True
+    ) -> CurateSettings:
         if not pace:
             pace = "even" if speed else "recorded"
-        settings = cls.parse({"pace": pace, "speed": speed, "strength": strength})
+        settings = cls.parse({"pace": pace, "speed": speed, "strength": strength, "vision": vision})
         if settings.speed and settings.pace == "recorded":
             raise UsageError("--speed changes the pace, so leave out --pace recorded.")
         return settings
@@ -49,18 +53,23 @@ class Rule(Options):
 
     robot: Robot
     strength: float
+    vision: bool = False
     pacing: Pacing | None = None
     excess: tuple[float, float] = (1, 1)  # the top speed and acceleration, over the recorded ones
 
-    def judge(self, episode: Episode) -> Take:
-        return take_of(episode, self.robot, self.strength, self.pacing)
+    def judge(self, episode: Episode, earlier: CuratedTake | None = None) -> CuratedTake:
+        """`earlier` is the same episode's take by a rule that differed only in its pace."""
+        look = Look(episode, self.robot, self.vision)
+        curated = earlier or take_of(look, self.strength)
+        curated.pace = pace_of(look, curated, self.strength, self.pacing)
+        return curated
 
 # %% ../../nbs/curation/rule.ipynb #d5104abe
 def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
     """The rule for a dataset. The same data and settings always give the same rule."""
     robot = find_robot(dataset, parse_description(settings.robot or {}))
     if settings.pace == "recorded":
-        return Rule(robot=robot, strength=settings.strength)
+        return Rule(robot=robot, strength=settings.strength, vision=settings.vision)
 
     require_known(robot, robot.action, f"{dataset.name} cannot be re-timed")
     sample = in_usual_units(sample_of(dataset, robot), len(robot.action))
@@ -70,6 +79,7 @@ def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
     return Rule(
         robot=robot,
         strength=settings.strength,
+        vision=settings.vision,
         pacing=pacing,
         excess=(speed_ratio, acceleration_ratio),
     )

@@ -5,7 +5,7 @@
 # %% ../../nbs/curation/still_pictures.ipynb #78867fb5
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -14,13 +14,10 @@ from numpy.typing import NDArray
 
 from .picture_changes import changed_pixels, gains, moves_steadily, tremble
 from .tracking import SIZE, View
-from ..dataset.footage import Footage
 from ..dataset.ranges import Mask, true_ranges
-from ..files.depth import as_picture
 
 # %% auto #0
-__all__ = ['Picture', 'LOOK_EVERY_S', 'WARM_UP_S', 'FAULTY_SHARE', 'SETTLING_GAIN', 'Views', 'rows_to_look_at', 'small_pictures',
-           'still_frames']
+__all__ = ['Picture', 'LOOK_EVERY_S', 'WARM_UP_S', 'FAULTY_SHARE', 'SETTLING_GAIN', 'Views', 'rows_to_look_at', 'still_frames']
 
 # %% ../../nbs/curation/still_pictures.ipynb #abd6a831
 Picture = NDArray[np.uint8]
@@ -59,14 +56,6 @@ def rows_to_look_at(is_dead: Mask, fps: float) -> NDArray[np.intp]:
         for start, stop in pairwise(rows):
             wanted.update([start, stop, *_outer_rows(start, stop, len(is_dead), fps)])
     return np.array(sorted(wanted), np.intp)
-
-# %% ../../nbs/curation/still_pictures.ipynb #7d5ecb8f
-def small_pictures(footage: Footage, rows: Iterable[int]) -> dict[int, Picture]:
-    """What a camera showed at each row. No frame is decoded twice."""
-    wanted = np.array(sorted(set(rows)), np.intp)
-    numbers, order = np.unique(footage.numbers(wanted), return_inverse=True)
-    pictures = list(map(as_picture, footage.decode(numbers.tolist(), SIZE)))
-    return {row: pictures[at] for row, at in zip(wanted.tolist(), order, strict=True)}
 
 # %% ../../nbs/curation/still_pictures.ipynb #8e4fdd28
 WARM_UP_S = 1.5  # a camera has settled by then

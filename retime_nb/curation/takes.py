@@ -5,177 +5,81 @@
 # %% ../../nbs/curation/takes.ipynb #05df2f72
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..checks.cameras import checked_rows
-from . import faults
 from .cuts import cuts_and_stops
-from .faults import UNUSABLE, Fault
 from .pace import Pacing, durations_of
-from .still_pictures import rows_to_look_at, small_pictures, still_frames
-from ..dataset.episode import Episode
-from ..dataset.ranges import Floats, Mask
-from ..edits.edit import Cut, encode_pace
+from .still_pictures import rows_to_look_at, still_frames
+from ..dataset.ranges import Mask
+from ..edits.edit import Cut, Edit, encode_pace
 from ..edits.matching import content_fingerprint
-from ..files.errors import DataError
-from ..files.hashing import hash_arrays
+from ..quality.detector import Look, Take
+from ..quality.looking import examine
 from ..robot.dead_steps import dead_frames
-from ..robot.motion import Motion
-from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['OUTLINE_POSES', 'OUTLINE_SIZE', 'Take', 'outline_of', 'take_of']
+__all__ = ['CuratedTake', 'take_of', 'pace_of']
 
 # %% ../../nbs/curation/takes.ipynb #ffa294ba
 @dataclass
-class Take:
+class CuratedTake:
     """What curating knows of one episode."""
 
+    take: Take  # what the detectors have learned
     content: str  # the fingerprint that an edit list stores
-    frames: int = 0
-    task: str = ""
     cuts: list[Cut] = field(default_factory=list)
     stops: str = ""  # the short ones, as an edit list stores them
-    frames_left: int = 0  # once both are gone
     corrupt_rows: int = 0  # at its start
-    faults: list[Fault] = field(default_factory=list)
-    actions: str = ""  # a hash, to find duplicates; empty if it cannot be compared
-    events: list[int] = field(default_factory=list)  # the frames at which a gripper moves
-    outline: list[float] = field(default_factory=list)  # empty if it cannot be compared
-    pace: str = ""  # each frame's new duration, as an edit list stores it
     waiting: int = 0  # frames that are kept only because a picture moves
+    pace: str = ""  # each frame's new duration, as an edit list stores it
 
     def as_json(self) -> dict[str, Any]:
-        stored = dict(vars(self))
-        stored["cuts"] = [list(cut) for cut in self.cuts]
-        stored["faults"] = [list(fault) for fault in self.faults]
-        return stored
+        return vars(self) | {"take": self.take.as_json(), "cuts": list(map(list, self.cuts))}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Take:
-        take = cls(**stored)
-        take.cuts = [Cut(*cut) for cut in stored["cuts"]]
-        take.faults = [Fault(*fault) for fault in stored["faults"]]
-        return take
+    def from_json(cls, stored: dict[str, Any]) -> CuratedTake:
+        cuts = [Cut(*cut) for cut in stored["cuts"]]
+        return cls(**(stored | {"take": Take.from_json(stored["take"]), "cuts": cuts}))
 
 # %% ../../nbs/curation/takes.ipynb #3f69264c
-OUTLINE_POSES = 8  # enough for a reach, a grasp and a placing
-OUTLINE_SIZE = 32  # numbers; few enough to compare 100,000 episodes in memory
-
-
-@lru_cache(maxsize=4)
-def _projection(width: int) -> Floats:
-    spread = (OUTLINE_SIZE * OUTLINE_POSES) ** -0.5
-    return np.random.RandomState(0).normal(0, spread, (width, OUTLINE_SIZE))
-
-
-def outline_of(motion: Motion) -> list[float]:
-    """32 numbers, whose distance to another outline is that of the two paths."""
-    travelled = np.cumsum(motion.speeds)
-    distances = np.linspace(0, travelled[-1], OUTLINE_POSES)
-    rows = np.minimum(np.searchsorted(travelled, distances), len(travelled) - 1)
-    poses = (motion.path[rows] / motion.robot.arrays.reaches)[:, motion.robot.arm].ravel()
-    outline = poses @ _projection(len(poses))
-    return list(outline.round(3).tolist())
-
-# %% ../../nbs/curation/takes.ipynb #31f796ab
-_SEE_CHECK = "`retime check` says why"
-
-
-def _look_at_cameras(episode: Episode, motion: Motion, is_dead: Mask) -> tuple[Mask, list[Fault]]:
-    """The dead frames in which no picture changes, and the cameras' faults."""
-    dataset = episode.dataset
-    # Depth flickers even in a still scene, so it is used only where there is no colour.
-    cameras = [key for key in dataset.cameras if not dataset.features[key].depth]
-    if not cameras:
-        cameras = dataset.cameras
-    fps = motion.robot.fps
-    rows = [*rows_to_look_at(is_dead, fps).tolist(), *checked_rows(len(episode)).tolist()]
-    is_still = is_dead.copy()
-    camera_faults: list[Fault] = []
-    for camera in cameras:
-        try:
-            footage = episode.footage(camera).with_private_decoder()
-            camera_faults += faults.short_video(footage)
-            pictures = small_pictures(footage, rows)
-        except DataError:
-            reason = f"{camera} cannot be read; {_SEE_CHECK}"
-            camera_faults.append(Fault(f"missing {camera}", reason, 0, len(episode), UNUSABLE))
-        else:
-            camera_faults += faults.bad_picture(camera, pictures, motion)
-            is_still &= still_frames(pictures, is_dead, fps)
-    return is_still, camera_faults
-
-# %% ../../nbs/curation/takes.ipynb #85558e7a
-def _why_unusable(episode: Episode, robot: Robot) -> str:
-    with contextlib.suppress(DataError):
-        if not len(episode):
-            return "the episode has no rows"
-        values = episode.joined(robot.keys)
-        width = values.shape[1]
-        if width != len(robot.values):
-            return f"it has {width} values a row; the other episodes have {len(robot.values)}"
-        is_finite = np.isfinite(values[:, : len(robot.action)]).all(axis=1)
-        if not is_finite.all():
-            return f"the action is NaN or infinite in row {is_finite.argmin()}"
-    return f"its action or state cannot be read; {_SEE_CHECK}"
-
-# %% ../../nbs/curation/takes.ipynb #319a4c2a
-def _dead_frames_and_faults(motion: Motion, strength: float) -> tuple[Mask | None, list[Fault]]:
-    """The mask is None for an episode that is not to be cut or compared."""
-    in_other_units = list(faults.other_units(motion))
-    if in_other_units:
-        return None, in_other_units
-    is_dead = dead_frames(motion)
-    if is_dead.all() or len(motion) == 1:
-        return None, [faults.no_motion(len(motion))]
-    if strength != 1:
-        is_dead = dead_frames(motion, strength)
+def _dead_frames(look: Look, strength: float) -> Mask:
+    if strength == 1:
+        return look.is_dead
+    is_dead = dead_frames(look.motion, strength)
     if is_dead.all():  # a great strength never takes a whole episode
         is_dead[:] = False
-    return is_dead, []
+    return is_dead
 
 
-def take_of(
-    episode: Episode, robot: Robot, strength: float = 1, pacing: Pacing | None = None
-) -> Take:
-    """Read an episode, and note all that curating needs."""
-    take = Take(content_fingerprint(episode, robot.keys))
-    try:
-        take.frames = len(episode)
-        motion = Motion.of(episode, robot)
-    except DataError:
-        take.faults = [Fault("", _why_unusable(episode, robot), 0, take.frames, UNUSABLE)]
-        return take
-    with contextlib.suppress(DataError):  # a damaged table of tasks is for `check` to report
-        take.task = episode.task
+def take_of(look: Look, strength: float = 1) -> CuratedTake:
+    """Read an episode, and note its faults and its cuts."""
+    fps = look.robot.fps
+    content = content_fingerprint(look.episode, look.robot.keys)
+    take = examine(look, lambda: rows_to_look_at(_dead_frames(look, strength), fps).tolist())
+    curated = CuratedTake(take, content)
+    if not take.is_comparable:
+        return curated
 
-    dead_or_none, motion_faults = _dead_frames_and_faults(motion, strength)
-    take.faults = [*faults.missing_numbers(episode, robot.state_keys), *motion_faults]
-    is_dead = np.zeros(len(motion), bool) if dead_or_none is None else dead_or_none
-    is_cut = is_dead
-    if episode.dataset.cameras:
-        is_cut, camera_faults = _look_at_cameras(episode, motion, is_dead)
-        take.faults += camera_faults
-    if dead_or_none is None:
-        return take
-
+    is_dead = _dead_frames(look, strength)
+    is_cut = is_dead.copy()
+    for camera in look.cameras:
+        is_cut &= still_frames(look.decoded[camera], is_dead, fps)
     if is_dead[0]:
-        take.corrupt_rows = motion.corrupt_rows
-        is_cut[: take.corrupt_rows] = True
-    take.faults += faults.jumps(motion, take.corrupt_rows)
-    take.cuts, take.stops = cuts_and_stops(is_cut, robot.fps)
-    take.frames_left = take.frames - int(np.count_nonzero(is_cut))
-    is_waiting = is_dead & ~is_cut
-    take.waiting = int(np.count_nonzero(is_waiting))
-    if pacing:
-        take.pace = encode_pace(durations_of(motion, pacing, is_cut, is_waiting))
-    take.actions = hash_arrays(motion.matrix[:, : len(robot.action)])[:16]
-    take.events = motion.grasps[:, 1].tolist()
-    take.outline = outline_of(motion)
-    return take
+        curated.corrupt_rows = look.motion.corrupt_rows
+        is_cut[: curated.corrupt_rows] = True
+    curated.cuts, curated.stops = cuts_and_stops(is_cut, fps)
+    curated.waiting = int(np.count_nonzero(is_dead & ~is_cut))
+    return curated
+
+# %% ../../nbs/curation/takes.ipynb #58d0f91f
+def pace_of(look: Look, curated: CuratedTake, strength: float, pacing: Pacing | None) -> str:
+    """The pace of an episode with these cuts, as an edit list stores it."""
+    take = curated.take
+    if pacing is None or not take.is_comparable:
+        return ""
+    is_cut = Edit(take.id, curated.cuts, stops=curated.stops, frames=take.frames).is_cut
+    is_waiting = _dead_frames(look, strength) & ~is_cut
+    return encode_pace(durations_of(look.motion, pacing, is_cut, is_waiting))

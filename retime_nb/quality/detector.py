@@ -5,6 +5,7 @@
 # %% ../../nbs/quality/detector.ipynb #5e14521b
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +19,7 @@ from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
 from ..dataset.footage import Footage
-from ..dataset.ranges import Mask
+from ..dataset.ranges import Floats, Mask
 from ..files.depth import as_picture
 from ..robot.dead_steps import dead_frames
 from ..robot.motion import Motion
@@ -26,7 +27,8 @@ from ..robot.robot import Robot
 from ..robot.values import Value
 
 # %% auto #0
-__all__ = ['Picture', 'PICTURE_SIZE', 'MIN_TAKES', 'cameras_to_look_at', 'Look', 'Take', 'Takes', 'Detector', 'flag', 'curve_of']
+__all__ = ['Picture', 'PICTURE_SIZE', 'MIN_TAKES', 'cameras_to_look_at', 'Look', 'Take', 'pack', 'unpack', 'Takes', 'Detector',
+           'flag', 'curve_of']
 
 # %% ../../nbs/quality/detector.ipynb #770eee35
 Picture = NDArray[np.uint8]
@@ -41,10 +43,10 @@ def cameras_to_look_at(dataset: Dataset) -> list[str]:
 class Look:
     """One episode while the detectors look at it."""
 
-    def __init__(self, episode: Episode, robot: Robot, vision: Any = None) -> None:
+    def __init__(self, episode: Episode, robot: Robot, vision: bool = False) -> None:
         self.episode = episode
         self.robot = robot
-        self.vision = vision  # None if no pictures are to be encoded
+        self.vision = vision  # whether pictures may be encoded by DINOv2
         self.cameras = cameras_to_look_at(episode.dataset)  # one that cannot be read is removed
         self.notes: dict[str, Any] = {}  # JSON values, by the name of their detector
         self.decoded: dict[str, dict[int, Picture]] = {}  # by camera and row
@@ -85,6 +87,7 @@ class Take:
     id: EpisodeId
     task: str = ""
     frames: int = 0
+    is_comparable: bool = False  # whether it can be read, moves, and is in the usual units
     grasps: list[int] = field(default_factory=list)  # the frames at which a gripper moves
     findings: list[Finding] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)  # by the name of their detector
@@ -97,6 +100,21 @@ class Take:
         findings = [Finding.from_json(finding) for finding in stored["findings"]]
         return cls(**(stored | {"findings": findings}))
 
+# %% ../../nbs/quality/detector.ipynb #b7c3f953
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def pack(numbers: NDArray[Any]) -> str:
+    """An array as text for a note, with the precision of float32."""
+    rounded = numbers.clip(-_LARGEST_FLOAT32, _LARGEST_FLOAT32).astype("<f4")
+    return base64.b64encode(rounded.tobytes()).decode()
+
+
+def unpack(texts: Sequence[str]) -> Floats:
+    """Packed arrays of one size, each flattened into a row."""
+    numbers = np.frombuffer(b"".join(map(base64.b64decode, texts)), "<f4")
+    return numbers.reshape(len(texts), -1).astype(np.float64)
+
 # %% ../../nbs/quality/detector.ipynb #3b192ca9
 MIN_TAKES = 5  # of a task; fewer do not show what is usual
 
@@ -108,7 +126,7 @@ class Takes:
     dataset: Dataset
     robot: Robot
     all: Sequence[Take]
-    vision: Any = None
+    vision: bool = False
     earlier: Sequence[Takes] = ()  # the datasets that were checked before it in the same call
 
     def noted_by(self, name: str) -> list[Take]:

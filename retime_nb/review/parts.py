@@ -12,7 +12,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks.checking import check
 from ..curation.curating import curate
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
@@ -24,6 +23,7 @@ from ..edits.edited_dataset import edits_applied
 from ..files.errors import DataError, RetimeError
 from ..files.tables import Table
 from ..methods.keeping import longest_gap
+from ..quality.checking import check
 from .episode_lanes import RobotText, describe_robot, lanes_of, robot_or_reason
 from .lanes import Lane, draw_lanes, make_curve, style_of
 from .listing import Row, recorded_task, worst_first

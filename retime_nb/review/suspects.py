@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..checks.result import CheckResult
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..files.errors import listing
 from ..files.tables import Table
+from ..quality.result import CheckResult
 from .listing import Row
 
 # %% auto #0

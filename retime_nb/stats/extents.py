@@ -56,6 +56,19 @@ class Extent:
     is_smooth: bool
     episode_count: int
 
+    @classmethod
+    def of(cls, lows: Floats, highs: Floats, starts: Floats, is_smooth: bool = True) -> Extent:
+        """From each episode's lowest, highest and first number."""
+        return cls(
+            range=Span(Span.of(lows, ODD_SHARE).lower, Span.of(highs, ODD_SHARE).upper),
+            start=Span.of(starts),
+            middle=Span.of((lows + highs) / 2),
+            size=Span.of(np.maximum(np.abs(lows), np.abs(highs))),
+            travel=Span.of(highs - lows),
+            is_smooth=is_smooth,
+            episode_count=len(lows),
+        )
+
     @property
     def width(self) -> float:
         return self.range.upper - self.range.lower
@@ -79,15 +92,8 @@ def extent_of(episodes: Sequence[Floats]) -> Extent | None:
     highs = np.array([numbers.max() for numbers in finite])
     starts = np.array([np.median(numbers[:START_ROWS]) for numbers in finite])
     largest_steps = np.array([np.abs(np.diff(numbers)).max(initial=0) for numbers in finite])
-    return Extent(
-        range=Span(Span.of(lows, ODD_SHARE).lower, Span.of(highs, ODD_SHARE).upper),
-        start=Span.of(starts),
-        middle=Span.of((lows + highs) / 2),
-        size=Span.of(np.maximum(np.abs(lows), np.abs(highs))),
-        travel=Span.of(highs - lows),
-        is_smooth=bool(np.mean(highs - lows > JITTER_STEPS * largest_steps) > 0.5),
-        episode_count=len(finite),
-    )
+    is_smooth = bool(np.mean(highs - lows > JITTER_STEPS * largest_steps) > 0.5)
+    return Extent.of(lows, highs, starts, is_smooth)
 
 # %% ../../nbs/stats/extents.ipynb #8ac59f55
 UNIT_RATIO = 20  # degrees are 57 times radians, and tasks in one unit differ far less

@@ -32,7 +32,7 @@ from .matching import MAX_NAMED_WIDTH, Values
 from .measuring import StatsPlan
 
 # %% auto #0
-__all__ = ['SAMPLED_EPISODES', 'Member', 'pooled_robot', 'Measured', 'measure_member']
+__all__ = ['SAMPLED_EPISODES', 'Member', 'pooled_robot', 'Measured', 'least_neighbour_width', 'measure_member']
 
 # %% ../../nbs/stats/pool_members.ipynb #44849d5c
 @dataclass(frozen=True)
@@ -122,7 +122,8 @@ class Measured(NamedTuple):
     gain: float  # with which that follows, or 0
 
 
-def _least_neighbour_width(value: Value) -> float:
+def least_neighbour_width(value: Value) -> float:
+    """An angle's neighbours are taken to range over a quarter turn at least."""
     if not value.rotation or value.is_rate:
         return 0
     return 90 if value.degrees else math.pi / 2
@@ -159,7 +160,7 @@ def measure_member(member: Member, robot: Robot | None) -> dict[Place, Measured]
         is_gripper = bool(value.gripper) or value.kind == "switch"
         column = value.column in commands, widths[value.column]
         sort = column, value.is_rate, is_gripper, value.rotation
-        widest[sort] = max(widest.get(sort, 0), extent.width, _least_neighbour_width(value))
+        widest[sort] = max(widest.get(sort, 0), extent.width, least_neighbour_width(value))
         found.append((pooled, value, extent, sort))
     return {
         pooled: Measured(

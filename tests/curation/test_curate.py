@@ -19,7 +19,7 @@ from builders import (
     writable_copy,
     write_table,
 )
-from robots import GRASP, LEAD_IN, PAUSE, TAIL, Take, take, written
+from robots import GRASP, LEAD_IN, PAUSE, TAIL, Take, at_times, take, written
 
 import retime_nb as rt
 from retime_nb.curation import rule
@@ -138,13 +138,9 @@ def test_each_bad_take_is_flagged_with_its_frames_and_only_the_unusable_is_dropp
     takes[5] = Take(np.degrees(takes[5].action), np.degrees(takes[5].state), None)
     takes[6] = takes[0]
     takes[7].action[200, 3] = np.nan
-    takes[8] = Take(
-        *(np.repeat(rows, 3, axis=0) for rows in (takes[8].action, takes[8].state)), None
-    )
-    takes[9].action[:, :5], takes[9].state[:, :5] = (
-        3 - takes[9].action[:, :5],
-        3 - takes[9].state[:, :5],
-    )
+    takes[8] = at_times(takes[8], np.arange(0, 440, 0.4))
+    takes[9].action[:, 0] += 3
+    takes[9].state[:, 0] += 3
     takes[10] = Take(*(rows[:40] for rows in (takes[10].action, takes[10].state)), None)
     edits = rt.curate(written(tmp_path / "d", takes, NAMES))
 
@@ -159,7 +155,7 @@ def test_each_bad_take_is_flagged_with_its_frames_and_only_the_unusable_is_dropp
         "same actions as episode 0",
         "NaN",
         "unusually long",
-        "unusual path",
+        "another calibration",
         "does not move",
     ]
     for id, words in enumerate(expected, 1):
@@ -292,7 +288,7 @@ def test_shards_give_the_same_list_and_resume(arm, tmp_path, retime, monkeypatch
     assert (tmp_path / "work/shard_01_of_02.ipynb").exists()
 
     read, take_of = [], rule.take_of
-    monkeypatch.setattr(rule, "take_of", lambda e, *more: read.append(e.id) or take_of(e, *more))
+    monkeypatch.setattr(rule, "take_of", lambda *given: read.append(given) or take_of(*given))
     assert json.loads(retime(*call, tmp_path / "sharded.yaml").out)["episodes"] == 6
     assert 0 < len(read) < 6
     retime("curate", arm, "-o", tmp_path / "whole.yaml")
@@ -316,10 +312,10 @@ def test_a_file_that_changes_while_curating_is_not_vouched_for(tmp_path, monkeyp
     # With this, only the moment at which the stamp is taken can tell that a file has changed.
     dataset.opened_ns = time.time_ns() + 10**12
 
-    def change_the_first_at_the_last(episode, *more):
-        if episode.id == 2:
+    def change_the_first_at_the_last(look, *more):
+        if look.episode.id == 2:
             set_value(data_file(root, 0), "action", 3, 7.0)
-        return take_of(episode, *more)
+        return take_of(look, *more)
 
     monkeypatch.setattr(rule, "take_of", change_the_first_at_the_last)
     edits = rt.curate(dataset, work_dir=tmp_path / "work" if in_shards else None)
@@ -337,10 +333,10 @@ def test_why_an_episode_is_unusable_is_said_without_any_path(tmp_path):
     video_file(root, 4).unlink()
     edits = rt.curate(root)
     assert {id: edit.drop for id, edit in edits.items() if edit.drop} == {
-        0: "the action is NaN or infinite in row 3",
-        1: "the episode has no rows",
-        9: "it has 15 values a row; the other episodes have 14",
-        3: "its action or state cannot be read; `retime check` says why",
+        0: "'action' is NaN or infinite in 1 rows, first in row 3",
+        1: "The episode has no rows",
+        9: "A part of it cannot be read; `retime check` says why",
+        3: "A part of it cannot be read; `retime check` says why",
         4: f"{CAMERA} cannot be read; `retime check` says why",
     }
     assert dict(rt.curate(root, work_dir=tmp_path / "work")) == dict(edits)

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.curation.picture_changes import changed_pixels
-from retime_nb.curation.still_pictures import rows_to_look_at, small_pictures, still_frames
+from retime_nb.curation.still_pictures import rows_to_look_at, still_frames
 from retime_nb.curation.tracking import SIZE, View, best_whole_shift, camera_motion
 from retime_nb.demo.wrist_view import wrist_view
 from retime_nb.files.images import resized
+from retime_nb.quality.detector import Look
+from retime_nb.robot.robot import unnamed_robot
 from retime_nb.files.video_pixels import PixelConverter
 
 FPS, LENGTH = 30, 100
@@ -211,7 +213,7 @@ def real_frames_kept(path, id, start, stop):
     is_dead = np.zeros(len(episode), bool)
     is_dead[start:stop] = True
     rows = rows_to_look_at(is_dead, dataset.fps)
-    pictures = small_pictures(episode.footage(dataset.cameras[0]), rows)
+    pictures = Look(episode, unnamed_robot(1, 0)).pictures(dataset.cameras[0], rows)
     return np.flatnonzero(is_dead & ~still_frames(pictures, is_dead, dataset.fps)).tolist()
 
 

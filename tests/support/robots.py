@@ -47,6 +47,16 @@ def take(seed, kind="position", noise=1e-4, lag=2, width=5, steady=False):
     return Take(np.hstack([arm, closed]), state, steps.any(axis=1))
 
 
+def at_times(recorded, times):
+    """A take at other rows, which may lie between its own."""
+    rows = np.arange(len(recorded.action))
+    action, state = (
+        np.column_stack([np.interp(times, rows, column) for column in values.T])
+        for values in (recorded.action, recorded.state)
+    )
+    return Take(action, state, None)
+
+
 def written(path, takes, names=(), cameras=None, task="pick and place", fps=FPS):
     """A LeRobot dataset. `cameras` has the frames of each take."""
     recordings = [

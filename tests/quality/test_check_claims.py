@@ -288,7 +288,7 @@ def test_a_spike_and_other_units_make_suspects(tmp_path, format):
     suspects = rt.check(with_actions(tmp_path, format, change)).suspects
     why = {suspect.episode: " ".join(suspect.reasons) for suspect in suspects}
     assert sorted(why) == [3, 4, 5] and "action[2] is 4000 in row 40" in why[3]
-    assert ["another unit" in why[id] for id in (3, 4, 5)] == [False, True, True]
+    assert ["other units" in why[id] for id in (3, 4, 5)] == [False, True, True]
 
 
 def test_a_stray_reading_of_a_still_joint(tmp_path):

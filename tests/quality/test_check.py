@@ -32,7 +32,7 @@ from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.conversion.video import Encoding
 from retime_nb.demo.dataset import POSE_NAMES, demo_recording
 
-DRIFT = {"timestamps_start", "timestamps_drift", "idle", "narrow_quantiles"}
+DRIFT = {"timestamps_start", "timestamps_drift", "idle", "narrow_quantiles", "first_rows"}
 TOP = "observation.images.top"
 TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
 
@@ -60,7 +60,6 @@ TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
                 "missing_camera",
                 "split",
                 "task_column",
-                "idle",
                 "gripper_units",
             },
         ),
@@ -204,15 +203,15 @@ def test_suspects_are_ranked_and_ready_to_exclude(tmp_path, retime):
         return EpisodeArrays("stack", *parts)
 
     episodes = [rows(number, np.arange) for number in range(8)]
-    episodes += [rows(8, lambda _: np.zeros(9, int)), rows(9, lambda n: np.arange(n).repeat(5))]
+    episodes += [rows(8, lambda _: np.zeros(9, int)), rows(9, lambda n: np.tile(np.arange(n), 3))]
     episodes[2].columns["action"][:, 6] = 0
     episodes[4].cameras[TOP][15:] = episodes[4].cameras[TOP][15]
     episodes[6].cameras[TOP][:] = 0
     layout = Layout(10, names={"action": POSE_NAMES})
     root = write_lerobot_v3(tmp_path / "mixed", episodes, layout, Encoding("h264"))
-    suspects = {suspect.episode: " ".join(suspect.reasons) for suspect in rt.check(root).suspects}
-    wanted = {8: "short", 4: "frozen", 6: "black", 9: "long", 2: "no gripper"}
-    assert list(suspects) == list(wanted) and "no motion" in suspects[8]
+    suspects = {suspect.episode: " ".join(suspect.reasons) for suspect in rt.check(root, vision=False).suspects}
+    wanted = {6: "black", 4: "frozen", 8: "does not move", 9: "long", 2: "fewer grasps"}
+    assert list(suspects) == list(wanted)
     assert all(words in suspects[id] for id, words in wanted.items())
 
     done = retime("check", root)
