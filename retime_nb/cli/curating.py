@@ -83,7 +83,7 @@ def curate(
     flags: DatasetFlags,
 ) -> None:
     """Cut the dead time and find the bad takes, in an edit list."""
-    from retime_nb.curation.curating import curate_options, with_earlier_robot
+    from retime_nb.curation.curating import curate_options, with_earlier_list
     from retime_nb.curation.job import run_in_shards
     from retime_nb.curation.rule import CurateSettings
     from retime_nb.edits.edit_list import has_content, read_edits
@@ -101,14 +101,14 @@ def curate(
     if shards.shard_index is not None:
         recorded = open_with(options.model_copy(update={"edits": None}))
         earlier = read_edits(Path(options.edits)) if options.edits else replaced
-        settings = with_earlier_robot(settings, earlier, recorded)
+        settings = with_earlier_list(settings, earlier, recorded)
 
         def run_shard(vision: bool) -> Path:
             possible = settings.model_copy(update={"vision": vision})
             return run_in_shards(recorded, possible, work_dir, sharding).folder
 
-        folder, note = with_vision_if_possible(recorded, settings.vision, run_shard)
-        if note:
+        folder, notes = with_vision_if_possible(recorded, settings.vision, run_shard)
+        for note in notes:
             print(printable(note))
         print(
             f"Shard {shards.shard_index} is done, in {folder}. Run without --shard-index to finish."

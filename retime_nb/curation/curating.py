@@ -22,6 +22,7 @@ from ..dataset.changes import note_unchanged
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
 from ..edits.authorship import description_to_keep, keep_persons_edits
+from ..edits.camera_timelines import with_camera_edits
 from ..edits.edit_list import EditList, read_edits
 from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
@@ -32,7 +33,7 @@ from ..shards.progress import counting
 from ..shards.threads import map_ahead
 
 # %% auto #0
-__all__ = ['with_earlier_robot', 'curate_options', 'curate']
+__all__ = ['with_earlier_list', 'curate_options', 'curate']
 
 # %% ../../nbs/curation/curating.ipynb #eb0e2eb2
 def _job_for(
@@ -60,6 +61,7 @@ def _curate_recordings(
     if not len(dataset):
         raise UsageError("No episodes are selected, so there is nothing to curate.")
     job = _job_for(dataset, settings, work_dir, sharding)
+    dataset = with_camera_edits(dataset, settings.cameras)
     rule = job.rule if job else fit_rule(dataset, settings)
     inputs_before_reading = list_inputs(dataset, rule.robot.keys)
 
@@ -79,11 +81,15 @@ def _curate_recordings(
     return list_edits(dataset, curated, rule, settings)
 
 # %% ../../nbs/curation/curating.ipynb #1ae6bcbb
-def with_earlier_robot(
+def with_earlier_list(
     settings: CurateSettings, earlier: EditList | None, recorded: Dataset
 ) -> CurateSettings:
-    """The settings, with what an earlier list of these recordings says of their robot."""
-    description = None if earlier is None else description_to_keep(earlier, recorded)
+    """The settings, with what an earlier list says of these recordings' robot and cameras."""
+    if earlier is None:
+        return settings
+    if earlier.changes_cameras:
+        settings = settings.model_copy(update={"cameras": earlier.camera_edits()})
+    description = description_to_keep(earlier, recorded)
     if description is None:
         return settings
     return settings.model_copy(update={"robot": description.as_mapping()})
@@ -105,15 +111,14 @@ def curate_options(
     if opened is None or earlier_edits is not None:
         opened = open_with(options.model_copy(update={"edits": None}))
     for earlier in (replaced, earlier_edits):
-        settings = with_earlier_robot(settings, earlier, opened)
+        settings = with_earlier_list(settings, earlier, opened)
 
     def curate_with(vision: bool) -> EditList:
         possible = settings.model_copy(update={"vision": vision})
         return _curate_recordings(opened, possible, work_dir, sharding)
 
-    edits, note = with_vision_if_possible(opened, settings.vision, curate_with)
-    if note:
-        edits.notes.append(note)
+    edits, notes = with_vision_if_possible(opened, settings.vision, curate_with)
+    edits.notes += notes
     if earlier_edits is not None:
         keep_persons_edits(edits, earlier_edits)
     return edits

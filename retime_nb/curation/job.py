@@ -21,6 +21,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.fingerprints import Reads
 from ..dataset.options import DatasetOptions
+from ..edits.camera_timelines import with_camera_edits
 from ..files.atomic import write_json
 from ..files.build_once import load_or_build
 from ..files.errors import RetimeError
@@ -91,7 +92,8 @@ class CurateJob(Job[Json]):
 
     def __init__(self, asked: CurateParameters, opened: Dataset | None = None) -> None:
         """`opened` spares opening the dataset again."""
-        dataset = open_with(asked.dataset) if opened is None else opened
+        recorded = open_with(asked.dataset) if opened is None else opened
+        dataset = with_camera_edits(recorded, asked.settings.cameras)
         self.asked = asked.model_copy(update={"dataset": dataset.options})
         self.folder = Path(asked.work_dir)
         self.episodes = {dataset.name: dataset.episode_ids}

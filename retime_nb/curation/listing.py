@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from .rule import CurateSettings, Rule
 from .takes import CuratedTake
@@ -18,19 +18,31 @@ from ..files.errors import RetimeWarning, listing
 from ..quality.advice import Advice, advised
 from ..quality.basics import UNUSABLE_KINDS
 from ..quality.detector import Takes
-from ..quality.looking import findings_of
+from ..quality.looking import findings_of, note_on_rare_tasks
 from ..quality.ranking import rank, reason_of
 
 # %% auto #0
-__all__ = ['MIN_SHARE_OF_SPEED', 'MAX_SAFE_EXCESS', 'edit_of', 'list_edits']
+__all__ = ['MIN_SHARE_OF_SPEED', 'MAX_SAFE_EXCESS', 'flag_of', 'edit_of', 'list_edits']
 
 # %% ../../nbs/curation/listing.ipynb #67e47da4
-def _flag_of(finding: Finding, frames: int) -> Flag:
+def flag_of(finding: Finding, frames: int, cameras: Collection[str]) -> Flag:
+    """A finding as an edit list stores it. One without frames covers the episode's `frames`."""
     start, stop = finding.frames or (0, frames)
-    return Flag(reason_of(finding), start, stop, finding.harm)
+    return Flag(
+        reason_of(finding),
+        start,
+        stop,
+        finding.harm,
+        kind=finding.kind,
+        value=finding.value,
+        camera=finding.subject if finding.subject in cameras else "",
+        frame=finding.box.frame if finding.box else None,
+        box=finding.box[1:] if finding.box else None,
+        remedy=finding.remedy,
+    )
 
 
-def edit_of(curated: CuratedTake, findings: Sequence[Finding]) -> Edit:
+def edit_of(curated: CuratedTake, findings: Sequence[Finding], cameras: Collection[str]) -> Edit:
     """The entry for a take that these findings flag, of which the worst comes first."""
     take = curated.take
     edit = Edit(
@@ -38,7 +50,7 @@ def edit_of(curated: CuratedTake, findings: Sequence[Finding]) -> Edit:
         curated.cuts,
         stops=curated.stops,
         pace=curated.pace,
-        flags=[_flag_of(finding, take.frames) for finding in findings],
+        flags=[flag_of(finding, take.frames, cameras) for finding in findings],
         frames=take.frames,
         fingerprint=curated.content,
     )
@@ -117,8 +129,8 @@ def list_edits(
     findings = findings_of(takes)
     ranking = rank(findings, dataset.episode_ids, rule.robot.action_keys)
     flags = {suspect.episode: suspect.findings for suspect in ranking.suspects}
-    entries = [edit_of(one, flags.get(one.take.id, ())) for one in curated]
-    asked = settings.model_dump(exclude_none=True, exclude={"robot", "vision"})
+    entries = [edit_of(one, flags.get(one.take.id, ()), dataset.cameras) for one in curated]
+    asked = settings.model_dump(exclude_none=True, exclude={"robot", "cameras", "vision"})
     edits = EditList(entries, rule.robot.description, asked, dataset.recorded)
 
     advice = Advice.of(dataset, findings)
@@ -126,6 +138,7 @@ def list_edits(
     for finding in [*ranking.shared, *of_groups]:
         edits.notes.append(f"{reason_of(finding)}. {advised(advice, finding).remedy}")
     edits.notes += _notes_on_cutting(dataset, curated, rule)
+    edits.notes += note_on_rare_tasks(takes)
     if rule.pacing:
         _report_pace(edits, rule, settings.speed)
     return edits

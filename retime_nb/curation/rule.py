@@ -35,6 +35,7 @@ class CurateSettings(Options):
     strength: Annotated[float, pydantic.Field(ge=0, le=10)] = 1
     vision: bool = True  # whether DINOv2 judges the pictures
     robot: dict[str, Any] | None = None  # the description in an earlier list, as that has it
+    cameras: dict[str, Any] | None = None  # that list's exchanges and shifts
 
     @classmethod
     def of(

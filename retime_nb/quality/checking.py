@@ -24,7 +24,13 @@ from ..formats.opening import as_dataset
 from .advice import Advice, advised, concerning
 from .basics import unreadable
 from .detector import Look, Take, Takes
-from .looking import examine, findings_of, threads_for, with_vision_if_possible
+from retime_nb.quality.looking import (
+    examine,
+    findings_of,
+    note_on_rare_tasks,
+    threads_for,
+    with_vision_if_possible,
+)
 from .ranking import rank
 from .result import CheckResult, merge_findings, worst_first
 from .rows import about, check_action
@@ -88,8 +94,9 @@ class _Seen:
     """What the second pass finds in one episode, or in all."""
 
     takes: list[Take] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)  # besides those of the takes
+    findings: list[Finding] = field(default_factory=list)
     pixels: dict[str, Pixels] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def add(self, other: _Seen) -> None:
         self.takes += other.takes
@@ -149,10 +156,11 @@ class Checker:
     def check(self, dataset: Dataset) -> CheckResult:
         tables = Tables(dataset)
         robot = _robot_of(tables)
-        behaviour, note = with_vision_if_possible(
-            dataset, self._vision, partial(self._check_takes, tables, robot)
+        seen, notes = with_vision_if_possible(
+            dataset, self._vision, partial(self._look_and_compare, tables, robot)
         )
-        findings = [*dataset.findings, *tables.findings, *check_action(dataset), *behaviour]
+        findings = [*dataset.findings, *tables.findings, *check_action(dataset), *seen.findings]
+        findings += check_statistics(tables, robot, seen.pixels)
         findings = concerning(dataset, findings)
         advice = Advice.of(dataset, findings)
         ranking = rank(findings, dataset.episode_ids, robot.action_keys if robot else ())
@@ -164,17 +172,17 @@ class Checker:
             ranking.suspects,
             advice.copy_command(merged),
             len(dataset),
-            [note] if note else [],
+            [*notes, *seen.notes],
         )
 
-    def _check_takes(self, tables: Tables, robot: Robot | None, vision: bool) -> list[Finding]:
+    def _look_and_compare(self, tables: Tables, robot: Robot | None, vision: bool) -> _Seen:
         seen = _second_pass(tables, robot, vision)
-        findings = []
         if robot:
             takes = Takes(tables.dataset, robot, seen.takes, vision, tuple(self._earlier))
-            findings = findings_of(takes)
+            seen.findings += findings_of(takes)
+            seen.notes += note_on_rare_tasks(takes)
             self._earlier.append(takes)
-        return [*findings, *seen.findings, *check_statistics(tables, robot, seen.pixels)]
+        return seen
 
 
 Source = Dataset | str | os.PathLike[str]

@@ -16,13 +16,17 @@ from .detector import Detector, Look, curve_of, flag
 from ..robot.motion import Motion
 
 # %% auto #0
-__all__ = ['MIN_JUMP', 'ABOVE_USUAL', 'MIN_STRIDES', 'ABOVE_NEIGHBOURS', 'MIN_RETURN', 'MAX_JUMPS', 'Jump', 'find_jumps', 'Jumps']
+__all__ = ['MIN_JUMP', 'ABOVE_USUAL', 'MIN_STRIDES', 'ABOVE_NEIGHBOURS', 'NEARBY', 'CALM_QUANTILE', 'OFFSET_TOLERANCE',
+           'MIN_RETURN', 'MAX_JUMPS', 'Jump', 'find_jumps', 'Jumps']
 
 # %% ../../nbs/quality/jumps.ipynb #8809ab7b
 MIN_JUMP = 0.05  # of the reach; a smaller one does no harm, however sudden
 ABOVE_USUAL = 2  # times a step at the robot's usual speed
 MIN_STRIDES = 5  # brisk steps of its own value; a few lost frames do no harm
-ABOVE_NEIGHBOURS = 4  # times the step before it, and the step after it
+ABOVE_NEIGHBOURS = 4  # times the steps before and after it, and the whole arm's steps nearby
+NEARBY = 4  # steps on each side
+CALM_QUANTILE = 0.625  # of those nine steps; a spike and a jump may be the three above it
+OFFSET_TOLERANCE = 0.25  # of a command's jump; if the robot stays that far off, it is an offset
 MIN_RETURN = 0.5  # of a step; if the next goes back by that much, the two are a spike
 
 
@@ -45,15 +49,16 @@ def _jump_at(steps: Floats, frame: int, position: int, size: float) -> Jump | No
 
 
 def _is_followed(motion: Motion, jump: Jump) -> bool:
-    """Whether it is a command that leaps, and the robot then goes there."""
+    """Whether it is a command that leaps, and leaves no lasting offset from the robot."""
     robot = motion.robot
     follower = robot.values[jump.position].follower
     if follower is None or jump.is_spike:
         return False
     command = motion.path[:, jump.position]
     errors = command - motion.path[:, len(robot.action) + follower]
-    growth = abs(np.median(errors[jump.frame + 1 :]) - np.median(errors[: jump.frame + 1]))
-    return bool(growth < abs(command[jump.frame + 1] - command[jump.frame]) / 2)
+    growth = np.median(errors[jump.frame + 1 :]) - np.median(errors[: jump.frame + 1])
+    step = command[jump.frame + 1] - command[jump.frame]
+    return bool(abs(growth / step - 1) > OFFSET_TOLERANCE)
 
 
 def find_jumps(motion: Motion) -> list[Jump]:
@@ -68,10 +73,13 @@ def find_jumps(motion: Motion) -> list[Jump]:
     is_large[: motion.corrupt_rows + 1] = False
     if not is_large.any():
         return []
+    sizes = (np.abs(steps) - noises) / arrays.reaches
     by_frame: dict[int, Jump] = {}
     for frame, position in np.argwhere(is_large).tolist():
-        size = (abs(steps[frame, position]) - noises[position]) / arrays.reaches[position]
-        jump = _jump_at(steps[:, position], frame, position, float(size))
+        nearby = sizes[max(frame - NEARBY, 0) : frame + NEARBY + 1].max(axis=1)
+        if sizes[frame, position] <= ABOVE_NEIGHBOURS * np.quantile(nearby, CALM_QUANTILE):
+            continue
+        jump = _jump_at(steps[:, position], frame, position, float(sizes[frame, position]))
         if jump is None or _is_followed(motion, jump):
             continue
         if frame not in by_frame or jump.size > by_frame[frame].size:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from ..shards.threads import decoding_threads
 from ..vision.weights import NoWeightsError, find_weights
 
 # %% auto #0
-__all__ = ['Result', 'examine', 'threads_for', 'look_at_all', 'findings_of', 'with_vision_if_possible']
+__all__ = ['Result', 'examine', 'threads_for', 'look_at_all', 'findings_of', 'with_vision_if_possible', 'note_on_rare_tasks']
 
 # %% ../../nbs/quality/looking.ipynb #89a5215b
 def _read_rows(look: Look, take: Take) -> bool:
@@ -106,10 +107,10 @@ Result = TypeVar("Result")
 
 def with_vision_if_possible(
     dataset: Dataset, is_wanted: bool, run: Callable[[bool], Result]
-) -> tuple[Result, str]:
+) -> tuple[Result, list[str]]:
     """What `run(vision)` gives, and a note if the dataset has pictures that it did not judge."""
     if not dataset.cameras:
-        return run(False), ""
+        return run(False), []
     if not is_wanted:
         reason = "That was asked for, with --no-vision."
     elif len(dataset) < MIN_TAKES:
@@ -117,8 +118,19 @@ def with_vision_if_possible(
     else:
         try:
             find_weights()
-            return run(True), ""
+            return run(True), []
         except NoWeightsError as error:
             reason = str(error)
     note = f"No pictures were judged by DINOv2, so a failed take may go unseen. {reason}"
-    return run(False), note
+    return run(False), [note]
+
+# %% ../../nbs/quality/looking.ipynb #a4ab9aa7
+def note_on_rare_tasks(takes: Takes) -> list[str]:
+    counts = Counter(take.task for take in takes.all if take.is_comparable)
+    rare = sum(count for count in counts.values() if count < MIN_TAKES)
+    if not takes.vision or not rare:
+        return []
+    return [
+        f"In {rare:,} of {len(takes.all):,} episodes no pictures were judged against the task's "
+        f"other takes, since it has fewer than {MIN_TAKES}."
+    ]

@@ -13,15 +13,17 @@ from PIL import Image
 from ..dataset.features import EpisodeId
 from ..dataset.findings import TEACHES_FALSE, Finding
 from ..dataset.ranges import Mask, true_ranges
+from ..files.depth import is_depth
 from ..files.errors import DataError
+from ..files.frame_sources import Frame
 from ..files.images import is_black
 from .basics import unreadable
 from .detector import Detector, Look, Picture, flag
 from .streams import check_length
 
 # %% auto #0
-__all__ = ['CHECKED_FRAMES', 'WITHOUT_THEM', 'SAME_LEVELS', 'MIN_MISSED_MOVES', 'checked_rows', 'black_camera', 'frozen_camera',
-           'Video']
+__all__ = ['CHECKED_FRAMES', 'WITHOUT_THEM', 'BLOCK', 'SAME_LEVELS', 'DEPTH_LEVELS', 'MIN_MISSED_MOVES', 'checked_rows',
+           'black_camera', 'frozen_camera', 'Video']
 
 # %% ../../nbs/quality/video.ipynb #913523ab
 CHECKED_FRAMES = 16  # of each take and camera
@@ -50,15 +52,26 @@ def black_camera(id: EpisodeId, camera: str, pictures: Mapping[int, Picture]) ->
     )
 
 # %% ../../nbs/quality/video.ipynb #10c0e33f
-SAME_LEVELS = 2  # of 255; compression changes a small picture by no more
+BLOCK = 4  # pixels each way
+SAME_LEVELS = 2  # of 255; compression changes a block by no more
+DEPTH_LEVELS = 200  # for each factor of e in distance, so a level is half a percent
 MIN_MISSED_MOVES = 4
 
 
+def _in_blocks(frame: Frame) -> Frame:
+    """The means of blocks of pixels, which compression leaves alone."""
+    if is_depth(frame):
+        distances = np.nan_to_num(frame[..., 0].astype(np.float32), posinf=0).clip(1e-3)
+        levels = (DEPTH_LEVELS * np.log(distances)).astype(np.float32)
+        return np.array(Image.fromarray(levels).reduce(BLOCK))[..., None]
+    return np.array(Image.fromarray(frame).reduce(BLOCK))
+
+
 def frozen_camera(
-    id: EpisodeId, camera: str, pictures: Mapping[int, Picture], is_travelling: Mask
+    id: EpisodeId, camera: str, pictures: Mapping[int, Frame], is_travelling: Mask
 ) -> Finding | None:
     rows = list(pictures)
-    blocks = [Image.fromarray(picture).reduce(4) for picture in pictures.values()]
+    blocks = list(map(_in_blocks, pictures.values()))
     changes = np.abs(np.diff(np.array(blocks, np.int16), axis=0))
     is_same = changes.max(axis=(1, 2, 3), initial=0) <= SAME_LEVELS
     has_moved = np.diff(np.cumsum(is_travelling)[rows]) > 0
@@ -83,7 +96,7 @@ class Video(Detector):
         for camera in look.episode.dataset.cameras:
             try:
                 yield from check_length(look.footage(camera))
-                pictures = look.pictures(camera, self.rows(look))
+                pictures = self._frames(look, camera)
             except DataError as error:
                 yield unreadable(id, error, camera)
                 continue
@@ -91,3 +104,9 @@ class Video(Detector):
             finding = finding or frozen_camera(id, camera, pictures, look.motion.is_travelling)
             if finding:
                 yield finding
+
+    def _frames(self, look: Look, camera: str) -> Mapping[int, Frame]:
+        rows = self.rows(look)
+        if look.footage(camera).depth:  # its picture no longer holds its distances
+            return dict(zip(rows, look.episode.frames(camera, rows), strict=True))
+        return look.pictures(camera, rows)

@@ -60,6 +60,7 @@ TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
                 "missing_camera",
                 "split",
                 "task_column",
+                "idle",
                 "gripper_units",
             },
         ),
@@ -209,7 +210,10 @@ def test_suspects_are_ranked_and_ready_to_exclude(tmp_path, retime):
     episodes[6].cameras[TOP][:] = 0
     layout = Layout(10, names={"action": POSE_NAMES})
     root = write_lerobot_v3(tmp_path / "mixed", episodes, layout, Encoding("h264"))
-    suspects = {suspect.episode: " ".join(suspect.reasons) for suspect in rt.check(root, vision=False).suspects}
+    suspects = {
+        suspect.episode: " ".join(suspect.reasons)
+        for suspect in rt.check(root, vision=False).suspects
+    }
     wanted = {6: "black", 4: "frozen", 8: "does not move", 9: "long", 2: "fewer grasps"}
     assert list(suspects) == list(wanted)
     assert all(words in suspects[id] for id, words in wanted.items())
