@@ -113,7 +113,7 @@ evidence: .venv-evidence/.installed
 
 browser: install
 	@command -v chromium >/dev/null || { echo "make browser needs chromium on the path." >&2; exit 1; }
-	$(BIN)/pytest tests/review/test_in_a_browser.py
+	$(BIN)/pytest tests/review/test_*in_a_browser.py
 
 # Needs no network and no data. Without a GPU it is a small rehearsal on the CPU.
 gpu: export HF_HUB_OFFLINE = 1

@@ -7,7 +7,7 @@ const FPS_IF_UNKNOWN = 15; // only for playing; the screen says so, and shows no
 class Player {
   position = 0; // in recorded frames, with the part of a step that has passed
   playing = false;
-  film = null;
+  video = null;
 
   constructor(parts, ask, onFrame, onError) {
     Object.assign(this, { parts, ask, onFrame, onError });
@@ -17,16 +17,16 @@ class Player {
     return Math.floor(this.position);
   }
 
-  /** Show an episode. If it is the one that is open, only its durations have changed. */
-  load({ index, frames, fps, cameras, noVideo }, durations) {
+  /** Show an episode. The open one keeps its place, and its pictures unless a camera was edited. */
+  load({ index, frames, fps, cameras, noVideo, boxes, picturesVersion }, durations) {
     Object.assign(this, { frames, fps, durations });
-    if (this.film?.index !== index) {
-      const figures = cameras.map((name) =>
-        element("figure", {}, element("canvas"), element("figcaption", {}, name)),
-      );
+    if (this.video?.index !== index) this.position = 0;
+    if (this.video?.index !== index || this.video.picturesVersion !== picturesVersion) {
+      const pictures = cameras.map(() => new Picture());
+      const figures = pictures.map((picture) => picture.figure);
       this.parts.cameras.replaceChildren(...(noVideo ? [element("p", {}, noVideo)] : figures));
-      this.film = { index, cameras, figures, batches: new Map(), painted: null };
-      this.position = 0;
+      delete this.parts.cameras.dataset.frame;
+      this.video = { index, picturesVersion, cameras, boxes, pictures, batches: new Map(), painted: null };
     }
     this.seek(this.position);
   }
@@ -79,11 +79,12 @@ class Player {
   }
 
   has(frame) {
-    return !this.film.cameras.length || this.film.batches.has(Math.floor(frame / BATCH));
+    return !this.video.cameras.length || this.video.batches.has(Math.floor(frame / BATCH));
   }
 
   /** The first batch from the cursor on that is missing, and will be played. */
   wanted() {
+    if (!this.parts.cameras.clientHeight) return; // the grid is shown, and needs the kernel
     const here = Math.floor(this.frame / BATCH);
     const last = Math.min(here + BATCHES_AHEAD, Math.ceil(this.frames / BATCH) - 1);
     for (let batch = here; batch <= last; batch++) {
@@ -98,10 +99,10 @@ class Player {
     this.fetching = true;
     try {
       for (let batch; (batch = this.wanted()) !== undefined; ) {
-        const film = this.film;
-        const answer = await this.ask("pictures", { index: film.index, start: batch * BATCH, count: BATCH });
-        film.batches.set(batch, answer);
-        if (film.batches.size > BATCHES_HELD) film.batches.delete(film.batches.keys().next().value);
+        const video = this.video;
+        const answer = await this.ask("pictures", { index: video.index, start: batch * BATCH, count: BATCH });
+        video.batches.set(batch, answer);
+        if (video.batches.size > BATCHES_HELD) video.batches.delete(video.batches.keys().next().value);
         this.paint();
       }
     } finally {
@@ -110,21 +111,18 @@ class Player {
   }
 
   async paint() {
-    const { film, frame } = this;
-    const batch = film.batches.get(Math.floor(frame / BATCH));
-    if (this.painting || !batch || film.painted === frame) return;
+    const { video, frame } = this;
+    const batch = video.batches.get(Math.floor(frame / BATCH));
+    if (this.painting || !batch || video.painted === frame) return;
     this.painting = true;
-    const first = (frame % BATCH) * film.cameras.length;
-    const jpegs = batch.buffers.slice(first, first + film.cameras.length);
-    const decoded = jpegs.map((jpeg) => createImageBitmap(new Blob([jpeg])).catch(() => null));
-    (await Promise.all(decoded)).forEach((picture, camera) => {
-      const [canvas, caption] = film.figures[camera].children;
-      caption.textContent = picture ? film.cameras[camera] : batch.errors[camera];
-      Object.assign(canvas, { width: picture?.width ?? 1, height: picture?.height ?? 1 });
-      if (picture) canvas.getContext("2d").drawImage(picture, 0, 0);
-      picture?.close();
+    const first = (frame % BATCH) * video.cameras.length;
+    const jpegs = batch.buffers.slice(first, first + video.cameras.length);
+    (await Promise.all(jpegs.map(decodeJpeg))).forEach((bitmap, n) => {
+      const camera = video.cameras[n];
+      const here = video.boxes.filter((box) => box.camera === camera && box.frame === frame);
+      video.pictures[n].show(bitmap, bitmap ? camera : batch.errors[n], here.map((box) => box.edges));
     });
-    film.painted = this.parts.cameras.dataset.frame = frame;
+    video.painted = this.parts.cameras.dataset.frame = frame;
     this.painting = false;
     this.paint(); // the cursor may have moved on
   }

@@ -5,12 +5,15 @@ const rangeOf = ({ dataset }) => [+dataset.start, +dataset.stop];
 /** Adds a cursor and a selection to the timeline that the kernel has drawn. */
 class Timeline {
   selection = null; // [start, stop], without its end
+  isMarked = false; // whether keys made the selection; a click then only moves the cursor
   cursor = element("div", { className: "cursor" });
   marker = element("div", { className: "selection", hidden: true });
 
-  constructor(box, { onSeek, onSelect, onMove }) {
-    Object.assign(this, { box, onSeek, onSelect, onMove });
-    box.addEventListener("pointerdown", (event) => event.button || this.press(event));
+  constructor(box, { onSeek, onSelect, onMove, onFlag }) {
+    Object.assign(this, { box, onSeek, onSelect, onMove, onFlag });
+    box.addEventListener("pointerdown", (event) => {
+      if (!event.button && !event.target.closest(".legend")) this.press(event);
+    });
   }
 
   load(html, frames) {
@@ -32,7 +35,18 @@ class Timeline {
     this.cursor.style.left = `${(100 * (frame + 0.5)) / this.frames}%`;
   }
 
-  select(range) {
+  markStart(frame) {
+    this.select([frame, Math.max(this.selection?.[1] ?? 0, frame + 1)], true);
+  }
+
+  /** Before the start, this selects from here to there. */
+  markEnd(frame) {
+    const start = this.selection?.[0] ?? 0;
+    this.select([Math.min(start, frame), Math.max(start, frame) + 1], true);
+  }
+
+  select(range, isMarked = false) {
+    this.isMarked = isMarked;
     this.selection = range && range[0] < range[1] ? range : null;
     this.marker.hidden = !this.selection;
     if (this.selection) {
@@ -42,11 +56,12 @@ class Timeline {
     this.onSelect();
   }
 
-  /** A click seeks. A drag selects, or moves the cut or the speed under it, or one of its ends. */
+  /** A click seeks, or follows a flag. A drag selects, or moves the cut or the speed under it, or one of its ends. */
   press(down) {
     const { left, width } = this.overlay.getBoundingClientRect();
     const frameAt = (x) => clamp(((x - left) / width) * this.frames, 0, this.frames);
     const span = down.target.closest(".span.cut, .span.speed");
+    const flag = down.target.closest(".span.flag");
     const old = span && rangeOf(span);
     const from = frameAt(down.clientX);
     const dragged = span ? this.mover(span, old, down.clientX) : this.selector(from);
@@ -59,10 +74,11 @@ class Timeline {
     };
     const release = () => {
       this.box.removeEventListener("pointermove", move);
+      if (!isDrag && flag && !this.isMarked) this.onFlag(flag.dataset.text);
       if (!isDrag || !span || !this.selection) return;
       this.onMove(span.matches(".cut") ? "move_cut" : "move_speed", old, this.selection);
     };
-    this.select(old);
+    if (!this.isMarked) this.select(old);
     this.onSeek(from);
     this.box.setPointerCapture(down.pointerId);
     this.box.addEventListener("pointermove", move);

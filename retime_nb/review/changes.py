@@ -9,12 +9,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ..edits.edit import PERSON, SEAL_DIGITS, Cut, Edit, Speed, decode_stops, encode_stops
+from ..edits.camera_edit import CameraEdit
+from ..edits.camera_remedies import proposed_edit
+from retime_nb.edits.edit import (
+    PERSON,
+    SEAL_DIGITS,
+    Cut,
+    Edit,
+    Speed,
+    decode_stops,
+    encode_stops,
+    require_fitting,
+)
 from ..edits.entries import entry_of, parse_edit
 
 # %% auto #0
-__all__ = ['CHANGES', 'restore_frames', 'cut_frames', 'move_cut', 'start_at', 'end_at', 'set_speed', 'move_speed', 'set_dropped',
-           'set_task', 'set_reviewed', 'apply_change']
+__all__ = ['CHANGES', 'CAMERA_CHANGES', 'restore_frames', 'cut_frames', 'move_cut', 'start_at', 'end_at', 'set_speed',
+           'move_speed', 'set_dropped', 'set_task', 'set_reviewed', 'exchange_cameras', 'shift_camera', 'take_proposal',
+           'apply_change']
 
 # %% ../../nbs/review/changes.ipynb #fcd7df30
 _Range = TypeVar("_Range", Cut, Speed)
@@ -94,7 +106,7 @@ def move_speed(edit: Edit, old: Sequence[int], start: int, stop: int) -> Edit:
 
 # %% ../../nbs/review/changes.ipynb #23290990
 def set_dropped(edit: Edit, dropped: bool) -> Edit:
-    reason = str(edit.flags[0]) if edit.flags else "dropped by hand"
+    reason = str(edit.drop or (edit.flags[0] if edit.flags else "dropped by hand"))
     return replace(edit, drop=reason if dropped else None, drop_by=PERSON)
 
 
@@ -106,6 +118,34 @@ def set_reviewed(edit: Edit, reviewed: bool) -> Edit:
     return replace(edit, reviewed=reviewed)
 
 # %% ../../nbs/review/changes.ipynb #daa2e354
+def _with_cameras(edit: Edit, cameras: CameraEdit) -> Edit:
+    """The edit with these cameras. Its entry has only what differs from the shared lines."""
+    pairs = cameras.exchange or ()
+    exchange = None if pairs == (edit.shared.exchange or ()) else list(pairs)
+    shift = {}
+    for camera, late in cameras.shift.items():
+        if late != edit.shared.shift.get(camera, 0):
+            shift[camera] = late
+    return replace(edit, exchange=exchange, shift=shift)
+
+
+def exchange_cameras(edit: Edit, camera: str, other: str) -> Edit:
+    return _with_cameras(edit, edit.camera_edit.with_exchange(camera, other))
+
+
+def shift_camera(edit: Edit, camera: str, late: int) -> Edit:
+    return _with_cameras(edit, edit.camera_edit.with_shift(camera, late))
+
+
+def take_proposal(edit: Edit, flag: str) -> Edit:
+    """Do to the cameras what the edit's flag with this text proposes, if it proposes anything."""
+    for listed in edit.flags:
+        proposal = proposed_edit(listed.remedy, edit.id) if listed == flag else None
+        if proposal is not None:
+            return _with_cameras(edit, proposal.over(edit.camera_edit))
+    return edit
+
+# %% ../../nbs/review/changes.ipynb #929c1148
 CHANGES: dict[str, Callable[..., Edit]] = {
     "keep": restore_frames,
     "cut": cut_frames,
@@ -117,16 +157,22 @@ CHANGES: dict[str, Callable[..., Edit]] = {
     "drop": set_dropped,
     "task": set_task,
     "review": set_reviewed,
+    "exchange": exchange_cameras,
+    "shift": shift_camera,
+    "fix": take_proposal,
 }
+CAMERA_CHANGES = ("exchange", "shift", "fix")
 
 
 def apply_change(edit: Edit, how: str, **values: Any) -> Edit:
     """The edit after the change of this name. An impossible change raises `UsageError`."""
     changed = CHANGES[how](edit, **values)
-    if how not in ("task", "review"):
+    if how not in ("task", "review", *CAMERA_CHANGES):
         changed.reviewed = True
     if edit.is_sealed:  # what still bears the tool's name is as the tool left it
         changed.seal = changed.expected_seal
     elif edit.seal and edit.has_sealed_stops:  # no change adds a stop
         changed.seal = edit.seal[:SEAL_DIGITS] + changed.expected_seal[SEAL_DIGITS:]
-    return parse_edit(changed.id, entry_of(changed))
+    parsed = replace(parse_edit(changed.id, entry_of(changed)), shared=edit.shared)
+    require_fitting(parsed)  # a shift that many episodes share cuts frames too
+    return parsed

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
@@ -15,7 +15,7 @@ from ..edits.edit_list import EditList
 from ..files.errors import DataError
 
 # %% auto #0
-__all__ = ['Row', 'reasons_to_look', 'row_of', 'worst_first', 'recorded_task']
+__all__ = ['Row', 'reasons_to_look', 'row_of', 'worst_first', 'recorded_task', 'recorded_length']
 
 # %% ../../nbs/review/listing.ipynb #40dbd118
 @dataclass
@@ -52,6 +52,8 @@ def _describe_changes(edit: Edit) -> str:
         phrases.append(f"cut: {', '.join(cuts)}")
     if edit.speed or edit.pace:
         phrases.append("re-timed")
+    if edit.camera_edit:
+        phrases.append(str(edit.camera_edit))
     return "; ".join(phrases)
 
 
@@ -62,8 +64,8 @@ def row_of(edit: Edit, dataset: Dataset) -> Row:
     after = frames
     if edit.drop:
         after = 0
-    elif edit.changes_frames:
-        after = round(edit.durations.sum())
+    elif edit.changes_frames and frames is not None:
+        after = round(replace(edit, frames=frames).durations.sum())
     return Row(
         edit.id,
         frames,
@@ -80,14 +82,14 @@ def worst_first(edits: EditList, dataset: Dataset) -> list[Row]:
     """A row for each of the dataset's episodes."""
     ranks = {edit.id: rank for rank, edit in enumerate(edits.flagged)}
 
-    def rank_and_share_left(row: Row) -> tuple[int, float]:
+    def place_of(row: Row) -> tuple[bool, int, float]:
         share_left = 1.0
         if row.frames and not row.dropped:
             share_left = (row.after or 0) / row.frames
-        return ranks.get(row.id, len(ranks)), share_left
+        return row.reviewed or row.dropped, ranks.get(row.id, len(ranks)), share_left
 
-    rows = [row_of(edits.get(id) or Edit(id), dataset) for id in dataset.episode_ids]
-    return sorted(rows, key=rank_and_share_left)
+    rows = [row_of(edits.of(id), dataset) for id in dataset.episode_ids]
+    return sorted(rows, key=place_of)
 
 # %% ../../nbs/review/listing.ipynb #59042efb
 def recorded_task(dataset: Dataset, id: EpisodeId) -> str:
@@ -96,3 +98,12 @@ def recorded_task(dataset: Dataset, id: EpisodeId) -> str:
         return dataset.reader.task(id)
     except DataError:
         return ""
+
+
+def recorded_length(dataset: Dataset, id: EpisodeId) -> int:
+    """An episode's length, which is read only if it is not declared; 0 if that fails."""
+    declared = dataset.reader.declared_lengths[id]
+    try:
+        return dataset.reader.length(id) if declared is None else declared
+    except DataError:
+        return 0

@@ -48,7 +48,7 @@ class EditFile:
         self.refresh()
 
     def __getitem__(self, id: EpisodeId) -> Edit:
-        return self.edits.get(id) or Edit(id)
+        return self.edits.of(id)
 
     def refresh(self) -> None:
         """Read the file again if it has changed. `edits` is then another object."""
@@ -64,6 +64,9 @@ class EditFile:
         self.edits = edits
         self._file_hash = file_hash
 
+    def changed_since(self, versions: Mapping[EpisodeId, str]) -> list[EpisodeId]:
+        return [id for id, version in versions.items() if version_of(self[id]) != version]
+
     def save(self, new_edits: Iterable[Edit], versions: Mapping[EpisodeId, str]) -> None:
         """Store all of these edits if their episodes still have these `versions`, or else none."""
         if self.path is None:
@@ -72,7 +75,7 @@ class EditFile:
         real_path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(real_path.with_name(f".{real_path.name}.lock")):
             self.refresh()
-            changed = [id for id, version in versions.items() if version_of(self[id]) != version]
+            changed = self.changed_since(versions)
             if changed:
                 raise UsageError(
                     "Not saved: another page or program has changed episode "

@@ -58,14 +58,19 @@ def open_session(
     return Session(dataset.without_edits(), path, opened)
 
 # %% ../../nbs/review/screen.ipynb #31c8120d
-_SCRIPTS = ("kernel", "list", "player", "timeline", "screen")
+_SCRIPTS = (
+    *("kernel", "episodes", "picture", "keys"),  # what both views use
+    *("tile", "grid", "triage"),
+    *("list", "player", "timeline", "curves", "cameras", "episode"),
+    "screen",
+)
 
 
 class Screen(anywidget.AnyWidget):
     """Passes the page's questions to a session."""
 
     _esm = "\n".join(web_file(f"{name}.js") for name in _SCRIPTS)
-    _css = web_file("common.css") + web_file("screen.css")
+    _css = "".join(web_file(f"{name}.css") for name in ("common", "screen", "grid"))
     layout_html = traitlets.Unicode(web_file("screen.html")).tag(sync=True)
 
     def __init__(self, session: Session) -> None:

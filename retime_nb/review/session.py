@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,30 +14,61 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dataset.dataset import Dataset
+from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..edits.edit import Edit, Flag
+from ..dataset.ranges import Floats
+from ..edits.camera_timelines import with_camera_edits
+from ..edits.edit import Edit
 from ..edits.encodings import has_comments
+from ..edits.matching import match_cameras
 from ..edits.next_steps import config_line, copy_command
-from ..edits.splits import cuts_to_test, splits_of
-from ..files.errors import RetimeError, UsageError
-from .changes import apply_change
+from ..files.errors import RetimeError, UsageError, listing
+from .changes import CAMERA_CHANGES, apply_change
 from .episode_lanes import describe_robot, lanes_of, robot_or_reason
-from .lanes import draw_lanes
-from .listing import reasons_to_look, recorded_task, row_of, worst_first
+from .lanes import Lane, draw_lanes
+from .listing import recorded_length, recorded_task, row_of, worst_first
+from retime_nb.review.reasons import (
+    Reason,
+    listed_reasons,
+    recorded_top_speeds,
+    speed_reasons,
+    split_reasons,
+)
 from .saving import EditFile, version_of
 from .scores import ScoreLanes
+from .stills import boxes_of
+from .tiles import motion_tile, picture_tile
 from .video_frames import VideoFrames
 from ..robot.confirming import require_known
 from ..robot.description import Description
+from ..robot.motion import Motion
 from ..robot.robot import Robot
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
-__all__ = ['Answer', 'MAX_WAIT_S', 'MAX_SPLITS_LISTED', 'ListingSession', 'EditingSession', 'Session']
+__all__ = ['Answer', 'MAX_WAIT_S', 'MAX_READ_UNASKED', 'ListingSession', 'EditingSession', 'PictureSession', 'Session']
 
 # %% ../../nbs/review/session.ipynb #f7b9befb
 Answer = dict[str, Any]
-MAX_WAIT_S = 0.1  # for one answer with tasks; a key press waits behind it
+MAX_WAIT_S = 0.1  # for one answer about many episodes; a key press waits behind it
+
+
+def _while_time_lasts(indices: Sequence[int]) -> Iterator[int]:
+    """The first index, and as many more as the caller deals with in `MAX_WAIT_S`."""
+    deadline = time.monotonic() + MAX_WAIT_S
+    for index in indices:
+        yield index
+        if time.monotonic() >= deadline:
+            return
+
+
+def _differ(one: Edit, other: Edit) -> bool:
+    return one != other or one.camera_edit != other.camera_edit
+
+
+def _pictures_version(edit: Edit) -> str:
+    """Changes whenever an episode's pictures or their boxes do."""
+    return f"{edit.camera_edit} {boxes_of(edit.flags)}"
 
 
 class ListingSession:
@@ -62,28 +93,28 @@ class ListingSession:
     def rows(self) -> Answer:
         return {"rows": self._rows_to_send(self.ids)}
 
-    def tasks(self, start: int) -> Answer:
-        """The recorded tasks from an index on, as many as can be read in `MAX_WAIT_S`."""
-        deadline = time.monotonic() + MAX_WAIT_S
-        tasks = []
-        for id in self.ids[start:]:
-            tasks.append(recorded_task(self.dataset, id))
-            if time.monotonic() >= deadline:
-                break
-        return {"tasks": tasks}
+    def details(self, indices: Sequence[int]) -> Answer:
+        """The details of the first of some episodes, as many as can be read at once."""
+        return {"details": [self._details_of(index) for index in _while_time_lasts(indices)]}
+
+    def _details_of(self, index: int) -> Answer:
+        task = recorded_task(self.dataset, self.ids[index])
+        length = recorded_length(self.dataset, self.ids[index])
+        return {"index": index, "recordedTask": task, "recordedFrames": length}
 
     def _rows_to_send(self, ids: Iterable[EpisodeId]) -> list[Answer]:
         self.file.refresh()
         edits = self.file.edits
         if edits is not self._edits_on_page:
-            changed = [id for id in self.ids if edits.get(id) != self._edits_on_page.get(id)]
+            changed = [id for id in self.ids if _differ(edits.of(id), self._edits_on_page.of(id))]
             ids = {*ids, *changed}
             self._edits_on_page = edits
         rows = []
         for id in ids:
             edit = self.file[id]
             row = vars(row_of(edit, self.dataset))
-            rows.append(row | {"index": self._indices[id], "version": version_of(edit)})
+            versions = {"version": version_of(edit), "picturesVersion": _pictures_version(edit)}
+            rows.append(row | versions | {"index": self._indices[id]})
         return rows
 
 # %% ../../nbs/review/session.ipynb #85aa34c6
@@ -115,14 +146,30 @@ class EditingSession(ListingSession):
     def undo(self) -> Answer:
         if not self._undo_steps:
             raise UsageError("There is nothing to undo.")
-        step = self._undo_steps.pop()
-        return self._save(lambda: step.edits, step.versions, self._redo_steps)
+        return self._reverse(self._undo_steps, self._redo_steps)
 
     def redo(self) -> Answer:
         if not self._redo_steps:
             raise UsageError("There is nothing to redo.")
-        step = self._redo_steps.pop()
-        return self._save(lambda: step.edits, step.versions, self._undo_steps)
+        return self._reverse(self._redo_steps, self._undo_steps)
+
+    def _reverse(self, steps: list[_Step], reverse_steps: list[_Step]) -> Answer:
+        step = steps[-1]
+
+        def edits_to_put_back() -> list[Edit]:
+            changed = self.file.changed_since(step.versions)
+            if changed:
+                raise UsageError(
+                    f"Nothing was changed: another page or program has changed episode "
+                    f"{listing(changed, 5)} since, and that would be lost. Set it as you want it "
+                    "by hand."
+                )
+            return step.edits
+
+        answer = self._save(edits_to_put_back, step.versions, reverse_steps)
+        if not answer["refusal"]:
+            steps.pop()
+        return answer
 
     def _changed_edit(self, id: EpisodeId, how: str, values: Answer) -> Edit:
         edit = self.file[id]
@@ -133,7 +180,10 @@ class EditingSession(ListingSession):
             if isinstance(self.robot, str):
                 raise UsageError(self.robot)
             require_known(self.robot, self.robot.action, f"{self.dataset.name} cannot be re-timed")
-        return apply_change(edit, how, **values)
+        changed = apply_change(edit, how, **values)
+        if how in CAMERA_CHANGES:
+            match_cameras(changed.stated_cameras, self.dataset)
+        return changed
 
     def _save(
         self,
@@ -155,27 +205,40 @@ class EditingSession(ListingSession):
         return {"rows": self._rows_to_send(versions), "refusal": refusal}
 
 # %% ../../nbs/review/session.ipynb #7fdfcc12
-MAX_SPLITS_LISTED = 5  # more lines would push the video off the screen
+class PictureSession(EditingSession):
+    """A list whose episodes can be seen."""
 
+    def __init__(self, recorded: Dataset, path: Path | None) -> None:
+        super().__init__(recorded, path)
+        self._video: VideoFrames | None = None  # of the episode that was last played
+        self._video_source: tuple[EpisodeId, str] | None = None
 
-def _reasons_with_frames(
-    edit: Edit, dataset: Dataset, robot: Robot | str
-) -> list[tuple[str, int | None]]:
-    reasons: list[tuple[str, int | None]] = []
-    for reason in reasons_to_look(edit):
-        reasons.append((reason, reason.frames[0] if isinstance(reason, Flag) else None))
-    cuts = cuts_to_test(edit)
-    if cuts and not isinstance(robot, str):
-        splits = splits_of(dataset.episode(edit.id), cuts, robot)
-        for frame in splits[:MAX_SPLITS_LISTED]:
-            text = f"The robot moves during the cut before frame {frame}"
-            reasons.append((f"{text}, so a new episode begins there.", frame))
-        if len(splits) > MAX_SPLITS_LISTED:
-            text = f"In all, the cuts and stops split this episode into {len(splits) + 1:,}."
-            reasons.append((text, splits[MAX_SPLITS_LISTED]))
-    return reasons
+    def tiles(self, indices: Sequence[int], camera: str = "") -> Answer:
+        """The first of some episodes' tiles, from `camera` or else from each one's best."""
+        dataset = with_camera_edits(self.dataset, self.file.edits)
+        if camera:
+            dataset = dataset.with_options(cameras=(camera,))
+        answer: Answer = {"tiles": [], "details": [], "buffers": []}
+        for index in _while_time_lasts(indices):
+            episode = dataset.episode(self.ids[index])
+            tile = picture_tile(episode, self.file[episode.id])
+            if not tile.stills and not tile.note:
+                tile = motion_tile(episode, self.robot)
+            answer["tiles"].append(tile.as_json())
+            answer["details"].append(self._details_of(index))
+            answer["buffers"] += [still.jpeg for still in tile.stills]
+        return answer
 
+    def pictures(self, index: int, start: int, count: int) -> Answer:
+        id = self.ids[index]
+        source = (id, str(self.file[id].camera_edit))
+        if self._video is None or source != self._video_source:
+            self._video = VideoFrames(with_camera_edits(self.dataset, self.file.edits).episode(id))
+            self._video_source = source
+        jpegs, errors = self._video.read(start, count)
+        return {"buffers": jpegs, "errors": errors}
 
+# %% ../../nbs/review/session.ipynb #02eb03a7
 def _why_no_video(dataset: Dataset) -> str:
     if dataset.cameras:
         return ""
@@ -186,21 +249,51 @@ def _why_no_video(dataset: Dataset) -> str:
     return f"There is no picture, since none of the cameras {cause}: {', '.join(declared)}."
 
 # %% ../../nbs/review/session.ipynb #80b5cb5c
-class Session(EditingSession):
+MAX_READ_UNASKED = 200  # episodes, in a format that reads each one whole for its task
+
+
+def _values_by_key(lanes: Sequence[Lane]) -> dict[str, Floats]:
+    values: dict[str, Floats] = {}
+    for lane in lanes:
+        values |= {curve.key: curve.values for curve in lane.curves if curve.values is not None}
+    return values
+
+
+def _as_buffer(arrays: Iterable[Floats]) -> bytes:
+    return b"".join(array.astype(np.float32).tobytes() for array in arrays)
+
+
+class Session(PictureSession):
     """One person's view of `recorded`, through the edit list at `path`."""
 
-    QUESTIONS = ("about", "rows", "tasks", "episode", "pictures", "change", "undo", "redo")
+    QUESTIONS = (
+        "about",
+        "rows",
+        "details",
+        "tiles",
+        "episode",
+        "pictures",
+        "change",
+        "undo",
+        "redo",
+    )
 
     def __init__(self, recorded: Dataset, path: Path | None, caches: Sequence[ScoreCache]) -> None:
         if not len(recorded):
             raise UsageError(f"{recorded.name} has no episodes to look at.")
         super().__init__(recorded, path)
         self._score_lanes = ScoreLanes(recorded, caches)
-        self._video: VideoFrames | None = None  # of the episode that was last played
+        self._top_speeds: dict[Description | None, Floats] = {}
 
     def about(self) -> Answer:
         """What the page shows of the dataset and the list as a whole."""
-        answer: Answer = {"name": self.dataset.name, "ratios": self._score_lanes.ratios()}
+        answer: Answer = {
+            "name": self.dataset.name,
+            "cameras": self.dataset.cameras,
+            "notes": self.file.edits.notes,
+            "ratios": self._score_lanes.ratios(),
+            "readsAll": not self.dataset.reader.slow_to_seek or len(self.ids) <= MAX_READ_UNASKED,
+        }
         path = self.file.path
         if path is None:
             note = 'To mark and save, add edits="edits.yaml" to rt.explore.'
@@ -215,37 +308,68 @@ class Session(EditingSession):
             "config": config_line(self.dataset.options, path),
         }
 
-    def episode(self, index: int, method: str = "", ratio: float = 1) -> Answer:
-        """An episode's lanes, and as a buffer each frame's duration."""
+    def episode(
+        self, index: int, method: str = "", ratio: float = 1, alone: Sequence[str] = ()
+    ) -> Answer:
+        """An episode's lanes, with only the curves `alone` if there are any.
+
+        The first buffer has each frame's duration, and the second the values of all curves.
+        """
         id = self.ids[index]
         rows = self._rows_to_send([id])
         episode = self.dataset.episode(id)
-        reasons = _reasons_with_frames(self.file[id], self.dataset, self.robot)
         no_video = _why_no_video(self.dataset)
         try:
             edit = replace(self.file[id], frames=len(episode))
         except RetimeError as error:
             edit = Edit(id, frames=0)
             no_video = str(error)
+        reasons = self._consequences(edit, episode) + listed_reasons(self.file[id])
         score_lanes, heeds_ratio = self._score_lanes.lanes(episode, method, ratio)
-        lanes = lanes_of(episode, edit, self.robot) + score_lanes
-        return {
+        lanes = lanes_of(episode, edit, self.robot, alone) + score_lanes
+        values = _values_by_key(lanes)
+        return self._cameras_of(edit) | {
             "index": index,
             "rows": rows,
+            "details": [self._details_of(index)],
             "frames": edit.frames,
-            "reasons": reasons,
-            "cameras": self.dataset.cameras if edit.frames else [],
+            "reasons": [vars(reason) for reason in reasons],
             "noVideo": no_video,
             "fps": self.dataset.fps,
             "robot": describe_robot(self.robot)._asdict(),
             "timeline": draw_lanes(lanes, edit.frames or 0),
+            "curves": [(key, len(numbers)) for key, numbers in values.items()],
             "heedsRatio": heeds_ratio,
-            "buffers": [edit.durations.astype(np.float32).tobytes()],
+            "buffers": [_as_buffer([edit.durations]), _as_buffer(values.values())],
         }
 
-    def pictures(self, index: int, start: int, count: int) -> Answer:
-        id = self.ids[index]
-        if self._video is None or self._video.episode.id != id:
-            self._video = VideoFrames(self.dataset.episode(id))
-        jpegs, errors = self._video.read(start, count)
-        return {"buffers": jpegs, "errors": errors}
+    def _cameras_of(self, edit: Edit) -> Answer:
+        cameras = self.dataset.cameras if edit.frames else []
+        boxes = []
+        for camera, box in boxes_of(edit.flags):
+            edges = [box.left, box.top, box.right, box.bottom]
+            boxes.append({"camera": camera, "frame": box.frame, "edges": edges})
+        return {
+            "cameras": cameras,
+            "cameraNames": [self.dataset.camera_name(camera) for camera in cameras],
+            "shifts": dict(edit.camera_edit.shift),
+            "boxes": boxes,
+            "picturesVersion": _pictures_version(edit),
+        }
+
+    def _consequences(self, edit: Edit, episode: Episode) -> list[Reason]:
+        """What a person's cuts and speeds lead to."""
+        robot = self.robot
+        if isinstance(robot, str):
+            return []
+        reasons = split_reasons(edit, episode, robot)
+        if not edit.speed or edit.drop:
+            return reasons
+        try:
+            motion = Motion.of(episode, robot)
+        except RetimeError:
+            return reasons  # a lane says why
+        description = self.file.edits.robot
+        if description not in self._top_speeds:
+            self._top_speeds[description] = recorded_top_speeds(self.dataset, robot)
+        return reasons + speed_reasons(edit, motion, self._top_speeds[description])

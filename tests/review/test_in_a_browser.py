@@ -1,24 +1,20 @@
-"""The review screen in headless Chromium: on its own page, and in a real JupyterLab.
-
-They are skipped without Chromium or Playwright, unless RETIME_REQUIRE_BROWSER is set.
-"""
+"""The review screen in headless Chromium: on its own page, and in a real JupyterLab."""
 
 import json
 import os
-import re
 import secrets
-import shutil
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import nbformat
 import numpy as np
 import psutil
 import pytest
+from browsers import TIMEOUT_S, Screen, expect, stop
 from builders import make_dataset, write_lines
 
 import retime_nb as rt
@@ -28,115 +24,6 @@ from retime_nb.demo.dataset import write_raw_dataset
 from retime_nb.edits.edit import TOOL, Cut, Edit, encode_stops
 from retime_nb.edits.edit_list import EditList
 from retime_nb.review.serving import free_port
-
-try:
-    from playwright.sync_api import expect, sync_playwright
-except ImportError:
-    expect = sync_playwright = None
-
-TIMEOUT_S = 120  # a kernel starts slowly on a busy machine; no test that passes waits this long
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    executable = shutil.which("chromium") or shutil.which("chromium-browser")
-    if sync_playwright is None or executable is None:
-        reason = "chromium is not on the path" if sync_playwright else "playwright is not installed"
-        if os.environ.get("RETIME_REQUIRE_BROWSER"):
-            pytest.fail(f"RETIME_REQUIRE_BROWSER is set, but {reason}", pytrace=False)
-        pytest.skip(reason)
-    expect.set_options(timeout=1000 * TIMEOUT_S)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
-
-
-@pytest.fixture
-def browser(chromium):
-    """Closes a test's pages, which would go on calling their server during the next test."""
-    yield chromium
-    for context in chromium.contexts:
-        context.close()
-
-
-def stop(server):
-    server.terminate()
-    try:
-        server.wait(TIMEOUT_S)
-    finally:
-        server.kill()
-
-
-@pytest.fixture
-def review(retime_command):
-    """Runs `retime review`, and gives its process and its address."""
-
-    @contextmanager
-    def run(*arguments):
-        command = [*retime_command, "review", "--no-browser", "--port=0", *map(str, arguments)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                first_line = server.stdout.readline()
-                assert first_line.startswith("Open "), "The server did not start."
-                yield server, first_line.split()[-1]
-            finally:
-                stop(server)
-
-    return run
-
-
-class Screen:
-    def __init__(self, browser, address, width=1400, height=900, **options):
-        self.page = browser.new_page(viewport={"width": width, "height": height}, **options)
-        self.page.set_default_timeout(1000 * TIMEOUT_S)
-        self.faults = []
-        origin = address.split("/")[2]
-        self.page.on("pageerror", lambda error: self.faults.append(str(error)))
-        self.page.on("dialog", lambda dialog: self.faults.append(dialog.message))
-        elsewhere = re.compile(rf"https?://(?!{re.escape(origin)}/)")
-        self.page.route(elsewhere, lambda r: (self.faults.append(r.request.url), r.abort()))
-        self.page.goto(address)
-
-    def __getitem__(self, name):
-        return self.page.locator(f'[data-is="{name}"]')
-
-    def press(self, *keys):
-        for key in keys:
-            self.page.keyboard.press(key)
-        expect(self["saved"]).not_to_have_text("Saving…")
-
-    def open(self, id):
-        self["search"].fill(str(id))
-        self.page.locator(".retime .row").first.click()
-        expect(self["title"]).to_have_text(f"Episode {id}")
-        self["search"].fill("")
-        self.press("Enter")
-
-    def point(self, frame, lane):
-        frames = int(self["length"].inner_text().split()[0])
-        box = self.page.locator(f".lane.{lane} .track").bounding_box()
-        return box["x"] + box["width"] * frame / frames, box["y"] + box["height"] / 2
-
-    def drag(self, start, stop, lane="action"):
-        self.page.mouse.move(*self.point(start, lane))
-        self.page.mouse.down()
-        self.page.mouse.move(*self.point(stop, lane), steps=3)
-        self.page.mouse.up()
-
-    def seek(self, frame):
-        self.page.mouse.click(*self.point(frame + 0.5, "action"))
-        expect(self["place"]).to_contain_text(f"frame {frame},")
-
-    def watch(self):
-        """Plays to the end, and gives the frames that were painted."""
-        self["cameras"].evaluate(
-            "box => { window.painted = [];"
-            "new MutationObserver(() => painted.push(+box.dataset.frame))"
-            ".observe(box, {attributeFilter: ['data-frame']}) }"
-        )
-        self.press("Space")
-        last = int(self["length"].inner_text().split()[0]) - 1
-        expect(self["cameras"]).to_have_attribute("data-frame", str(last))
-        return self.page.evaluate("painted")
 
 
 def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
@@ -157,14 +44,6 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
         screen.drag(120, 140)
         screen.press("s", "3", "Enter")
         expect(screen.page.locator(".span.speed")).to_be_visible()
-        if target := os.environ.get("RETIME_SCREENSHOT"):
-            screen.seek(55)
-            screen.page.mouse.move(0, 0)  # a curve under the pointer is drawn thick
-            expect(screen["cameras"]).to_have_attribute("data-frame", "55")
-            bottom = screen.page.locator(".retime footer").bounding_box()["y"]
-            screen.page.screenshot(
-                path=target, full_page=True, clip={"x": 0, "y": 0, "width": 1200, "height": bottom}
-            )
         screen.open(1)
         screen.press("d", "d", "d", "z", "y")
         screen.open(2)
@@ -202,15 +81,19 @@ def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
 def test_every_format_plays(browser, review, real, tmp_path, name):
     with review(real / name, "--edits", tmp_path / "edits.yaml") as (_, address):
         screen, dataset = Screen(browser, address, width=900), rt.open_dataset(real / name)
+        expect(screen.page.locator(".tile").first.locator("canvas")).to_have_count(2)
         screen.open(dataset.episode_ids[1])
         screen.press("f", "f")
         assert max(screen.watch()) == len(dataset.episode(dataset.episode_ids[1])) - 1
-        expect(screen.page.locator("figcaption")).to_have_text(dataset.cameras)
+        expect(screen["cameras"].locator("figcaption")).to_have_text(dataset.cameras)
         assert ("rate unknown" in screen["place"].inner_text()) == (dataset.fps is None)
         screen["robotHeading"].click()
         expect(screen["robotLines"]).to_contain_text("action", use_inner_text=True)
         rights = "all => all.map(control => control.getBoundingClientRect().right)"
         assert max(screen.page.locator(".retime :is(button, select)").evaluate_all(rights)) <= 900
+        screen.press("d", "g")
+        lengths = [len(episode) for episode in dataset]
+        expect(screen["totals"]).to_contain_text(f" {lengths[1] / sum(lengths):.0%} shorter")
         assert screen.faults == []
 
 
@@ -218,11 +101,16 @@ def test_two_pages_a_reload_the_token_and_a_datasets_text(browser, review, tmp_p
     markup = '<img src=x onerror="alert(1)">$x$'
     root, path = make_dataset(tmp_path / "a'<b>"), tmp_path / "edits.yaml"
     write_lines(root / "meta/tasks.jsonl", [{"task_index": 0, "task": markup}])
-    path.write_text(json.dumps({"episodes": {0: {"cut": [[0, 2, markup]]}}}))
+    entry = {"cut": [[0, 2, markup]], "flags": [[0, 9, markup]]}
+    path.write_text(json.dumps({"episodes": {0: entry}, "notes": [markup]}))
     with review(root, "--edits", path) as (server, address):
         left, right = Screen(browser, address), Screen(browser, address)
         for screen in (left, right):
+            expect(screen.tile(0)).to_contain_text(markup)
+            screen.open(0)
             expect(screen["task"]).to_have_value(markup)
+            expect(screen["reasons"]).to_contain_text(markup)
+            expect(screen["noteLines"]).to_have_text(markup)
             expect(screen.page.locator(".span.cut")).to_have_text(markup)
         left.press("d")
         right.press("r")
@@ -251,9 +139,10 @@ def test_three_hundred_stops(browser, review, tmp_path):
     EditList([edit]).save(path)
     with review(root, "--edits", path) as (_, address):
         screen = Screen(browser, address, width=1700)
+        screen.open(0)
         expect(screen["length"]).to_have_text("940 → 310 frames")
         expect(screen.page.locator(".stops title")).to_contain_text("300, with 600 frames")
-        assert screen["timeline"].locator("*").count() < 100
+        assert screen["timeline"].locator(":not(.legend *)").count() < 100
         screen.seek(0)
         screen.press("e", "f")
         painted = screen.watch()
@@ -280,7 +169,12 @@ def test_ten_thousand_episodes(browser, review, tmp_path):
     root, path = write_lerobot_v3(tmp_path / "many", takes, Layout(10)), tmp_path / "edits.yaml"
     with review(root, "--edits", path) as (_, address):
         screen = Screen(browser, address)
-        screen.open(9_999)
+        expect(screen.tile(0).locator("path")).to_have_count(1)
+        screen.press("End")
+        expect(screen.tile(9_999).locator("path")).to_have_count(1)
+        assert len(screen.tiles()) < 40
+        screen.press("Enter")
+        screen.expect_open(9_999)
         assert screen.page.locator(".retime .row").count() < 30
         screen["search"].fill("task 42")
         expect(screen["count"]).to_have_text("100")

@@ -146,7 +146,7 @@ def test_stops_from_elsewhere_split_an_episode_without_filling_the_screen(arm, p
     with_stops(path, is_sealed=False)
     pieces = len(rt.open_dataset(arm, edits=path)) - 3
     reasons = Page(arm, edits=path).episode(0)["reasons"]
-    assert pieces > 6 and len(reasons) == 6 and f"into {pieces}." in reasons[-1][0]
+    assert pieces > 6 and len(reasons) == 6 and f"into {pieces}." in reasons[-1]["text"]
 
 
 @given(st.integers(1, 200_000), st.floats(0, 1))
@@ -249,7 +249,7 @@ def test_a_cut_through_motion_is_said_to_split(arm, tmp_path):
     assert not page.change([0], "cut", start=PAUSE[10], stop=PAUSE[30])
     assert page.episode(0)["reasons"] == []
     assert not page.change([0], "cut", start=70, stop=90)
-    assert [frame for _, frame in page.episode(0)["reasons"]] == [90]
+    assert [reason["frame"] for reason in page.episode(0)["reasons"]] == [90]
     assert len(rt.open_dataset(arm, edits=page.session.file.path)) == 5
     assert "has no camera" in page.episode(0)["noVideo"]
 

@@ -1,0 +1,3 @@
+from browsers import browser, chromium, review
+
+__all__ = ["browser", "chromium", "review"]
