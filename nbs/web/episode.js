@@ -228,9 +228,8 @@ class EpisodeView {
     parts.length.textContent = row.frames === null ? "" : `${lengthOf(row)} frames${row.reviewed ? ", reviewed" : ""}`;
     parts.drop.firstChild.textContent = row.dropped ? "Restore" : "Drop";
     // What a person is typing stays, unless another episode has been opened.
-    if (row !== this.taskRow || (taskOf(row) !== this.task && parts.task.value === this.task)) {
-      parts.task.value = taskOf(row);
-    }
+    const isTyping = document.activeElement === parts.task && parts.task.value !== this.task;
+    if (row !== this.taskRow || (taskOf(row) !== this.task && !isTyping)) parts.task.value = taskOf(row);
     Object.assign(this, { taskRow: row, task: taskOf(row) });
     parts.setTasks.textContent = `Set for all ${counted(episodes.shown.length)} listed`;
     parts.mendsAllText.textContent = `in all ${counted(episodes.shown.length)} listed`;

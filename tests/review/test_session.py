@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +59,16 @@ def test_dropping_many_keeps_a_reason_that_was_there(path):
     assert not change(open_session(example_dataset(), [], path), [0, 1, 2], "drop", dropped=True)
     drops = [edit.drop for edit in rt.open_edits(path).values()]
     assert drops == ["it fell", "a hand", "dropped by hand"]
+
+
+def test_the_tutorial_leaves_a_restored_take_alone(path):
+    path.write_text("episodes: {0: {flags: [[0, 5, odd]], drop: odd}, 1: {flags: [[0, 5, odd]]}}")
+    assert not change(open_session(example_dataset(), [], path), [0], "drop", dropped=False)
+    tutorial = json.loads((Path(__file__).parents[2] / "nbs/guides/tutorial.ipynb").read_text())
+    cells = ["".join(cell["source"]) for cell in tutorial["cells"]]
+    (dropping,) = [cell for cell in cells if "edit.drop =" in cell]
+    exec(dropping, {"rt": rt, "path": path})
+    assert [edit.drop for edit in rt.open_edits(path).values()] == [None, "odd"]
 
 
 @pytest.mark.parametrize("kind", ["position", "velocity"])

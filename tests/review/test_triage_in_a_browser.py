@@ -34,7 +34,7 @@ SEARCH_BEFORE_THE_FIRST_ANSWER = """new MutationObserver((_, observer) => {
 
 @pytest.fixture(scope="module")
 def arms(tmp_path_factory):
-    """Eight takes of two arms. Frame i of take e shows 1000 e + i, and the first camera is black."""
+    """Eight takes of two arms. Frame i of take e shows 1000 e + i. The first camera is black."""
     takes = []
     for id in range(8):
         arms = [take(id + side, width=3) for side in (0, 100)]
@@ -184,6 +184,17 @@ def test_flags_curves_and_cameras(browser, review, arms, path):
         screen.press("Enter")
         expect(screen["reasons"]).to_contain_text("2 frames later")
         expect_pictures(10, [3508, 3010])
+
+        screen["search"].fill("3, 6")
+        screen["mendsAll"].check()
+        screen["late"].fill("1")
+        screen.press("Enter", "g")
+        screen["gridCamera"].select_option(WRIST)
+        first_picture = screen.tile(6).locator("figure").first
+        expect(first_picture).to_have_attribute("title", f"Frame 0 of {WRIST}")
+        assert numbers_on(screen.tile(3).locator("canvas")) == [3000, 3059]
+        assert rt.open_edits(path)[6].shift == {"top": 1}
+        screen.press("z")
         assert screen.faults == []
     episode = rt.open_dataset(arms, edits=path).episode(3)
     assert shown(episode.frames(TOP, [0])) == [3500] and shown(episode.frames(WRIST, [0])) == [3002]
