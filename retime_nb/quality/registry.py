@@ -9,8 +9,12 @@ from .calibration import Calibration
 from .conduct import Grasps, Lengths
 from .detector import Detector
 from .duplicates import Duplicates
+from .exchanged_cameras import ExchangedCameras
 from .jumps import Jumps
+from .late_cameras import LateCameras
+from .moved_cameras import MovedCameras
 from .ranges import Outliers
+from .stalling_cameras import StallingCameras
 from .video import Video
 
 # %% auto #0
@@ -25,4 +29,8 @@ DETECTORS: list[Detector] = [
     Lengths(),
     Duplicates(),
     Video(),
+    ExchangedCameras(),
+    MovedCameras(),
+    LateCameras(),
+    StallingCameras(),  # after LateCameras, whose notes it reads
 ]

@@ -19,11 +19,12 @@ from ..files.frame_sources import Frame
 from ..files.images import is_black
 from .basics import unreadable
 from .detector import Detector, Look, Picture, flag
+from .picture_motion import grid_rows
 from .streams import check_length
 
 # %% auto #0
 __all__ = ['CHECKED_FRAMES', 'WITHOUT_THEM', 'BLOCK', 'SAME_LEVELS', 'DEPTH_LEVELS', 'MIN_MISSED_MOVES', 'checked_rows',
-           'black_camera', 'frozen_camera', 'Video']
+           'black_camera', 'frozen_depth', 'Video']
 
 # %% ../../nbs/quality/video.ipynb #913523ab
 CHECKED_FRAMES = 16  # of each take and camera
@@ -53,21 +54,19 @@ def black_camera(id: EpisodeId, camera: str, pictures: Mapping[int, Picture]) ->
 
 # %% ../../nbs/quality/video.ipynb #10c0e33f
 BLOCK = 4  # pixels each way
-SAME_LEVELS = 2  # of 255; compression changes a block by no more
+SAME_LEVELS = 2  # compression changes a block by no more
 DEPTH_LEVELS = 200  # for each factor of e in distance, so a level is half a percent
 MIN_MISSED_MOVES = 4
 
 
 def _in_blocks(frame: Frame) -> Frame:
     """The means of blocks of pixels, which compression leaves alone."""
-    if is_depth(frame):
-        distances = np.nan_to_num(frame[..., 0].astype(np.float32), posinf=0).clip(1e-3)
-        levels = (DEPTH_LEVELS * np.log(distances)).astype(np.float32)
-        return np.array(Image.fromarray(levels).reduce(BLOCK))[..., None]
-    return np.array(Image.fromarray(frame).reduce(BLOCK))
+    distances = np.nan_to_num(frame[..., 0].astype(np.float32), posinf=0).clip(1e-3)
+    levels = (DEPTH_LEVELS * np.log(distances)).astype(np.float32)
+    return np.array(Image.fromarray(levels).reduce(BLOCK))[..., None]
 
 
-def frozen_camera(
+def frozen_depth(
     id: EpisodeId, camera: str, pictures: Mapping[int, Frame], is_travelling: Mask
 ) -> Finding | None:
     rows = list(pictures)
@@ -89,7 +88,11 @@ class Video(Detector):
     needs_motion = False
 
     def rows(self, look: Look) -> list[int]:
-        return checked_rows(len(look.episode))
+        length = len(look.episode)
+        rows = sorted({*grid_rows(look), length - 1})  # these are decoded anyway
+        if len(rows) < CHECKED_FRAMES:
+            return checked_rows(length)
+        return [rows[position] for position in checked_rows(len(rows))]
 
     def look(self, look: Look) -> Iterator[Finding]:
         id = look.episode.id
@@ -101,7 +104,8 @@ class Video(Detector):
                 yield unreadable(id, error, camera)
                 continue
             finding = black_camera(id, camera, pictures)
-            finding = finding or frozen_camera(id, camera, pictures, look.motion.is_travelling)
+            if not finding and is_depth(next(iter(pictures.values()))):
+                finding = frozen_depth(id, camera, pictures, look.motion.is_travelling)
             if finding:
                 yield finding
 
