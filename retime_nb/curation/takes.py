@@ -41,8 +41,10 @@ class CuratedTake:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> CuratedTake:
-        cuts = [Cut(*cut) for cut in stored["cuts"]]
-        return cls(**(stored | {"take": Take.from_json(stored["take"]), "cuts": cuts}))
+        curated = cls(**stored)
+        curated.take = Take.from_json(stored["take"])
+        curated.cuts = [Cut(*cut) for cut in stored["cuts"]]
+        return curated
 
 # %% ../../nbs/curation/takes.ipynb #3f69264c
 def _dead_frames(look: Look, strength: float) -> Mask:

@@ -34,7 +34,7 @@ def split_by_start(starts: Floats) -> Mask | None:
     changes = np.count_nonzero(np.diff(is_above))
     if not 0 < changes <= max(MAX_CHANGES, len(starts) / TAKES_PER_CHANGE):
         return None
-    is_later = is_above != is_above[0]
+    is_later: Mask = is_above != is_above[0]
     return is_later if is_later.mean() <= 0.5 else ~is_later
 
 # %% ../../nbs/quality/calibration.ipynb #0fd730fd
@@ -51,25 +51,26 @@ def _extent(ranges: Ranges, position: int, is_chosen: Mask) -> Extent:
     return Extent.of(lows, highs, starts)
 
 
-def _neighbour_widths(ranges: Ranges, robot: Robot) -> dict[int, float]:
-    """For each of the arm's positions, the widest usual travel among those of its sort."""
-    travels = np.median(ranges.highs - ranges.lows, axis=0)
-    values = {position: robot.values[position] for position in _arm_positions(robot)}
-    widest: dict[object, float] = {}
-    for position, value in values.items():
-        sort = value.column, value.rotation
-        widest[sort] = max(widest.get(sort, 0), travels[position], least_neighbour_width(value))
-    return {position: widest[value.column, value.rotation] for position, value in values.items()}
+def _neighbour_width(ranges: Ranges, robot: Robot, position: int, is_chosen: Mask) -> float:
+    """The widest range, in some takes, among a value and the others of its sort."""
+    value = robot.values[position]
+    widths = [least_neighbour_width(value)]
+    for other_position in _arm_positions(robot):
+        other = robot.values[other_position]
+        if (other.column, other.rotation) == (value.column, value.rotation):
+            widths.append(_extent(ranges, other_position, is_chosen).width)
+    return max(widths)
 
 
 def displaced_groups(ranges: Ranges, robot: Robot) -> list[tuple[Mask, list[int]]]:
     """Each group of takes with another zero or direction, and the positions of those values."""
     groups: dict[bytes, tuple[Mask, list[int]]] = {}
-    for position, neighbour_width in _neighbour_widths(ranges, robot).items():
+    for position in _arm_positions(robot):
         is_other = split_by_start(ranges.starts[:, position])
         if is_other is None:
             continue
         usual, other = (_extent(ranges, position, group) for group in (~is_other, is_other))
+        neighbour_width = _neighbour_width(ranges, robot, position, ~is_other)
         if is_displaced(usual, other, neighbour_width, robot.values[position].period):
             _, positions = groups.setdefault(is_other.tobytes(), (is_other, []))
             positions.append(position)

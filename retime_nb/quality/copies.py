@@ -15,12 +15,11 @@ from ..robot.motion import Motion
 from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['TOLERANCE', 'MAX_ROUNDING', 'MAX_PROBES', 'MIN_PROBES', 'MIN_MATCHING', 'MIN_STEP', 'MAX_TIME_ERROR', 'MAX_RESTING',
+__all__ = ['TOLERANCE', 'MAX_PROBES', 'MIN_PROBES', 'MIN_MATCHING', 'MIN_STEP', 'MIN_COARSER', 'MAX_TIME_ERROR', 'MAX_RESTING',
            'telling_values', 'match_rows', 'is_copy']
 
 # %% ../../nbs/quality/copies.ipynb #d704f446
 TOLERANCE = 0.002  # of a value's travel; no person repeats a move so closely
-MAX_ROUNDING = 0.02  # of the travel; coarser levels are a keyboard's steps, and no rounding
 
 
 def telling_values(robot: Robot) -> list[int]:
@@ -38,7 +37,9 @@ def _rounding(rows: Floats) -> Floats:
         halves = rows.astype(np.float16)
     if np.array_equal(halves, rows):  # its levels lie further apart the larger the number is
         return np.asarray(np.spacing(np.abs(halves).max(axis=0)), np.float64)
-    return np.where(np.isfinite(smallest_gaps), smallest_gaps, 0)
+    varies = np.isfinite(smallest_gaps)
+    usual_gap = np.median(smallest_gaps[varies]) if varies.any() else 0
+    return np.where(varies, smallest_gaps, usual_gap)  # a constant shows no levels of its own
 
 # %% ../../nbs/quality/copies.ipynb #dc7e79d4
 MAX_PROBES = 48  # rows that are looked for
@@ -81,6 +82,7 @@ def match_rows(rows: Floats, path: Floats) -> tuple[Floats, Floats] | None:
 
 # %% ../../nbs/quality/copies.ipynb #c00850d1
 MIN_STEP = 0.01  # of the travel, at the usual speed; of a finer recording, rows are skipped
+MIN_COARSER = 1.5  # times; levels that differ by less are the same but for floating point
 MAX_TIME_ERROR = 1.5  # rows of the coarser take
 MAX_RESTING = 0.05  # of a curated copy's frames
 
@@ -96,8 +98,8 @@ def is_copy(one: Motion, other: Motion) -> bool:
     positions = telling_values(one.robot)
     scales = one.robot.arrays.scales[positions]
     both = [motion.matrix[:, positions] for motion in (one, other)]
-    rounding = np.maximum(_rounding(both[0]), _rounding(both[1]))
-    rounding[rounding > MAX_ROUNDING * scales] = 0
+    finer, coarser = np.sort([_rounding(rows) for rows in both], axis=0)
+    rounding = np.where(coarser > MIN_COARSER * finer, coarser, 0)
     first, second = (rows / (TOLERANCE * scales + rounding / 2) for rows in both)
     for motion, all_rows, path in ((one, first, second), (other, second, first)):
         usual_step = motion.robot.speed / motion.robot.fps

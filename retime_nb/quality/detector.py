@@ -19,6 +19,7 @@ from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..dataset.findings import Finding
 from ..dataset.footage import Footage
+from ..dataset.info import DatasetInfo
 from ..dataset.ranges import Floats, Mask
 from ..files.depth import as_picture
 from ..robot.dead_steps import dead_frames
@@ -35,7 +36,7 @@ Picture = NDArray[np.uint8]
 PICTURE_SIZE = (60, 80)  # height and width
 
 
-def cameras_to_look_at(dataset: Dataset) -> list[str]:
+def cameras_to_look_at(dataset: DatasetInfo) -> list[str]:
     in_colour = [key for key in dataset.cameras if not dataset.features[key].depth]
     return in_colour or list(dataset.cameras)
 
@@ -97,8 +98,9 @@ class Take:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Take:
-        findings = [Finding.from_json(finding) for finding in stored["findings"]]
-        return cls(**(stored | {"findings": findings}))
+        take = cls(**stored)
+        take.findings = [Finding.from_json(finding) for finding in stored["findings"]]
+        return take
 
 # %% ../../nbs/quality/detector.ipynb #b7c3f953
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -106,14 +108,16 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 def pack(numbers: NDArray[Any]) -> str:
     """An array as text for a note, with the precision of float32."""
-    rounded = numbers.clip(-_LARGEST_FLOAT32, _LARGEST_FLOAT32).astype("<f4")
-    return base64.b64encode(rounded.tobytes()).decode()
+    with np.errstate(over="ignore"):  # `unpack` takes what is too large for the largest
+        return base64.b64encode(numbers.astype("<f4").tobytes()).decode()
 
 
 def unpack(texts: Sequence[str]) -> Floats:
     """Packed arrays of one size, each flattened into a row."""
     numbers = np.frombuffer(b"".join(map(base64.b64decode, texts)), "<f4")
-    return numbers.reshape(len(texts), -1).astype(np.float64)
+    return (
+        numbers.reshape(len(texts), -1).astype(np.float64).clip(-_LARGEST_FLOAT32, _LARGEST_FLOAT32)
+    )
 
 # %% ../../nbs/quality/detector.ipynb #3b192ca9
 MIN_TAKES = 5  # of a task; fewer do not show what is usual

@@ -12,27 +12,40 @@ from numpy.typing import NDArray
 
 from ..dataset.findings import DOUBTFUL, Finding
 from ..dataset.ranges import Floats
-from ..files.hashing import hash_arrays
+from ..files.hashing import hash_of
 from .copies import is_copy, telling_values
-from .detector import Detector, Look, Take, Takes, flag
+from .detector import Detector, Look, Take, Takes, flag, pack, unpack
 from .ranges import Ranges
 from ..robot.motion import Motion
 from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['SAME', 'ROUNDS', 'SORTED_NUMBERS', 'GRID', 'NEIGHBOURS', 'MAX_DISTANCE', 'Placed', 'signatures_of', 'nearest_earlier',
-           'Duplicates']
+__all__ = ['SAME', 'DUPLICATES', 'ROUNDS', 'SORTED_NUMBERS', 'GRID', 'NEIGHBOURS', 'MAX_DISTANCE', 'Placed', 'signatures_of',
+           'nearest_earlier', 'Duplicates']
 
 # %% ../../nbs/quality/duplicates.ipynb #66801e28
 SAME = 0.01  # of a value's travel; resampling takes less off a peak
+
+
+DUPLICATES = "duplicates"  # the name of the notes
+
+
+def _notes_of(look: Look) -> list[str]:
+    """A hash of the actions, and the poses at the first and the last gripper move."""
+    matrix = look.motion.matrix
+    grasps = look.motion.grasps
+    poses = matrix[[grasps[0, 1], grasps[-1, 1]]] if len(grasps) else np.zeros((2, matrix.shape[1]))
+    return [hash_of(matrix[:, : len(look.robot.action)].tobytes("F")), pack(poses)]
 
 
 def signatures_of(takes: Sequence[Take], robot: Robot) -> Floats:
     """Shape (takes, numbers). Two numbers count as the same if they differ by less than 1."""
     ranges = Ranges.of(takes)
     positions = telling_values(robot)
+    first_poses, last_poses = np.hsplit(unpack([take.notes[DUPLICATES][1] for take in takes]), 2)
     unit = SAME * robot.arrays.scales[positions]
-    signatures = np.hstack([ranges.lows[:, positions] / unit, ranges.highs[:, positions] / unit])
+    parts = (ranges.lows, ranges.highs, first_poses, last_poses)
+    signatures = np.hstack([part[:, positions] / unit for part in parts])
     lower, upper = np.quantile(signatures, [0.25, 0.75], axis=0)
     varies = upper - lower > 1
     return signatures[:, varies] if varies.any() else signatures
@@ -86,10 +99,10 @@ def _duplicate(copy: Placed, original: Placed, likeness: str) -> Finding:
 
 
 class Duplicates(Detector):
-    name = "actions_hash"
+    name = DUPLICATES
 
     def look(self, look: Look) -> list[Finding]:
-        look.notes[self.name] = hash_arrays(look.motion.matrix[:, : len(look.robot.action)])[:16]
+        look.notes[self.name] = _notes_of(look)
         return []
 
     def compare(self, takes: Takes) -> Iterator[Finding]:
@@ -98,7 +111,8 @@ class Duplicates(Detector):
         originals: dict[str, Placed] = {}
         for dataset in [*datasets, takes]:
             for take in dataset.noted_by(self.name):
-                original = originals.setdefault(take.notes[self.name], (dataset, take))
+                actions_hash, _ = take.notes[self.name]
+                original = originals.setdefault(actions_hash, (dataset, take))
                 if dataset is takes and original[1] is not take:
                     yield _duplicate((takes, take), original, "the same actions")
         if len(originals) > 1:

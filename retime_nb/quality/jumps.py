@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from ..dataset.findings import DOUBTFUL, Finding
 from ..dataset.ranges import Floats
 from .detector import Detector, Look, curve_of, flag
+from ..robot.arrays import Arrays
 from ..robot.motion import Motion
 
 # %% auto #0
@@ -61,14 +63,20 @@ def _is_followed(motion: Motion, jump: Jump) -> bool:
     return bool(abs(growth / step - 1) > OFFSET_TOLERANCE)
 
 
+@lru_cache(maxsize=4)
+def _noises_and_limits(arrays: Arrays, usual_step: float) -> tuple[Floats, Floats]:
+    """Each value's noise, and its least jump. Both are infinite for a value that is not judged."""
+    noises = np.where(np.isfinite(arrays.leap_limits), arrays.path_noises, np.inf)
+    min_size = max(ABOVE_USUAL * usual_step, MIN_JUMP)
+    return noises, np.maximum(noises + min_size * arrays.reaches, MIN_STRIDES * arrays.leap_limits)
+
+
 def find_jumps(motion: Motion) -> list[Jump]:
     """The jumps and spikes, largest first. Of values that jump together, the largest is named."""
     robot = motion.robot
     arrays = robot.arrays
+    noises, limits = _noises_and_limits(arrays, robot.speed / robot.fps)
     steps = motion.path[1:] - motion.path[:-1]
-    noises = np.where(np.isfinite(arrays.leap_limits), arrays.path_noises, np.inf)
-    min_size = max(ABOVE_USUAL * robot.speed / robot.fps, MIN_JUMP)
-    limits = np.maximum(noises + min_size * arrays.reaches, MIN_STRIDES * arrays.leap_limits)
     is_large = np.abs(steps) > limits
     is_large[: motion.corrupt_rows + 1] = False
     if not is_large.any():

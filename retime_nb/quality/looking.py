@@ -33,7 +33,7 @@ def _read_rows(look: Look, take: Take) -> bool:
             take.findings.append(empty(episode))
             return False
         for key in look.robot.keys:
-            take.findings += missing_numbers(episode, key, episode.joined([key]))
+            take.findings += missing_numbers(episode, key, episode[key])
         if any(finding.subject in look.robot.action_keys for finding in take.findings):
             return False
         return len(look.motion) > 0
