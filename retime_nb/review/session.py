@@ -5,11 +5,9 @@
 # %% ../../nbs/review/session.ipynb #d6ae9829
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +18,11 @@ from ..dataset.ranges import Floats
 from ..edits.camera_timelines import with_camera_edits
 from ..edits.edit import Edit
 from ..edits.encodings import has_comments
-from ..edits.matching import match_cameras
 from ..edits.next_steps import config_line, copy_command
-from ..files.errors import RetimeError, UsageError, listing
-from .changes import CAMERA_CHANGES, apply_change
-from .episode_lanes import describe_robot, lanes_of, robot_or_reason
+from ..files.errors import RetimeError, UsageError
+from .editing import Answer, EditingSession, pictures_version, while_time_lasts
+from .episode_lanes import describe_robot, lanes_of
 from .lanes import Lane, draw_lanes
-from .listing import recorded_length, recorded_task, row_of, worst_first
 from retime_nb.review.reasons import (
     Reason,
     listed_reasons,
@@ -34,175 +30,16 @@ from retime_nb.review.reasons import (
     speed_reasons,
     split_reasons,
 )
-from .saving import EditFile, version_of
 from .scores import ScoreLanes
 from .stills import boxes_of
 from .tiles import motion_tile, picture_tile
 from .video_frames import VideoFrames
-from ..robot.confirming import require_known
 from ..robot.description import Description
 from ..robot.motion import Motion
-from ..robot.robot import Robot
 from ..scoring.cache import ScoreCache
 
 # %% auto #0
-__all__ = ['Answer', 'MAX_WAIT_S', 'MAX_READ_UNASKED', 'ListingSession', 'EditingSession', 'PictureSession', 'Session']
-
-# %% ../../nbs/review/session.ipynb #f7b9befb
-Answer = dict[str, Any]
-MAX_WAIT_S = 0.1  # for one answer about many episodes; a key press waits behind it
-
-
-def _while_time_lasts(indices: Sequence[int]) -> Iterator[int]:
-    """The first index, and as many more as the caller deals with in `MAX_WAIT_S`."""
-    deadline = time.monotonic() + MAX_WAIT_S
-    for index in indices:
-        yield index
-        if time.monotonic() >= deadline:
-            return
-
-
-def _differ(one: Edit, other: Edit) -> bool:
-    return one != other or one.camera_edit != other.camera_edit
-
-
-def _pictures_version(edit: Edit) -> str:
-    """Changes whenever an episode's pictures or their boxes do."""
-    return f"{edit.camera_edit} {boxes_of(edit.flags)}"
-
-
-class ListingSession:
-    """The rows of the episodes of `recorded`, under the edit list at `path`."""
-
-    def __init__(self, recorded: Dataset, path: Path | None) -> None:
-        self.dataset = recorded
-        self.file = EditFile(path, recorded)
-        self.ids = [row.id for row in worst_first(self.file.edits, recorded)]
-        self._indices = {id: index for index, id in enumerate(self.ids)}
-        self._edits_on_page = self.file.edits
-        self._robots: dict[Description | None, Robot | str] = {}
-
-    @property
-    def robot(self) -> Robot | str:
-        """It follows the file, where a person may correct its description meanwhile."""
-        description = self.file.edits.robot
-        if description not in self._robots:
-            self._robots[description] = robot_or_reason(self.file.edits, self.dataset)
-        return self._robots[description]
-
-    def rows(self) -> Answer:
-        return {"rows": self._rows_to_send(self.ids)}
-
-    def details(self, indices: Sequence[int]) -> Answer:
-        """The details of the first of some episodes, as many as can be read at once."""
-        return {"details": [self._details_of(index) for index in _while_time_lasts(indices)]}
-
-    def _details_of(self, index: int) -> Answer:
-        task = recorded_task(self.dataset, self.ids[index])
-        length = recorded_length(self.dataset, self.ids[index])
-        return {"index": index, "recordedTask": task, "recordedFrames": length}
-
-    def _rows_to_send(self, ids: Iterable[EpisodeId]) -> list[Answer]:
-        self.file.refresh()
-        edits = self.file.edits
-        if edits is not self._edits_on_page:
-            changed = [id for id in self.ids if _differ(edits.of(id), self._edits_on_page.of(id))]
-            ids = {*ids, *changed}
-            self._edits_on_page = edits
-        rows = []
-        for id in ids:
-            edit = self.file[id]
-            row = vars(row_of(edit, self.dataset))
-            versions = {"version": version_of(edit), "picturesVersion": _pictures_version(edit)}
-            rows.append(row | versions | {"index": self._indices[id]})
-        return rows
-
-# %% ../../nbs/review/session.ipynb #85aa34c6
-class _Step(NamedTuple):
-    edits: list[Edit]  # to put back
-    versions: dict[EpisodeId, str]  # which their episodes must still have
-
-
-class EditingSession(ListingSession):
-    """A list whose edits can be changed. Each answer has rows, and a refusal or empty text."""
-
-    def __init__(self, recorded: Dataset, path: Path | None) -> None:
-        super().__init__(recorded, path)
-        self._undo_steps: list[_Step] = []
-        self._redo_steps: list[_Step] = []
-
-    def change(self, how: str, values: Answer, versions: Sequence[tuple[int, str]]) -> Answer:
-        """Make one change to some episodes, each given by its index and its version."""
-        versions_by_id = {self.ids[index]: version for index, version in versions}
-
-        def make_edits() -> list[Edit]:
-            return [self._changed_edit(id, how, values) for id in versions_by_id]
-
-        answer = self._save(make_edits, versions_by_id, self._undo_steps)
-        if not answer["refusal"]:
-            self._redo_steps.clear()
-        return answer
-
-    def undo(self) -> Answer:
-        if not self._undo_steps:
-            raise UsageError("There is nothing to undo.")
-        return self._reverse(self._undo_steps, self._redo_steps)
-
-    def redo(self) -> Answer:
-        if not self._redo_steps:
-            raise UsageError("There is nothing to redo.")
-        return self._reverse(self._redo_steps, self._undo_steps)
-
-    def _reverse(self, steps: list[_Step], reverse_steps: list[_Step]) -> Answer:
-        step = steps[-1]
-
-        def edits_to_put_back() -> list[Edit]:
-            changed = self.file.changed_since(step.versions)
-            if changed:
-                raise UsageError(
-                    f"Nothing was changed: another page or program has changed episode "
-                    f"{listing(changed, 5)} since, and that would be lost. Set it as you want it "
-                    "by hand."
-                )
-            return step.edits
-
-        answer = self._save(edits_to_put_back, step.versions, reverse_steps)
-        if not answer["refusal"]:
-            steps.pop()
-        return answer
-
-    def _changed_edit(self, id: EpisodeId, how: str, values: Answer) -> Edit:
-        edit = self.file[id]
-        needs_length = how not in ("task", "review", "drop")
-        if needs_length and edit.frames is None:
-            edit = replace(edit, frames=self.dataset.reader.length(id))
-        if how == "speed":
-            if isinstance(self.robot, str):
-                raise UsageError(self.robot)
-            require_known(self.robot, self.robot.action, f"{self.dataset.name} cannot be re-timed")
-        changed = apply_change(edit, how, **values)
-        if how in CAMERA_CHANGES:
-            match_cameras(changed.stated_cameras, self.dataset)
-        return changed
-
-    def _save(
-        self,
-        make_edits: Callable[[], list[Edit]],
-        versions: dict[EpisodeId, str],
-        reverse_steps: list[_Step],
-    ) -> Answer:
-        refusal = ""
-        try:
-            self.file.refresh()
-            old_edits = [self.file[id] for id in versions]
-            new_edits = make_edits()
-            self.file.save(new_edits, versions)
-            if new_edits != old_edits:
-                new_versions = {edit.id: version_of(edit) for edit in new_edits}
-                reverse_steps.append(_Step(old_edits, new_versions))
-        except (RetimeError, OSError) as error:
-            refusal = str(error)
-        return {"rows": self._rows_to_send(versions), "refusal": refusal}
+__all__ = ['MAX_READ_UNASKED', 'PictureSession', 'Session']
 
 # %% ../../nbs/review/session.ipynb #7fdfcc12
 class PictureSession(EditingSession):
@@ -219,7 +56,7 @@ class PictureSession(EditingSession):
         if camera:
             dataset = dataset.with_options(cameras=(camera,))
         answer: Answer = {"tiles": [], "details": [], "buffers": []}
-        for index in _while_time_lasts(indices):
+        for index in while_time_lasts(indices):
             episode = dataset.episode(self.ids[index])
             tile = picture_tile(episode, self.file[episode.id])
             if not tile.stills and not tile.note:
@@ -238,6 +75,20 @@ class PictureSession(EditingSession):
         jpegs, errors = self._video.read(start, count)
         return {"buffers": jpegs, "errors": errors}
 
+    def _cameras_of(self, edit: Edit) -> Answer:
+        cameras = self.dataset.cameras if edit.frames else []
+        boxes = []
+        for camera, box in boxes_of(edit.flags):
+            edges = [box.left, box.top, box.right, box.bottom]
+            boxes.append({"camera": camera, "frame": box.frame, "edges": edges})
+        return {
+            "cameras": cameras,
+            "cameraNames": [self.dataset.camera_name(camera) for camera in cameras],
+            "shifts": dict(edit.camera_edit.shift),
+            "boxes": boxes,
+            "picturesVersion": pictures_version(edit),
+        }
+
 # %% ../../nbs/review/session.ipynb #02eb03a7
 def _why_no_video(dataset: Dataset) -> str:
     if dataset.cameras:
@@ -248,10 +99,7 @@ def _why_no_video(dataset: Dataset) -> str:
     cause = "is chosen" if dataset.options.cameras == () else "has any files"
     return f"There is no picture, since none of the cameras {cause}: {', '.join(declared)}."
 
-# %% ../../nbs/review/session.ipynb #80b5cb5c
-MAX_READ_UNASKED = 200  # episodes, in a format that reads each one whole for its task
-
-
+# %% ../../nbs/review/session.ipynb #463405eb
 def _values_by_key(lanes: Sequence[Lane]) -> dict[str, Floats]:
     values: dict[str, Floats] = {}
     for lane in lanes:
@@ -261,6 +109,9 @@ def _values_by_key(lanes: Sequence[Lane]) -> dict[str, Floats]:
 
 def _as_buffer(arrays: Iterable[Floats]) -> bytes:
     return b"".join(array.astype(np.float32).tobytes() for array in arrays)
+
+# %% ../../nbs/review/session.ipynb #80b5cb5c
+MAX_READ_UNASKED = 200  # episodes, in a format that reads each one whole for its task
 
 
 class Session(PictureSession):
@@ -341,20 +192,6 @@ class Session(PictureSession):
             "curves": [(key, len(numbers)) for key, numbers in values.items()],
             "heedsRatio": heeds_ratio,
             "buffers": [_as_buffer([edit.durations]), _as_buffer(values.values())],
-        }
-
-    def _cameras_of(self, edit: Edit) -> Answer:
-        cameras = self.dataset.cameras if edit.frames else []
-        boxes = []
-        for camera, box in boxes_of(edit.flags):
-            edges = [box.left, box.top, box.right, box.bottom]
-            boxes.append({"camera": camera, "frame": box.frame, "edges": edges})
-        return {
-            "cameras": cameras,
-            "cameraNames": [self.dataset.camera_name(camera) for camera in cameras],
-            "shifts": dict(edit.camera_edit.shift),
-            "boxes": boxes,
-            "picturesVersion": _pictures_version(edit),
         }
 
     def _consequences(self, edit: Edit, episode: Episode) -> list[Reason]:
