@@ -1,4 +1,4 @@
-// The scripts of this folder are joined into one module: kernel, list, player, timeline, screen.
+// The scripts of this folder are joined into one module, which starts with this one.
 
 /** A new element. Text goes in as text, never as markup. */
 function element(tag, properties = {}, ...children) {
@@ -15,16 +15,20 @@ function connect(model) {
   const waiting = new Map();
   const view = Math.random().toString(36).slice(2); // a notebook can show one widget twice
   let asked = 0;
-  model.on("msg:custom", ({ id, answer, error }, buffers) => {
+  const receive = ({ id, answer, error }, buffers) => {
     const promise = waiting.get(id);
     waiting.delete(id);
     if (error) promise?.reject(new Error(error));
     else promise?.resolve({ ...answer, buffers });
+  };
+  const opened = model.widget_manager.get_model(model.get("channel_id")).then((channel) => {
+    channel.on("msg:custom", receive);
+    return channel;
   });
   return (question, values = {}) =>
     new Promise((resolve, reject) => {
       const id = `${view}-${asked++}`;
       waiting.set(id, { resolve, reject });
-      model.send({ id, question, values });
+      opened.then((channel) => channel.send({ id, question, values })).catch(reject);
     });
 }

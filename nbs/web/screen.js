@@ -166,11 +166,15 @@ export default {
     const screen = new Screen(root, connect(model));
     screen.start().catch(screen.onError);
     if (document.body.dataset.voila) setTimeout(() => screen.focus());
-    const confirmLeaving = (event) => screen.unsaved && event.preventDefault();
-    window.addEventListener("beforeunload", confirmLeaving);
+    const confirmLeaving = (event) => {
+      if (!screen.unsaved) return;
+      event.preventDefault();
+      event.stopImmediatePropagation(); // Voilà would end the kernel, even if the person then stays
+    };
+    window.addEventListener("beforeunload", confirmLeaving, true);
     return () => {
       screen.views.episode.player.play(false);
-      window.removeEventListener("beforeunload", confirmLeaving);
+      window.removeEventListener("beforeunload", confirmLeaving, true);
     };
   },
 };

@@ -12,23 +12,22 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..curation.curating import curate
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..dataset.findings import Finding
-from ..edits.edit import Edit
+from ..edits.camera_timelines import with_camera_edits
+from ..edits.edit import Edit, Flag
 from ..edits.edit_list import EditList
 from ..edits.edited_dataset import edits_applied
 from ..files.errors import DataError, RetimeError
-from ..files.tables import Table
 from ..methods.keeping import longest_gap
-from ..quality.checking import check
+from .cards import MAX_CARDS, Card, cards_of
 from .episode_lanes import RobotText, describe_robot, lanes_of, robot_or_reason
 from .lanes import Lane, draw_lanes, make_curve, style_of
-from .listing import Row, recorded_task, worst_first
+from .listing import Row, recorded_length, recorded_task, worst_first
 from .scores import CachedScores, ScoredPiece, score_lane
-from .suspects import add_findings, add_reason, findings_table, sample_to_examine
+from .stills import boxes_of
+from .suspects import Examination, examine, only, sample_to_examine
 from .thumbnails import Thumbnail, thumbnails_of
 from ..robot.robot import Robot
 from ..scoring.cache import ScoreCache
@@ -44,6 +43,7 @@ class Panel:
     lanes_html: str = ""
     thumbnails: Sequence[Thumbnail] = ()
     note: str = ""  # why there are no thumbnails
+    curve_count: int = 0
 
 
 @dataclass
@@ -52,12 +52,16 @@ class Part:
     rows: list[Row]  # worst first
     make_panel: Callable[[Row], Panel]
     headline: str  # how much is saved
-    notes: list[str] = field(default_factory=list)
+    examination: Examination = field(default_factory=Examination)
     robot: RobotText | None = None
-    camera: str = ""  # that of the thumbnails
-    findings: Sequence[Finding] = ()
-    findings_table: Table = field(default_factory=lambda: Table("", []))
+    first_camera: str = ""
+    take_count: int = 0  # of recordings; each may have made several episodes
+    cards: Sequence[Card] = ()
     panels: dict[EpisodeId, Panel] = field(default_factory=dict)
+
+    @property
+    def need_a_look(self) -> list[Row]:
+        return [row for row in self.rows if row.flagged and not (row.reviewed or row.dropped)]
 
 
 def format_duration(frames: float, fps: float | None) -> str:
@@ -71,30 +75,29 @@ def format_duration(frames: float, fps: float | None) -> str:
     return f"{seconds:,.1f} s"
 
 # %% ../../nbs/review/parts.ipynb #337ef6a3
-def _add_check(part: Part, dataset: Dataset, sample: Dataset) -> None:
-    """Check a sample of the dataset, and move the episodes that need a look to the top."""
-    result = check(sample)
-    add_findings(part.rows, result, len(sample))
-    part.findings = result.findings
-    part.findings_table = findings_table(result)
-    part.camera = dataset.cameras[0] if dataset.cameras else ""
-    part.rows.sort(key=lambda row: not row.flagged)
+def _add_grid(part: Part, recordings: Dataset, takes: Sequence[Row], max_cards: int) -> None:
+    part.first_camera = recordings.cameras[0] if recordings.cameras else ""
+    part.take_count = len(takes)
+    part.cards = cards_of(recordings, part.examination.edits, takes, max_cards)
 
 
-def _add_tasks(part: Part, dataset: Dataset, sample: Dataset) -> None:
-    source = sample if dataset.reader.slow_to_seek else dataset
+def _add_tasks(takes: Sequence[Row], recordings: Dataset) -> None:
+    source = sample_to_examine(recordings) if recordings.reader.slow_to_seek else recordings
     tasks = {id: recorded_task(source, id) for id in source.episode_ids}
-    for row in part.rows:
+    for row in takes:
         if row.task is None:
             row.task = tasks.get(row.id)
 
 
-def _panel(row: Row, episode: Episode, lanes: list[Lane], is_kept: NDArray[np.bool_]) -> Panel:
+def _panel(
+    row: Row, episode: Episode, lanes: list[Lane], is_kept: NDArray[np.bool_], flags: Sequence[Flag]
+) -> Panel:
     panel = Panel(row, draw_lanes(lanes, len(is_kept)))
+    panel.curve_count = sum(len(lane.curves) for lane in lanes)
     if episode.dataset.cameras and len(is_kept):
         spans = [span for lane in lanes for span in lane.spans]
         try:
-            panel.thumbnails = thumbnails_of(episode, is_kept, spans)
+            panel.thumbnails = thumbnails_of(episode, is_kept, spans, boxes_of(flags))
         except RetimeError as error:
             panel.note = str(error)
     return panel
@@ -103,46 +106,56 @@ def _panel(row: Row, episode: Episode, lanes: list[Lane], is_kept: NDArray[np.bo
 def _edited_panel(edits: EditList, dataset: Dataset, robot: Robot | str, row: Row) -> Panel:
     episode = dataset.episode(row.id)
     try:
-        edit = replace(edits.get(row.id) or Edit(row.id), frames=len(episode))
+        edit = replace(edits[row.id], frames=len(episode))
     except RetimeError as error:
         return Panel(row, note=str(error))
-    return _panel(row, episode, lanes_of(episode, edit, robot), edit.durations > 0)
+    is_kept = np.zeros(len(episode), bool) if edit.drop else edit.durations > 0
+    return _panel(row, episode, lanes_of(episode, edit, robot), is_kept, edit.flags)
 
 
 def _edits_headline(rows: Sequence[Row], fps: float | None) -> str:
-    before = sum(row.frames or 0 for row in rows)
-    after = sum(row.after or 0 for row in rows)
+    measured = [row for row in rows if row.frames is not None]
+    before = sum(row.frames or 0 for row in measured)
+    after = sum(row.after or 0 for row in measured)
     verb = "save" if after <= before else "add"
     change = abs(before - after)
+    scope = (
+        "" if len(measured) == len(rows) else f", in the {len(measured):,} episodes that were read"
+    )
     return (
         f"The edits {verb} {format_duration(change, fps)} of {format_duration(before, fps)}, "
-        f"or {change / max(before, 1):.0%}. "
+        f"or {change / max(before, 1):.0%}{scope}. "
         f"Of {len(rows):,} episodes, {sum(row.dropped for row in rows):,} are dropped."
     )
 
 
 def edits_part(edits: EditList, dataset: Dataset) -> Part:
     """The part for a list that has been checked against the recordings `dataset`."""
-    rows = worst_first(edits, dataset)
+    recordings = with_camera_edits(dataset, edits)
+    examination = examine(recordings, edits)
+    for id in sample_to_examine(recordings).episode_ids:
+        if examination.edits[id].frames is None:
+            examination.edits.put(
+                replace(examination.edits[id], frames=recorded_length(dataset, id))
+            )
+    rows = worst_first(examination.edits, dataset)
     robot = robot_or_reason(edits, dataset)
-    make_panel = partial(_edited_panel, edits, dataset, robot)
-    part = Part(dataset.name, rows, make_panel, _edits_headline(rows, dataset.fps))
-    part.robot = describe_robot(robot)
-    sample, part.notes = sample_to_examine(dataset, dataset.episode_ids)
-    _add_check(part, dataset, sample)
-    _add_tasks(part, dataset, sample)
+    make_panel = partial(_edited_panel, examination.edits, recordings, robot)
+    headline = _edits_headline(rows, dataset.fps)
+    part = Part(dataset.name, rows, make_panel, headline, examination, describe_robot(robot))
+    _add_tasks(rows, dataset)
+    _add_grid(part, recordings, rows, MAX_CARDS)
     return part
 
 # %% ../../nbs/review/parts.ipynb #87a1274f
 def _record_lanes(scores: CachedScores, id: EpisodeId) -> list[Lane]:
     record = scores.cache[scores.name, id]
     lanes = []
-    cues = scores.method.curves(record)
-    if cues:
-        curves = []
-        for number, (name, values) in enumerate(cues.items()):
-            curve = make_curve(name, values, style=style_of(number))
-            curves.append(curve._replace(label=name, values=values))
+    curves = []
+    for number, (name, values) in enumerate(scores.method.curves(record).items()):
+        curve = make_curve(name, values, style=style_of(number))
+        curves.append(curve._replace(label=name, values=values))
+    if curves:
         lanes.append(Lane("cues", "cues", curves))
     lanes.append(score_lane("score", [ScoredPiece(record, np.arange(len(record)))]))
     return lanes
@@ -151,9 +164,28 @@ def _record_lanes(scores: CachedScores, id: EpisodeId) -> list[Lane]:
 def _scores_only_panel(scores: CachedScores, reason: str, row: Row) -> Panel:
     return Panel(row, draw_lanes(_record_lanes(scores, row.id), row.frames or 0), note=reason)
 
+# %% ../../nbs/review/parts.ipynb #1a34ff39
+def _at_rows(flag: Flag, frames: NDArray[np.intp]) -> Flag:
+    """A flag in the rows of an episode, which show the recorded `frames`."""
+    start, stop = np.searchsorted(frames, flag.frames).tolist()
+    if start == stop:
+        start = stop = 0
+    rows = np.flatnonzero(frames == flag.frame)
+    row = int(rows[0]) if len(rows) else None
+    return Flag(
+        flag,
+        start,
+        stop,
+        flag.weight,
+        value=flag.value,
+        camera=flag.camera,
+        frame=row,
+        box=flag.box,
+    )
+
 
 def _scored_panel(
-    scores: CachedScores, shown: Dataset, flags: EditList, robot: Robot | str, row: Row
+    scores: CachedScores, shown: Dataset, edits: EditList, robot: Robot | str, row: Row
 ) -> Panel:
     try:
         scores.unchanged_episode(row.id)
@@ -161,14 +193,13 @@ def _scored_panel(
         return _scores_only_panel(scores, str(error), row)
     record = scores.cache[scores.name, row.id]
     episode = shown.episode(row.id)
-    only_flags = Edit(row.id, frames=len(record))
-    if row.id in flags:
-        only_flags.flags = flags[row.id].flags
+    flags = [_at_rows(flag, episode.timeline.frames) for flag in edits[episode.recording.id].flags]
+    only_flags = Edit(row.id, frames=len(record), flags=flags)
     lanes = [lane for lane in lanes_of(episode, only_flags, robot) if lane.kind != "edits"]
     is_kept = np.isin(np.arange(len(record)), record.keep_indices)
-    return _panel(row, episode, lanes + _record_lanes(scores, row.id), is_kept)
+    return _panel(row, episode, lanes + _record_lanes(scores, row.id), is_kept, flags)
 
-# %% ../../nbs/review/parts.ipynb #1a34ff39
+# %% ../../nbs/review/parts.ipynb #26609db3
 def _rows_by_longest_gap(cache: ScoreCache, name: str) -> list[Row]:
     rows = []
     gaps = {}
@@ -189,24 +220,26 @@ def _pruning_headline(rows: Sequence[Row], fps: float | None) -> str:
     )
 
 
-def _find_flags(sample: Dataset) -> EditList:
-    if sample.options.edits:
-        return EditList()
-    try:
-        return curate(sample, strength=0)
-    except DataError:  # the check names what cannot be read
-        return EditList()
+def _mark_like_takes(
+    rows: list[Row], takes: Sequence[Row], take_ids: dict[EpisodeId, EpisodeId]
+) -> None:
+    """Give each row the flags, the task and the rank of the take that `take_ids` names for it."""
+    takes_by_id = {take.id: take for take in takes}
+    take_ranks = {take.id: rank for rank, take in enumerate(takes) if take.flagged}
+    ranks = {}
+    for row in rows:
+        if row.id in take_ids:
+            take = takes_by_id[take_ids[row.id]]
+            row.task, row.flagged, row.reviewed = take.task, take.flagged, take.reviewed
+            if take.flagged:
+                row.reason = take.reason
+                ranks[row.id] = take_ranks[take.id]
+    rows.sort(key=lambda row: (row.reviewed, ranks.get(row.id, len(takes))))
 
 
-def _add_flags(part: Part, flags: EditList) -> None:
-    ranks = {edit.id: rank for rank, edit in enumerate(flags.flagged)}
-    part.rows.sort(key=lambda row: ranks.get(row.id, len(ranks)))
-    for row in part.rows[: len(ranks)]:
-        for flag in flags[row.id].flags:
-            add_reason(row, flag)
-
-
-def cache_part(cache: ScoreCache, name: str, cameras: Sequence[str] | None = None) -> Part:
+def cache_part(
+    cache: ScoreCache, name: str, cameras: Sequence[str] | None = None, max_cards: int = MAX_CARDS
+) -> Part:
     """The part for one dataset of a cache. `cameras` are those to show, if not the scored ones."""
     scores = CachedScores(cache, name)
     rows = _rows_by_longest_gap(cache, name)
@@ -214,23 +247,25 @@ def cache_part(cache: ScoreCache, name: str, cameras: Sequence[str] | None = Non
         shown = scores.dataset
     except RetimeError as error:
         make_panel = partial(_scores_only_panel, scores, str(error))
-        note = f"The dataset could not be examined. {error}"
-        return Part(name, rows, make_panel, _pruning_headline(rows, None), [note])
+        examination = Examination(notes=[f"The dataset could not be examined. {error}"])
+        return Part(name, rows, make_panel, _pruning_headline(rows, None), examination)
     if cameras:
         shown = scored_dataset(cache, name, cameras=tuple(cameras))
 
     make_panel = partial(_scores_only_panel, scores, "It is no longer in the dataset.")
     part = Part(name, rows, make_panel, _pruning_headline(rows, shown.fps))
-    scored_ids = [id for id in shown.episode_ids if (name, id) in cache]
-    if scored_ids:
-        sample, part.notes = sample_to_examine(shown, scored_ids)
-        flags = _find_flags(sample)
-        _add_flags(part, flags)
-        _add_check(part, shown, sample)
-        _add_tasks(part, shown, sample)
-        robot = robot_or_reason(
-            edits_applied(shown) if shown.options.edits else flags, shown.recorded
-        )
+    take_ids = {
+        id: shown.timelines.recording_id(id) for id in shown.episode_ids if (name, id) in cache
+    }
+    if take_ids:
+        edits = edits_applied(shown)
+        recordings = only(with_camera_edits(shown, edits), list(dict.fromkeys(take_ids.values())))
+        part.examination = examine(recordings, edits)
+        takes = worst_first(part.examination.edits, recordings)
+        _add_tasks(takes, recordings)
+        _add_grid(part, recordings, takes, max_cards)
+        _mark_like_takes(rows, takes, take_ids)
+        robot = robot_or_reason(edits, shown.recorded)
         part.robot = describe_robot(robot)
-        part.make_panel = partial(_scored_panel, scores, shown, flags, robot)
+        part.make_panel = partial(_scored_panel, scores, shown, part.examination.edits, robot)
     return part

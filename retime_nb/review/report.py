@@ -24,17 +24,18 @@ from ..files.paths import expand_user_path, require_output_file
 from ..files.tables import Table
 from ..formats.opening import as_dataset, open_edits
 from ..methods.records import black_camera
+from .cards import MAX_CARDS
 from .lanes import TEMPLATES
 from .listing import Row
 from .parts import Part, cache_part, edits_part
-from .suspects import add_reason
 from .thumbnails import THUMBNAIL_WIDTH
 from ..scoring.cache import ScoreCache, failure_table, open_cache
 from ..scoring.freshness import freshness
 from ..scoring.summary import Summary, summarize
 
 # %% auto #0
-__all__ = ['MAX_FAILURES_SHOWN', 'MAX_PLOTS', 'Content', 'edits_content', 'cache_content', 'add_panels', 'write_report']
+__all__ = ['MAX_FAILURES_SHOWN', 'CHANGED', 'MAX_PLOTS', 'MAX_LISTED', 'Content', 'edits_content', 'cache_content', 'add_panels',
+           'write_report']
 
 # %% ../../nbs/review/report.ipynb #3987585e
 _Path = str | os.PathLike[str]
@@ -76,12 +77,13 @@ def edits_content(edits: EditList, recorded: Dataset, target: Path) -> Content:
 
 # %% ../../nbs/review/report.ipynb #5cffa977
 MAX_FAILURES_SHOWN = 100  # episodes; a longer table would not be read
+CHANGED = "changed since it was scored"
 
 
 def _add_black_camera_notice(part: Part, summary: Summary) -> None:
     notices = summary.datasets[part.name].notices
-    for finding in part.findings:
-        if finding.kind == "black_camera" and finding.subject == part.camera:
+    for finding in part.examination.findings:
+        if finding.kind == "black_camera" and finding.subject == part.first_camera:
             notice = black_camera(finding.subject, finding.episodes)
             if all(other.kind != notice.kind for other in notices):
                 notices.append(notice)
@@ -93,17 +95,19 @@ def _mark_changed_episodes(cache: ScoreCache, parts: Mapping[str, Part]) -> None
             continue
         warnings.warn(comparison.warning, RetimeWarning, stacklevel=4)
         part = parts[comparison.dataset]
-        part.notes.append(comparison.warning)
+        part.examination.notes.append(comparison.warning)
         for row in part.rows:
             if row.id in comparison.changed:
-                add_reason(row, "changed since it was scored")
+                row.reason = f"{row.reason}; {CHANGED}" if row.flagged else CHANGED
+                row.flagged = True
 
 
 def cache_content(cache: ScoreCache, cameras: Sequence[str] | None, target: Path) -> Content:
     require_output_file(target, cache.inputs)
     summary = summarize(cache)
     status = cache.status()
-    parts = {name: cache_part(cache, name, cameras) for name in summary.datasets}
+    max_cards = max(MAX_CARDS // max(len(summary.datasets), 1), 1)
+    parts = {name: cache_part(cache, name, cameras, max_cards) for name in summary.datasets}
     for part in parts.values():
         _add_black_camera_notice(part, summary)
     _mark_changed_episodes(cache, parts)
@@ -144,6 +148,9 @@ def add_panels(parts: Sequence[Part], count: int, episodes: Sequence[str] | None
         part.panels[row.id] = part.make_panel(row)
 
 # %% ../../nbs/review/report.ipynb #c3c1270c
+MAX_LISTED = 20_000  # episodes in a dataset's table, which is then about 3 MB
+
+
 class _Selection(Options):
     episodes: Names
     cameras: Names
@@ -160,8 +167,8 @@ def write_report(
 ) -> Summary | EditList:
     """Write the report on a score cache, on an edit list, or on a dataset and its `edits`.
 
-    It plots the `episodes`, or else the `max_episodes` worst. The thumbnails of a cache are from
-    the first of `cameras`, if those are given. Returns a cache's summary, or the edit list.
+    It plots the `episodes`, or else the `max_episodes` worst. The pictures of a cache are from
+    `cameras`, if those are given. Returns a cache's summary, or the edit list.
     """
     target = expand_user_path(path)
     selection = _Selection.parse({"episodes": episodes, "cameras": cameras})
@@ -182,7 +189,13 @@ def write_report(
         result, recorded = _list_and_recordings(source, edits)
         content = edits_content(result, recorded, target)
     add_panels(content.parts, max_episodes, selection.episodes)
+    curve_counts = [panel.curve_count for part in content.parts for panel in part.panels.values()]
     template = TEMPLATES.get_template("report.html")
-    page = template.render(thumbnail_width=THUMBNAIL_WIDTH, **vars(content))
+    page = template.render(
+        thumbnail_width=THUMBNAIL_WIDTH,
+        max_listed=MAX_LISTED,
+        max_curves=max(curve_counts, default=0),
+        **vars(content),
+    )
     write_output(target, page.encode(errors="replace"))
     return result

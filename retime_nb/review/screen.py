@@ -72,14 +72,16 @@ class Screen(anywidget.AnyWidget):
     _esm = "\n".join(web_file(f"{name}.js") for name in _SCRIPTS)
     _css = "".join(web_file(f"{name}.css") for name in ("common", "screen", "grid"))
     layout_html = traitlets.Unicode(web_file("screen.html")).tag(sync=True)
+    channel_id = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, session: Session) -> None:
-        super().__init__()
+        channel = ipywidgets.Widget()
+        super().__init__(channel_id=channel.model_id)
         self.session = session
-        self.on_msg(self._reply)
+        channel.on_msg(self._reply)
 
-    def _reply(self, widget: object, message: Answer, buffers: object) -> None:
-        self.send(*reply_to(self.session, message))
+    def _reply(self, channel: Any, message: Answer, buffers: object) -> None:
+        channel.send(*reply_to(self.session, message))
 
 
 def explore(

@@ -5,6 +5,7 @@
 # %% ../../nbs/review/serving.ipynb #4c906e2a
 from __future__ import annotations
 
+import html
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ import nbformat
 from ipykernel.kernelspec import get_kernel_dict
 from jupyter_core.paths import jupyter_path
 from tornado.ioloop import IOLoop
+from tornado.web import RequestHandler
 
 from ..dataset.options import DatasetOptions
 from ..files.atomic import write_json
@@ -30,7 +32,8 @@ from .lanes import web_file
 from .screen import explore, open_session
 
 # %% auto #0
-__all__ = ['HOST', 'USUAL_PORT', 'ANY_PORT', 'IDLE_KERNEL_S', 'prepare_folder', 'open_screen', 'free_port', 'serve']
+__all__ = ['HOST', 'USUAL_PORT', 'ANY_PORT', 'MAX_SOCKET_PATH', 'IDLE_KERNEL_S', 'prepare_folder', 'open_screen', 'free_port',
+           'place_for_sockets', 'forwarding_page', 'serve']
 
 # %% ../../nbs/review/serving.ipynb #48ef9fa1
 _NAME = "retime-review"  # of the kernel and the template
@@ -91,11 +94,46 @@ def free_port(wanted: int | None) -> int:
         raise UsageError(f"Cannot listen on port {wanted}: {cause}. Choose another.") from None
 
 # %% ../../nbs/review/serving.ipynb #8f10ac57
-IDLE_KERNEL_S = 600  # a kernel is ended once its page has been closed for so long
+MAX_SOCKET_PATH = 103  # bytes, on macOS; Linux allows 107
+_SOCKET_NAME = "/voila_12345678/kernel-12345678-1234-1234-1234-123456789012-ipc-1"  # as Voilà's
+
+
+def place_for_sockets(candidates: Sequence[str]) -> str:
+    """The first of some folders that can be written to, and whose path is short enough."""
+    room = MAX_SOCKET_PATH - len(_SOCKET_NAME)
+    for folder in candidates:
+        if len(os.fsencode(folder)) <= room and os.access(folder, os.W_OK | os.X_OK):
+            return folder
+    raise UsageError(
+        f"The review's kernels need a writable folder whose path has at most {room} characters. "
+        "Set TMPDIR to one."
+    )
+
+# %% ../../nbs/review/serving.ipynb #c1e552cf
+def forwarding_page(address: str) -> str:
+    link = html.escape(address)
+    return (
+        f'<!doctype html><meta http-equiv="refresh" content="0;url={link}">'
+        f'<title>ReTime</title><a href="{link}">Open the review</a>'
+    )
+
+
+class _WithoutToken(RequestHandler):
+    def get(self) -> None:
+        self.write(web_file("no_token.html"))
+
+# %% ../../nbs/review/serving.ipynb #98887a89
+IDLE_KERNEL_S = 600  # a kernel is ended once its page has been gone for so long
+
+
+def _set_xsrf_cookie(handler: RequestHandler, **_: Any) -> None:
+    handler.xsrf_token  # noqa: B018  (reading it sets the cookie)
 
 
 def _voila_flags(port: int, token: str) -> list[str]:
+    temporary_folders = [tempfile.gettempdir(), "/tmp", "/var/tmp"]
     settings = {
+        "Voila.connection_dir_root": place_for_sockets(temporary_folders),
         "Voila.ip": HOST,
         "Voila.port": port,
         "Voila.port_retries": 0,
@@ -111,13 +149,15 @@ def _voila_flags(port: int, token: str) -> list[str]:
     return [f"--{key}={value}" for key, value in settings.items()]
 
 
-def _announce(port: int, token: str, edits: Path, browser: bool) -> None:
+def _announce(port: int, token: str, edits: Path, forwarding_file: Path | None) -> None:
     address = f"http://{HOST}:{port}/?token={token}"
     print(f"Open {address}")
     print(f"From another machine, first: ssh -L {port}:{HOST}:{port} {socket.gethostname()}")
     print(f"Each change is saved in {edits}. Ctrl-C ends this.", flush=True)
-    if browser:
-        webbrowser.open(address)
+    if forwarding_file:
+        forwarding_file.touch(mode=0o600)
+        forwarding_file.write_text(forwarding_page(address), encoding="utf-8")
+        webbrowser.open(forwarding_file.as_uri())
 
 
 def serve(
@@ -126,14 +166,24 @@ def serve(
     """Serve the review screen until Ctrl-C."""
     from voila.app import Voila
 
+    class Server(Voila):  # type: ignore[misc]
+        def init_handlers(self) -> list[Any]:
+            return [("/login", _WithoutToken), *super().init_handlers()]
+
     open_session(open_with(options), caches, edits)
     port = free_port(port)
     token = secrets.token_hex(24)
-    with tempfile.TemporaryDirectory(prefix=f"{_NAME}-") as folder:
-        prepare_folder(Path(folder), options, edits, caches)
-        os.environ["JUPYTER_PATH"] = os.pathsep.join([folder, *jupyter_path()])
+    with tempfile.TemporaryDirectory(prefix=f"{_NAME}-") as private_folder:
+        folder = Path(private_folder, "served")
+        folder.mkdir()
+        prepare_folder(folder, options, edits, caches)
+        os.environ["JUPYTER_PATH"] = os.pathsep.join([str(folder), *jupyter_path()])
         logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Voilà's defaults
-        app = Voila()
-        app.initialize([str(Path(folder, "review.ipynb")), *_voila_flags(port, token)])
-        IOLoop.current().add_callback(_announce, port, token, edits, browser)  # once it listens
+        app = Server()
+        app.initialize([str(folder / "review.ipynb"), *_voila_flags(port, token)])
+        app.voila_configuration.prelaunch_hook = _set_xsrf_cookie
+        forwarding_file = Path(private_folder, "open.html") if browser else None
+        IOLoop.current().add_callback(
+            _announce, port, token, edits, forwarding_file
+        )  # once it listens
         app.start()

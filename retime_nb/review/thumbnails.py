@@ -5,7 +5,6 @@
 # %% ../../nbs/review/thumbnails.ipynb #0066ec5c
 from __future__ import annotations
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,17 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.episode import Episode
+from ..dataset.findings import Box
 from ..dataset.ranges import Floats, true_ranges
 from .lanes import Span
-from .video_frames import encode_jpegs
+from .stills import Still, lit_stills
 
 # %% auto #0
-__all__ = ['THUMBNAIL_COUNT', 'MAX_FLAG_SHARE', 'EARLY_MOVES', 'THUMBNAIL_WIDTH', 'THUMBNAIL_PIXELS', 'choose_frames',
-           'left_edges', 'Thumbnail', 'thumbnails_of']
+__all__ = ['THUMBNAIL_COUNT', 'MAX_FLAG_SHARE', 'MAX_BOXED_FRAMES', 'EARLY_MOVES', 'THUMBNAIL_WIDTH', 'THUMBNAIL_PIXELS',
+           'choose_frames', 'left_edges', 'Thumbnail', 'thumbnails_of']
 
 # %% ../../nbs/review/thumbnails.ipynb #5d4a4452
 THUMBNAIL_COUNT = 8  # what fits across a page
 MAX_FLAG_SHARE = 0.25  # of the episode; no single picture explains a longer flag
+MAX_BOXED_FRAMES = 3  # so that the cuts keep most of the pictures
 EARLY_MOVES = 3  # gripper moves that rank above all cuts but the longest
 
 
@@ -47,9 +48,11 @@ def _candidate_groups(is_kept: NDArray[np.bool_], spans: Sequence[Span]) -> list
     return flags[:1] + sides[:1] + moves[:EARLY_MOVES] + sides[1:] + moves[EARLY_MOVES:]
 
 
-def choose_frames(is_kept: NDArray[np.bool_], spans: Sequence[Span]) -> dict[int, str]:
+def choose_frames(
+    is_kept: NDArray[np.bool_], spans: Sequence[Span], boxed_frames: Sequence[int] = ()
+) -> dict[int, str]:
     """Eight ascending frames with their captions, given which are kept, and the lanes' spans."""
-    captions: dict[int, str] = {}
+    captions = dict.fromkeys(boxed_frames[:MAX_BOXED_FRAMES], "flagged")
     for group in _candidate_groups(is_kept, spans):
         with_group = group | captions  # a frame keeps its first caption
         if len(with_group) <= THUMBNAIL_COUNT:
@@ -81,26 +84,34 @@ THUMBNAIL_PIXELS = 200  # on the longer side
 
 @dataclass(frozen=True)
 class Thumbnail:
-    frame: int
+    still: Still
     caption: str
     is_left_out: bool
-    image: str  # a data URL
     position: float  # of its frame, as a share of the axis
     left: float  # its left edge, likewise
 
 
 def thumbnails_of(
-    episode: Episode, is_kept: NDArray[np.bool_], spans: Sequence[Span]
+    episode: Episode,
+    is_kept: NDArray[np.bool_],
+    spans: Sequence[Span],
+    boxes: Sequence[tuple[str, Box]] = (),
 ) -> list[Thumbnail]:
-    """Thumbnails from an episode's first camera."""
-    captions = choose_frames(is_kept, spans)
+    """The thumbnails of an episode that has frames and a camera."""
+    preferred = boxes[0][0] if boxes else ""
+    boxed_frames = [
+        box.frame for camera, box in boxes if camera == preferred and 0 <= box.frame < len(is_kept)
+    ]
+    captions = choose_frames(is_kept, spans, boxed_frames)
     frames = list(captions)
     positions = (np.array(frames) + 0.5) / len(is_kept)
-    lefts = left_edges(positions)
-    jpegs = encode_jpegs(episode, episode.dataset.cameras[0], frames, THUMBNAIL_PIXELS)
+    stills = lit_stills(episode, frames, THUMBNAIL_PIXELS, preferred)
     thumbnails = []
-    for frame, jpeg, position, left in zip(frames, jpegs, positions, lefts, strict=True):
-        url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-        is_left_out = not is_kept[frame]
-        thumbnails.append(Thumbnail(frame, captions[frame], is_left_out, url, position, left))
+    for still, position, left in zip(stills, positions, left_edges(positions), strict=True):
+        still.boxes = [
+            box for camera, box in boxes if (camera, box.frame) == (still.camera, still.frame)
+        ]
+        thumbnails.append(
+            Thumbnail(still, captions[still.frame], not is_kept[still.frame], position, left)
+        )
     return thumbnails

@@ -360,8 +360,11 @@ def test_the_report_opens_with_every_broken_take_of_cr5(real, tmp_path, retime, 
     first, *_, every = ([row.td.text for row in t.select("tr:has(td)")] for t in soup("table"))
     assert soup.h1.text == "cr5_tables_v21" and first[0] == "24" and len(every) == 41
     assert len(first) <= 14
-    for id in (11, 15, 27, 28, 34, 37):  # their first row is stale
-        assert str(id) in first or (subject == "edits" and edits[id].is_cut[0])
+    stale_rows = soup.select('tr:-soup-contains("stale or filled in") [data-name="episodes"]')
+    if subject == "edits":  # the list cuts them, so they are no longer a fault
+        assert not stale_rows and all(edits[id].is_cut[0] for id in (11, 15, 27, 28, 34, 37))
+    else:
+        assert {"11", "15", "27", "28", "34", "37"} <= set(re.findall(r"\d+", stale_rows[0].text))
     before = sum(map(len, rt.open_dataset(cr5)))
     assert f"or {1 - after / before:.0%}" in soup.select_one(".lead").text
     assert [panel.h3.text for panel in soup("article")] == ["Episode 24", "Episode 3"]
