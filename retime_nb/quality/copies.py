@@ -15,11 +15,13 @@ from ..robot.motion import Motion
 from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['TOLERANCE', 'MAX_PROBES', 'MIN_PROBES', 'MIN_MATCHING', 'MIN_STEP', 'MIN_COARSER', 'MAX_TIME_ERROR', 'MAX_RESTING',
-           'telling_values', 'match_rows', 'is_copy']
+__all__ = ['TOLERANCE', 'MAX_DECIMALS', 'FLOAT32_ERROR', 'MAX_PROBES', 'MIN_PROBES', 'MIN_MATCHING', 'MIN_STEP', 'MAX_TIME_ERROR',
+           'MAX_RESTING', 'telling_values', 'match_rows', 'is_copy']
 
 # %% ../../nbs/quality/copies.ipynb #d704f446
 TOLERANCE = 0.002  # of a value's travel; no person repeats a move so closely
+MAX_DECIMALS = 5  # rounding to more is within the tolerance
+FLOAT32_ERROR = 2e-7  # of a number
 
 
 def telling_values(robot: Robot) -> list[int]:
@@ -30,16 +32,16 @@ def telling_values(robot: Robot) -> list[int]:
 
 
 def _rounding(rows: Floats) -> Floats:
-    """The distance between the levels of each value, which is about 0 unless it was rounded."""
-    gaps = np.diff(np.sort(rows, axis=0), axis=0)
-    smallest_gaps = np.where(gaps > 0, gaps, np.inf).min(axis=0, initial=np.inf)
+    """The step to which each value is rounded: a power of ten, that of half floats, or 0."""
     with np.errstate(over="ignore"):
         halves = rows.astype(np.float16)
-    if np.array_equal(halves, rows):  # its levels lie further apart the larger the number is
-        return np.asarray(np.spacing(np.abs(halves).max(axis=0)), np.float64)
-    varies = np.isfinite(smallest_gaps)
-    usual_gap = np.median(smallest_gaps[varies]) if varies.any() else 0
-    return np.where(varies, smallest_gaps, usual_gap)  # a constant shows no levels of its own
+    steps = np.zeros(rows.shape[1])
+    is_half = (halves == rows).all(axis=0)
+    steps[is_half] = np.spacing(np.abs(halves).max(axis=0))[is_half]
+    for decimals in range(MAX_DECIMALS, -1, -1):
+        is_rounded = np.isclose(rows, rows.round(decimals), rtol=FLOAT32_ERROR, atol=0).all(axis=0)
+        steps[is_rounded] = np.maximum(steps[is_rounded], 10.0**-decimals)
+    return steps
 
 # %% ../../nbs/quality/copies.ipynb #dc7e79d4
 MAX_PROBES = 48  # rows that are looked for
@@ -82,7 +84,6 @@ def match_rows(rows: Floats, path: Floats) -> tuple[Floats, Floats] | None:
 
 # %% ../../nbs/quality/copies.ipynb #c00850d1
 MIN_STEP = 0.01  # of the travel, at the usual speed; of a finer recording, rows are skipped
-MIN_COARSER = 1.5  # times; levels that differ by less are the same but for floating point
 MAX_TIME_ERROR = 1.5  # rows of the coarser take
 MAX_RESTING = 0.05  # of a curated copy's frames
 
@@ -99,7 +100,7 @@ def is_copy(one: Motion, other: Motion) -> bool:
     scales = one.robot.arrays.scales[positions]
     both = [motion.matrix[:, positions] for motion in (one, other)]
     finer, coarser = np.sort([_rounding(rows) for rows in both], axis=0)
-    rounding = np.where(coarser > MIN_COARSER * finer, coarser, 0)
+    rounding = np.where(coarser > finer, coarser, 0)
     first, second = (rows / (TOLERANCE * scales + rounding / 2) for rows in both)
     for motion, all_rows, path in ((one, first, second), (other, second, first)):
         usual_step = motion.robot.speed / motion.robot.fps

@@ -23,16 +23,16 @@ __all__ = ['SEVERITIES', 'MAX_SUSPECTS_SHOWN', 'LINE_WIDTH', 'merge_findings', '
 
 # %% ../../nbs/quality/result.ipynb #0320163b
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each severity, kind and subject. Those that flag no take stay apart."""
+    """One finding for each severity, kind and subject. One about a group of takes stays apart."""
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
-        curve = None if finding.harm else finding.value
-        key = finding.severity, finding.kind, finding.subject, curve
+        group = finding.message if len(finding.episodes) > 1 else ""
+        key = finding.severity, finding.kind, finding.subject, group
         groups.setdefault(key, []).append(finding)
     merged = []
-    for group in groups.values():
-        worst = max(group, key=lambda finding: (finding.harm, finding.size))
-        episodes = dict.fromkeys(id for finding in group for id in finding.episodes)
+    for alike in groups.values():
+        worst = max(alike, key=lambda finding: (finding.harm, finding.size))
+        episodes = dict.fromkeys(id for finding in alike for id in finding.episodes)
         merged.append(replace(worst, episodes=tuple(episodes)))
     return merged
 
