@@ -60,6 +60,8 @@ website:
               - benchmarks/loader.ipynb
               - benchmarks/endurance.ipynb
               - benchmarks/curating.ipynb
+              - benchmarks/flags.ipynb
+              - benchmarks/spoiling.ipynb
               - benchmarks/scoring.ipynb
               - benchmarks/plain.ipynb
               - benchmarks/gpu.ipynb

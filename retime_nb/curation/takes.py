@@ -12,13 +12,13 @@ import numpy as np
 
 from .cuts import cuts_and_stops
 from .pace import Pacing, durations_of
-from .still_pictures import rows_to_look_at, still_frames
 from ..dataset.ranges import Mask
 from ..edits.edit import Cut, Edit, encode_pace
 from ..edits.matching import content_fingerprint
 from ..quality.detector import Look, Take
 from ..quality.looking import examine
 from ..robot.dead_steps import dead_frames
+from ..vision.still_pictures import rows_to_look_at, still_frames
 
 # %% auto #0
 __all__ = ['CuratedTake', 'take_of', 'pace_of']

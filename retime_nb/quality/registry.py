@@ -13,6 +13,7 @@ from .exchanged_cameras import ExchangedCameras
 from .jumps import Jumps
 from .late_cameras import LateCameras
 from .moved_cameras import MovedCameras
+from .odd_takes import OddTakes
 from .ranges import Outliers
 from .stalling_cameras import StallingCameras
 from .video import Video
@@ -33,4 +34,5 @@ DETECTORS: list[Detector] = [
     MovedCameras(),
     LateCameras(),
     StallingCameras(),  # after LateCameras, whose notes it reads
+    OddTakes(),
 ]

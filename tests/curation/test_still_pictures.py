@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retime_nb as rt
-from retime_nb.curation.picture_changes import changed_pixels
-from retime_nb.curation.still_pictures import rows_to_look_at, still_frames
-from retime_nb.curation.tracking import SIZE, View, best_whole_shift, camera_motion
 from retime_nb.demo.wrist_view import wrist_view
 from retime_nb.files.images import resized
+from retime_nb.files.video_pixels import PixelConverter
 from retime_nb.quality.detector import Look
 from retime_nb.robot.robot import unnamed_robot
-from retime_nb.files.video_pixels import PixelConverter
+from retime_nb.vision.picture_changes import changed_pixels
+from retime_nb.vision.still_pictures import rows_to_look_at, still_frames
+from retime_nb.vision.tracking import SIZE, View, best_whole_shift, camera_motion
 
 FPS, LENGTH = 30, 100
 FRAMES = np.arange(LENGTH)
