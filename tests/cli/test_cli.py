@@ -105,7 +105,8 @@ def test_the_report_keeps_text_as_text_and_needs_no_dataset(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "{{ 7*7 }}" in page
     assert all(source.startswith('"data:') for source in re.findall(r"<img src=(\S+)", page))
-    assert page.count("data:image/jpeg") == 8 and "has changed since" in page and "NaN" in page
+    assert page.count("data:image/jpeg") == 8 + 2 * 2  # one strip, and two cards
+    assert "has changed since" in page and "NaN" in page
 
     root.rename(tmp_path / "moved")
     rt.write_report(cache, tmp_path / "report.html")

@@ -15,6 +15,7 @@ from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.edits.edit import Cut, Edit, Flag
 from retime_nb.edits.edit_list import EditList
+from retime_nb.quality import looking
 from retime_nb.review import parts, report
 
 MARKUP = '"><script>alert(1)</script></style>'
@@ -61,7 +62,9 @@ def cards_in(soup):
     return {int(card["data-id"]): card for card in soup.select(".card")}
 
 
-def test_the_grid_comes_first_with_the_ends_of_each_take_and_each_box_on_its_frame(counting, path, tmp_path):
+def test_the_grid_comes_first_with_the_ends_of_each_take_and_each_box_on_its_frame(
+    counting, path, tmp_path
+):
     soup = page_of(counting, tmp_path, edits=path)
     cards = cards_in(soup)
     assert soup.select_one(".grid, table, article, .robot").name == "form"
@@ -87,7 +90,10 @@ def test_a_cache_scored_through_edits_has_the_lists_flags_and_notes(counting, pa
     assert [row.td.text for row in soup.table.select("tr:has(td)")] == ["4", "2"]
     assert list(cards_in(soup)) == [4, 2, 3, 5, 1] and MARKUP in soup.select_one(".warning").text
     panel = soup("article")[1]  # its first ten frames are cut
-    assert (panel.select_one(".flag")["data-start"], panel.select_one(".flag")["data-stop"]) == ("2", "6")
+    assert (panel.select_one(".flag")["data-start"], panel.select_one(".flag")["data-stop"]) == (
+        "2",
+        "6",
+    )
     assert numbers_in(panel, ".still:has(.box) img") == [2014]
 
 
@@ -151,3 +157,9 @@ def test_the_pictures_follow_a_shift_and_a_split_take_has_one_card(counting, tmp
     soup = page_of(source, tmp_path)
     assert len(dataset) == len(soup.select(".card")) + 1 == 7
     assert numbers_in(cards_in(soup)[3]) == [3004, 3029]
+
+
+def test_the_report_never_asks_for_the_visual_encoder(counting, tmp_path, monkeypatch):
+    monkeypatch.setattr(looking, "find_weights", lambda: pytest.fail("It looked for DINOv2."))
+    soup = page_of(rt.score(counting, tmp_path / "cache", method="uniform"), tmp_path)
+    assert "was not judged in 6 of 6 episodes" in soup.select_one(".notes").text
