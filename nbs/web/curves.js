@@ -1,9 +1,10 @@
 const VALUE_DIGITS = 4; // significant ones; enough to tell a frame from the next
+const VALUE_WIDTH = 8; // characters, for which the legend keeps room
 
 function formatValue(value) {
   if (!Number.isFinite(value)) return "–";
-  if (value !== 0 && Math.abs(value) < 1e-3) return value.toExponential(1);
-  return String(+value.toPrecision(VALUE_DIGITS));
+  const plain = String(+value.toPrecision(VALUE_DIGITS));
+  return plain.length > VALUE_WIDTH ? value.toExponential(2) : plain;
 }
 
 /** Fills the timeline's legends with the values at the cursor, and lets curves be shown alone. */
@@ -22,6 +23,7 @@ class Curves {
 
   /** `numbers` has the values of each of `curves`, one after the other. */
   load(curves, numbers) {
+    this.box.classList.toggle("follows-flag", Boolean(this.isFlags && this.alone.length));
     let start = 0;
     this.values = new Map(curves.map(([key, count]) => [key, numbers.subarray(start, (start += count))]));
     this.outputs = this.entries().map((entry) => [entry.dataset.value, entry.querySelector("output")]);

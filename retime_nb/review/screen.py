@@ -18,8 +18,9 @@ from ..edits.edit_list import EditList
 from ..files.errors import RetimeError, UsageError, unknown
 from ..files.paths import expand_user_path
 from ..formats.opening import as_dataset
+from .editing import Answer
 from .lanes import web_file
-from .session import Answer, Session
+from .session import Session
 from ..scoring.cache import ScoreCache, open_cache
 
 # %% auto #0

@@ -17,10 +17,11 @@ from .stills import Still, boxes_of, end_stills
 from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['TILE_PIXELS', 'Tile', 'picture_tile', 'motion_tile']
+__all__ = ['TILE_PIXELS', 'NEAR_END', 'Tile', 'picture_tile', 'motion_tile']
 
 # %% ../../nbs/review/tiles.ipynb #79886f87
 TILE_PIXELS = 256  # on a still's longer side; sharp on a screen of twice the usual density
+NEAR_END = 0.02  # of the episode; a frame so near to an end looks like it
 
 
 @dataclass
@@ -40,6 +41,11 @@ class Tile:
         return {"stills": stills, "curves": curves, "frames": self.frames, "note": self.note}
 
 
+def _stands_for(flagged: Still, end: Still, frames: int) -> bool:
+    is_near = 0 < abs(flagged.frame - end.frame) <= NEAR_END * frames
+    return is_near and flagged.camera == end.camera
+
+
 def picture_tile(episode: Episode, edit: Edit) -> Tile:
     """An episode's stills. If no camera can be read, there are none, and the note says why."""
     boxes = [pair for pair in boxes_of(edit.flags) if pair[0] in episode.dataset.cameras]
@@ -47,6 +53,9 @@ def picture_tile(episode: Episode, edit: Edit) -> Tile:
         stills = end_stills(episode, boxes[:1], TILE_PIXELS)
     except RetimeError as error:
         return Tile(note=str(error).replace(f"{episode.dataset.path}/", ""))  # shorter paths
+    flagged = [still for still in stills if still.boxes]
+    for still in flagged:
+        stills = [other for other in stills if not _stands_for(still, other, len(episode))]
     return Tile(sorted(stills, key=lambda still: still.frame))
 
 # %% ../../nbs/review/tiles.ipynb #15548efe

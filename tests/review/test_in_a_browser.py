@@ -28,7 +28,7 @@ from retime_nb.review.serving import free_port
 
 def test_from_the_real_takes_to_a_batch(browser, review, real, tmp_path):
     cr5, path = real / "cr5_v30", tmp_path / "edits.yaml"
-    (proposed := rt.curate(cr5)).save(path)
+    (proposed := rt.curate(cr5, vision=False)).save(path)
     cache = rt.score(rt.open_dataset(cr5, episodes=[0]), tmp_path / "scores", vision=False)
     with review(cr5, "--edits", path, "--cache", cache.path) as (server, address):
         screen = Screen(browser, address, width=1200)
@@ -195,7 +195,7 @@ CELLS = [
 @pytest.fixture
 def lab(tmp_path):
     """The address of a notebook, on a server of this test's own on loopback."""
-    rt.curate(write_raw_dataset(tmp_path / "cubes")).save(tmp_path / "edits.yaml")
+    rt.curate(write_raw_dataset(tmp_path / "cubes"), vision=False).save(tmp_path / "edits.yaml")
     cells = [nbformat.v4.new_code_cell(cell) for cell in CELLS]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "try.ipynb")

@@ -158,6 +158,7 @@ def test_flags_curves_and_cameras(browser, review, arms, path):
         recorded = rt.open_dataset(arms).episode(5).actions[40]
         assert np.allclose(sorted(map(float, values)), sorted(recorded), rtol=1e-3)
 
+        expect(screen.page.locator(".lane.state")).to_be_hidden()
         screen.page.locator(".action .group", has_text="right").click()
         expect(screen.page.locator('.track path[data-value="action[4]"]')).to_be_attached()
         right_arm = [f"{key}[{at}]" for key in ("action", "observation.state") for at in (4, 5, 6)]
@@ -250,28 +251,34 @@ def test_keys_reach_the_episode_and_the_frames_that_were_meant(browser, review, 
 
 
 def save_screenshot(screen, path, height):
-    """With 256 colours, which makes it a third as large."""
+    """With 256 colours, which makes it far smaller."""
     clip = {"x": 0, "y": 0, "width": screen.page.viewport_size["width"], "height": height}
     image = Image.open(io.BytesIO(screen.page.screenshot(clip=clip))).convert("RGB")
-    image.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(
+    image.quantize(256, Image.Quantize.MEDIANCUT, kmeans=1, dither=Image.Dither.NONE).save(
         path, optimize=True
     )
 
 
 @pytest.mark.skipif("RETIME_SCREENSHOT" not in os.environ, reason="RETIME_SCREENSHOT is not set")
 def test_the_pictures_of_the_manual(browser, review, real, tmp_path):
-    target, path = Path(os.environ["RETIME_SCREENSHOT"]), tmp_path / "edits.yaml"
-    rt.curate(real / "g1_small_v21").save(path)
-    with review(real / "g1_small_v21", "--edits", path) as (_, address):
-        screen = Screen(browser, address, width=1100, height=800)
-        expect(screen.page.locator(".tile rect").first).to_be_visible()
-        expect(screen.page.locator(".tile .pictures:empty")).to_have_count(0)
-        screen.page.locator(".tile").first.click()
-        screen.page.locator(".tile").nth(3).click(modifiers=["Shift"])
-        last = screen.page.locator(".tile").nth(11).bounding_box()
+    target = Path(os.environ["RETIME_SCREENSHOT"])
+    for name in ("g1_small_v21", "cr5_small_v21"):
+        rt.curate(real / name).save(tmp_path / name / "edits.yaml")
+
+    with review(real / "g1_small_v21", "--edits", tmp_path / "g1_small_v21/edits.yaml") as served:
+        screen = Screen(browser, served[1], width=1100, height=800)
+        tiles = screen.page.locator(".tile")
+        expect(tiles.locator("rect").first).to_be_visible()
+        expect(tiles.locator(".pictures:empty")).to_have_count(0)
+        tiles.first.click()
+        tiles.nth(3).click(modifiers=["Shift"])
+        last = tiles.nth(11).bounding_box()
         save_screenshot(screen, target, last["y"] + last["height"])
 
-        screen.press("Home", "Enter")
+    with review(real / "cr5_small_v21", "--edits", tmp_path / "cr5_small_v21/edits.yaml") as served:
+        screen = Screen(browser, served[1], width=1100, height=800)
+        screen.open(26)
         screen["reasons"].locator(".leads").first.click()
         expect(screen["cameras"].locator("rect").first).to_be_visible()
-        save_screenshot(screen, target.with_name("episode.png"), 800)
+        tools = screen["tools"].bounding_box()
+        save_screenshot(screen, target.with_name("episode.png"), tools["y"] + tools["height"] + 4)
