@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, combinations
 from typing import NamedTuple
 
@@ -160,10 +161,14 @@ class ExchangedCameras(Detector):
         return list(chain.from_iterable(by_take.values()))
 
     def compare(self, takes: Takes) -> Iterator[Finding]:
-        for take, (camera, other), verdict in self.exchanges(takes):
+        groups: dict[tuple[tuple[str, str], bool], list[EpisodeId]] = {}
+        for take, cameras, verdict in self.exchanges(takes):
+            groups.setdefault((cameras, verdict.is_even), []).append(take.id)
+        for ((camera, other), is_even), ids in groups.items():
             message = f"{camera} and {other} are exchanged: each looks like the other camera."
-            if verdict.is_even:
+            if is_even:
                 message += " As many episodes have them either way; the earlier are taken as right."
-            remedy = exchange_remedy(takes.dataset, [take.id], camera, other)
-            about = {"subject": camera, "frames": (0, take.frames), "box": Box(0)}
-            yield flag(take.id, "exchanged_cameras", message, remedy, TEACHES_FALSE + 1, **about)
+            remedy = exchange_remedy(takes.dataset, ids, camera, other)
+            about = {"subject": camera, "box": Box(0)}
+            finding = flag(ids[0], "exchanged_cameras", message, remedy, TEACHES_FALSE + 1, **about)
+            yield replace(finding, episodes=tuple(ids))

@@ -222,8 +222,16 @@ class _Search:
         self.sizes = _as_shown(look, camera, step_sizes(look))
         self.min_steps = max(look.robot.frames(MIN_HOLD_S), 2)
 
+    def watched_steps(self) -> Mask:
+        """All but the steps between the far rows of a long take."""
+        rows = np.array(sorted(self.look.decoded[self.camera]))
+        gaps = np.diff(rows)
+        is_watched = np.zeros_like(self.is_moving)
+        is_watched[rows[0] : rows[-1]] = np.repeat(gaps <= grid_stride(self.look), gaps)
+        return is_watched
+
     def moving_in(self, held: range) -> int:
-        return int(self.is_moving[held.start : held.stop - 1].sum())
+        return int((self.is_moving & self.watched_steps())[held.start : held.stop - 1].sum())
 
     def holds(self) -> list[range]:
         ranges = _held_ranges(self.look, self.camera, self.rows)
@@ -280,7 +288,7 @@ class _Search:
 class Holds(NamedTuple):
     """What one camera repeats in one take."""
 
-    moving: int  # steps in which the robot travels
+    moving: int  # watched steps in which the robot travels
     holds: list[Hold]
     repeats: int
     steps: int  # among which the repeats were counted
@@ -297,9 +305,10 @@ def find_holds(look: Look, camera: str) -> Holds:
 
     holds = list(search.sharp_holds())
     is_judged = covered(holds, len(look.episode))
+    is_counted = is_travelling & search.watched_steps()
     for held in search.holds():
-        moving = int(is_travelling[held.start : held.stop - 1].sum())
+        moving = int(is_counted[held.start : held.stop - 1].sum())
         if moving >= search.min_steps and not is_judged[held.start : held.stop].any():
             holds.append(Hold(held.start, held.stop, moving))
     repeats, steps = _count_repeats(look, camera, bursts, is_travelling)
-    return Holds(int(is_travelling.sum()), sorted(holds), repeats, steps)
+    return Holds(int(is_counted.sum()), sorted(holds), repeats, steps)

@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..dataset.features import EpisodeId
 from ..dataset.findings import TEACHES_FALSE, Finding
 from ..dataset.ranges import Floats
 from ..edits.camera_remedies import shift_remedy
@@ -63,18 +65,14 @@ def lags_of(robot: Robot) -> NDArray[np.intp]:
     return np.arange(-most, most + 1)
 
 
-def _evidence_from(look: Look, camera: str, grids: list[NDArray[np.intp]]) -> Floats | None:
-    path = visible_path(look.motion, visible_values(look.robot))
-    changes_by_grid, moves_by_grid = [], []
-    for rows in grids:
-        is_step = np.diff(rows) == grid_stride(look)
-        if is_step.sum() >= MIN_STEPS:
-            shown = (rows - lags_of(look.robot)[:, None]).clip(0, len(path) - 1)
-            moves_by_grid.append(np.diff(path[shown], axis=1)[:, is_step])
-            changes_by_grid.append(changes_of(coarse_pictures(look, camera, rows))[is_step])
-    if not changes_by_grid:
+def _evidence_from(look: Look, camera: str, rows: NDArray[np.intp]) -> Floats | None:
+    is_step = np.diff(rows) <= grid_stride(look)
+    if is_step.sum() < MIN_STEPS:
         return None
-    moves, changes = np.concatenate(moves_by_grid, axis=1), np.concatenate(changes_by_grid)
+    changes = changes_of(coarse_pictures(look, camera, rows))[is_step]
+    path = visible_path(look.motion, visible_values(look.robot))
+    shown = (rows - lags_of(look.robot)[:, None]).clip(0, len(path) - 1)
+    moves = np.diff(path[shown], axis=1)[:, is_step]
 
     predicted, seen = np.sqrt(_predicted_changes(moves, changes)), np.sqrt(changes)
     predicted -= predicted.mean(axis=1, keepdims=True)
@@ -90,10 +88,10 @@ def _evidence_from(look: Look, camera: str, grids: list[NDArray[np.intp]]) -> Fl
 def lag_evidence(look: Look, camera: str) -> Floats | None:
     """The evidence against each of `lags_of`, which is 0 for the best."""
     rows = pictured_rows(look, camera)
-    evidence = _evidence_from(look, camera, [rows])
-    if evidence is None or evidence[len(evidence) // 2] < SUSPICION or grid_stride(look) == 1:
+    evidence = _evidence_from(look, camera, rows)
+    if evidence is None or evidence[len(evidence) // 2] < SUSPICION:
         return evidence
-    return _evidence_from(look, camera, [rows, rows[:-1] + grid_stride(look) // 2])
+    return _evidence_from(look, camera, np.union1d(rows, rows[:-1] + grid_stride(look) // 2))
 
 # %% ../../nbs/quality/late_cameras.ipynb #38e5b287
 ENOUGH_EVIDENCE = 22  # against the usual lag; a swaying humanoid's sound takes reach 19
@@ -187,14 +185,18 @@ class LateCameras(Detector):
             others = [timed[position] for position in np.flatnonzero(is_other)]
             yield _shared_lag(takes, camera, lags.usual, others)
 
+        ids_by_lag: dict[int, list[EpisodeId]] = {}
         for position in np.flatnonzero(is_late):
-            take = timed[position]
             lag = int(lags.best[position]) - right_lag
+            ids_by_lag.setdefault(lag, []).append(timed[position].id)
+        for lag, ids in ids_by_lag.items():
             message = f"{_in_words(camera, lag, takes.robot)}."
-            remedy = shift_remedy(takes.dataset, [take.id], camera, lag)
+            remedy = shift_remedy(takes.dataset, ids, camera, lag)
+            if len(ids_by_lag) > 1:
+                remedy += " Other episodes have other lags; each needs its entry."
             harm = TEACHES_FALSE + min(abs(lag) / takes.robot.fps, 1)
-            about = {"subject": camera, "frames": (0, take.frames), "size": abs(lag)}
-            yield flag(take.id, "late_camera", message, remedy, harm, **about)
+            finding = flag(ids[0], "late_camera", message, remedy, harm, subject=camera)
+            yield replace(finding, episodes=tuple(ids), size=abs(lag))
 
 
 def noted_lag(look: Look, camera: str) -> int:

@@ -37,8 +37,8 @@ from retime_nb.quality.picture_motion import (
 
 # %% auto #0
 __all__ = ['MIN_MATCH', 'SURE_MATCH', 'MIN_MOVE', 'MAX_SCENES', 'MAX_CANDIDATES', 'CLOSE_MATCH', 'ABOVE_USUAL_MOVE',
-           'MAX_LANDMARKS', 'MIN_STEADINESS', 'ABOVE_USUAL_DRIFT', 'MIN_ZOOM', 'REMEDY', 'view_notes', 'scenes_of',
-           'groups_of', 'MovedCameras']
+           'MAX_LANDMARKS', 'MIN_STEADINESS', 'ABOVE_USUAL_DRIFT', 'ABOVE_SWAY', 'MIN_ZOOM', 'REMEDY', 'view_notes',
+           'scenes_of', 'groups_of', 'MovedCameras']
 
 # %% ../../nbs/quality/moved_cameras.ipynb #5364b4f3
 MIN_MATCH = 0.35  # of two views that may show one scene, once they are laid over each other
@@ -60,13 +60,15 @@ def view_notes(look: Look, camera: str) -> dict[str, Any] | None:
     edges = edges_of(pictures)
     first = edges_of(np.median(pictures[:FIRST_PICTURES], axis=0))
     last = edges_of(np.median(pictures[-FIRST_PICTURES:], axis=0))
-    fit = Scene(first).fit(last)
+    like_first, like_last = matches(edges, np.stack([first, last])).T
+    fit = Fit(IN_PLACE, 0)
+    if np.median(np.maximum(like_first, like_last)) >= MIN_MATCH:  # else it moves all the time
+        fit = Scene(first).fit(last)
     notes: dict[str, Any] = {"drift": 0}
     before = len(rows)
     if fit.match >= MIN_MATCH:
         notes["drift"] = round(fit.displacement.distance(IN_PLACE), 3)
     if _is_moved(fit):
-        like_first, like_last = matches(edges, np.stack([first, last])).T
         before = int(np.cumsum(like_first - like_last)[:-1].argmax()) + 1
         notes["bump"] = [int(rows[before - 1]), int(rows[before]) + 1]
     background = np.median(pictures[:before], axis=0)
@@ -134,7 +136,8 @@ def groups_of(fits: dict[int, Fit]) -> list[list[int]]:
 
 # %% ../../nbs/quality/moved_cameras.ipynb #e5ca1669
 MIN_STEADINESS = 0.5  # of the median take; a camera on an arm has less
-ABOVE_USUAL_DRIFT = 4  # times
+ABOVE_USUAL_DRIFT = 4  # times the sway, for a bump
+ABOVE_SWAY = 20  # times, for a group; a humanoid's head that sways by 0.4% of the view leaps by 7%
 MIN_ZOOM = 0.03  # a smaller one is an error of the fit, and is not told
 REMEDY = (
     "Keep them if the policy is to cope with a camera that moves. Else drop them, "
@@ -142,9 +145,8 @@ REMEDY = (
 )
 
 
-def _in_words(place: Displacement, usual: Displacement) -> str:
-    factor = place.factor / usual.factor
-    shift = place.shift - factor * usual.shift
+def _in_words(displacement: Displacement) -> str:
+    shift, factor = displacement
     words = []
     if abs(shift) >= MIN_MOVE / 2:
         words.append(f"shifted by {abs(shift):.0%} of its width")
@@ -155,8 +157,12 @@ def _in_words(place: Displacement, usual: Displacement) -> str:
     return " and ".join(words)
 
 
+def _sway(camera: str, seen: list[Take]) -> float:
+    return float(np.median([take.notes[MovedCameras.name][camera]["drift"] for take in seen]))
+
+
 def _bumps(camera: str, seen: list[Take], notes: list[dict[str, Any]]) -> Iterator[Finding]:
-    limit = ABOVE_USUAL_DRIFT * float(np.median([note["drift"] for note in notes]))
+    limit = ABOVE_USUAL_DRIFT * _sway(camera, seen)
     for take, note in zip(seen, notes, strict=True):
         if "bump" in note and note["drift"] >= limit:
             start, stop = note["bump"]
@@ -168,28 +174,23 @@ def _bumps(camera: str, seen: list[Take], notes: list[dict[str, Any]]) -> Iterat
             )
 
 
-def _middle_place(fits: list[Fit]) -> Displacement:
-    places = np.array([fit.displacement for fit in fits], complex)
-    return Displacement(*(np.median(places.real, axis=0) + 1j * np.median(places.imag, axis=0)))
-
-
-def _moves(takes: Takes, camera: str, seen: list[Take], fits: dict[int, Fit]) -> Iterator[Finding]:
+def _moves(
+    takes: Takes, camera: str, seen: list[Take], edges: Edges, fits: dict[int, Fit]
+) -> Iterator[Finding]:
     groups = groups_of(fits)
     if not groups or len(groups[0]) < min(MIN_TAKES, len(seen) / 3):
         return  # the camera has no usual place
-    usual_fits = [fits[position] for position in groups[0]]
-    usual = _middle_place(usual_fits)
-    is_usual_displaced = np.mean(list(map(_is_moved, usual_fits))) >= 0.5
+    usual = Scene(edges[groups[0]].mean(axis=0))
+    min_size = ABOVE_SWAY * _sway(camera, seen)
     for group in groups[1:]:
-        group_fits = [fits[position] for position in group]
-        if not is_usual_displaced and np.mean(list(map(_is_moved, group_fits))) < 0.5:
+        fit = usual.fit(edges[group].mean(axis=0))
+        size = fit.displacement.distance(IN_PLACE)
+        if not _is_moved(fit) or size < min_size:
             continue
-        place = _middle_place(group_fits)
         message = (
             f"{camera} has moved: in {len(group)} of {len(takes.all)} episodes, its view is "
-            f"{_in_words(place, usual)} against that in episode {seen[groups[0][0]].id}."
+            f"{_in_words(fit.displacement)} against that in episode {seen[groups[0][0]].id}."
         )
-        size = place.distance(usual)
         harm = UNUSUAL + min(size, 1) if 2 * len(groups[0]) >= len(fits) else 0
         ids = tuple(seen[position].id for position in group)
         finding = Finding("warning", "moved_camera", takes.dataset.name, message, REMEDY, camera)
@@ -222,4 +223,4 @@ class MovedCameras(Detector):
             yield from _bumps(camera, seen, notes)
             edges = edges_of(from_text([note["background"] for note in notes], SIZE))
             for fits in scenes_of(edges):
-                yield from _moves(takes, camera, seen, fits)
+                yield from _moves(takes, camera, seen, edges, fits)

@@ -186,3 +186,14 @@ def test_a_sound_take_costs_few_frames_and_a_long_one_a_bounded_number(tmp_path)
     assert len(look.decoded[TOP]) < len(look.episode) / 3
     look.episode = range(100_000)
     assert len(grid_rows(look)) <= 2 * MAX_GRID_STEPS and grid_rows(look)[-1] > 99_900
+
+
+def test_moves_between_the_far_rows_of_a_long_take_are_no_stall(tmp_path):
+    path = np.zeros((2000, 2), np.float32)
+    for start in range(3, 1980, 25):  # out and back, between two looks
+        path[start : start + 7] = np.sin(np.linspace(0, np.pi, 7))[:, None]
+    with h5py.File(tmp_path / "long.hdf5", "w") as file:
+        file["data/demo_0/actions"] = np.roll(path, -1, axis=0)
+        file["data/demo_0/obs/position"] = path
+        file["data/demo_0/obs/top_image"] = block_at(path)
+    assert not found_in(rt.open_dataset(tmp_path / "long.hdf5", fps=3))

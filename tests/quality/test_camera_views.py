@@ -89,11 +89,10 @@ def test_wrist_cameras_of_arms_that_take_turns_are_not_exchanged():
 
 def test_an_even_split_says_so_and_the_remedy_mends_it():
     dataset = faulty_dataset(dict.fromkeys([2, 3], exchanged(FRONT, TOP)), episodes=4)
-    findings = found_in(dataset)
-    assert [finding.episodes for finding in findings] == [(2,), (3,)]
-    assert "the earlier are taken as right" in findings[0].message
+    (finding,) = found_in(dataset)
+    assert finding.episodes == (2, 3) and "the earlier are taken as right" in finding.message
     entries = {}
-    for id, finding in zip([2, 3], findings, strict=True):
+    for id in finding.episodes:
         entries[str(id)] = {"exchange": list(proposed_edit(finding.remedy, id).exchange[0])}
     assert not found_in(with_camera_edits(dataset, {"episodes": entries}))
 
@@ -181,3 +180,13 @@ def test_sound_real_cameras_are_not_flagged(real, name):
     detectors = LateCameras(), StallingCameras(), ExchangedCameras(), MovedCameras()
     kinds = [finding.kind for finding in found_in(dataset, *detectors)]
     assert kinds == (["slow_camera"] if name == "g1_small_v21" else [])
+
+
+def test_check_names_a_line_that_mends_all_exchanged_takes(tmp_path):
+    dataset = faulty_dataset(dict.fromkeys([3, 4], exchanged(FRONT, TOP)), episodes=5)
+    result = rt.check(dataset.path, vision=False)
+    (finding,) = [finding for finding in result.findings if finding.kind == "exchanged_cameras"]
+    assert [suspect.episode for suspect in result.suspects] == [3, 4]
+    (tmp_path / "edits.yaml").write_text(finding.remedy.split("`")[1])
+    mended = rt.open_dataset(dataset.path, edits=tmp_path / "edits.yaml")
+    assert not rt.check(mended, vision=False).suspects
