@@ -25,7 +25,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["RETIME_CACHE_DIR"] = str(tmp_path_factory.mktemp("user-cache"))
+    cache = tmp_path_factory.mktemp("user-cache")
+    os.environ["RETIME_CACHE_DIR"] = str(cache)
+    if "PYTEST_XDIST_WORKER" in os.environ:  # a run's workers encode each frame only once
+        features = tmp_path_factory.getbasetemp().parent / "features"
+        features.mkdir(exist_ok=True)
+        (cache / "features").symlink_to(features)
 
 
 @pytest.fixture(scope="session")

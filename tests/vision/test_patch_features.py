@@ -118,6 +118,16 @@ def test_wrong_weights_never_reach_the_store(demo, tmp_path, monkeypatch, fault)
     assert not (tmp_path / "user-cache/features").exists()
 
 
+def test_the_shards_of_curate_encode_and_the_caller_only_reads(demo, tmp_path, monkeypatch):
+    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user-cache"))
+    monkeypatch.setattr(features, "_encoder", None)
+    dataset = rt.open_dataset(demo, cameras=["top"])
+    edits = rt.curate(dataset, shard_count=2)
+    assert not any("No pictures" in note for note in edits.notes)
+    for episode in dataset:
+        assert len(rt.visual_features(episode, "top", [-1])) == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_encodes_too(tmp_path, monkeypatch):
     monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "user-cache"))
