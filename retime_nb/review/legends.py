@@ -37,7 +37,7 @@ def _labels(values: Sequence[Value]) -> list[str]:
 
 
 def _pairs(robot: Robot) -> list[int]:
-    """For each value, the position of its command, or else its own."""
+    """For each value, the position of its command; without one, its position itself."""
     commands: dict[int, int] = {}  # by the position in the state of what follows them
     for position, value in enumerate(robot.action):
         if value.follower is not None:
