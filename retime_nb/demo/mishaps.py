@@ -50,7 +50,7 @@ def write_mishaps(
             rows = rows[: len(rows) // 2]
         if number in backwards:
             rows = rows[::-1]
-        pictures = np.stack([render(motion, row, "front", "red") for row in rows])
+        pictures = np.stack([render(motion, int(row), "front", "red") for row in rows])
         if number in foreign:
             pictures[:FPS] = with_sleeve(pictures[:FPS])
         poses = motion.poses[rows]

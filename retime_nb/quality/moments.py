@@ -37,7 +37,7 @@ def _rows_on_the_way(look: Look) -> NDArray[np.intp]:
     travelled = np.cumsum(speeds)
     rows = np.searchsorted(travelled, travelled[-1] * np.arange(1, END) / END)
     step = max(length // GRID_STEPS, 1)
-    return (rows + step // 2) // step * step
+    return np.asarray((rows + step // 2) // step * step, np.intp)
 
 
 def moment_rows(look: Look, camera: str) -> list[int]:

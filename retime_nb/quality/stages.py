@@ -14,8 +14,8 @@ from ..dataset.ranges import Floats, Mask
 from .moments import MOMENTS, Moments
 
 # %% auto #0
-__all__ = ['CELL_PATCHES', 'RIDGE', 'BACKWARDS', 'ENDS_EARLY', 'COURSES', 'MIN_GAIN', 'MIN_GAP', 'MEDIAN_DEVIATIONS',
-           'CLEAR_GAIN', 'SHORT', 'stage_scores', 'Course', 'courses_followed']
+__all__ = ['CELL_PATCHES', 'RIDGE', 'BACKWARDS', 'ENDS_EARLY', 'COURSES', 'MIN_GAIN', 'MIN_GAP', 'MEDIAN_DEVIATIONS', 'SHORT',
+           'stage_scores', 'Course', 'courses_followed']
 
 # %% ../../nbs/quality/stages.ipynb #648beb1c
 CELL_PATCHES = 3  # each way
@@ -91,8 +91,7 @@ def _gains(scores: Floats) -> Floats:
 MIN_GAIN = 0.15
 MIN_GAP = 0.5  # above the median gain, which is about -0.7 where the stages differ
 MEDIAN_DEVIATIONS = 4.5  # above the median gain too; three standard deviations
-CLEAR_GAIN = 0.6  # real takes that succeed reach 0.5 for ending early
-SHORT = 0.8  # of the median length
+SHORT = 0.9  # of the median length; three quarters of all but the longest takes is less
 
 
 def _gain_limits(gains: Floats) -> Floats:
@@ -115,7 +114,7 @@ def courses_followed(moments: Moments, lengths: Sequence[int]) -> list[dict[Cour
     for of_take, is_short in zip(gains, np.less(lengths, SHORT * np.median(lengths)), strict=True):
         numbers = np.flatnonzero(of_take > limits)
         courses = {COURSES[number]: float(of_take[number]) for number in numbers}
-        if not is_short and courses.get(ENDS_EARLY, 0) < CLEAR_GAIN:
+        if not is_short:
             courses.pop(ENDS_EARLY, None)
         followed.append(courses)
     return followed
