@@ -137,7 +137,7 @@ def restless_values(motions: Sequence[Motion]) -> tuple[str, ...]:
             is_commanded[width + command.follower] = True
     limits = robot.arrays.step_limits
     moves = np.vstack([np.abs(np.diff(motion.path, axis=0)) > limits for motion in motions])
-    rests = ~moves[:, is_commanded].any(axis=1)
+    rests = np.asarray(~moves[:, is_commanded].any(axis=1))
     if not is_commanded[width:].any() or rests.sum() <= MIN_RESTING * len(rests):
         return ()
     is_restless = moves[rests].mean(axis=0) > RESTLESS
