@@ -27,7 +27,8 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
         group = finding.message if len(finding.episodes) > 1 else ""
-        key = finding.severity, finding.kind, finding.subject, group
+        remedy = finding.remedy if finding.harm else ""  # it may name the take's own lag
+        key = finding.severity, finding.kind, finding.subject, group, remedy
         groups.setdefault(key, []).append(finding)
     merged = []
     for alike in groups.values():
