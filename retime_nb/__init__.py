@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from retime_nb.quality.checking import check as check
     from retime_nb.conversion.converting import convert as convert
     from retime_nb.curation.curating import curate as curate
     from retime_nb.dataset.dataset import Dataset as Dataset
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from retime_nb.loading.packing import pack as pack
     from retime_nb.methods.method import Method as Method
     from retime_nb.methods.records import Scores as Scores
+    from retime_nb.quality.checking import check as check
     from retime_nb.review.plots import plot_actions as plot_actions
     from retime_nb.review.plots import plot_draws as plot_draws
     from retime_nb.review.plots import plot_methods as plot_methods

@@ -170,9 +170,10 @@ def unseen_grasps(motion: Motion) -> Mask:
         return np.zeros(len(motion), bool)
     margin = motion.robot.frames(GRASP_S)
     ranges = [(first - margin, last + margin) for first, _, last in motion.grasps.tolist()]
-    is_near = widened(covered(ranges, len(motion)), before=margin // 2, after=0)
+    near = [(start - margin // 2, stop) for start, stop in ranges]
     for start, stop in true_ranges(~motion.is_travelling).tolist():
-        if start > 0 and stop < len(motion) and is_near[start:stop].any():
+        is_near = any(start < near_stop and near_start < stop for near_start, near_stop in near)
+        if is_near and start > 0 and stop < len(motion):
             ranges.append((start, stop))
     return covered(ranges, len(motion))
 

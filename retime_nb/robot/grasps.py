@@ -52,15 +52,16 @@ def gripper_moves(opening: Floats, noise: float = 0, size: float = MOVE_SIZE) ->
     if noise > size / 3:  # a median removes the noise, and leaves steps sharp
         opening = np.median(sliding_window_view(np.pad(opening, 2, "edge"), 5), axis=1)
     changes = np.concatenate([[0], np.not_equal(opening[1:], opening[:-1]).nonzero()[0] + 1])
-    points = changes[_turning_points(opening[changes].tolist(), size)].tolist()
+    levels = opening[changes].tolist()
     edge = min(EDGE + noise / 2, 0.4)  # noise has pushed the peaks apart
     moves = []
-    for start, end in pairwise(points):
-        progress = (opening[start : end + 1] - opening[start]) / (opening[end] - opening[start])
-        middle = int((progress > 0.5).argmax())
-        first = (progress[:middle] <= edge).nonzero()[0][-1] + 1
-        last = (progress >= 1 - edge).argmax()
-        moves.append([start + first, start + middle, start + last])
+    for start, end in pairwise(_turning_points(levels, size)):
+        way = levels[end] - levels[start]
+        progress = [(level - levels[start]) / way for level in levels[start : end + 1]]
+        middle = next(step for step, share in enumerate(progress) if share > 0.5)
+        first = 1 + max(step for step in range(middle) if progress[step] <= edge)
+        last = next(step for step, share in enumerate(progress) if share >= 1 - edge)
+        moves.append([changes[start + step] for step in (first, middle, last)])
     return np.array(moves, np.int64).reshape(-1, 3)
 
 # %% ../../nbs/robot/grasps.ipynb #f86214b8

@@ -380,7 +380,7 @@ def test_the_second_releases_jobs_have_nothing_to_add():
         return {path: text for path, text in stored.items() if "curating" not in path.parts}
 
     before = results()
-    with pytest.raises(rt.RetimeError, match="idle has changed since. The cache trains as it is"):
+    with pytest.raises(rt.RetimeError, match=r"idle has changed since\. The cache trains as it"):
         additions.run_jobs()
     additions.run_jobs(scores=False)
     assert len(before) == 3 and results() == before

@@ -70,7 +70,10 @@ def test_the_legend_has_every_value_with_its_arm_and_its_recorded_range(humanoid
 def test_a_value_that_hardly_moves_is_drawn_for_a_flag_or_alone(humanoid):
     assert "action[3]" not in styles(drawn(humanoid, 0), "action")
     flagged = drawn(humanoid, 0, [Flag("it jumps", 39, 42, value="action[3]")])
-    assert flagged.select_one("path.flagged")["data-value"] == flagged.select_one(".flag")["data-value"]
+    assert (
+        flagged.select_one("path.flagged")["data-value"]
+        == flagged.select_one(".flag")["data-value"]
+    )
     (path,) = drawn(humanoid, 0, alone=["action[3]", "no value"])("path")
     assert path["data-value"] == "action[3]" and " 39.5,100 40.5,0 " in path["d"]
 
@@ -108,4 +111,8 @@ def test_a_score_lane_has_a_key_for_all_that_it_draws(demo, tmp_path):
     lane = score_lane("cache", [ScoredPiece(record, np.arange(len(record)))])
     soup = BeautifulSoup(draw_lanes([lane], len(record)), "html.parser")
     assert soup.select(".span.lost")
-    assert [key.span.text for key in soup.select(".key")] == ["kept", "score", "protected, but not kept"]
+    assert [key.span.text for key in soup.select(".key")] == [
+        "kept",
+        "score",
+        "protected, but not kept",
+    ]

@@ -50,8 +50,10 @@ def test_without_scripts_takes_are_ticked_and_a_curve_is_shown_alone(browser, re
     panel = page.locator("article").first
     key = panel.locator(".action .key:not(.undrawn)").nth(1)
     key.click()
-    lit = "all => all.filter(path => getComputedStyle(path).opacity == 1).map(path => path.dataset.pair)"
-    assert set(panel.locator("path[data-pair]").evaluate_all(lit)) == {key.get_attribute("data-pair")}
+    lit = "all => all.filter(p => getComputedStyle(p).opacity == 1).map(p => p.dataset.pair)"
+    assert set(panel.locator("path[data-pair]").evaluate_all(lit)) == {
+        key.get_attribute("data-pair")
+    }
 
 
 def test_on_a_phone_nothing_is_cut_off_or_too_small(browser, report):
