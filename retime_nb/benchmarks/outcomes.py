@@ -45,14 +45,12 @@ def interval(values: Floats) -> Interval:
 GROUPS = {
     "keyboard": ["keyboard, human, state"],
     "keyboard, flow": ["keyboard, human, flow"],
-    "ALOHA": ["aloha, human, state"],
-    "ALOHA, flow": ["aloha, human, flow"],
-    "ALOHA, image": ["aloha, human, image"],
-    "Push-T": ["push-t, human, state"],
-    "insertion": ["peg-insert-side, slow, state"],
-    "waiting": ["belt, slow, state"],
     "pauses": [f"{task}, pauses, state" for task in TASKS],
     "fading pauses": [f"{task}, fading, state" for task in TASKS],
+    "waiting": ["belt, slow, state"],
+    "ALOHA": ["aloha, human, state"],
+    "ALOHA, image": ["aloha, human, image"],
+    "Push-T": ["push-t, human, state"],
 }
 BASE = "as recorded"
 
@@ -93,7 +91,7 @@ class Outcomes:
 # %% ../../nbs/benchmarks/outcomes.ipynb #eb8b1540
 def _as_text(estimate: Interval, decimals: int, sign: str = "") -> str:
     if np.isnan(estimate.mean):
-        return "no success"
+        return "too few successes"
     # Adding 0 turns a rounded −0 into 0.
     mean, low, high = (f"{round(value, decimals) + 0:{sign}.{decimals}f}" for value in estimate)
     return f"{mean} ({low} to {high})".replace("-", "−")
@@ -118,9 +116,7 @@ def outcome_table(outcomes: Outcomes, groups: Sequence[str]) -> Table:
 RIVALS = [  # a group, an arm, and its rival
     ("keyboard", "curate", "every still step cut"),
     ("keyboard, flow", "curate", "every still step cut"),
-    ("ALOHA", "speed 2", "constant"),
-    ("pauses", "curate", "idle"),
-    ("fading pauses", "curate", "idle"),
+    ("ALOHA", "speed 2", "pace even"),
 ]
 
 

@@ -65,20 +65,16 @@ class Trial:
 
 # %% ../../nbs/benchmarks/trials.ipynb #e6724880
 _KEYBOARD = RECORDED, "curate", REFERENCE
-_PACES = RECORDED, *CURATED
-_PAUSED = RECORDED, "curate", "idle"
-_MAIN = RECORDED, "pace even", "speed 2", "constant"
+_CUT = RECORDED, "curate"
 CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, and how many seeds
     ("keyboard", "human", "state"): (_KEYBOARD, 8),
     ("keyboard", "human", "flow"): (_KEYBOARD, 8),
-    ("aloha", "human", "state"): (ARMS, 10),
-    ("push-t", "human", "state"): (ARMS, 8),
-    ("peg-insert-side", "slow", "state"): (_PACES, 5),
-    ("belt", "slow", "state"): ((*_PACES, "idle"), 5),
-    **{(task, "fading", "state"): (_PAUSED, 3) for task in TASKS},
-    **{(task, "pauses", "state"): (_PAUSED, 3) for task in TASKS},
-    ("aloha", "human", "flow"): (_MAIN, 5),
-    ("aloha", "human", "image"): ((*_MAIN, "frameskip"), 5),
+    **{(task, "pauses", "state"): (_CUT, 3) for task in TASKS},
+    **{(task, "fading", "state"): (_CUT, 3) for task in TASKS},
+    ("belt", "slow", "state"): (_CUT, 5),
+    ("aloha", "human", "state"): ((RECORDED, "pace even", "speed 2", "frameskip"), 10),
+    ("push-t", "human", "state"): ((*_CUT, "frameskip"), 8),
+    ("aloha", "human", "image"): ((RECORDED, "frameskip"), 5),
 }
 
 
