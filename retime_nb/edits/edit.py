@@ -183,6 +183,8 @@ class EditFields:
     shift: dict[str, int] = field(default_factory=dict)  # frames that each camera is late
     # What the list's `cameras` say of this episode. The list sets it, and no entry stores it.
     shared: CameraEdit = field(default=CameraEdit(), compare=False, repr=False)
+    action_hash: str = ""  # of the recorded action alone
+    pictures: str = ""  # a few grey levels of each camera, which a new encoding hardly changes
 
     @property
     def stated_cameras(self) -> CameraEdit:

@@ -16,12 +16,14 @@ import pydantic
 
 from .authorship import keep_persons_edits
 from .camera_edit import ALL, CameraEdit, SharedCameras
+from .edit import Edit
 from .edit_mapping import EditMapping, count_totals, totals_table
 from .encodings import Encoder, is_json, read_content
 from retime_nb.edits.entries import (
     Text,
     camera_entry_of,
     digits_as_int,
+    entry_of,
     first_mistake,
     parse_camera_edit,
     parse_edit,
@@ -67,6 +69,10 @@ class EditList(Tabular, EditMapping):
             header["notes"] = [str(note) for note in self.notes]
         if self.cameras.lines:
             header["cameras"] = self.camera_edits()["cameras"]
+        if self.measures:
+            header["measures"] = self.measures
+        if self.gone:
+            header["gone"] = [{"was": edit.id, **entry_of(edit)} for edit in self.gone]
         write_output(path, self._encoder.encode(header, self, path))
         self.path = path
 
@@ -135,6 +141,8 @@ class ListFile(pydantic.BaseModel):
     robot: Any = None
     notes: list[Text] = []
     cameras: Annotated[dict[str, Any], pydantic.BeforeValidator(_as_camera_lines)] = {}
+    measures: Text = ""
+    gone: list[dict[str, Any]] = []
     episodes: Annotated[dict[str, Any], pydantic.BeforeValidator(_as_mapping)] = {}
 
     @pydantic.model_validator(mode="before")
@@ -160,6 +168,14 @@ def _require_known_version(content: Any, path: Path) -> None:
             )
 
 
+def _parse_gone(entry: dict[str, Any]) -> Edit:
+    keys = {key: value for key, value in entry.items() if key != "was"}
+    try:
+        return parse_edit(digits_as_int(str(entry.get("was", "?"))), keys)
+    except UsageError as error:
+        raise UsageError(f"gone: {error}") from None
+
+
 def parse_list(values: Any) -> EditList:
     """The list in a file's mappings, lists and values."""
     try:
@@ -169,6 +185,8 @@ def parse_list(values: Any) -> EditList:
     robot = parse_description(upgrade_robot(content.robot)) if content.robot else None
     edits = EditList(robot=robot, settings=content.settings)
     edits.notes = content.notes
+    edits.measures = content.measures
+    edits.gone = [_parse_gone(entry) for entry in content.gone]
     lines = {text: parse_camera_edit(text, entry) for text, entry in content.cameras.items()}
     edits.cameras = SharedCameras(lines)
     for key, entry in content.episodes.items():

@@ -42,6 +42,8 @@ class EditMapping(Mapping[EpisodeId, Edit]):
         self.dataset = dataset  # the recordings, if the edits have been matched to them
         self.path = path  # the file that they were last read from or saved to
         self.notes: list[str] = []  # what the tool has to say of the dataset as a whole
+        self.measures = ""  # what the tool has measured of the robot, for its next run
+        self.gone: list[Edit] = []  # of takes that the dataset no longer has, by their last ids
 
     def __getitem__(self, id: EpisodeId) -> Edit:
         return self._edits[id]

@@ -302,6 +302,8 @@ class Entry(CameraEntry):
     seal: Text | None = None
     pace: Text = ""
     stops: Text = ""
+    action_hash: Text = ""
+    pictures: Text = ""
 
     example: ClassVar[str] = "{cut: [[0, 90]]}"
 
@@ -354,7 +356,7 @@ def entry_of(edit: Edit) -> dict[str, Any]:
         entry["reviewed"] = edit.reviewed
     if edit.frames is not None:
         entry["frames"] = edit.frames
-    for key in ("fingerprint", "seal", "pace", "stops"):
+    for key in ("fingerprint", "action_hash", "pictures", "seal", "pace", "stops"):
         if getattr(edit, key):
             entry[key] = getattr(edit, key)
     return entry
