@@ -13,6 +13,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from .carrying import paths_carried_from
 from .filters import Filters
 from .job import ConvertJob
 from .mapping import KeyMapping
@@ -78,7 +79,8 @@ def _source_warnings(source: Source, written_keys: Collection[str]) -> Iterator[
     if absent:
         yield f"Not converted: the source declares {listing(absent)}, and has no such column."
 
-    unread = list(dataset.reader.left_out())
+    carried = paths_carried_from(dataset)
+    unread = [name for name in dataset.reader.left_out() if name not in carried]
     if unread:
         yield f"Not converted: {listing(unread, 40)}."
 

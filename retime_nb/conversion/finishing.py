@@ -8,6 +8,7 @@ from __future__ import annotations
 import shutil
 from dataclasses import dataclass, field, replace
 
+from .carrying import write_carried
 from .earlier_parts import review_earlier_parts
 from .parts import Part, common_schema, count_contents
 from .records import describe_sources
@@ -121,5 +122,6 @@ def finish(target: Target, stager: Stager) -> Json | None:
             if target.sealed_record() is None:
                 _seal_if_complete(target, stager)
             if target.sealed_file.exists() and not target.is_finished():
+                write_carried(target.root, list(stager.sources.values()), stager.writer.row_files)
                 _write_dataset(target, stager.writer)
     return record_in(target.root)

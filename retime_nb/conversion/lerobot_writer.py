@@ -59,6 +59,7 @@ def split_notice(splits: Mapping[str, str]) -> str:
 class LeRobotWriter(Writer):
     opening_file = "meta/info.json"
     record_file = "meta/retime_conversion.json"
+    row_files = "data/*/*.parquet"
     needs_rate = True
     has_video = True
     has_splits = True

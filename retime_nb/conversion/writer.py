@@ -33,6 +33,7 @@ class Writer(ABC):
 
     opening_file: ClassVar[str]
     record_file: ClassVar[str]
+    row_files: ClassVar[str | None] = None  # the pattern of its parquet files, for its README
     needs_rate: ClassVar[bool] = False  # then `fps` is known, and agrees with the timestamps
     has_video: ClassVar[bool] = False  # otherwise the options of `video` are refused
     has_splits: ClassVar[bool] = False  # otherwise a validation split is refused
