@@ -13,7 +13,14 @@ from typing import Annotated, Any
 import typer
 
 from .console import JsonFlag, print_json, warn
-from .flags import DatasetFlags, PoolAnywayFlag, ShardFlags, flag, with_flags
+from retime_nb.cli.flags import (
+    DatasetFlags,
+    PoolAnywayFlag,
+    ShardFlags,
+    SuccessKeyFlag,
+    flag,
+    with_flags,
+)
 from ..files.errors import DataError, UsageError
 from ..files.tables import Table
 
@@ -33,14 +40,15 @@ def info(
     *,
     flags: DatasetFlags,
 ) -> None:
-    """Describe a dataset from its metadata."""
-    from retime_nb.dataset.overview import facts
+    """Describe a dataset, and list its tasks."""
+    from retime_nb.dataset.overview import facts, task_counts, tasks_table
     from retime_nb.formats.opening import open_with
 
     opened = open_with(flags.options([dataset])[0])
     described = facts(opened)
+    counted = task_counts(opened)
     if as_json:
-        print_json(described)
+        print_json(described | {"tasks": counted.counts, "tasks_of_episodes": counted.episodes})
         return
     features = [
         [key, feature.dtype, " × ".join(map(str, feature.shape))]
@@ -53,6 +61,7 @@ def info(
     ]
     if slices:
         print("", Table("Named slices", slices), sep="\n")
+    print("", tasks_table(counted, len(opened)), sep="\n")
     for finding in described["findings"]:
         warn(finding["message"])
 
@@ -156,6 +165,7 @@ def convert(
     filter_key: Annotated[str | None, flag("TEXT", "An episode's path must contain it.")] = None,
     except_key: Annotated[str | None, flag("TEXT", "An episode's path must not.")] = None,
     success_only: Annotated[bool, _switch("--success-only", "Only those that succeed.")] = False,
+    success_key: SuccessKeyFlag = None,
     require_task: Annotated[bool, _switch("--require-task", "Drop episodes with no task.")] = False,
     codec: Annotated[
         str | None, flag("NAME", "av1, h264, hevc, mpeg4, or images for none.")
@@ -187,6 +197,7 @@ def convert(
         filter_key=filter_key,
         except_key=except_key,
         success_only=success_only,
+        success_key=success_key,
         require_task=require_task,
         codec=codec,
         crf=crf,

@@ -14,14 +14,16 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from ..files.errors import UsageError, unknown
+from .console import warn
+from ..files.errors import DataError, UsageError, listing, unknown
 from ..files.paths import expand_user_path
 
 if TYPE_CHECKING:
     from retime_nb.dataset.options import DatasetOptions
 
 # %% auto #0
-__all__ = ['PoolAnywayFlag', 'flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags', 'with_expanded_paths']
+__all__ = ['PoolAnywayFlag', 'SuccessKeyFlag', 'flag', 'DatasetFlags', 'apply_flags', 'ShardFlags', 'with_flags',
+           'with_expanded_paths']
 
 # %% ../../nbs/cli/flags.ipynb #edbe139e
 def flag(metavar: str, text: str) -> Any:
@@ -30,6 +32,9 @@ def flag(metavar: str, text: str) -> Any:
 
 PoolAnywayFlag = Annotated[
     bool, typer.Option("--pool-anyway", help="Accept unlike or guessed kinds, units and zeros.")
+]
+SuccessKeyFlag = Annotated[
+    str | None, flag("KEY", "The column or entry that tells a success (found by its name).")
 ]
 _IDS = "as in 0,3,10-19. With several datasets, NAME:3 speaks of one."
 
@@ -51,6 +56,10 @@ class DatasetFlags:
     split: Annotated[str | None, flag("NAME", "The split to read (train).")] = None
     episodes: Annotated[list[str] | None, flag("IDS", f"Only these episodes, {_IDS}")] = None
     exclude_episodes: Annotated[list[str] | None, flag("IDS", "All but these episodes.")] = None
+    tasks: Annotated[
+        list[str] | None,
+        flag("TEXT", "Only episodes with this task; once per task. * is any text."),
+    ] = None
     edits: Annotated[list[str] | None, flag("FILE", "An edit list; once per dataset, or none.")] = (
         None
     )
@@ -63,7 +72,26 @@ class DatasetFlags:
 
     def options(self, datasets: Sequence[DatasetOptions | str]) -> list[DatasetOptions]:
         """Each dataset's options, from its path or its config entry, with the flags applied."""
-        return apply_flags(self, datasets)
+        applied = apply_flags(self, datasets)
+        if self.tasks and len(applied) > 1:
+            return _with_own_tasks(applied, may_leave_out=isinstance(datasets[0], str))
+        return applied
+
+
+def _with_own_tasks(datasets: list[DatasetOptions], may_leave_out: bool) -> list[DatasetOptions]:
+    """Datasets that were named on the command line may be left out, but those of a run may not."""
+    from retime_nb.formats.task_options import with_own_tasks
+
+    narrowed = with_own_tasks(datasets)
+    lacking = [old.dataset_name for old, new in zip(datasets, narrowed, strict=True) if not new]
+    if lacking and not may_leave_out:
+        raise UsageError(
+            f"No episode of {listing(lacking)} has any of the --tasks. Take it out of the run, or "
+            "set `tasks` in the entries of the config instead."
+        )
+    if lacking:
+        warn(f"Left out, since no episode has any of the --tasks: {listing(lacking)}.")
+    return [options for options in narrowed if options]
 
 # %% ../../nbs/cli/flags.ipynb #55a903f6
 def _flags_of_dataset(flags: DatasetFlags, position: int, count: int) -> dict[str, Any]:
@@ -80,11 +108,22 @@ def _flags_of_dataset(flags: DatasetFlags, position: int, count: int) -> dict[st
     return given
 
 
+def _located(options: DatasetOptions) -> DatasetOptions:
+    from retime_nb.dataset.options import is_remote
+    from retime_nb.formats.locating import locate_options
+
+    try:
+        return locate_options(options)
+    except DataError:
+        if is_remote(options.path):
+            raise
+        return options  # opening it fails likewise, and a command may then go on with the others
+
+
 def apply_flags(
     flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]
 ) -> list[DatasetOptions]:
     from retime_nb.dataset.options import DatasetOptions, ids_for_dataset
-    from retime_nb.formats.locating import locate_options
 
     entries: list[dict[str, Any]] = [
         {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
@@ -94,7 +133,7 @@ def apply_flags(
         entry | _flags_of_dataset(flags, position, len(entries))
         for position, entry in enumerate(entries)
     ]
-    parsed = [locate_options(DatasetOptions.parse(values)) for values in overruled]
+    parsed = [_located(DatasetOptions.parse(values)) for values in overruled]
     names = [options.dataset_name for options in parsed]
 
     applied = []

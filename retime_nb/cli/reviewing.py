@@ -34,13 +34,14 @@ def review(
     flags: DatasetFlags,
 ) -> None:
     """See every episode beside its video, and correct the edit list (edits.yaml)."""
+    from retime_nb.formats.task_options import recorded_options
     from retime_nb.review.serving import serve
 
     (options,) = flags.options([dataset])
     edits = Path(options.edits or "edits.yaml")
     if not edits.exists():
         warn(f"{edits} does not exist, so the list starts empty. `retime curate` proposes edits.")
-    serve(options.model_copy(update={"edits": None}), edits, cache or [], port, not no_browser)
+    serve(recorded_options(options, edits), edits, cache or [], port, not no_browser)
 
 # %% ../../nbs/cli/reviewing.ipynb #56dc321a
 @with_flags
@@ -53,6 +54,7 @@ def report(
 ) -> None:
     """Write one HTML page about an edit list or a score cache. --episodes are those to plot."""
     from retime_nb.formats.opening import open_with
+    from retime_nb.formats.task_options import recorded_options
     from retime_nb.review.report import write_report
     from retime_nb.scoring.summary import Summary
 
@@ -60,7 +62,7 @@ def report(
     flags = replace(flags, episodes=None)
     if flags.edits:
         (options,) = flags.options([source])
-        recorded = open_with(options.model_copy(update={"edits": None}))
+        recorded = open_with(recorded_options(options))
         done = write_report(recorded, output, max_episodes, edits=options.edits, episodes=plotted)
     elif given := [key for key, value in vars(flags).items() if value and key != "cameras"]:
         raise UsageError(f"--{given[0].replace('_', '-')} is for a dataset, which needs --edits.")

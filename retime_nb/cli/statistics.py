@@ -136,6 +136,28 @@ def _chunks(
     return as_the_trainer_measures
 
 # %% ../../nbs/cli/statistics.ipynb #f6514c2c
+def _run_with_flags(config: Path | None, datasets: list[str], flags: DatasetFlags) -> RunConfig:
+    from retime_nb.sampling.config import load_config
+
+    if not config:
+        return load_config({"datasets": [dict(options) for options in flags.options(datasets)]})
+    run = load_config(config)
+    flagged = flags.options([entry.options() for entry in run.datasets])
+    pairs = zip(run.datasets, flagged, strict=True)
+    entries = [entry.model_copy(update=dict(options)) for entry, options in pairs]
+    return run.model_copy(update={"datasets": entries})
+
+
+def _mixture_weights(run: RunConfig) -> tuple[list[float], bool]:
+    """The datasets' weights, and whether they are per frame."""
+    if run.balance_tasks and run.balance_dataset_weights and len(run.datasets) > 1:
+        from retime_nb.sampling.plan import DrawPlan
+
+        plan = DrawPlan(run.model_copy(update={"temporal_proposal_path": None}))
+        return [float(share) for share in plan.stream.shares], False
+    return [entry.weight for entry in run.datasets], run.balance_dataset_weights
+
+
 @with_flags
 def stats(
     datasets: Annotated[list[str] | None, typer.Argument(help="Paths or addresses.")] = None,
@@ -175,16 +197,15 @@ def stats(
     shard_count, shard_index, slurm = shards.arguments().values()
     if shard_index is not None and (write or output):
         raise UsageError("One shard has no result to write.")
-    run = load_config(config or {"datasets": datasets})
-    entries = [entry.options() for entry in run.datasets]
-    opened = [open_with(options) for options in flags.options(entries)]
+    run = _run_with_flags(config, datasets or [], flags)
+    opened = [open_with(entry.options()) for entry in run.datasets]
     _require_deliverable(opened, format, output, write)
     chunks = _chunks(run, opened, relative, format or (DEFAULT_TRAINER if write else None))
     if chunks and _is_per_episode(output):
         raise UsageError("Relative statistics are of the whole dataset, and have no .jsonl file.")
     if output:
-        edit_lists = [dataset.options.edits for dataset in opened]
-        require_output_file(output, [config, *run.inputs, *edit_lists])
+        unflagged = load_config(config).inputs if config else []
+        require_output_file(output, [config, *unflagged, *run.inputs])
     if write and flags.split is None:
         opened = [_with_all_splits(opened[0])]
     if shard_index is not None:
@@ -192,11 +213,12 @@ def stats(
         return
     if embodiment and len(embodiment) == 1:
         embodiment = embodiment * len(opened)
+    weights, balance = _mixture_weights(run)
     results = mixture_stats(
         opened,
-        [entry.weight for entry in run.datasets],
+        weights,
         embodiment or [entry.embodiment for entry in run.datasets],
-        balance=run.balance_dataset_weights,
+        balance=balance,
         images=images,
         num_workers=num_workers,
         shard_count=shard_count,

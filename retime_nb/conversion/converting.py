@@ -184,6 +184,7 @@ def convert(
     filter_key: str | None = None,
     except_key: str | None = None,
     success_only: bool = False,
+    success_key: str | None = None,
     require_task: bool = False,
     codec: str | None = None,
     crf: int | None = None,

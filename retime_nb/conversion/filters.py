@@ -5,18 +5,23 @@
 # %% ../../nbs/conversion/filters.ipynb #8269bcdc
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Annotated
+from weakref import WeakSet
 
 import pydantic
 
 from ..dataset.episode import Episode
-from ..files.errors import UsageError
+from ..dataset.outcomes import outcome_of
+from ..dataset.reader import Reader
+from ..dataset.recording import Recording
+from ..files.errors import DataError, UsageError, listing
 from ..files.options import Options
 
 # %% auto #0
-__all__ = ['recorded_path', 'is_success', 'has_succeeded', 'Filters']
+__all__ = ['MOST_ASKED_IF_SLOW', 'recorded_path', 'has_succeeded', 'Filters']
 
 # %% ../../nbs/conversion/filters.ipynb #e0b88272
 def recorded_path(episode: Episode, keys: Sequence[str], flag: str) -> str:
@@ -29,34 +34,36 @@ def recorded_path(episode: Episode, keys: Sequence[str], flag: str) -> str:
             return str(metadata[key])
     return ""
 
-# %% ../../nbs/conversion/filters.ipynb #2a1797a7
-_SUCCESS = r"success(es|ful)?"
-_FAILURE = r"fail(ed|ures?|s)?|(un|no[nt]?[-_ ]?)success(es|ful)?"
-
-
-def _has_word(pattern: str, text: str) -> bool:
-    return re.search(f"(?<![a-z])({pattern})(?![a-z])", text) is not None
-
-
-def is_success(path: str) -> bool:
-    path = path.lower()
-    for name in reversed(re.split(r"[/\\]", path)):
-        if re.fullmatch(_SUCCESS, name):
-            return True
-        if re.fullmatch(_FAILURE, name):
-            return False
-    return _has_word(_SUCCESS, path) and not _has_word(_FAILURE, path)
-
 # %% ../../nbs/conversion/filters.ipynb #979d0724
-def has_succeeded(episode: Episode) -> bool:
-    stated = episode.metadata.get("success")
-    if isinstance(stated, int):
-        return bool(stated)
-    take = episode.recorded
-    for key in take.plain_keys:
-        if re.search(rf"(^|[._]){_SUCCESS}$", key.lower()) and take[key].dtype.kind in "biuf":
-            return bool((take[key] > 0).any())
-    return is_success(recorded_path(episode, ["file_path", "success"], "--success-only"))
+MOST_ASKED_IF_SLOW = 100  # episodes, where each has to be read whole
+
+
+def _records_outcomes(reader: Reader, success_key: str | None) -> bool:
+    most = MOST_ASKED_IF_SLOW if reader.slow_to_seek else None
+    for id in islice(reader.declared_lengths, most):
+        with suppress(DataError):
+            if outcome_of(Recording(reader, id), success_key) is not None:
+                return True
+    return False
+
+
+_known_to_record: WeakSet[Reader] = WeakSet()
+
+
+def has_succeeded(episode: Episode, success_key: str | None = None) -> bool:
+    outcome = outcome_of(episode.recording, success_key)
+    reader = episode.dataset.reader
+    if outcome is None and reader not in _known_to_record:
+        if not _records_outcomes(reader, success_key):
+            lacks = f"outcome under {success_key!r}" if success_key else "recorded outcome"
+            keys = listing([*episode.metadata, *episode.plain_keys], 40)
+            raise UsageError(
+                f"--success-only: {episode.dataset.name} lacks any {lacks}. Name the column or the "
+                f"entry of the metadata that has it with --success-key. Episode {episode.id} has "
+                f"{keys}."
+            )
+        _known_to_record.add(reader)
+    return bool(outcome)
 
 # %% ../../nbs/conversion/filters.ipynb #d6c16e94
 _Text = Annotated[str, pydantic.Field(min_length=1)] | None
@@ -68,6 +75,7 @@ class Filters(Options):
     filter_key: _Text = None
     except_key: _Text = None
     success_only: bool = False
+    success_key: _Text = None
     require_task: bool = False
 
     @pydantic.model_validator(mode="after")
@@ -77,6 +85,8 @@ class Filters(Options):
                 f"No path can contain {self.filter_key!r} (--filter-key) and not "
                 f"{self.except_key!r} (--except-key). Give them different texts"
             )
+        if self.success_key and not self.success_only:
+            raise ValueError("--success-key is for --success-only, which is not given")
         return self
 
     def __bool__(self) -> bool:
@@ -91,7 +101,7 @@ class Filters(Options):
                 return False
             if self.except_key and self.except_key in path:
                 return False
-        if self.success_only and not has_succeeded(episode):
+        if self.success_only and not has_succeeded(episode, self.success_key):
             return False
         if self.require_task:
             return any(task.strip() for task in episode.tasks)

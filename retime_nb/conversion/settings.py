@@ -9,6 +9,7 @@ import json
 
 from .sources import Source
 from .staging import Stager
+from ..dataset.options import ALL_EPISODES
 from ..shards.job import Json
 
 # %% auto #0
@@ -16,7 +17,7 @@ __all__ = ['FORMAT_VERSION', 'all_settings', 'part_settings']
 
 # %% ../../nbs/conversion/settings.ipynb #91dab6ac
 FORMAT_VERSION = 2
-_CHOICE_OF_EPISODES = ("num_episodes", "episodes", "exclude_episodes", "validation_fraction")
+_CHOICE_OF_EPISODES = ("num_episodes", "validation_fraction", *ALL_EPISODES)
 
 
 def _source_settings(source: Source) -> Json:

@@ -18,6 +18,7 @@ from .dataset import Dataset
 from .episode import Episode
 from .features import EpisodeId
 from .fingerprints import Reads, fingerprint
+from .options import ALL_EPISODES
 from ..files.atomic import write_json
 from ..files.errors import DataError
 from ..files.hashing import hash_of
@@ -82,7 +83,7 @@ class Inputs:
 
 # %% ../../nbs/dataset/changes.ipynb #7fcf88c9
 def _notes_path(inputs: Inputs) -> Path:
-    options = inputs.dataset.options.model_dump(exclude={"name", "episodes", "exclude_episodes"})
+    options = inputs.dataset.options.model_dump(exclude={"name", *ALL_EPISODES})
     return user_cache() / "unchanged" / f"{hash_of([options, asdict(inputs.reads)])}.json"
 
 

@@ -11,10 +11,10 @@ from .episode import Episode
 from .features import EpisodeId
 from .findings import Finding
 from .info import DatasetInfo
-from .options import match_ids
+from .options import ALL_EPISODES, match_ids
 from .overview import opening_findings, overview
 from ..files.errors import UsageError, listing
-from ..files.hashing import hash_of, stamp_files
+from ..files.hashing import hash_of
 from ..files.tables import Table, Tabular
 
 # %% auto #0
@@ -46,21 +46,10 @@ class Dataset(DatasetInfo, Tabular):
 
     def stamp(self) -> str:
         """16 digits that change whenever an episode may have. No file is read."""
-        files = stamp_files(self.path)
-        code = self.reader.code_stamp()
-        is_certain = code is not None and files.touched_ns <= self.opened_ns
-        elsewhere = (
-            [] if self.reader.lies_under_root else self.reader.stamps_outside_root(self.cameras)
-        )
-        unrelated = {"path", "name", "episodes", "exclude_episodes", "edits"}
-        return hash_of(
-            {
-                "files": [files.digits, elsewhere],
-                "code": code if is_certain else self.opened_ns,
-                "options": self.options.model_dump(exclude=unrelated),
-                "edits": self.timelines.stamp,
-            }
-        )
+        unrelated = {"path", "name", "edits", *ALL_EPISODES}
+        options = self.options.model_dump(exclude=unrelated)
+        files = self.stamp_of_files([] if self.reader.lies_under_root else self.cameras)
+        return hash_of(files | {"options": options, "edits": self.timelines.stamp})
 
     def _table(self) -> Table:
         return overview(self)

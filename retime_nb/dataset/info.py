@@ -13,12 +13,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from retime_nb.dataset.episode_tasks import (
+    Tasks,
+    choose_by_task,
+    edited_tasks,
+    remembered_tasks,
+    warn_of_unread,
+)
 from .features import EpisodeId, Feature
-from .options import DatasetOptions, match_ids
+from .options import ALL_EPISODES, DatasetOptions, match_ids
 from .reader import Reader
 from .tasks import TaskEdits
 from .timeline import Timelines
 from ..files.errors import DataError, UsageError, listing, unknown
+from ..files.hashing import stamp_files
 
 # %% auto #0
 __all__ = ['HIGHEST_FPS', 'EpisodeChoice', 'CameraChoice', 'DatasetInfo']
@@ -60,6 +68,8 @@ class EpisodeChoice:
         chosen = set(self.split_ids) if options.episodes is None else self.named(options.episodes)
         if options.exclude_episodes:
             chosen -= self.named(options.exclude_episodes)
+        if options.tasks:
+            chosen = self._with_tasks(options.tasks, [id for id in self.split_ids if id in chosen])
         self.episode_ids: list[EpisodeId] = [id for id in self.split_ids if id in chosen]
         self._chosen = chosen
 
@@ -77,6 +87,36 @@ class EpisodeChoice:
         named = match_ids(wanted, list(known), self.name)
         recording_id = self.timelines.recording_id
         return {id for id in self.split_ids if id in named or recording_id(id) in named}
+
+    def stamp_of_files(self, cameras: Sequence[str] = ()) -> dict[str, object]:
+        """JSON values that change whenever the files, or the code that reads them, may have."""
+        files = stamp_files(self.path)
+        code = self.reader.code_stamp()
+        is_certain = code is not None and files.touched_ns <= self.opened_ns
+        elsewhere = [] if self.reader.lies_under_root else self.reader.stamps_outside_root(cameras)
+        return {"files": [files.digits, elsewhere], "code": code if is_certain else self.opened_ns}
+
+    def _tasks_of(self, timelines: Timelines, ids: Sequence[EpisodeId]) -> Tasks:
+        recordings = list(dict.fromkeys(map(timelines.recording_id, ids)))
+        stamp = [self.stamp_of_files(), self.options.split]
+        recorded = remembered_tasks(self.reader, recordings, stamp)
+        return edited_tasks(self.reader, timelines, ids, recorded)
+
+    def _recordings_with_edited_tasks(self) -> Timelines:
+        timelines = Timelines(self.reader)
+        timelines.edited_tasks = self.timelines.edited_tasks
+        return timelines
+
+    def _with_tasks(self, texts: Sequence[str], ids: Sequence[EpisodeId]) -> set[EpisodeId]:
+        def tasks_of_split() -> Tasks:
+            recordings = self.reader.split(self.options.split)
+            if self.reader.slow_to_seek and self.options.episodes is not None:
+                return {}
+            return self._tasks_of(self._recordings_with_edited_tasks(), recordings)
+
+        tasks = self._tasks_of(self.timelines, ids)
+        warn_of_unread(self.name, ids, tasks)
+        return choose_by_task(self.name, texts, tasks, tasks_of_split)
 
     @cached_property
     def first_rows(self) -> dict[EpisodeId, int]:
@@ -104,6 +144,11 @@ class EpisodeChoice:
     def without_edits(self: _Self, **changes: Any) -> _Self:
         """The chosen recordings as they were made, with those that the edits drop."""
         options = self.options.model_copy(update={"edits": None, **changes})
+        if options.tasks and self.timelines.edited_tasks:  # only ids can now say which are meant
+            timelines = self._recordings_with_edited_tasks()
+            retasked = EpisodeChoice(self.reader, options, timelines, self.opened_ns)
+            ids = tuple(map(str, retasked.episode_ids))
+            options = options.model_copy(update=ALL_EPISODES | {"episodes": ids})
         return type(self)(self.reader, options, None, self.opened_ns)
 
 # %% ../../nbs/dataset/info.ipynb #8ae4d928
@@ -159,7 +204,7 @@ class DatasetInfo(CameraChoice):
     @cached_property
     def recorded(self: _Self) -> _Self:
         """All recordings of the split, without edits."""
-        return self.without_edits(episodes=None, exclude_episodes=None)
+        return self.without_edits(**ALL_EPISODES)
 
     def column_keys(self) -> list[str]:
         """Columns and slices. The first readable file outranks the metadata."""

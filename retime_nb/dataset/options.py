@@ -17,7 +17,8 @@ from ..files.errors import UsageError, listing
 from ..files.options import AnyCase, Names, Options, PathText
 
 # %% auto #0
-__all__ = ['ActionType', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'id_range', 'match_ids', 'ids_for_dataset']
+__all__ = ['ActionType', 'ALL_EPISODES', 'PathsAreDatasets', 'is_remote', 'DatasetOptions', 'id_range', 'match_ids',
+           'ids_for_dataset']
 
 # %% ../../nbs/dataset/options.ipynb #945dfb5b
 def is_remote(path: object) -> bool:
@@ -34,6 +35,16 @@ def _as_edits_path(edits: Any) -> Any:
     if isinstance(edits, str) and edits.lower() == "none":
         return None
     return edits
+
+
+def _as_tasks(value: Any) -> Any:
+    if value is None or isinstance(value, Mapping):
+        return value
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str)
+    texts = list(value) if is_collection else [value]
+    if not texts or any(isinstance(text, str) and not text.strip() for text in texts):
+        raise ValueError("expected the text of a task, or a list of them. Is a variable unset?")
+    return texts
 
 
 ActionType = Literal["auto", "position", "velocity", "delta"]
@@ -57,6 +68,7 @@ class DatasetOptions(Options):
     edits: Annotated[PathText | None, pydantic.BeforeValidator(_as_edits_path)] = None
     action_type: Annotated[ActionType, AnyCase] = "auto"
     gripper_dims: Names = None
+    tasks: Annotated[tuple[str, ...] | None, pydantic.BeforeValidator(_as_tasks)] = None
 
     @property
     def dataset_name(self) -> str:
@@ -66,6 +78,10 @@ class DatasetOptions(Options):
     def inputs(self) -> list[str | None]:
         """What no output may replace."""
         return [self.path, self.edits]
+
+
+# The options that only choose among episodes, with the values that choose all.
+ALL_EPISODES: dict[str, Any] = {"episodes": None, "exclude_episodes": None, "tasks": None}
 
 # %% ../../nbs/dataset/options.ipynb #e5b8f08e
 def _as_datasets(value: Any) -> Any:

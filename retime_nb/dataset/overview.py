@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .episode_tasks import TaskCounts, count_tasks, sampled_tasks
 from .features import MAX_WIDTH
 from .findings import Finding, Severity
 from .info import DatasetInfo
@@ -18,7 +19,8 @@ from ..files.errors import DataError, UsageError, listing
 from ..files.tables import Table
 
 # %% auto #0
-__all__ = ['opening_findings', 'no_action', 'depth_units', 'facts', 'overview']
+__all__ = ['TASKS_SHOWN', 'LONGEST_TASK_SHOWN', 'opening_findings', 'no_action', 'depth_units', 'facts', 'overview',
+           'task_counts', 'shown_task', 'tasks_table']
 
 # %% ../../nbs/dataset/overview.ipynb #c84836c4
 def _missing_cameras(dataset: DatasetInfo) -> Iterator[Finding]:
@@ -112,3 +114,30 @@ def overview(dataset: DatasetInfo) -> Table:
     if dataset.options.edits:
         rows.append(["edits", Path(dataset.options.edits).name])
     return Table(dataset.name, rows)
+
+# %% ../../nbs/dataset/overview.ipynb #4025805b
+TASKS_SHOWN = 20
+LONGEST_TASK_SHOWN = 200  # characters
+
+
+def task_counts(dataset: DatasetInfo) -> TaskCounts:
+    """How many of the chosen episodes, or of a sample of them, have each task."""
+    tasks = sampled_tasks(dataset.reader, dataset.timelines, dataset.episode_ids)
+    return count_tasks(tasks.values())
+
+
+def shown_task(task: str) -> str:
+    """A task as one line of a table."""
+    line = " ".join(task.split()) or "(no task)"
+    return line if len(line) <= LONGEST_TASK_SHOWN else line[:LONGEST_TASK_SHOWN] + "…"
+
+
+def tasks_table(counted: TaskCounts, episodes: int) -> Table:
+    """The commonest tasks of a dataset that has so many episodes."""
+    rows = [[f"{count:,}", shown_task(task)] for task, count in counted.counts.items()]
+    if len(rows) > TASKS_SHOWN:
+        rows[TASKS_SHOWN:] = [["", f"and {len(rows) - TASKS_SHOWN:,} more, which --json lists"]]
+    title = "Tasks"
+    if counted.episodes < episodes:
+        title += f" of {counted.episodes:,} of the episodes (`retime episodes` reads all)"
+    return Table(title, rows, ["episodes", "task"])

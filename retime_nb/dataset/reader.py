@@ -37,6 +37,7 @@ class Catalogue:
 
     expects: str = ""  # the files that it looks for, to tell a user whose path has none
     fps: float | None = None
+    robot_type: str | None = None  # what the files call the robot
     slices: Mapping[str, Slice] = {}
 
     def __init__(self, root: Path) -> None:
@@ -110,6 +111,10 @@ class RowSource(Catalogue, ABC):
 
     def task_table(self) -> Mapping[int, str]:
         """The text of each `task_index`, where the files have a table of them."""
+        return {}
+
+    def declared_tasks(self) -> Mapping[EpisodeId, Sequence[str]]:
+        """Each episode's instructions, where the metadata lists them."""
         return {}
 
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:

@@ -100,6 +100,10 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     """Options as the words of a command line."""
     words = []
     for key, value in values.items():
+        if key == "tasks":  # a task may contain commas
+            for task in value:
+                words += ["--tasks", task]
+            continue
         text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
         if key == "fps":
             text = text.removesuffix(".0")

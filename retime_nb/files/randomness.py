@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 # %% auto #0
-__all__ = ['Words', 'hashed', 'permuted']
+__all__ = ['Words', 'hashed', 'permuted', 'permuted_each']
 
 # %% ../../nbs/files/randomness.ipynb #998a9390
 Words = NDArray[np.uint64]
@@ -35,31 +35,52 @@ def hashed(*parts: ArrayLike) -> Words:
 
 # %% ../../nbs/files/randomness.ipynb #bec089a4
 _SMALL_GRID_CELLS = 2**16  # a grid up to this size takes more rounds to mix
+_SMALL_GRID_ROUNDS = 16
 
 
-def _rotate(places: Words, side: int, noise: Words) -> None:
+def _rotate(places: Words, side: Words, noise: Words) -> None:
     """Add to each place a random step below `side`, modulo `side`. This works in place."""
     half_word = np.uint64(32)
-    places += ((noise >> half_word) * np.uint64(side)) >> half_word
+    places += ((noise >> half_word) * side) >> half_word
     # This is faster than `%`. A difference below zero wraps to a huge number, and is not taken.
-    np.minimum(places, places - np.uint64(side), out=places)
+    np.minimum(places, places - side, out=places)
+
+
+def _shuffle_grid(
+    positions: NDArray[np.int64], width: ArrayLike, height: ArrayLike, rounds: int, keys: Words
+) -> NDArray[np.int64]:
+    widths = np.asarray(width, np.uint64)
+    heights = np.asarray(height, np.uint64)
+    rows, columns = np.divmod(positions.astype(np.uint64), widths)
+    for number in range(rounds):
+        round_keys = keys ^ np.uint64(number << 56)
+        if number % 2 == 0:
+            _rotate(rows, heights, _mix(round_keys ^ columns))
+        else:
+            _rotate(columns, widths, _mix(round_keys ^ rows))
+    return np.asarray(rows * widths + columns, np.int64)
 
 
 def permuted(positions: NDArray[np.int64], size: int, keys: Words) -> NDArray[np.int64]:
     """Where each position goes in the permutation of range(size) that its key chooses."""
     width = math.isqrt(size - 1) + 1
     height = (size + width - 1) // width
-    rows, columns = np.divmod(positions.astype(np.uint64), np.uint64(width))
-    rounds = 16 if size <= _SMALL_GRID_CELLS else 6
-    for number in range(rounds):
-        round_keys = keys ^ np.uint64(number << 56)
-        if number % 2 == 0:
-            _rotate(rows, height, _mix(round_keys ^ columns))
-        else:
-            _rotate(columns, width, _mix(round_keys ^ rows))
-    result = (rows * np.uint64(width) + columns).astype(np.int64)
+    rounds = _SMALL_GRID_ROUNDS if size <= _SMALL_GRID_CELLS else 6
+    result = _shuffle_grid(positions, width, height, rounds, keys)
     is_outside = result >= size
     if is_outside.any():
         their_keys = np.broadcast_to(keys, result.shape)[is_outside]
         result[is_outside] = permuted(result[is_outside], size, their_keys)
+    return result
+
+# %% ../../nbs/files/randomness.ipynb #07dab73c
+def permuted_each(
+    positions: NDArray[np.int64], sizes: NDArray[np.int64], keys: Words
+) -> NDArray[np.int64]:
+    """Like `permuted`, with a size and a key for each position."""
+    widths = np.ceil(np.sqrt(sizes)).astype(np.int64)
+    result = _shuffle_grid(positions, widths, -(-sizes // widths), _SMALL_GRID_ROUNDS, keys)
+    is_outside = result >= sizes
+    if is_outside.any():
+        result[is_outside] = permuted_each(result[is_outside], sizes[is_outside], keys[is_outside])
     return result

@@ -126,6 +126,7 @@ class LeRobotCatalogue(Catalogue):
         self.format = f"LeRobot v{version}" if version else "LeRobot"
         self.statistics = "per episode" if version.startswith("2.1") else "whole"
         self.fps = _read_fps(info_path, self.info, findings)
+        self.robot_type = str(self.info.get("robot_type") or "") or None
         self.features: dict[str, Feature] = parse_features(self.info)
         self.slices, self.camera_aliases = read_modality(meta, findings)
 

@@ -106,6 +106,17 @@ class LeRobotTexts(LeRobotColumns):
     def task_table(self) -> Mapping[int, str]:
         return self._task_table
 
+    def declared_tasks(self) -> Mapping[EpisodeId, Sequence[str]]:
+        from retime_nb.formats.lerobot_episodes import EpisodeTable
+
+        if not isinstance(self.entries, EpisodeTable):
+            return {}
+        declared: dict[EpisodeId, Sequence[str]] = {}
+        for id, listed in zip(self.entries, self.entries.column("tasks"), strict=True):
+            if listed:
+                declared[id] = list(map(str, listed)) if isinstance(listed, list) else [str(listed)]
+        return declared
+
     def metadata(self, episode: EpisodeId) -> dict[str, Any]:
         entry = self._extras.get(episode, {})
         return {key: value for key, value in entry.items() if key != "episode_index"}

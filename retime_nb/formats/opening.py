@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
-from ..dataset.options import DatasetOptions
+from ..dataset.options import ALL_EPISODES, DatasetOptions
 from ..dataset.reader import Catalogue, Reader
 from ..files.errors import UsageError, listing
 from .locating import locate_options, reader_for, remember_reader, require_reader
@@ -37,7 +37,7 @@ def open_with(options: DatasetOptions) -> Dataset:
     if options.edits:
         from retime_nb.edits.edited_dataset import through_edits  # most commands do without it
 
-        all_unedited = {"edits": None, "episodes": None, "exclude_episodes": None}
+        all_unedited = ALL_EPISODES | {"edits": None}
         recorded = Dataset(reader, options.model_copy(update=all_unedited), opened_ns=opened_ns)
         dataset = through_edits(recorded, options)
     else:
@@ -61,17 +61,19 @@ def open_dataset(
     edits: str | os.PathLike[str] | None = None,
     action_type: str = "auto",
     gripper_dims: str | Iterable[int | str] | None = None,
+    tasks: str | Iterable[str] | None = None,
 ) -> Dataset:
     """Open a LeRobot, RLDS, zarr or HDF5 dataset, or one of a registered format, in place.
 
-    This reads metadata only.
+    This reads metadata only, unless it has to find `tasks`.
 
     `path` may also be `hf://org/name` or the URL of a zip file, which is fetched first. `name`
     keys the dataset in caches; by default it is the folder's, or the one that RLDS declares.
     `align` (`auto`, `index` or `time`) matches rows to video frames. `action_keys` are the columns
     or named slices that are joined into `Episode.actions`, and `state_keys` those that samples and
     statistics have as the state. `fps` replaces the declared rate. `episodes` and
-    `exclude_episodes` take ids, and ranges like "5-9", within the `split`.
+    `exclude_episodes` take ids, and ranges like "5-9", within the `split`. `tasks` keeps those of
+    them that have a task with one of these whole texts, in any case; `*` stands for any text.
 
     `edits` is the path of an edit list to see the dataset through. `action_type` (`position`,
     `velocity` or `delta`) and `gripper_dims` overrule what is inferred about the robot.

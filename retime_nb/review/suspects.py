@@ -37,7 +37,7 @@ def sample_to_examine(dataset: Dataset) -> Dataset:
 
 def only(dataset: Dataset, ids: Sequence[EpisodeId]) -> Dataset:
     """Some recordings of a dataset."""
-    return dataset.with_options(episodes=tuple(map(str, ids)), exclude_episodes=None)
+    return dataset.with_options(episodes=tuple(map(str, ids)), exclude_episodes=None, tasks=None)
 
 # %% ../../nbs/review/suspects.ipynb #1fac7bcc
 def _is_judged(edits: EditList, id: EpisodeId) -> bool:

@@ -65,6 +65,11 @@ class Anchors:
         return self._first_number_of_range[self._first_range_of_episode]
 
     @cached_property
+    def counts(self) -> Integers:
+        """How many anchors each episode has."""
+        return np.diff(self.bounds)
+
+    @cached_property
     def used(self) -> Integers:
         """The positions of the episodes that have an anchor."""
         return np.flatnonzero(self.range_counts)

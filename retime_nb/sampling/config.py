@@ -121,6 +121,7 @@ class RunConfig(Options):
 
     balance_dataset_weights: bool = True
     balance_trajectory_weights: bool = True
+    balance_tasks: bool = False
     replacement: bool = False
     traceable_sampling: bool = True
     valid_anchor_manifest_path: PathText | None = None

@@ -8,9 +8,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
-from ..dataset.mixtures import mixture_shares
 from ..files.errors import DataError, RetimeWarning, listing
 from .anchors import ManifestEntry
+from .balancing import dataset_shares
 from .config import RunConfig
 
 # %% auto #0
@@ -44,11 +44,10 @@ NOTABLE_LOSS = 0.25
 
 def report_lost_shares(config: RunConfig, entries: Sequence[ManifestEntry]) -> None:
     """Warn of each dataset of a mixture that is drawn much less than its frames would have it."""
-    weights = [dataset.weight for dataset in config.datasets]
     frame_counts = [int(entry.anchors.lengths.sum()) for entry in entries]
     anchor_counts = [len(entry.anchors) for entry in entries]
-    full_shares = mixture_shares(weights, frame_counts, config.balance_dataset_weights)
-    shares = mixture_shares(weights, anchor_counts, config.balance_dataset_weights)
+    full_shares = dataset_shares(config, entries, [entry.anchors.lengths for entry in entries])
+    shares = dataset_shares(config, entries, [entry.anchors.counts for entry in entries])
     for index, entry in enumerate(entries):
         share = shares[index]
         has_lost_share = share < (1 - NOTABLE_LOSS) * full_shares[index]

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..dataset.features import EpisodeId
-from ..dataset.mixtures import epoch_draws, mixture_shares
+from ..dataset.mixtures import epoch_draws
 from ..files.errors import UsageError
 from ..files.paths import require_outside
 from ..files.randomness import hashed
 from ..files.tables import Table, Tabular
-from .anchors import Anchors, Integers
+from .anchors import Anchors, Integers, ManifestEntry
+from .balancing import TaskGroups, dataset_shares, task_weights
 from .config import CONFIG_NAME, ConfigLike, RunConfig, load_config, write_config
 from .left_out import left_out_causes, report_faults, report_lost_shares
 from .manifest import FILE_NAME, current_manifest, write_manifest
@@ -145,6 +146,17 @@ class Sampler:
             draws.frame[places[moves]] = moved_frames
 
 # %% ../../nbs/sampling/plan.ipynb #2b0efbdb
+def _stream_of(config: RunConfig, entries: list[ManifestEntry], training: list[Anchors]) -> Stream:
+    frames = [anchors.counts for anchors in training]
+    shares = dataset_shares(config, entries, frames)
+    tasks = []
+    if config.balance_tasks:
+        by_dataset = zip(training, entries, task_weights(config, entries, frames), strict=True)
+        tasks = [TaskGroups.of(*of_dataset, config.seed) for of_dataset in by_dataset]
+    by_length = config.balance_trajectory_weights
+    return Stream(config.seed, training, shares, config.replacement, by_length, tasks)
+
+
 class DrawPlan(Sampler, Tabular):
     """Every draw of a run. Make one with `DrawPlan.from_config`."""
 
@@ -177,11 +189,9 @@ class DrawPlan(Sampler, Tabular):
         ]
         training = [anchors for anchors, _ in splits]
         self.validation = [anchors for _, anchors in splits]
+        stream = _stream_of(config, self.manifest_entries, training)
         sizes = [len(anchors) for anchors in training]
-        shares = mixture_shares(weights, sizes, config.balance_dataset_weights)
-        self.epoch_draws = epoch_draws(weights, sizes, shares)
-        by_length = config.balance_trajectory_weights
-        stream = Stream(config.seed, training, shares, config.replacement, by_length)
+        self.epoch_draws = epoch_draws(weights, sizes, stream.shares)
 
         proposal = None
         if config.temporal_proposal_path:
@@ -235,6 +245,8 @@ class DrawPlan(Sampler, Tabular):
             causes = left_out_causes(self.manifest_entries[index])
             rows.append([name, share, len(training.used), held_out, len(training), causes])
         title = f"Draw plan: {self.global_batch:,} draws per update, {self.epoch_draws:,} per epoch"
+        if self.stream.tasks:
+            title += ", with balanced tasks"
         return Table(
             title, rows, ["dataset", "share", "episodes", "held out", "frames", "left out"]
         )

@@ -53,6 +53,8 @@ def _draw_settings(plan: DrawPlan, proposal_episodes: Sequence[str]) -> dict[str
         "pruned_per_full": None,
         "global_batch": plan.global_batch,
     }
+    if stream.tasks:
+        settings["balance_tasks"] = [groups.checksum() for groups in stream.tasks]
     if plan.proposal:
         settings["proposal"] = [plan.proposal.rule]
         for proposed, text in zip(plan.proposal.datasets, proposal_episodes, strict=False):

@@ -13,22 +13,25 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files.randomness import Words, hashed, permuted
+from ..files.randomness import Words, hashed, permuted, permuted_each
 from .anchors import Anchors, Integers
+from .balancing import TaskGroups
 
 # %% auto #0
-__all__ = ['DRAW_LIMIT', 'MOVE', 'CHUNK', 'interleave', 'Stream']
+__all__ = ['DRAW_LIMIT', 'MOVE', 'CHUNK', 'interleave', 'interleave_tasks', 'Stream']
 
 # %% ../../nbs/sampling/stream.ipynb #b52d92c9
 DRAW_LIMIT = 2**62  # draw numbers stay below it, so that their sums fit in 64 bits
 _LARGEST_DENOMINATOR = 3 * 10**9  # of a share; its square fits in 64 bits
 
 
-def _turns_among_first(counts: Integers, share: Fraction) -> Integers:
-    """⌈counts × share⌉, in steps that stay inside 64 bits."""
-    periods, rest = np.divmod(counts, share.denominator)
-    turns_in_rest = (rest * share.numerator + share.denominator - 1) // share.denominator
-    return np.asarray(periods * share.numerator + turns_in_rest)
+def _turns_among_first(
+    counts: Integers, numerator: int | Integers, denominator: int | Integers
+) -> Integers:
+    """⌈counts × numerator ÷ denominator⌉, in steps that stay inside 64 bits."""
+    periods, rest = np.divmod(counts, denominator)
+    turns_in_rest = (rest * numerator + denominator - 1) // denominator
+    return np.asarray(periods * numerator + turns_in_rest)
 
 
 def interleave(
@@ -49,13 +52,30 @@ def interleave(
         left_weight = sum(shares[dataset] for dataset in left)
         whole_weight = sum(shares[dataset] for dataset in datasets)
         left_share = Fraction(left_weight, whole_weight).limit_denominator(_LARGEST_DENOMINATOR)
-        left_turns = _turns_among_first(turns, left_share)
-        goes_left = _turns_among_first(turns + 1, left_share) > left_turns
+        left_turns = _turns_among_first(turns, *left_share.as_integer_ratio())
+        goes_left = _turns_among_first(turns + 1, *left_share.as_integer_ratio()) > left_turns
         groups.append((left, places[goes_left], left_turns[goes_left]))
         groups.append((right, places[~goes_left], (turns - left_turns)[~goes_left]))
 
+# %% ../../nbs/sampling/stream.ipynb #4283d4e1
+def interleave_tasks(turns: Integers, weight_bounds: Integers) -> tuple[Integers, Integers]:
+    """The task of each of a dataset's turns, and how many turns that task has had before."""
+    first = np.zeros_like(turns)
+    stop = np.full_like(turns, len(weight_bounds) - 1)
+    while (stop - first > 1).any():
+        middle = (first + stop + 1) // 2
+        left = weight_bounds[middle] - weight_bounds[first]
+        whole = weight_bounds[stop] - weight_bounds[first]
+        left_turns = _turns_among_first(turns, left, whole)
+        goes_left = _turns_among_first(turns + 1, left, whole) > left_turns
+        turns = np.where(goes_left, left_turns, turns - left_turns)
+        first = np.where(goes_left, first, middle)
+        stop = np.where(goes_left, middle, stop)
+    return first, turns
+
 # %% ../../nbs/sampling/stream.ipynb #78637cdb
 _PASS, _DATASET, _EPISODE, _ANCHOR, MOVE = range(1, 6)  # 0 chooses the validation episodes
+_TASK = 7  # 6 orders the tasks
 CHUNK = 2**14  # draws computed at once: few enough to stay in the processor's cache
 _SHARE_STEPS = 2**62  # the resolution of a dataset's chance
 
@@ -73,6 +93,7 @@ class Stream:
     shares: Sequence[Fraction]
     replacement: bool = False
     by_length: bool = True  # an episode's chance follows its anchors; else all are equal
+    tasks: Sequence[TaskGroups] = ()  # per dataset, if tasks are balanced
 
     def base(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers, Integers]]:
         """Per dataset drawn: its index, the draws' places in `numbers`, positions and frames."""
@@ -83,26 +104,52 @@ class Stream:
 
     def _without_replacement(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
         for dataset, places, turns in interleave(numbers, self.shares):
+            if self.tasks:
+                yield dataset, places, self._in_passes_of_tasks(dataset, turns)
+                continue
             size = len(self.anchors[dataset])
             passes, steps = np.divmod(turns, size)
             yield dataset, places, permuted(steps, size, hashed(self.seed, _PASS, dataset, passes))
+
+    def _in_passes_of_tasks(self, dataset: int, turns: Integers) -> Integers:
+        groups = self.tasks[dataset]
+        tasks, turns_of_task = interleave_tasks(turns, groups.weight_bounds)
+        sizes = groups.sizes[tasks]
+        passes, steps = np.divmod(turns_of_task, sizes)
+        keys = hashed(self.seed, _PASS, dataset, passes, tasks)
+        return groups.anchor_numbers(tasks, permuted_each(steps, sizes, keys))
 
     def _with_replacement(self, numbers: Integers) -> Iterator[tuple[int, Integers, Integers]]:
         share_ends = [int(share * _SHARE_STEPS) for share in accumulate(self.shares)]
         points = _below(hashed(self.seed, _DATASET, numbers), _SHARE_STEPS)
         datasets = np.searchsorted(share_ends, points, "right")
         for dataset in np.flatnonzero(np.bincount(datasets)).tolist():
-            anchors = self.anchors[dataset]
             places = np.flatnonzero(datasets == dataset)
-            for_anchor = hashed(self.seed, _ANCHOR, numbers[places])
-            if self.by_length:
-                yield dataset, places, _below(for_anchor, len(anchors))
-            else:
-                for_episode = hashed(self.seed, _EPISODE, numbers[places])
-                positions = anchors.used[_below(for_episode, len(anchors.used))]
-                first = anchors.bounds[positions]
-                counts = anchors.bounds[positions + 1] - first
-                yield dataset, places, first + _below(for_anchor, counts)
+            choose = self._at_random_by_task if self.tasks else self._at_random
+            yield dataset, places, choose(dataset, numbers[places])
+
+    def _at_random(self, dataset: int, numbers: Integers) -> Integers:
+        anchors = self.anchors[dataset]
+        if self.by_length:
+            return _below(hashed(self.seed, _ANCHOR, numbers), len(anchors))
+        episodes = _below(hashed(self.seed, _EPISODE, numbers), len(anchors.used))
+        return self._in_episodes(anchors, anchors.used[episodes], numbers)
+
+    def _at_random_by_task(self, dataset: int, numbers: Integers) -> Integers:
+        groups = self.tasks[dataset]
+        points = _below(hashed(self.seed, _TASK, numbers), int(groups.weight_bounds[-1]))
+        tasks = np.searchsorted(groups.weight_bounds, points, "right") - 1
+        if self.by_length:
+            places = _below(hashed(self.seed, _ANCHOR, numbers), groups.sizes[tasks])
+            return groups.anchor_numbers(tasks, places)
+        first = groups.episode_bounds[tasks]
+        counts = groups.episode_bounds[tasks + 1] - first
+        episodes = first + _below(hashed(self.seed, _EPISODE, numbers), counts)
+        return self._in_episodes(groups.anchors, groups.positions[episodes], numbers)
+
+    def _in_episodes(self, anchors: Anchors, positions: Integers, numbers: Integers) -> Integers:
+        places = _below(hashed(self.seed, _ANCHOR, numbers), anchors.counts[positions])
+        return np.asarray(anchors.bounds[positions] + places)
 
     def drawable(self) -> list[NDArray[np.bool_]]:
         """Per dataset, the episodes that an endless run would touch."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..dataset.features import EpisodeId
-from ..dataset.options import DatasetOptions
+from ..dataset.options import ALL_EPISODES, DatasetOptions
 from ..files.atomic import write_json
 from ..files.hashing import hash_of
 from ..files.options import as_flags
@@ -76,8 +76,7 @@ def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> s
     is_outdated = manifest is not None and manifest.is_outdated
     options = _reading_options(source, dataset)
     if is_outdated or (source and source.fit):
-        choice = {"episodes", "exclude_episodes"}
-        options |= dataset.model_dump(include=choice, exclude_defaults=True)
+        options |= dataset.model_dump(include=set(ALL_EPISODES), exclude_defaults=True)
     else:
         options |= _episode_options(dataset.dataset_name, ids)
 

@@ -16,6 +16,7 @@ from ..dataset.changes import Inputs, Verdict
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..dataset.fingerprints import Reads
+from ..dataset.options import ALL_EPISODES
 from ..files.errors import DataError, RetimeError, listing
 from ..formats.opening import open_with
 from ..migrations.score_caches import FingerprintsV1
@@ -30,8 +31,7 @@ def scored_dataset(cache: ScoreCache, name: str, **changes: Any) -> Dataset:
     source = cache.sources.get(name)
     if source is None or source.options is None:
         raise DataError("The cache does not say where its dataset is.")
-    whole = {"episodes": None, "exclude_episodes": None}
-    return open_with(source.options.model_copy(update=whole | changes))
+    return open_with(source.options.model_copy(update=ALL_EPISODES | changes))
 
 
 @functools.lru_cache(maxsize=8)  # making one walks the dataset's folder

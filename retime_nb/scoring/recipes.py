@@ -15,6 +15,7 @@ from typing import Any
 from ..dataset.changes import Inputs
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
+from ..dataset.options import ALL_EPISODES
 from ..files.errors import DataError, RetimeError, RetimeWarning
 from ..files.hashing import hash_of
 from ..formats.opening import open_with
@@ -168,7 +169,7 @@ def settle_fit(
     if stored is not None and stored.stamp == stamp and not refit:
         return stored
     if ids != dataset.episode_ids:
-        chosen = {"episodes": tuple(map(str, ids)), "exclude_episodes": None}
+        chosen = ALL_EPISODES | {"episodes": tuple(map(str, ids))}
         dataset = open_with(dataset.options.model_copy(update=chosen))
     fit = Fit(result=fitted(method, dataset), episodes=ids, stamp=stamp)
     if stored is not None and stored.result != fit.result:

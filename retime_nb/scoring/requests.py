@@ -14,7 +14,7 @@ from typing import Any
 from ..dataset.dataset import Dataset, by_name
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..dataset.options import DatasetOptions, match_ids
+from ..dataset.options import ALL_EPISODES, DatasetOptions, match_ids
 from ..files.errors import DataError, RetimeError, RetimeWarning, UsageError, unknown
 from ..files.hashing import hash_arrays
 from ..files.json_files import read_json
@@ -91,7 +91,7 @@ def asked_manifest(
             refuse_namesake(dataset, stored.datasets[name].options)
         sources[name] = Source(
             reading=reading,
-            options=dataset.options.model_copy(update={"episodes": None, "exclude_episodes": None}),
+            options=dataset.options.model_copy(update=ALL_EPISODES),
             action_names=dataset.action_names,
             episodes=list(ids),
         )

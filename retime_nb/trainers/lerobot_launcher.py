@@ -36,7 +36,8 @@ def _episode_conflicts(
     """LeRobot trains on `training`, which is what `--dataset.eval_split` leaves of `chosen`."""
     conflicts = []
     if entry.episodes is not None:
-        options = entry.options().model_copy(update={"exclude_episodes": None, "edits": None})
+        unnarrowed = {"exclude_episodes": None, "tasks": None, "edits": None}
+        options = entry.options().model_copy(update=unnarrowed)
         if set(open_with(options).episode_ids) not in (set(chosen), set(training)):
             conflicts.append("the dataset's episodes differ from --dataset.episodes")
     if config.validation_fraction and len(training) < len(chosen):

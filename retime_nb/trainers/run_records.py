@@ -31,6 +31,8 @@ def _describe_dataset(plan: DrawPlan, index: int) -> str:
     line = f"{entry.dataset_name}: {len(anchors):,} frames in {len(anchors.used):,} episodes"
     if len(plan.names) > 1:
         line += f", {float(plan.stream.shares[index]):.1%} of the draws"
+    if plan.stream.tasks:
+        line += f", balanced over {len(plan.stream.tasks[index].sizes):,} tasks"
     if entry.edits:
         line += f", through the edits in {entry.edits}"
     for cause, frames in plan.left_out[entry.dataset_name].items():

@@ -26,7 +26,7 @@ from builders import (
 from PIL import Image
 
 import retime_nb as rt
-from retime_nb.conversion.filters import is_success
+from retime_nb.dataset.outcomes import outcome_in_path
 from retime_nb.demo.other_formats import write_rlds
 from retime_nb.files.frame_sources import VideoSpan
 from retime_nb.files.video import VideoFile
@@ -345,7 +345,7 @@ def test_two_takes_with_one_id(retime, tmp_path, version):
 def test_success_is_a_word_of_its_own():
     good = ["lab/success/a.h5", "Lab/Successful/a", "pick_success_01.h5", "success/fail_safe/a"]
     bad = ["lab/unsuccessful/a", "lab/not_success/a", "success_rate/failure/a", "successor/a", ""]
-    assert all(map(is_success, good)) and not any(map(is_success, bad))
+    assert all(map(outcome_in_path, good)) and not any(map(outcome_in_path, bad))
 
 
 @pytest.mark.parametrize("is_full", [False, True])

@@ -224,3 +224,24 @@ def snapshot(root):
 
 def record_lines(cache):
     return sorted(line for p in cache.glob("*.jsonl") for line in p.read_bytes().splitlines())
+
+
+def with_tasks(root, tasks, lengths=None, first_seed=0):
+    """A v2.1 dataset without cameras. An episode has one task, or a list that shares its rows."""
+    lengths = lengths or [20] * len(tasks)
+    make_dataset(root, lengths, camera=None)
+    listed = [[task] if isinstance(task, str) else task for task in tasks]
+    texts = list(dict.fromkeys(text for of_episode in listed for text in of_episode))
+    entries = []
+    for id, (of_episode, length) in enumerate(zip(listed, lengths, strict=True)):
+        rows = rows_of(id, length)
+        other = rows_of(id + first_seed, length)
+        rows |= {key: other[key] for key in ("action", "observation.state")}
+        numbers = np.array([texts.index(text) for text in of_episode])
+        rows["task_index"] = numbers[np.arange(length) * len(numbers) // length]
+        write_table(data_file(root, id), pa.table(rows))
+        entries.append({"episode_index": id, "tasks": of_episode, "length": length})
+    write_lines(root / "meta/episodes.jsonl", entries)
+    numbered_tasks = [{"task_index": number, "task": text} for number, text in enumerate(texts)]
+    write_lines(root / "meta/tasks.jsonl", numbered_tasks)
+    return root
