@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -26,7 +26,7 @@ from ..files.json_files import read_json
 from ..files.paths import user_cache
 
 # %% auto #0
-__all__ = ['MadeFrom', 'Verdict', 'Inputs', 'note_unchanged', 'changed_episodes']
+__all__ = ['MadeFrom', 'Verdict', 'Inputs', 'note_unchanged', 'changed_episodes', 'present_fingerprints']
 
 # %% ../../nbs/dataset/changes.ipynb #d5c2e278
 class MadeFrom(NamedTuple):
@@ -103,6 +103,15 @@ def note_unchanged(inputs: Inputs, fingerprints: Mapping[EpisodeId, str]) -> Non
         write_json(_notes_path(inputs), {"stamp": inputs.stamp, "fingerprints": noted})
 
 
+@contextlib.contextmanager
+def _one_process_at_a_time(inputs: Inputs) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # the lock only spares other ranks the same work
+            _notes_path(inputs).parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(_notes_path(inputs).with_suffix(".lock")))
+        yield
+
+
 def changed_episodes(inputs: Inputs, stored: Mapping[EpisodeId, MadeFrom]) -> list[EpisodeId]:
     """Those of the stored episodes whose data has changed or is gone. Recipes do not count."""
 
@@ -116,10 +125,7 @@ def changed_episodes(inputs: Inputs, stored: Mapping[EpisodeId, MadeFrom]) -> li
 
     if not unsettled():
         return []
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # the lock only spares other ranks the same work
-            _notes_path(inputs).parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(_notes_path(inputs).with_suffix(".lock")))
+    with _one_process_at_a_time(inputs):
         ids = unsettled()
         existing = [id for id in ids if id in inputs.dataset.declared_lengths]
         unchanged = {}
@@ -129,3 +135,16 @@ def changed_episodes(inputs: Inputs, stored: Mapping[EpisodeId, MadeFrom]) -> li
                 unchanged[episode.id] = stored[episode.id].fingerprint
         note_unchanged(inputs, unchanged)
     return [id for id in ids if id not in unchanged]
+
+
+def present_fingerprints(inputs: Inputs, ids: Sequence[EpisodeId]) -> dict[EpisodeId, str]:
+    """The fingerprints that some episodes have now. Those that are noted are not read."""
+    noted = _read_notes(inputs)
+    if any(str(id) not in noted for id in ids):
+        with _one_process_at_a_time(inputs):
+            noted = _read_notes(inputs)
+            unread = inputs.dataset.read_ahead([id for id in ids if str(id) not in noted])
+            read = {episode.id: inputs.made_from(episode).fingerprint for episode in unread}
+            note_unchanged(inputs, read)
+        noted |= {str(id): digits for id, digits in read.items()}
+    return {id: noted[str(id)] for id in ids}

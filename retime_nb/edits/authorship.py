@@ -9,15 +9,19 @@ from dataclasses import replace
 
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
-from .camera_edit import ALL
 from .edit import PERSON, TOOL, Cut, Edit
 from .edit_mapping import EditMapping
-from .matching import changed_since_listed, content_fingerprint, match_to_dataset
-from ..files.errors import DataError, listing
+from .fitting import fit_for_writing
+from .following import move_lines_into_entries
+from .likeness import pictures_differ
+from .matching import content_fingerprint
+from .moves import Moves
+from .tying import tie
+from ..files.errors import DataError
 from ..robot.description import Description, lines_of
 
 # %% auto #0
-__all__ = ['MAX_COMPARED', 'persons_part', 'with_persons_part', 'description_to_keep', 'keep_persons_edits']
+__all__ = ['persons_part', 'with_persons_part', 'unreviewed', 'has_persons_edits', 'description_to_keep', 'keep_persons_edits']
 
 # %% ../../nbs/edits/authorship.ipynb #084a3ca4
 def persons_part(edit: Edit) -> Edit:
@@ -30,7 +34,8 @@ def persons_part(edit: Edit) -> Edit:
         cuts = [cut for cut in cuts if cut.by != TOOL]
         if edit.drop_by == TOOL:
             drop = None
-    cuts = [cut._replace(by=PERSON) for cut in cuts]
+    if not is_sealed:
+        cuts = [cut._replace(by=PERSON) for cut in cuts]
     persons = Edit(edit.id, cuts, edit.speed, task=edit.task, drop=drop, reviewed=is_reviewed)
     persons.exchange = edit.exchange
     persons.shift = edit.shift
@@ -50,7 +55,7 @@ def with_persons_part(tools: Edit, persons: Edit) -> Edit:
         edit.cut = sorted(persons.cut)
         edit.stops = persons.stops
     else:
-        edit.cut = sorted([*persons.cut, *tools.cut])
+        edit.cut = sorted({*persons.cut, *(Cut(*cut) for cut in tools.cut)})
     if persons.drop or persons.reviewed:
         edit.drop = persons.drop
         edit.drop_by = PERSON
@@ -63,55 +68,20 @@ def with_persons_part(tools: Edit, persons: Edit) -> Edit:
         edit.seal = edit.expected_seal
     return edit
 
+# %% ../../nbs/edits/authorship.ipynb #68876976
+def unreviewed(persons: Edit) -> Edit:
+    """A person's part, without the tool's cuts that they had approved."""
+    cuts = [cut for cut in persons.cut if cut.by != TOOL]
+    return replace(persons, cut=cuts, stops="", seal=None, reviewed=False)
+
 # %% ../../nbs/edits/authorship.ipynb #ec8998c0
-def _entries_to_carry_over(old: EditMapping, new: EditMapping, dataset: Dataset) -> EditMapping:
-    edited_by_person = set()
-    for id, edit in old.items():
-        is_named = any(id in names for names in old.cameras.named.values())
-        if is_named or persons_part(edit) != Edit(id):
-            edited_by_person.add(str(id))
-    carried = EditMapping(robot=old.robot, path=old.path)
-    carried.cameras = old.cameras
-    for id, edit in old.items():
-        was_skipped = id not in new and id in dataset.reader.declared_lengths
-        if str(id) in edited_by_person or was_skipped:
-            carried.put(edit)
-    match_to_dataset(carried, dataset)
-    changed = changed_since_listed(carried, dataset, carried)
-    misplaced = [id for id in changed if str(id) in edited_by_person]
-    if misplaced:
-        of_lines = " See that `cameras` names the right episodes." if old.cameras.named else ""
-        raise DataError(
-            f"{old.place} has a person's edits of the episodes {listing(misplaced, 10)}, which "
-            "have changed since. Delete those entries; or, if their edits still hold, only their "
-            f"`fingerprint`, `frames`, `pace` and `stops`.{of_lines}"
-        )
-    carried.forget(changed)
-    return carried
-
-
-def _with_fingerprint(edit: Edit, fingerprint: str) -> Edit:
-    updated = replace(edit, fingerprint=fingerprint)
-    if edit.is_sealed:
-        updated.seal = updated.expected_seal
-    return updated
-
-
-MAX_COMPARED = 20  # episodes; if none of so many is unchanged, the list is another dataset's
-
-
-def _is_for_other_recordings(old: EditMapping, recorded: Dataset) -> bool:
-    listed = [id for id, edit in old.items() if edit.fingerprint]
-    ids_by_text = {str(id): id for id in recorded.reader.declared_lengths}
-    compared = EditMapping(robot=old.robot, path=old.path)
-    for id in [id for id in listed if str(id) in ids_by_text][:MAX_COMPARED]:
-        compared.put(replace(old[id], id=ids_by_text[str(id)]))
-    return bool(listed) and len(changed_since_listed(compared, recorded, compared)) == len(compared)
+def has_persons_edits(edit: Edit) -> bool:
+    return persons_part(edit) != Edit(edit.id)
 
 
 def description_to_keep(old: EditMapping, recorded: Dataset) -> Description | None:
     """An earlier list's description, unless that list was made for other recordings."""
-    return None if _is_for_other_recordings(old, recorded) else old.robot
+    return None if fit_for_writing(old, recorded).is_other_data else old.robot
 
 
 def _with_stated_lines(new: Description, old: Description) -> Description:
@@ -126,28 +96,67 @@ def _with_stated_lines(new: Description, old: Description) -> Description:
     return new.model_copy(update={"lines": tuple(lines_of(meanings))})
 
 
+def _require_no_work_lost(old: EditMapping, recorded: Dataset) -> None:
+    if old.cameras.lines or any(map(has_persons_edits, [*old.values(), *old.gone])):
+        raise DataError(
+            f"{old.place} has a person's edits, and was made for other data: none of its takes "
+            f"is in {recorded.name}, or all have changed since. Write this dataset's list to "
+            "another file."
+        )
+
+
+def _join_cameras(new: EditMapping, old: EditMapping) -> None:
+    """Each of two lists' lines holds only for the takes of its own list."""
+    if new.cameras.lines and new.cameras.lines != old.cameras.lines:
+        move_lines_into_entries(new, also_for_all=True)
+        move_lines_into_entries(old, also_for_all=True)
+    new.cameras = old.cameras
+
+
+def _both(first: Edit, second: Edit) -> Edit:
+    """Two people's parts of one take's edit. Where both say something, the first holds."""
+    both, other = (replace(first), second) if first.reviewed else (replace(second), first)
+    both.cut = sorted({*both.cut, *(cut for cut in other.cut if cut.by != TOOL)})
+    both.speed = first.speed or second.speed
+    both.task = second.task if first.task is None else first.task
+    both.drop = first.drop or second.drop
+    both.stated_cameras = first.stated_cameras.over(second.stated_cameras)
+    return both
+
+
+def _carry_over(edit: Edit, new: EditMapping, moves: Moves) -> None:
+    tools = new[edit.id]
+    persons = persons_part(edit)
+    if persons.reviewed and pictures_differ(edit.pictures, tools.pictures):
+        persons = unreviewed(persons)
+        moves.new_video.append(edit.id)
+    tools.pictures = tools.pictures or edit.pictures
+    if has_persons_edits(edit):
+        new.put(with_persons_part(tools, _both(persons_part(tools), persons)))
+
+
 def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     """Bring what a person has done in `old` into the tool's `new` list."""
     assert new.dataset is not None and new.robot is not None
     earlier_robot = description_to_keep(old, new.dataset)
+    new.moves = old.moves
+    if old.moves.is_other_data:
+        _require_no_work_lost(old, new.dataset)
+        return
     if earlier_robot:
         new.robot = _with_stated_lines(new.robot, earlier_robot)
-    reads_other_columns = old.robot is not None and old.robot.keys != new.robot.keys
-    if ALL in old.cameras.lines and _is_for_other_recordings(old, new.dataset):
-        raise DataError(
-            f"{old.place} edits the cameras of all episodes, and was made for other data. Delete "
-            "its `cameras`; or, if they hold for this data too, its `episodes`."
-        )
-    carried = _entries_to_carry_over(old, new, new.dataset)
-    new.cameras = carried.cameras
+    tie(old, new.dataset)
+    _join_cameras(new, old)
     for id, edit in new.items():
-        if edit.shared.is_shifted and id not in carried:
+        if edit.shared.is_shifted and not has_persons_edits(edit):
             new.put(with_persons_part(edit, Edit(id)))
-    for id, edit in carried.items():
+
+    reads_other_columns = old.robot is not None and old.robot.keys != new.robot.keys
+    for id, edit in old.items():
         if id in new:
-            new.put(with_persons_part(new[id], persons_part(edit)))
-        elif edit.fingerprint and reads_other_columns:
-            fingerprint = content_fingerprint(Episode(new.dataset, id), new.robot.keys)
-            new.put(_with_fingerprint(edit, fingerprint))
-        else:
+            _carry_over(edit, new, new.moves)
+        elif id not in old.moves.changed or has_persons_edits(edit):
+            if reads_other_columns:
+                edit.set_fingerprint(content_fingerprint(Episode(new.dataset, id), new.robot.keys))
             new.put(edit)
+    new.gone += [edit for edit in old.gone if has_persons_edits(edit) and edit not in new.gone]

@@ -194,6 +194,11 @@ class EditFields:
             pairs = [pairs]
         return CameraEdit(None if pairs is None else tuple(map(tuple, pairs)), self.shift)
 
+    @stated_cameras.setter
+    def stated_cameras(self, cameras: CameraEdit) -> None:
+        self.exchange = None if cameras.exchange is None else list(cameras.exchange)
+        self.shift = dict(cameras.shift)
+
     @property
     def camera_edit(self) -> CameraEdit:
         """All that is done to the cameras."""
@@ -283,6 +288,15 @@ class Edit(EditFields):
         if not self.stops or not self.seal:
             return False
         return self.seal[SEAL_DIGITS:] == self._hash_stops()
+
+    def set_fingerprint(self, fingerprint: str) -> None:
+        """Know the same take by another fingerprint. What was sealed stays so."""
+        was_sealed, had_sealed_stops = self.is_sealed, self.has_sealed_stops
+        self.fingerprint = fingerprint
+        if was_sealed:
+            self.seal = self.expected_seal
+        elif self.seal and had_sealed_stops:
+            self.seal = self.seal[:SEAL_DIGITS] + self._hash_stops()
 
 # %% ../../nbs/edits/edit.ipynb #96a1fb6f
 def _require_inside(key: str, ranges: list[Cut] | list[Speed], frames: int) -> None:

@@ -29,6 +29,7 @@ from retime_nb.edits.entries import (
     parse_edit,
     with_known_keys,
 )
+from .tying import tie
 from ..files.atomic import write_output
 from ..files.errors import DataError, RetimeWarning, UsageError
 from ..files.paths import expand_user_path, require_output_file
@@ -59,6 +60,8 @@ class EditList(Tabular, EditMapping):
         is_new_from_tool = self.path is None and self.settings and self.dataset is not None
         if is_new_from_tool and has_content(path):
             keep_persons_edits(self, read_edits(path))
+        if self.dataset is not None:
+            tie(self, self.dataset)
 
         header: dict[str, Any] = {"format_version": FORMAT_VERSION}
         if self.settings:

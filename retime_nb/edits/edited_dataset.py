@@ -24,10 +24,11 @@ from .camera_timelines import CameraTimelines
 from .edit import Edit
 from .edit_list import EditList, read_edits
 from .edited_timeline import EditedTimeline
-from .matching import fit_to_length, match_to_dataset, require_unchanged
+from .fitting import fit_for_reading
+from .matching import fit_to_length
 from .splits import robot_and_splits
 from .unseen_grasps import check_shifts
-from ..files.errors import DataError
+from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
 from ..robot.confirming import require_known
 
@@ -133,17 +134,23 @@ class EditedTimelines(CameraTimelines):
         return hash_of([changes, list(self._splits.items()), self.step, lines, cameras])
 
 # %% ../../nbs/edits/edited_dataset.ipynb #dd7535a9
+def _recordings_used(recorded: Dataset, options: DatasetOptions) -> list[EpisodeId]:
+    chosen = {"episodes": options.episodes, "exclude_episodes": options.exclude_episodes}
+    try:
+        return recorded.with_options(**chosen).episode_ids
+    except UsageError:  # they name a piece, whose recording is not known yet
+        return recorded.episode_ids
+
+
 def through_edits(recorded: Dataset, options: DatasetOptions) -> Dataset:
     """The dataset that `options.edits` makes of all the recordings of a split."""
     edits = read_edits(Path(str(options.edits)))
-    match_to_dataset(edits, recorded)
-    timelines = EditedTimelines(recorded, edits)
-    dataset = Dataset(recorded.reader, options, timelines, recorded.opened_ns)
-    used = {timelines.recording_id(id) for id in dataset.episode_ids}
-    # A dropped episode counts too: if it has changed, the wrong one may be left out.
-    used |= {id for id, edit in edits.items() if edit.drop}
-    require_unchanged(edits, recorded, [id for id in recorded.episode_ids if id in used])
-    check_shifts(edits, recorded, [id for id in recorded.episode_ids if id in used])
+    used = _recordings_used(recorded, options)
+    fit_for_reading(edits, recorded, used)
+    dataset = Dataset(
+        recorded.reader, options, EditedTimelines(recorded, edits), recorded.opened_ns
+    )
+    check_shifts(edits, recorded, used)
     return dataset
 
 
@@ -156,8 +163,7 @@ def edits_applied(dataset: DatasetInfo) -> EditList:
 def completed(edits: EditList, dataset: Dataset) -> EditList:
     """The list, checked against a dataset, with an entry and a length for each of its episodes."""
     recorded = edits.dataset = dataset.recorded
-    match_to_dataset(edits, recorded)
-    require_unchanged(edits, recorded, recorded.episode_ids)
+    fit_for_reading(edits, recorded)
     for episode in recorded:
         edit = edits.of(episode.id)
         if edit.frames is None:

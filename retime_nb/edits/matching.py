@@ -5,10 +5,10 @@
 # %% ../../nbs/edits/matching.ipynb #41a9e2dd
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..dataset.changes import Inputs, MadeFrom, changed_episodes
+from ..dataset.changes import Inputs, MadeFrom, present_fingerprints
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
@@ -17,11 +17,11 @@ from ..dataset.options import match_ids
 from .camera_edit import CameraEdit, SharedCameras
 from .edit import Edit, require_fitting
 from .edit_mapping import EditMapping
-from ..files.errors import DataError, RetimeWarning, UsageError, listing
+from ..files.errors import UsageError, listing
 
 # %% auto #0
-__all__ = ['match_cameras', 'fit_to_length', 'match_names', 'match_to_dataset', 'content_fingerprint', 'with_length',
-           'list_inputs', 'changed_since_listed', 'require_unchanged']
+__all__ = ['match_cameras', 'fit_to_length', 'spell_ids_as_in', 'match_names', 'match_to_dataset', 'content_fingerprint',
+           'with_length', 'Content', 'list_inputs', 'contents_of']
 
 # %% ../../nbs/edits/matching.ipynb #c8bdeb2d
 def match_cameras(edit: CameraEdit, dataset: Dataset) -> CameraEdit:
@@ -59,11 +59,9 @@ def _match_all_cameras(edits: EditMapping, dataset: Dataset) -> None:
     for edit in edits.values():
         if edit.exchange or edit.shift:
             try:
-                matched = match_cameras(edit.stated_cameras, dataset)
+                edit.stated_cameras = match_cameras(edit.stated_cameras, dataset)
             except UsageError as error:
                 raise UsageError(f"{edits.place}: episode {edit.id}: {error}") from None
-            edit.exchange = None if matched.exchange is None else list(matched.exchange)
-            edit.shift = dict(matched.shift)
 
 # %% ../../nbs/edits/matching.ipynb #8fe086e1
 def fit_to_length(edit: Edit, length: int, place: str) -> None:
@@ -77,11 +75,17 @@ def fit_to_length(edit: Edit, length: int, place: str) -> None:
         raise UsageError(f"{place}: episode {edit.id}: {error}.") from None
 
 
+def spell_ids_as_in(edits: EditMapping, dataset: Dataset) -> None:
+    """Make each id a number or a text, as the dataset has it. A format's may be texts like "7"."""
+    known_ids = dataset.reader.declared_lengths
+    if any(id not in known_ids for id in edits):
+        edits.rename({str(id): id for id in known_ids})
+
+
 def match_names(edits: EditMapping, dataset: Dataset) -> None:
     """Check the list's episodes and cameras against a dataset. No episode is read."""
+    spell_ids_as_in(edits, dataset)
     known_ids = dataset.reader.declared_lengths.keys()
-    if any(id not in known_ids for id in edits):
-        edits.rename({str(id): id for id in known_ids})  # a format's ids may be text, like "7"
     unknown_ids = [id for id in edits if id not in known_ids]
     if unknown_ids:
         raise UsageError(
@@ -109,8 +113,13 @@ def content_fingerprint(episode: Episode, keys: Sequence[str]) -> str:
 
 # %% ../../nbs/edits/matching.ipynb #950bfea4
 def with_length(digits: str, frames: int | None) -> str:
-    """A content fingerprint and a length, as the one text that is compared."""
+    """A content fingerprint and a length, as the one text that is noted."""
     return f"{digits}, {frames} frames" if digits != NOT_READ else NOT_READ
+
+
+class Content(NamedTuple):
+    fingerprint: str
+    frames: int | None  # None if the episode cannot be read
 
 
 class _ListInputs(Inputs):
@@ -126,42 +135,10 @@ def list_inputs(dataset: Dataset, keys: Sequence[str]) -> Inputs:
     return _ListInputs(dataset, _reads(keys))
 
 
-def changed_since_listed(
-    edits: EditMapping, dataset: Dataset, ids: Iterable[EpisodeId]
-) -> list[EpisodeId]:
-    """Those of the episodes whose content or length is not what the list says."""
-    stored = {}
-    for id in ids:
-        edit = edits[id]
-        if edit.fingerprint:
-            stored[id] = MadeFrom(with_length(edit.fingerprint, edit.frames))
-    if not stored:
-        return []
-    if edits.robot is None or not edits.robot.action_keys:
-        raise UsageError(
-            f"{edits.place}: episode {next(iter(stored))} has a fingerprint, which cannot be "
-            "checked without the `action_keys` and `state_keys` of the list's `robot`. Copy those "
-            "too, or delete the fingerprint."
-        )
-    return changed_episodes(list_inputs(dataset, edits.robot.keys), stored)
-
-# %% ../../nbs/edits/matching.ipynb #e185a190
-def require_unchanged(edits: EditMapping, dataset: Dataset, ids: Sequence[EpisodeId]) -> None:
-    """Refuse the list if one of these recorded episodes has changed since it was made."""
-    if not any(edit.fingerprint for edit in edits.values()):
-        return
-    changed = changed_since_listed(edits, dataset, [id for id in ids if id in edits])
-    if changed:
-        raise DataError(
-            f"{edits.place} was made for other data: the episodes {listing(changed, 10)} of "
-            f"{dataset.name} have changed since. Run `retime curate` on it again."
-        )
-    unlisted = [id for id in ids if id not in edits]
-    if unlisted:
-        exception = ", but for what `cameras` says" if edits.cameras.lines else ""
-        warnings.warn(
-            f"{edits.place} lacks the episodes {listing(unlisted, 10)}. They stay as "
-            f"recorded{exception}.",
-            RetimeWarning,
-            stacklevel=5,
-        )
+def contents_of(inputs: Inputs, ids: Sequence[EpisodeId]) -> dict[EpisodeId, Content]:
+    """What some recordings hold now, by `list_inputs`."""
+    contents = {}
+    for id, text in present_fingerprints(inputs, ids).items():
+        digits, _, frames = text.removesuffix(" frames").partition(", ")
+        contents[id] = Content(digits, int(frames) if frames else None)
+    return contents

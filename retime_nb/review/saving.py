@@ -15,7 +15,7 @@ from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList, has_content, read_edits
 from ..edits.entries import entry_of
-from ..edits.matching import match_to_dataset, require_unchanged
+from ..edits.fitting import fit_for_writing, require_same_data
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
 from ..files.paths import require_output_file
@@ -58,9 +58,7 @@ class EditFile:
         if file_hash == self._file_hash:
             return
         edits = EditList() if file_hash == _NO_FILE else read_edits(self.path)
-        match_to_dataset(edits, self._recorded)
-        require_unchanged(edits, self._recorded, self._recorded.episode_ids)
-        edits.dataset = self._recorded
+        require_same_data(edits, self._recorded, fit_for_writing(edits, self._recorded))
         self.edits = edits
         self._file_hash = file_hash
 

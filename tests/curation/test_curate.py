@@ -16,7 +16,6 @@ from builders import (
     set_value,
     snapshot,
     video_file,
-    writable_copy,
     write_table,
 )
 from robots import GRASP, LEAD_IN, PAUSE, TAIL, Take, at_times, take, written
@@ -246,31 +245,6 @@ def test_a_restored_episode_stays_restored(tmp_path, retime):
     rt.curate(dataset).save(path)
     assert "NaN" in rt.open_edits(path)[1].drop
     assert rerun(retime, dataset, path, lambda episodes: episodes[1].pop("drop"))[1].drop is None
-
-
-def test_changed_data_is_refused_until_it_is_curated_again(tmp_path, retime):
-    path, dataset = tmp_path / "edits.json", tmp_path / "d"
-    rt.curate(written(tmp_path / "old", [take(n) for n in range(4)])).save(path)
-    assert (
-        len(rt.open_dataset(writable_copy(tmp_path / "old", tmp_path / "moved"), edits=path)) == 4
-    )
-    written(dataset, [take(n) for n in (0, 2, 3)])  # episode 1 was deleted, and the rest renumbered
-    done = retime("convert", dataset, tmp_path / "clean", "--to", "zarr", "--edits", path)
-    assert done.status and "no episode 3" in done.err and not (tmp_path / "clean").exists()
-
-    written(dataset := tmp_path / "e", [take(n) for n in (0, 2, 3, 4)])
-    with pytest.raises(rt.DataError, match=r"other data: the episodes 1, 2, 3 .* `retime curate`"):
-        rt.open_dataset(dataset, edits=path)
-    edits = rt.open_edits(path)
-    edits[2].drop = "shaky"
-    edits.save(path)
-    done, content = retime("curate", dataset, "-o", path), path.read_bytes()
-    assert done.status == 1 and "person's edits of the episodes 2," in done.err
-
-    (stored := json.loads(content))["episodes"]["2"] = {"drop": "shaky"}  # as the message advises
-    path.write_text(json.dumps(stored))
-    assert retime("curate", dataset, "-o", path).status == 0
-    assert rt.open_dataset(dataset, edits=path).episode_ids == [0, 1, 3]
 
 
 def test_the_output_replaces_nothing_else(arm, tmp_path, retime):

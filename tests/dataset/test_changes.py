@@ -36,7 +36,7 @@ TABLE = """
 score cache     kept  kept  redone   kept     redone   redone   redone   refused  kept
 statistics      kept  kept  redone   redone   redone   redone   redone   redone   redone
 curate folder   kept  kept  redone   redone   redone   redone   kept     redone   kept
-edit list       kept  kept  refused  kept     refused  refused  kept     kept     kept
+edit list       kept  kept  refused  kept     kept     refused  kept     kept     kept
 conversion      kept  kept  refused  refused  refused  refused  refused  refused  refused
 pack            kept  kept  kept     refused  refused  kept     refused  kept     refused
 manifest        kept  kept  refused  refused  refused  refused  refused  refused  refused
@@ -227,6 +227,7 @@ def test_no_result_is_stale(kind, change, tmp_path, monkeypatch):
     stored = results_in(folder)
 
     apply(change, source)
+    source.edits.touch()  # its numbers are meant for the episodes as they are now
     if EXPECTED[kind, change] == "refused":
         with pytest.raises(rt.RetimeError, match=r"other |stale"):
             use(source, folder)

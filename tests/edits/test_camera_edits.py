@@ -372,17 +372,23 @@ def test_they_survive_curating_again(name, tmp_path):
     assert [len(episode) for episode in dataset] == [19, 28, 24]
 
 
-@pytest.mark.parametrize(("line", "lengths"), [("0-1", (20, 30, 25)), ("all", (21, 30, 24))])
-def test_a_line_is_not_carried_over_to_other_recordings(line, lengths, tmp_path):
+def test_a_line_is_not_carried_over_to_other_recordings(tmp_path):
     def curate(name, lengths):
         root = make_dataset(tmp_path / name, lengths)
         rt.curate(rt.open_dataset(root, cameras=[]), strength=0).save(path)
 
     path = tmp_path / "edits.yaml"
-    path.write_text(f"cameras: {{{line}: {{shift: {{top: 1}}}}}}")
+    path.write_text("cameras: {0-1: {shift: {top: 1}}}")
     curate("before", LENGTHS)
-    with pytest.raises(rt.RetimeError, match="`cameras`"):
-        curate("after", lengths)
+    curate("one_replaced", (20, 30, 25))
+    edits = rt.open_edits(path)
+    assert [bool(edit.camera_edit) for edit in edits.values()] == [True, False, False]
+    assert [(edit.id, edit.shift) for edit in edits.gone] == [(1, {"top": 1})]
+
+    path.write_text("cameras: {all: {shift: {top: 1}}}")
+    curate("again", LENGTHS)
+    with pytest.raises(rt.RetimeError, match="made for other data"):
+        curate("all_replaced", (21, 30, 24))
 
 
 @pytest.mark.parametrize("ids", [[1], [0, 2], [0, 1, 2]])

@@ -101,7 +101,7 @@ def test_a_frame_in_json_is_an_integer(tmp_path, number):
         rt.open_edits(path)
 
 
-@pytest.mark.parametrize("frames", [30, 32, None])
+@pytest.mark.parametrize("frames", [30, 32])
 def test_a_length_that_disagrees_with_the_data_is_refused(tmp_path, frames):
     dataset, path = make_dataset(tmp_path / "d", camera=None), tmp_path / "edits.yaml"
     edits = rt.curate(dataset, strength=0)
@@ -110,9 +110,9 @@ def test_a_length_that_disagrees_with_the_data_is_refused(tmp_path, frames):
 
     edits[1].frames = frames  # after the list has once been found to fit
     edits.save(path)
-    with pytest.raises(rt.DataError, match="other data: the episodes 1 of"):
+    with pytest.raises(rt.UsageError, match=f"has 31 frames, and the list says {frames}"):
         rt.open_dataset(dataset, edits=path)
-    with pytest.raises(rt.DataError, match="other data: the episodes 1 of"):
+    with pytest.raises(rt.UsageError, match=f"has 31 frames, and the list says {frames}"):
         rt.open_edits(path, dataset)
 
 

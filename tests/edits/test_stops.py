@@ -114,7 +114,7 @@ def test_curating_again_replaces_stops_beside_a_persons_cut():
         ({"stops": ""}, [[70, 90]]),
         ({"stops": stops_at(30)}, [[30, 31], [70, 90]]),
         ({"seal": None}, [[10, 11], [70, 90]]),
-        ({"reviewed": True}, [[70, 90]]),
+        ({"reviewed": True}, []),
         ({"cut": []}, []),
     ],
 )

@@ -22,6 +22,7 @@ def saved(tmp_path, monkeypatch):
     folder = shutil.copytree(THIRD / "read_anew", tmp_path / "stored")
     for path in folder.rglob("*.json"):
         path.write_text(path.read_text().replace("$FOLDER", str(folder)))
+    (folder / "edits.yaml").touch()  # a typed list that is older than its data gets a warning
     monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(THIRD / "score_caches")
