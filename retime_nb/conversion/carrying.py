@@ -109,10 +109,12 @@ def carried_files(sources: Sequence[Source], row_files: str | None) -> Files:
     return carried
 
 # %% ../../nbs/conversion/carrying.ipynb #649761cf
-def write_carried(root: Path, sources: Sequence[Source], row_files: str | None) -> None:
-    """Write what a copy carries. This may be killed, and called again."""
+def write_carried(root: Path, sources: Sequence[Source], row_files: str | None) -> list[str]:
+    """Write what a copy carries, and return the paths. This may be killed, and called again."""
     shutil.rmtree(root / SOURCES_FOLDER, ignore_errors=True)
-    for name, content in carried_files(sources, row_files).items():
+    carried = carried_files(sources, row_files)
+    for name, content in carried.items():
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
+    return list(carried)

@@ -9,7 +9,7 @@ from functools import partial
 
 from .cameras import staged_frames
 from .frames import frames_by_row
-from .parts import Part, common_schema
+from .parts import Part, common_schema, write_facts
 from .staging import Content, Stager, content_of, give_decoders, stage_episode
 from ..dataset.episode import Episode
 from ..files.errors import DataError
@@ -63,6 +63,8 @@ def confirm_part(stager: Stager, episode: Episode) -> None:
     except (DataError, OSError, ValueError):  # Arrow raises the last for a damaged file
         return
     if is_same:
+        part = stager.parts.part(key)
+        write_facts(part.folder, part.facts | {"about": content_of(stager, episode).facts["about"]})
         stager.parts.confirm(key, made_from)
 
 # %% ../../nbs/conversion/earlier_parts.ipynb #cffd6e79

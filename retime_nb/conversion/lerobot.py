@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,8 @@ from .parts import TEXT_TYPES, Columns, Part, Schema, common_schema, to_arrow
 from ..dataset.columns import POSITIONAL
 from ..dataset.features import MAX_WIDTH
 from ..dataset.tasks import first_numbers
+from ..formats.lerobot_files import RECORDED_TIMES
+from ..formats.lerobot_times import write_times
 from ..stats.pixels import Pixels
 from ..stats.results import stats_as_json
 from ..stats.running import RunningStats
@@ -49,6 +52,10 @@ class Layout:
     splits: Mapping[str, str] = field(default_factory=dict)  # by default, all is for training
     subtasks: Mapping[int, str] = field(default_factory=dict)
     info: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the sources', by feature
+    declared: Mapping[str, Mapping[str, Any]] = field(
+        default_factory=dict
+    )  # in a source's info.json
+    source_version: str = ""  # of that source
 
     def file_indices(self, file_number: int) -> dict[str, int]:
         chunk_index, file_index = divmod(file_number, self.files_per_chunk)
@@ -145,6 +152,14 @@ def source_metadata(part: Part) -> dict[str, Any]:
     return metadata
 
 # %% ../../nbs/conversion/lerobot.ipynb #10e842ca
+def _undeclared_times(schema: Schema, layout: Layout) -> list[str]:
+    """The columns of recorded times that would be features of the copy, and not of its source."""
+    if not layout.declared:
+        return []
+    keys = [key for key in schema if re.fullmatch(r"recorded_timestamp(_\d+)?", key)]
+    return [key for key in keys if key not in layout.declared and schema[key][1] == ()]
+
+
 class Assembly:
     """Parts in their final order."""
 
@@ -167,6 +182,7 @@ class Assembly:
 
         self._recorded_key = recorded_time_key(map(Part, folders), self._staged, layout.fps)
         self.schema = written_schema(self._staged, self._recorded_key)
+        self.time_keys = _undeclared_times(self.schema, layout)  # these stay out of the data files
         self.subtasks: SubtaskTable | None = None
         if layout.subtasks and has_subtask_columns(self.schema):
             self.subtasks = SubtaskTable(layout.subtasks)
@@ -208,8 +224,17 @@ class Assembly:
             first_row = self.running_stats.rows
             pixels = {key: Pixels.from_json(facts["pixels"]) for key, facts in part.cameras.items()}
             stats = stats_as_json(self.running_stats.add(columns, pixels))
+            for key in self.time_keys:
+                del columns[key]
+                stats.pop(key, None)
             table = episode_table(part, columns, self.schema)
             yield NumberedEpisode(part, number, first_row, table, stats)
+
+    def write_recorded_times(self, root: Path) -> None:
+        if self.time_keys:
+            episodes = (columns for _, columns in self._parts_with_columns())
+            times = ({key: columns[key] for key in self.time_keys} for columns in episodes)
+            write_times(root / RECORDED_TIMES, times)
 
     def statistics(self) -> dict[str, Any]:
         """The content of `stats.json`, after all episodes have passed."""

@@ -12,9 +12,10 @@ from typing import Any
 from .lerobot import Assembly
 from .mapping import without_stream
 from .parts import Facts
+from ..formats.lerobot_features import parse_names
 
 # %% auto #0
-__all__ = ['describe_camera', 'describe_dataset']
+__all__ = ['describe_camera', 'in_words_of', 'describe_dataset']
 
 # %% ../../nbs/conversion/lerobot_info.ipynb #63065770
 _AXES = ("height", "width", "channels")
@@ -53,6 +54,36 @@ def describe_camera(
         feature["info"] = info
     return feature
 
+# %% ../../nbs/conversion/lerobot_info.ipynb #4cc7da6c
+def _is_true_of_copy(declared: Mapping[str, Any], feature: Mapping[str, Any]) -> bool:
+    if declared.get("dtype") != feature["dtype"]:
+        return False
+    shape = list(feature["shape"])
+    names = parse_names(declared.get("names"))
+    if feature["dtype"] not in ("video", "image"):
+        return declared.get("shape") == shape and feature["names"] in (None, list(names))
+    if len(names) != len(_AXES):
+        return False
+    height, width, channels = shape
+    has_channels_last = names[2] in ("channel", "channels")
+    return declared.get("shape") == (shape if has_channels_last else [channels, height, width])
+
+
+def in_words_of(declared: Mapping[str, Any], feature: dict[str, Any], fps: float) -> dict[str, Any]:
+    """A feature of the copy as its source has `declared` it; or else as it is."""
+    if not _is_true_of_copy(declared, feature):
+        return feature
+    entry = dict(declared)
+    if "fps" in entry:
+        entry["fps"] = fps
+    info = feature.get("info", {})
+    for heading in ("info", "video_info"):
+        if isinstance(declared.get(heading), dict):
+            entry[heading] = {name: info[name] for name in declared[heading] if name in info}
+    if info.get("is_depth_map"):  # LeRobot takes any spelling of this for the same
+        entry["info"] = (entry.get("info") or {}) | {"is_depth_map": True}
+    return entry
+
 # %% ../../nbs/conversion/lerobot_info.ipynb #cadf3331
 def _describe_column(assembly: Assembly, key: str) -> dict[str, Any]:
     dtype, shape = assembly.schema[key]
@@ -77,7 +108,13 @@ def describe_dataset(assembly: Assembly, version: str, **version_entries: Any) -
         is_encoded = key in assembly.encoded_videos
         features[key] = describe_camera(facts, layout.info.get(key, {}), fps, is_encoded)
     for key in assembly.schema:
-        features[key] = _describe_column(assembly, key)
+        if key not in assembly.time_keys:
+            features[key] = _describe_column(assembly, key)
+    is_upgrade = layout.source_version.startswith("2") and version == "v3.0"
+    for key, feature in features.items():
+        features[key] = in_words_of(layout.declared.get(key, {}), feature, fps)
+        if is_upgrade and feature["dtype"] != "video":
+            features[key]["fps"] = fps
     return {
         "codebase_version": version,
         "robot_type": layout.robot_type,

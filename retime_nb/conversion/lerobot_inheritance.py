@@ -17,6 +17,7 @@ from .lerobot import Layout
 from .mapping import Mapper, feature_info, value_names
 from .task_numbers import joined_subtasks, joined_tasks, lerobot_info
 from .video import ENCODERS
+from ..dataset.columns import POSITIONAL
 from ..dataset.dataset import Dataset
 from ..files.atomic import json_bytes
 from ..files.depth import Depth
@@ -24,6 +25,7 @@ from ..files.errors import DataError, RetimeWarning, listing
 from ..files.json_files import read_json
 from ..files.video import VideoFile, open_video
 from ..files.video_pixels import holds_depth
+from ..formats.lerobot_meta import claimed_version
 
 # %% auto #0
 __all__ = ['VIDEO_ATTEMPTS', 'source_codec', 'shared_depth_codes', 'joined_tools', 'layout_from', 'copy_modality',
@@ -91,6 +93,19 @@ def joined_tools(mappers: Sequence[Mapper]) -> list[Any]:
     return _distinct(tools)
 
 
+def _declared_features(mapper: Mapper) -> dict[str, Mapping[str, Any]]:
+    """The entries of a source's `info.json`, under the keys of the copy."""
+    entries = lerobot_info(mapper.dataset).get("features")
+    if not isinstance(entries, dict):
+        return {}
+    new_keys = mapper.kept | mapper.cameras | {key: key for key in POSITIONAL}
+    return {
+        new_keys[key]: entry
+        for key, entry in entries.items()
+        if key in new_keys and isinstance(entry, dict)
+    }
+
+
 def layout_from(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]) -> Layout:
     names: dict[str, Sequence[str]] = {}
     for mapper in mappers:
@@ -107,6 +122,8 @@ def layout_from(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]
         splits=splits,
         subtasks=joined_subtasks(datasets),
         info=feature_info(mappers),
+        declared=_declared_features(mappers[0]),
+        source_version=claimed_version(dict(lerobot_info(datasets[0]))),
     )
 
 # %% ../../nbs/conversion/lerobot_inheritance.ipynb #1faac087

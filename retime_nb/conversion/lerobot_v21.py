@@ -57,6 +57,7 @@ def assemble_v21(root: Path, folders: Sequence[Path], layout: Layout) -> dict[st
             print(json.dumps({"task_index": number, "task": task}), file=tasks)
     if assembly.subtasks:
         write_texts(meta, "subtask", assembly.subtasks.texts)
+    assembly.write_recorded_times(root)
     (meta / "stats.json").write_text(json.dumps(assembly.statistics(), indent=2))
     return describe_dataset(
         assembly,

@@ -201,6 +201,7 @@ def assemble_v3(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str
     write_texts(root / "meta", "task", assembly.tasks)
     if assembly.subtasks:
         write_texts(root / "meta", "subtask", assembly.subtasks.texts)
+    assembly.write_recorded_times(root)
     (root / "meta/stats.json").write_text(json.dumps(assembly.statistics(), indent=2))
     return describe_dataset(
         assembly,

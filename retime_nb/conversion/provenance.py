@@ -5,13 +5,16 @@
 # %% ../../nbs/conversion/provenance.ipynb #88345702
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..dataset.episode import Episode
+from ..dataset.fingerprints import take_fingerprint
+from ..dataset.recording import source_episode
 
 # %% auto #0
-__all__ = ['SHORTEST_PATTERN', 'frames_text', 'metadata_with_origin']
+__all__ = ['SHORTEST_PATTERN', 'frames_text', 'parse_frames', 'metadata_with_origin']
 
 # %% ../../nbs/conversion/provenance.ipynb #f71eb436
 SHORTEST_PATTERN = 3  # frames; any two lie at even steps
@@ -44,12 +47,53 @@ def frames_text(frames: Sequence[int]) -> str:
         position += len(evenly_spaced)
     return ",".join(texts)
 
+# %% ../../nbs/conversion/provenance.ipynb #8774206a
+_RANGE = re.compile(r"(\d{1,9}):(\d{1,9})(?::([1-9]\d{0,8}))?")
+
+
+def parse_frames(text: object, rows: int) -> list[int] | None:
+    """The frames in such a text; None unless it has one for each of so many rows."""
+    frames: list[int] = []
+    for piece in str(text).split(","):
+        match = _RANGE.fullmatch(piece)
+        if not match:
+            return None
+        evenly_spaced = range(int(match[1]), int(match[2]), int(match[3] or 1))
+        if len(frames) + len(evenly_spaced) > rows:
+            return None
+        frames += evenly_spaced
+    return frames if len(frames) == rows else None
+
 # %% ../../nbs/conversion/provenance.ipynb #34aff939
+_PARENT_KEYS = ("parent_dataset", "parent_episode", "parent_frames")
+
+
+def _earlier_frames(metadata: Mapping[str, Any], rows: int) -> Sequence[int] | None:
+    """The first recording's frame at each row of a copy's episode; None for any other episode."""
+    if metadata.get("source_dataset") is None or source_episode(metadata) is None:
+        return None
+    if "source_frames" not in metadata:
+        return range(rows)
+    return parse_frames(metadata["source_frames"], rows)
+
+
 def metadata_with_origin(episode: Episode, list_frames: bool) -> dict[str, Any]:
-    """What the source says about an episode, and where in the source it lies."""
+    """What the source says about an episode, and where in the first recording it lies."""
     metadata = dict(episode.metadata)
-    metadata["source_dataset"] = episode.dataset.name
-    metadata["source_episode"] = episode.recording.id
-    if list_frames or "source_frames" in metadata:
-        metadata["source_frames"] = frames_text(episode.timeline.frames.tolist())
+    earlier_frames = _earlier_frames(metadata, len(episode.recording))
+    frames = episode.timeline.frames.tolist()
+    list_frames = list_frames or "source_frames" in metadata
+    if earlier_frames is None:
+        prefix = "source"
+        metadata = {key: value for key, value in metadata.items() if key not in _PARENT_KEYS}
+        metadata["source_fingerprint"] = take_fingerprint(episode)
+    else:
+        prefix = "parent"
+        metadata["source_episode"] = source_episode(metadata)
+        if list_frames:
+            metadata["source_frames"] = frames_text([earlier_frames[frame] for frame in frames])
+    metadata[f"{prefix}_dataset"] = episode.dataset.name
+    metadata[f"{prefix}_episode"] = episode.recording.id
+    if list_frames:
+        metadata[f"{prefix}_frames"] = frames_text(frames)
     return metadata

@@ -100,6 +100,7 @@ def reads_of(source: Source) -> Reads:
         tasks=True,
         times=True,
         metadata=True,
+        whole_take=True,
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .staging import Stager
-from ..dataset.recording import take_behind
+from ..dataset.recording import take_named
 from ..dataset.validation import hold_out_recordings
 from ..files.errors import UsageError
 from ..shards.assignment import Key
@@ -34,10 +34,10 @@ def split_off_validation(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key]
     for name, id in keys:
         episode = stager.episode((name, id))
         labels.append(stager.label((name, episode.recording.id)))
-        first_task, _ = stager.parts.part((name, id)).task_lengths()[0]
+        part = stager.parts.part((name, id))
+        first_task, _ = part.task_lengths()[0]
         tasks.append(task_numbers.setdefault(first_task, len(task_numbers)))
-        dataset = episode.dataset  # known by its path, since one folder may have two names
-        recordings.append((dataset.path, dataset.options.split, take_behind(episode.recording)))
+        recordings.append(take_named(part.metadata))
     if len(set(recordings)) < 2:
         raise UsageError("One recording cannot be split. Leave out --validation-fraction.")
 

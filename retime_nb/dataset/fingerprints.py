@@ -5,7 +5,7 @@
 # %% ../../nbs/dataset/fingerprints.ipynb #07735c71
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -15,13 +15,14 @@ import numpy as np
 import orjson
 from numpy.typing import ArrayLike, NDArray
 
+from .columns import POSITIONAL
 from .episode import Episode
 from .footage import Footage
 from ..files.errors import RetimeError
 from ..files.hashing import hash_arrays, hash_of
 
 # %% auto #0
-__all__ = ['NOT_READ', 'Reads', 'fingerprint', 'same_actions']
+__all__ = ['NOT_READ', 'Reads', 'fingerprint', 'same_actions', 'take_fingerprint']
 
 # %% ../../nbs/dataset/fingerprints.ipynb #a8e22921
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Reads:
     tasks: bool = False
     times: bool = False  # the timestamps, the frame rate and the timeline
     metadata: bool = False  # the source's notes, and each row's recorded frame
+    whole_take: bool = False  # the recording's columns, also in the frames that are cut
     as_float32: bool = False  # whether `joined` is rounded, as a conversion may do
 
 # %% ../../nbs/dataset/fingerprints.ipynb #c9afae36
@@ -56,8 +58,8 @@ def _column(episode: Episode, key: str) -> list[ArrayLike]:
     return [values if values.dtype.kind in "biuf" else _digits(values.tolist())]
 
 
-def _all_columns(episode: Episode) -> list[ArrayLike]:
-    keys = sorted(set(episode.plain_keys) - {"index"})
+def _all_columns(episode: Episode, left_out: Iterable[str] = ("index",)) -> list[ArrayLike]:
+    keys = sorted(set(episode.plain_keys).difference(left_out))
     parts: list[ArrayLike] = [_digits(keys)]
     for key in keys:
         parts += _if_readable(partial(_column, episode, key))
@@ -105,6 +107,10 @@ def _metadata(episode: Episode) -> list[ArrayLike]:
     return [_digits(episode.metadata), episode.timeline.frames]
 
 
+def _whole_take(episode: Episode) -> list[ArrayLike]:
+    return _all_columns(episode.recorded, left_out=POSITIONAL)
+
+
 def _if_readable(read: Callable[[], list[ArrayLike]]) -> list[ArrayLike]:
     try:
         return read()
@@ -141,6 +147,8 @@ def _other_parts(episode: Episode, reads: Reads) -> Iterator[Callable[[], list[A
         yield partial(_times, episode)
     if reads.metadata:
         yield partial(_metadata, episode)
+    if reads.whole_take and episode.timeline.changes_frames:
+        yield partial(_whole_take, episode)
 
 
 def fingerprint(episode: Episode, reads: Reads) -> str:
@@ -155,3 +163,8 @@ def fingerprint(episode: Episode, reads: Reads) -> str:
 def same_actions(one: str, other: str) -> bool:
     """Whether two fingerprints were made from the same `joined` values."""
     return one[:16] == other[:16] != NOT_READ
+
+# %% ../../nbs/dataset/fingerprints.ipynb #ddde0d1b
+def take_fingerprint(episode: Episode) -> str:
+    """16 digits for an episode's recording, whatever its edits, cameras and number."""
+    return hash_arrays(*_whole_take(episode))[:16]

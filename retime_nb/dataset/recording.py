@@ -5,7 +5,9 @@
 # %% ../../nbs/dataset/recording.ipynb #f1567748
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import contextlib
+import json
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from .reader import Reader
 from ..files.errors import DataError
 
 # %% auto #0
-__all__ = ['Recording', 'take_behind']
+__all__ = ['Recording', 'source_episode', 'take_named', 'take_behind']
 
 # %% ../../nbs/dataset/recording.ipynb #15ccf20d
 class Recording:
@@ -60,12 +62,27 @@ class Recording:
         return self.reader.task(self.id, frame)
 
 # %% ../../nbs/dataset/recording.ipynb #4266325a
+def source_episode(metadata: Mapping[str, Any]) -> Any:
+    """The id of the take that an episode's metadata names; None if it names none."""
+    id = metadata.get("source_episode")
+    if isinstance(id, float):
+        return int(id) if id.is_integer() else None
+    if isinstance(id, str) and id.startswith('"'):
+        with contextlib.suppress(ValueError):
+            return json.loads(id)
+    return id
+
+
+def take_named(metadata: Mapping[str, Any]) -> Hashable:
+    """A value that is equal for the episodes of copies that were cut from one take."""
+    origin = metadata.get("source_fingerprint") or metadata.get("source_dataset")
+    return str(origin), str(source_episode(metadata))
+
+
 def take_behind(recording: Recording) -> Hashable:
     """A value that is equal for the recordings of a dataset that were cut from one take."""
     reader = recording.reader
     if reader.slow_to_seek:  # ReTime writes no such format, and reading its metadata is costly
         return recording.id
     metadata = reader.metadata(recording.id)
-    if metadata.get("source_episode") is None:
-        return recording.id
-    return str(metadata.get("source_dataset")), str(metadata["source_episode"])
+    return recording.id if source_episode(metadata) is None else take_named(metadata)

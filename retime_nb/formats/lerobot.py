@@ -86,7 +86,7 @@ class LeRobotCameras(LeRobotTexts, CameraSource):
 # %% ../../nbs/formats/lerobot.ipynb #c2e48bc3
 _KNOWN_METADATA_FILES = re.compile(
     r"meta/((info|stats|modality|retime_conversion)\.json|episodes/chunk-\d+/[^/]+\.parquet"
-    r"|(tasks|episodes|episodes_stats)\.(jsonl|parquet))(\.bak\d*)?"
+    r"|(tasks|episodes|episodes_stats|recorded_timestamps)\.(jsonl|parquet))(\.bak\d*)?"
 )
 _KNOWN_INFO_KEYS = re.compile(
     r"codebase_version|robot_type|fps|splits|features|tools|total_\w+|\w+_(path|size|size_in_mb)"

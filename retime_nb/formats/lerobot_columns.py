@@ -9,16 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.features import EpisodeId, Feature
+from ..dataset.findings import Finding
 from ..dataset.reader import RowSource
+from ..files.errors import DataError
 from .lerobot_catalogue import LeRobotCatalogue
-from .lerobot_files import Entries
+from .lerobot_files import RECORDED_TIMES, Entries
 from .lerobot_meta import as_count, read_tasks
+
+if TYPE_CHECKING:  # recognizing a dataset must not import pyarrow
+    from retime_nb.formats.lerobot_times import RecordedTimes
 
 # %% auto #0
 __all__ = ['LeRobotColumns', 'LeRobotTexts']
@@ -37,6 +42,22 @@ class LeRobotColumns(LeRobotCatalogue, RowSource):
             self.subtasks = read_tasks(root / "meta", "subtask")
         if self.subtasks:
             self.features["subtask"] = Feature("string", (1,))
+        self._times = self._open_times()
+        self._time_keys = []
+        if self._times:
+            self._time_keys = [key for key in self._times.features if key not in self.features]
+            self.features |= {key: self._times.features[key] for key in self._time_keys}
+
+    def _open_times(self) -> RecordedTimes | None:
+        from retime_nb.formats.lerobot_times import RecordedTimes
+
+        path = self.root / RECORDED_TIMES
+        try:
+            return RecordedTimes(path) if path.exists() else None
+        except DataError as error:
+            finding = Finding("warning", "unreadable", str(path), str(error), "Or delete it.")
+            self.findings = [*self.findings, finding]
+            return None
 
     def read_ahead(self, episodes: Sequence[EpisodeId]) -> Iterator[EpisodeId]:
         if self.row_files.is_packed:
@@ -53,18 +74,21 @@ class LeRobotColumns(LeRobotCatalogue, RowSource):
         keys = list(self.row_files.file(episode).keys)
         if self._offers_subtask(episode):
             keys.append("subtask")
-        return keys
+        return keys + self._time_keys
 
     def plain_keys(self, episode: EpisodeId) -> Sequence[str]:
         file = self.row_files.file(episode)
         keys = file.plain_keys + [key for key in self._language_keys if file.holds_language(key)]
         if self._offers_subtask(episode):
             keys.append("subtask")
-        return keys
+        return keys + self._time_keys
 
     def column(self, episode: EpisodeId, key: str) -> NDArray[Any]:
         if key == "subtask" and self._offers_subtask(episode):
             return self._subtask_texts(episode)
+        if self._times and key in self._time_keys:
+            times = self._times.column(episode, key)
+            return self.row_files.column(episode, "timestamp") if times is None else times
         if key in self._language_keys:
             file, rows = self.row_files.locate(episode)
             if file.holds_language(key):

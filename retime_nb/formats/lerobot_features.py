@@ -21,7 +21,7 @@ from ..files.json_files import read_json
 from .lerobot_meta import as_count, as_number
 
 # %% auto #0
-__all__ = ['parse_features', 'read_modality', 'read_action_kinds']
+__all__ = ['parse_names', 'parse_features', 'read_modality', 'read_action_kinds']
 
 # %% ../../nbs/formats/lerobot_features.ipynb #245ccf75
 def _is_usable(quantizer: Quantizer) -> bool:
@@ -68,7 +68,8 @@ def _parse_depth(key: str, dtype: str, info: dict[str, Any]) -> Depth | None:
     return Depth(unit_in(info))
 
 # %% ../../nbs/formats/lerobot_features.ipynb #728ded47
-def _parse_names(names: object) -> tuple[str, ...]:
+def parse_names(names: object) -> tuple[str, ...]:
+    """The names of a feature's values, in order, however they are nested."""
     if isinstance(names, str):
         return (names.encode(errors="replace").decode(),)  # JSON can hold what UTF-8 cannot
     if isinstance(names, dict):
@@ -76,7 +77,7 @@ def _parse_names(names: object) -> tuple[str, ...]:
             return tuple(sorted(names, key=names.__getitem__))
         names = list(names.values())
     if isinstance(names, list):
-        return tuple(name for item in names for name in _parse_names(item))
+        return tuple(name for item in names for name in parse_names(item))
     return ()
 
 
@@ -93,7 +94,7 @@ def _parse_feature(key: str, entry: dict[str, Any]) -> Feature:
             details |= entry[heading]
     codec = str(details.get("video.codec") or "").lower()
     fps = as_number(details.get("video.fps"))
-    names = _parse_names(entry.get("names"))
+    names = parse_names(entry.get("names"))
     depth = _parse_depth(key, dtype, details)
     return Feature(dtype, shape, names, codec, fps, depth=depth, info=details)
 

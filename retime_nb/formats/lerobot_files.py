@@ -18,13 +18,14 @@ from ..files.paths import path_inside
 from .lerobot_meta import as_count
 
 # %% auto #0
-__all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'Entries', 'FileNumbers', 'PathTemplate', 'FileFamily']
+__all__ = ['V2_DATA', 'V2_VIDEO', 'V3_DATA', 'V3_VIDEO', 'RECORDED_TIMES', 'Entries', 'FileNumbers', 'PathTemplate', 'FileFamily']
 
 # %% ../../nbs/formats/lerobot_files.ipynb #e4243a5f
 V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 V3_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 V3_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+RECORDED_TIMES = "meta/recorded_timestamps.parquet"  # only in ReTime's copies
 
 _ROLE_PATTERNS = {  # in order of precedence: `episode_chunk` is a chunk
     "chunk": "chunk",

@@ -166,6 +166,16 @@ def _as_text(value: object) -> str:
     return json.dumps(value, default=repr).replace("\\", "").strip('"')
 
 
+def _in_version_1(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What version 1 would have written for an episode that now gets this metadata."""
+    earlier = dict(metadata)
+    earlier.pop("source_fingerprint", None)
+    for name in ("dataset", "episode", "frames"):
+        if f"parent_{name}" in earlier:
+            earlier[f"source_{name}"] = earlier.pop(f"parent_{name}")
+    return earlier
+
+
 def _origin(metadata: Mapping[str, Any]) -> tuple[str, str]:
     return _as_text(metadata.get("source_dataset")), _as_text(metadata.get("source_episode"))
 
@@ -178,7 +188,7 @@ def _same_metadata(expected: Mapping[str, Any], stored: Mapping[str, Any]) -> bo
 
 
 def same_episode(expected: Expected, copy: Episode) -> bool:
-    if not _same_metadata(expected.facts["about"], copy.metadata):
+    if not _same_metadata(_in_version_1(expected.facts["about"]), copy.metadata):
         return False
     return same_rows(expected, copy) and same_frames(expected, copy)
 
@@ -220,7 +230,7 @@ def _has_same_episodes(
         expected = candidate.read()
         if expected is None:
             continue
-        pieces = unmatched[_origin(expected.facts["about"])]
+        pieces = unmatched[_origin(_in_version_1(expected.facts["about"]))]
         if not pieces:
             return False
         split, id = pieces.pop(0)
@@ -264,9 +274,9 @@ def outcome_of_part(folder: Path) -> str | None:
 def _same_part_facts(expected: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     if "was_on_grid" in expected and expected["was_on_grid"] != stored.get("was_on_grid"):
         return False
-    if set(expected["about"]) != set(stored["about"]):
-        return False
-    return _same_metadata(expected["about"], stored["about"])
+    about = _in_version_1(expected["about"])
+    stored_about = _in_version_1(stored["about"])  # a killed run may have upgraded it
+    return set(about) == set(stored_about) and _same_metadata(about, stored_about)
 
 
 def _same_part_column(expected: NDArray[Any], stored: NDArray[Any], holds_messages: bool) -> bool:
