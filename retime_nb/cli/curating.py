@@ -5,18 +5,18 @@
 # %% ../../nbs/cli/curating.ipynb #a365b3ca
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .console import JsonFlag, print_json
-from .datasets import NoVisionFlag
 from .flags import DatasetFlags, ShardFlags, flag, with_flags
 from ..files.tables import Table, printable
 
 if TYPE_CHECKING:
-    from retime_nb.edits.edit_list import EditList
+    from retime_nb.curation.proposed_edits import ProposedEdits
 
 # %% auto #0
 __all__ = ['MOST_SHOWN', 'show_edits', 'curate']
@@ -25,8 +25,9 @@ __all__ = ['MOST_SHOWN', 'show_edits', 'curate']
 MOST_SHOWN = 20  # episodes
 
 
-def show_edits(edits: EditList) -> None:
+def show_edits(edits: ProposedEdits) -> None:
     print(edits.robot, edits, sep="\n\n")
+    print(f"Takes: {len(edits.request.dataset) - edits.reused:,} judged, {edits.reused:,} reused.")
     for note in edits.notes:
         print(printable(note))
     flagged = edits.flagged
@@ -43,7 +44,7 @@ def show_edits(edits: EditList) -> None:
     print("", Table(title, rows, ["episode", "", "frames", "why"]), sep="\n")
 
 
-def _as_json(edits: EditList) -> dict[str, Any]:
+def _as_json(edits: ProposedEdits) -> dict[str, Any]:
     flagged = [
         {
             "episode": edit.id,
@@ -55,6 +56,9 @@ def _as_json(edits: EditList) -> dict[str, Any]:
     return {
         "path": str(edits.path),
         "settings": edits.settings,
+        "kept_settings": edits.request.kept,
+        "judged": len(edits.request.dataset) - edits.reused,
+        "reused": edits.reused,
         "robot": edits.robot.as_mapping() if edits.robot else None,
         **edits.totals(),
         "notes": edits.notes,
@@ -66,14 +70,22 @@ def _as_json(edits: EditList) -> dict[str, Any]:
 def curate(
     dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr or HDF5.")],
     output: Annotated[
-        Path, typer.Option("-o", "--output", help="The edit list, .yaml or .json. Your edits stay.")
+        Path,
+        typer.Option(
+            "-o", "--output", help="The edit list, .yaml or .json. Its edits and settings stay."
+        ),
     ] = Path("edits.yaml"),
     pace: Annotated[
         str | None, flag("recorded|even", "Even speeds up slow travel (recorded).")
     ] = None,
     speed: Annotated[float | None, flag("S", "Aim at episodes S times as short.")] = None,
-    strength: Annotated[float, typer.Option(help="How much is cut; 0 is nothing.")] = 1,
-    no_vision: NoVisionFlag = False,
+    strength: Annotated[float | None, flag("S", "How much is cut; 0 is nothing (1).")] = None,
+    vision: Annotated[
+        bool | None,
+        typer.Option(
+            "--vision/--no-vision", help="Whether DINOv2 judges pictures (yes).", show_default=False
+        ),
+    ] = None,
     as_json: JsonFlag = False,
     work_dir: Annotated[
         Path | None, typer.Option(help="Keeps the takes (the user's cache).")
@@ -83,43 +95,42 @@ def curate(
     flags: DatasetFlags,
 ) -> None:
     """Cut the dead time and find the bad takes, in an edit list."""
-    from retime_nb.curation.curating import curate_options, with_earlier_list
+    from retime_nb.curation.curating import curate_request, read_request
+    from retime_nb.curation.earlier_lists import DATASET_SETTINGS
     from retime_nb.curation.job import run_in_shards
-    from retime_nb.curation.rule import CurateSettings
-    from retime_nb.edits.edit_list import has_content, read_edits
     from retime_nb.edits.next_steps import copy_command, review_command
     from retime_nb.files.paths import require_output_file
-    from retime_nb.formats.opening import open_with
     from retime_nb.quality.looking import with_vision_if_possible
     from retime_nb.shards.job import Sharding
 
-    settings = CurateSettings.of(pace, speed, strength, vision=not no_vision)
+    typed: dict[str, Any] = {"pace": pace, "speed": speed, "strength": strength, "vision": vision}
+    typed |= {key: getattr(flags, key) for key in DATASET_SETTINGS}
+    given = {key: value for key, value in typed.items() if value not in (None, [])}
     (options,) = flags.options([dataset])
     sharding = Sharding.of(**shards.arguments())
     require_output_file(output, [options.path])
-    replaced = read_edits(output) if has_content(output) else None
+    request = read_request(options, given, output=output)
+    for sentence in request.sentences:
+        print(printable(sentence), file=sys.stderr if as_json else sys.stdout, flush=True)
     if shards.shard_index is not None:
-        recorded = open_with(options.model_copy(update={"edits": None}))
-        earlier = read_edits(Path(options.edits)) if options.edits else replaced
-        settings = with_earlier_list(settings, earlier, recorded)
 
         def run_shard(vision: bool) -> Path:
-            possible = settings.model_copy(update={"vision": vision})
-            return run_in_shards(recorded, possible, work_dir, sharding).folder
+            possible = request.settings.model_copy(update={"vision": vision})
+            return run_in_shards(request.dataset, possible, work_dir, sharding).folder
 
-        folder, notes = with_vision_if_possible(recorded, settings.vision, run_shard)
+        folder, notes = with_vision_if_possible(request.dataset, request.settings.vision, run_shard)
         for note in notes:
             print(printable(note))
         print(
             f"Shard {shards.shard_index} is done, in {folder}. Run without --shard-index to finish."
         )
         return
-    edits = curate_options(options, settings, work_dir, sharding, replaced=replaced)
+    edits = curate_request(request, work_dir, sharding, options.edits)
     edits.save(output)
     if as_json:
         print_json(_as_json(edits))
         return
     show_edits(edits)
-    as_typed = options.model_copy(update={"path": dataset})
+    as_typed = request.dataset.options.model_copy(update={"path": dataset})
     print(printable(f"\nTo see and correct it: {review_command(as_typed, output)}"))
     print(printable(f"For a clean copy: {copy_command(as_typed, output)}"))

@@ -7,33 +7,35 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from retime_nb.curation.job import (
-    CurateJob,
-    CurateParameters,
-    gather_takes,
-)
+from .earlier_lists import DATASET_SETTINGS, Request, request_for
+from .fits import fit_for
+from .job import CurateJob, CurateParameters, gather_takes
 from .listing import list_edits
-from .rule import CurateSettings, fit_rule
+from .proposed_edits import ProposedEdits
+from .rule import CurateSettings
+from .takes import CuratedTake
 from ..dataset.changes import note_unchanged
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
-from ..edits.authorship import description_to_keep, keep_persons_edits
+from ..edits.authorship import keep_persons_edits
 from ..edits.camera_timelines import with_camera_edits
-from ..edits.edit_list import EditList, read_edits
+from ..edits.edit_list import EditList, has_content, read_edits
 from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
 from ..quality.looking import threads_for, with_vision_if_possible
 from ..shards.job import Sharding
+from ..shards.log import Results
 from ..shards.progress import counting
 from ..shards.threads import map_ahead
 
 # %% auto #0
-__all__ = ['with_earlier_list', 'curate_options', 'curate']
+__all__ = ['read_request', 'curate_request', 'curate']
 
 # %% ../../nbs/curation/curating.ipynb #eb0e2eb2
 def _job_for(
@@ -53,74 +55,72 @@ def _job_for(
 
 
 def _curate_recordings(
-    dataset: Dataset,
-    settings: CurateSettings,
-    work_dir: str | os.PathLike[str] | None,
-    sharding: Sharding,
-) -> EditList:
-    if not len(dataset):
+    request: Request, work_dir: str | os.PathLike[str] | None, sharding: Sharding
+) -> ProposedEdits:
+    if not len(request.dataset):
         raise UsageError("No episodes are selected, so there is nothing to curate.")
-    job = _job_for(dataset, settings, work_dir, sharding)
-    dataset = with_camera_edits(dataset, settings.cameras)
-    rule = job.rule if job else fit_rule(dataset, settings)
-    inputs_before_reading = list_inputs(dataset, rule.robot.keys)
+    job = _job_for(request.dataset, request.settings, work_dir, sharding)
+    dataset = with_camera_edits(request.dataset, request.settings.cameras)
+    fit = job.fit if job else fit_for(dataset, request.settings)
+    inputs_before_reading = list_inputs(dataset, fit.rule.robot.keys)
 
     if job is None:
         episodes = dataset.read_ahead(dataset.episode_ids)
-        takes_in_order = map_ahead(rule.judge, episodes, threads_for(dataset))
+        judged = map_ahead(fit.rule.judge, episodes, threads_for(dataset))
+        takes_in_order: Iterator[tuple[CuratedTake, bool]] = ((one, False) for one in judged)
     else:
+        before = Results(job.folder)
         job.run(sharding)
-        takes_in_order = gather_takes(job)
+        takes_in_order = gather_takes(job, before)
     curated = []
+    reused = 0
     with counting(len(dataset), "episode") as tick:
-        for one in takes_in_order:
+        for one, is_reused in takes_in_order:
             curated.append(one)
+            reused += is_reused
             tick()
     fingerprints = {one.take.id: with_length(one.content, one.take.frames) for one in curated}
     note_unchanged(inputs_before_reading, fingerprints)
-    return list_edits(dataset, curated, rule, settings)
+    edits = list_edits(request, curated, fit)
+    edits.reused = reused
+    return edits
 
 # %% ../../nbs/curation/curating.ipynb #1ae6bcbb
-def with_earlier_list(
-    settings: CurateSettings, earlier: EditList | None, recorded: Dataset
-) -> CurateSettings:
-    """The settings, with what an earlier list says of these recordings' robot and cameras."""
-    if earlier is None:
-        return settings
-    if earlier.changes_cameras:
-        settings = settings.model_copy(update={"cameras": earlier.camera_edits()})
-    description = description_to_keep(earlier, recorded)
-    if description is None:
-        return settings
-    return settings.model_copy(update={"robot": description.as_mapping()})
-
-
-def curate_options(
+def read_request(
     options: DatasetOptions,
-    settings: CurateSettings,
+    given: Mapping[str, Any],
+    opened: Dataset | None = None,
+    output: Path | None = None,
+) -> Request:
+    """What to go by, from the settings that are `given` and the lists at `output` and `edits`.
+
+    `opened` spares opening the dataset again.
+    """
+    paths = [output] if output and has_content(output) else []
+    if options.edits and not (paths and Path(options.edits).resolve() == paths[0].resolve()):
+        paths.append(Path(options.edits))
+    lists = [read_edits(path) for path in paths]
+    if opened is None or opened.options.edits:
+        opened = open_with(options.model_copy(update={"edits": None}))
+    return request_for(opened, given, lists)
+
+
+def curate_request(
+    request: Request,
     work_dir: str | os.PathLike[str] | None,
     sharding: Sharding,
-    opened: Dataset | None = None,
-    replaced: EditList | None = None,
-) -> EditList:
-    """The edit list for the dataset of these options.
+    reviewed: str | None = None,
+) -> ProposedEdits:
+    """The edit list for a request, with a person's edits from the list at the path `reviewed`."""
 
-    `opened` spares opening it again. `replaced` is the list that the new one will be saved over.
-    """
-    earlier_edits = read_edits(Path(options.edits)) if options.edits else None
-    if opened is None or earlier_edits is not None:
-        opened = open_with(options.model_copy(update={"edits": None}))
-    for earlier in (replaced, earlier_edits):
-        settings = with_earlier_list(settings, earlier, opened)
+    def curate_with(vision: bool) -> ProposedEdits:
+        possible = request.settings.model_copy(update={"vision": vision})
+        return _curate_recordings(replace(request, settings=possible), work_dir, sharding)
 
-    def curate_with(vision: bool) -> EditList:
-        possible = settings.model_copy(update={"vision": vision})
-        return _curate_recordings(opened, possible, work_dir, sharding)
-
-    edits, notes = with_vision_if_possible(opened, settings.vision, curate_with)
+    edits, notes = with_vision_if_possible(request.dataset, request.settings.vision, curate_with)
     edits.notes += notes
-    if earlier_edits is not None:
-        keep_persons_edits(edits, earlier_edits)
+    if reviewed is not None:
+        keep_persons_edits(edits, read_edits(Path(reviewed)))
     return edits
 
 # %% ../../nbs/curation/curating.ipynb #a6f6d19c
@@ -129,8 +129,9 @@ def curate(
     pace: str | None = None,
     speed: float | None = None,
     *,
-    strength: float = 1,
-    vision: bool = True,
+    strength: float | None = None,
+    vision: bool | None = None,
+    edits: str | os.PathLike[str] | None = None,
     shard_count: int | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
@@ -139,12 +140,19 @@ def curate(
 
     `pace` is `recorded` (the default) or `even`, which speeds up slow travel. `speed` aims at
     episodes that many times as short.
-    `strength` says how much is cut: 0 is nothing, and 2 takes twice as much motion for rest.
-    With `vision=False`, no pictures are judged by DINOv2.
-    Saving the list over an older one keeps a person's edits in that, and so does curating a
-    dataset that was opened with `edits`.
+    `strength` says how much is cut: 1 by default, 0 is nothing, and 2 takes twice as much motion
+    for rest. With `vision=False`, no pictures are judged by DINOv2.
+
+    `edits` is the path of an earlier list; by default the one that the dataset was opened with.
+    Its settings hold unless they are given anew, a person's edits in it are kept, and only new or
+    changed takes are decoded. Saving over any older list keeps a person's edits in that too.
     """
-    settings = CurateSettings.of(pace, speed, strength, vision)
     opened = as_dataset(dataset)
+    options = opened.options
+    if edits is not None:
+        options = DatasetOptions.parse(options.model_dump() | {"edits": edits})
+    asked = {"pace": pace, "speed": speed, "strength": strength, "vision": vision}
+    given = {key: value for key, value in asked.items() if value is not None}
+    given |= options.model_dump(include=set(DATASET_SETTINGS), exclude_defaults=True)
     sharding = Sharding.of(shard_count, slurm=slurm)
-    return curate_options(opened.options, settings, work_dir, sharding, opened)
+    return curate_request(read_request(options, given, opened), work_dir, sharding, options.edits)

@@ -6,17 +6,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
-from . import rule
-from .rule import CurateSettings, Rule, fit_rule
+from .fits import Fit, fit_for, hash_of_code
+from .rule import CurateSettings
+from .take_store import TakeStore
 from .takes import CuratedTake
-from ..dataset.changes import Inputs, Verdict
+from ..dataset.changes import Inputs
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.fingerprints import Reads
@@ -32,7 +32,7 @@ from ..files.paths import require_outside, user_cache
 from ..formats.opening import open_with
 from ..migrations.curating import upgrade_manifest
 from ..quality.looking import threads_for
-from ..shards.assignment import Key, Shard
+from ..shards.assignment import Shard
 from ..shards.job import Job, Json, Sharding, claim
 from ..shards.log import Results
 
@@ -42,6 +42,10 @@ __all__ = ['FORMAT_VERSION', 'CurateParameters', 'CurateJob', 'gather_takes', 'r
 # %% ../../nbs/curation/job.ipynb #2a808853
 def _path_as_options(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
+
+
+def _folder_in_cache() -> Path:
+    return user_cache() / "curate"
 
 
 class CurateParameters(Options):
@@ -58,31 +62,26 @@ class CurateParameters(Options):
         options = dataset.options.model_copy(update={"edits": None})
         if not work_dir:
             name = hash_of([options.model_dump(), settings.strength, settings.vision])
-            work_dir = user_cache() / "curate" / name
+            work_dir = _folder_in_cache() / name
         return cls.parse({"dataset": options, "work_dir": work_dir, "settings": settings})
 
 # %% ../../nbs/curation/job.ipynb #37cbedfb
-_LAYERS_THAT_JUDGE = ("robot", "vision", "quality", "curation")
-
-
-@cache
-def _hash_of_code() -> str:
-    package = Path(rule.__file__).parent.parent
-    sources = [path for layer in _LAYERS_THAT_JUDGE for path in (package / layer).glob("*.py")]
-    return hash_of([path.read_text(encoding="utf-8") for path in sorted(sources)])
-
-
-def _stored_rule(dataset: Dataset, settings: CurateSettings, folder: Path) -> Rule:
+def _stored_fit(dataset: Dataset, settings: CurateSettings, folder: Path) -> Fit:
     def fit_and_store(path: Path) -> Json:
-        write_json(path, fit_rule(dataset, settings).model_dump(mode="json"))
+        write_json(path, fit_for(dataset, settings).model_dump(mode="json"))
         return read_json(path)
 
     options = dataset.options.model_dump()
-    name = hash_of([dataset.stamp(), options, settings.model_dump(), _hash_of_code()])
-    return Rule.parse(load_or_build(folder / f"rule_{name}.json", read_json, fit_and_store))
+    name = hash_of([dataset.stamp(), options, settings.model_dump(), hash_of_code()])
+    return Fit.parse(load_or_build(folder / f"rule_{name}.json", read_json, fit_and_store))
 
 # %% ../../nbs/curation/job.ipynb #56da490e
 FORMAT_VERSION = 2
+
+
+def _takes_folder(work_dir: Path) -> Path:
+    is_in_cache = work_dir.resolve().parent == _folder_in_cache().resolve()
+    return (work_dir.parent if is_in_cache else work_dir) / "takes"
 
 
 class CurateJob(Job[Json]):
@@ -103,38 +102,28 @@ class CurateJob(Job[Json]):
         manifest = {"format_version": FORMAT_VERSION}
         claim(self.folder / "retime_curate.json", manifest, upgrade=upgrade_manifest)
 
-        self.rule = _stored_rule(dataset, asked.settings, self.folder)
+        self.fit = _stored_fit(dataset, asked.settings, self.folder)
+        self.rule = self.fit.rule
         cameras = tuple(dataset.cameras)
         reads = Reads(joined=self.rule.robot.keys, cameras=cameras, tasks=True, times=True)
         unpaced_rule = self.rule.model_dump(exclude={"pacing", "excess"})
-        self._unpaced_recipe = hash_of(
-            [unpaced_rule, cameras, dataset.options.align, _hash_of_code()]
-        )
-        recipe = hash_of([self._unpaced_recipe, self.rule.model_dump(include={"pacing"})])
-        self._stored: Results | None = None
+        unpaced_recipe = hash_of([unpaced_rule, cameras, dataset.options.align, hash_of_code()])
+        recipe = hash_of([unpaced_recipe, self.rule.model_dump(include={"pacing"})])
+        self._takes = TakeStore(_takes_folder(self.folder) / unpaced_recipe)
         self.inputs = {dataset.name: Inputs(dataset, reads, recipe)}
 
     def parameters(self) -> Json:
         return self.asked.model_dump(mode="json")
 
-    def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
-        self._stored = Results(self.folder, shard)
-        return super().work(shard, keys)
-
     def compute(self, episode: Episode) -> Json:
-        curated = self.rule.judge(episode, self._take_at_another_pace(episode))
-        return {"take": curated.as_json(), "unpaced_recipe": self._unpaced_recipe}
-
-    def _take_at_another_pace(self, episode: Episode) -> CuratedTake | None:
-        name = episode.dataset.name
-        latest = self._stored.get((name, episode.id)) if self._stored else None
-        if latest is None or latest.made_from is None:
-            return None
-        result = latest.line.read()
-        if result.get("unpaced_recipe") != self._unpaced_recipe:
-            return None
-        verdict, _ = self.inputs[name].compare(episode, latest.made_from)
-        return CuratedTake.from_json(result["take"]) if verdict is Verdict.RECIPE_CHANGED else None
+        if not episode.dataset.cameras:
+            return {"take": self.rule.judge(episode).as_json(), "reused": False}
+        fingerprint = self.under_way[episode.dataset.name, episode.id].fingerprint
+        stored = self._takes.get(episode, fingerprint)
+        curated = self.rule.judge(episode, stored)
+        if stored is None:
+            self._takes.put(episode, fingerprint, curated)
+        return {"take": curated.as_json(), "reused": stored is not None}
 
     def run(self, sharding: Sharding) -> None:
         if self.rule.vision and not sharding.in_process and sharding.slurm is None:
@@ -144,15 +133,17 @@ class CurateJob(Job[Json]):
         super().run(sharding)
 
 # %% ../../nbs/curation/job.ipynb #57a9b85b
-def gather_takes(job: CurateJob) -> Iterator[CuratedTake]:
-    """The stored take of each of the job's episodes."""
+def gather_takes(job: CurateJob, before: Results) -> Iterator[tuple[CuratedTake, bool]]:
+    """Each of the job's takes, and whether it was reused. `before` is from before the run."""
     results = Results(job.folder)
     for name, id in job.assigned(Shard(0, 1)):
         latest = results.get((name, id))
         if latest is None:
             raise RetimeError(f"{job.folder} lacks episode {id}. Run all shards first.")
         try:
-            yield CuratedTake.from_json(latest.line.read()["take"])
+            result = latest.line.read()
+            is_reused = latest == before.get((name, id)) or result["reused"]
+            yield CuratedTake.from_json(result["take"]), is_reused
         except (KeyError, TypeError) as error:
             raise latest.line.damaged(repr(error)) from error
 

@@ -8,10 +8,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 
-from .rule import CurateSettings, Rule
+from .earlier_lists import Request
+from .fits import Fit
+from .proposed_edits import ProposedEdits
+from .rule import Rule
 from .takes import CuratedTake
 from ..dataset.dataset import Dataset
 from ..dataset.findings import Finding
+from ..edits.camera_timelines import with_camera_edits
 from ..edits.edit import TOOL, Edit, Flag
 from ..edits.edit_list import EditList
 from ..files.errors import RetimeWarning, listing
@@ -53,6 +57,8 @@ def edit_of(curated: CuratedTake, findings: Sequence[Finding], cameras: Collecti
         flags=[flag_of(finding, take.frames, cameras) for finding in findings],
         frames=take.frames,
         fingerprint=curated.content,
+        action_hash=curated.action_hash,
+        pictures=curated.pictures,
     )
     unusable = [finding for finding in findings if finding.kind in UNUSABLE_KINDS]
     if unusable:
@@ -121,17 +127,18 @@ def _notes_on_cutting(
         )
 
 
-def list_edits(
-    dataset: Dataset, curated: Sequence[CuratedTake], rule: Rule, settings: CurateSettings
-) -> EditList:
+def list_edits(request: Request, curated: Sequence[CuratedTake], fit: Fit) -> ProposedEdits:
     """The edit list for a dataset's takes."""
+    dataset = with_camera_edits(request.dataset, request.settings.cameras)
+    rule = fit.rule
     takes = Takes(dataset, rule.robot, [one.take for one in curated], rule.vision)
     findings = findings_of(takes)
     ranking = rank(findings, dataset.episode_ids, rule.robot.action_keys)
     flags = {suspect.episode: suspect.findings for suspect in ranking.suspects}
     entries = [edit_of(one, flags.get(one.take.id, ()), dataset.cameras) for one in curated]
-    asked = settings.model_dump(exclude_none=True, exclude={"robot", "cameras", "vision"})
-    edits = EditList(entries, rule.robot.description, asked, dataset.recorded)
+    edits = ProposedEdits(entries, rule.robot.description, request.listed, dataset.recorded)
+    edits.measures = fit.as_text()
+    edits.request = request
 
     advice = Advice.of(dataset, findings)
     of_groups = [f for f in ranking.others if not f.harm and len(f.episodes) > 1]
@@ -140,5 +147,5 @@ def list_edits(
     edits.notes += _notes_on_cutting(dataset, curated, rule)
     edits.notes += note_on_rare_tasks(takes)
     if rule.pacing:
-        _report_pace(edits, rule, settings.speed)
+        _report_pace(edits, rule, fit.speed)
     return edits

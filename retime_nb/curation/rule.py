@@ -36,10 +36,15 @@ class CurateSettings(Options):
     vision: bool = True  # whether DINOv2 judges the pictures
     robot: dict[str, Any] | None = None  # the description in an earlier list, as that has it
     cameras: dict[str, Any] | None = None  # that list's exchanges and shifts
+    measures: str = ""  # the rule that was fitted for that list
 
     @classmethod
     def of(
-        cls, pace: str | None, speed: float | None, strength: float, vision: bool = True
+        cls,
+        pace: str | None = None,
+        speed: float | None = None,
+        strength: float = 1,
+        vision: bool = True,
     ) -> CurateSettings:
         if not pace:
             pace = "even" if speed else "recorded"
@@ -66,9 +71,13 @@ class Rule(Options):
         return curated
 
 # %% ../../nbs/curation/rule.ipynb #d5104abe
-def fit_rule(dataset: Dataset, settings: CurateSettings) -> Rule:
-    """The rule for a dataset. The same data and settings always give the same rule."""
-    robot = find_robot(dataset, parse_description(settings.robot or {}))
+def fit_rule(dataset: Dataset, settings: CurateSettings, robot: Robot | None = None) -> Rule:
+    """The rule for a dataset, whose `robot` is found unless it is given.
+
+    The same data and settings always give the same rule.
+    """
+    if robot is None:
+        robot = find_robot(dataset, parse_description(settings.robot or {}))
     if settings.pace == "recorded":
         return Rule(robot=robot, strength=settings.strength, vision=settings.vision)
 

@@ -14,6 +14,7 @@ from .cuts import cuts_and_stops
 from .pace import Pacing, durations_of
 from ..dataset.ranges import Mask
 from ..edits.edit import Cut, Edit, encode_pace
+from ..edits.likeness import action_hash, picture_marks
 from ..edits.matching import content_fingerprint
 from ..quality.detector import Look, Take
 from ..quality.looking import examine
@@ -30,6 +31,8 @@ class CuratedTake:
 
     take: Take  # what the detectors have learned
     content: str  # the fingerprint that an edit list stores
+    action_hash: str = ""  # with `pictures`, the further marks by which a list knows the take
+    pictures: str = ""
     cuts: list[Cut] = field(default_factory=list)
     stops: str = ""  # the short ones, as an edit list stores them
     corrupt_rows: int = 0  # at its start
@@ -61,7 +64,9 @@ def take_of(look: Look, strength: float = 1) -> CuratedTake:
     fps = look.robot.fps
     content = content_fingerprint(look.episode, look.robot.keys)
     take = examine(look, lambda: rows_to_look_at(_dead_frames(look, strength), fps).tolist())
-    curated = CuratedTake(take, content)
+    curated = CuratedTake(take, content, action_hash(look.episode, look.robot.action_keys))
+    if take.frames:
+        curated.pictures = picture_marks(look.episode)
     if not take.is_comparable:
         return curated
 

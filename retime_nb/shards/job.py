@@ -169,6 +169,7 @@ class Job(ShardedFolder, ABC, Generic[Result]):
 
     notebook: ClassVar[str]  # the name of the notebook in `jobs/` that runs one shard
     inputs: Mapping[str, Inputs]  # what it reads, by dataset name
+    under_way: dict[Key, MadeFrom]  # what the results that `work` is computing are made from
     threads = 0  # that compute side by side; with 0, the caller's does
     gpus = 0  # of this machine, to spread the shards over
     takes_any_gpu = False  # whether a shard works on the first GPU that it sees
@@ -215,19 +216,19 @@ class Job(ShardedFolder, ABC, Generic[Result]):
 
     def work(self, shard: Shard, keys: Sequence[Key]) -> Generator[str, None, None]:
         """Store the results that are missing or stale, and yield each episode's outcome."""
-        under_way: dict[Key, MadeFrom] = {}
+        self.under_way = {}
         with self.store(shard) as store:
 
             def is_current(episode: Episode) -> bool:
                 key = episode.dataset.name, episode.id
                 inputs = self.inputs[episode.dataset.name]
                 verdict, made_from = inputs.compare(episode, store.made_from(key))
-                under_way[key] = made_from
+                self.under_way[key] = made_from
                 return verdict is Verdict.HOLDS
 
             for episode, result in self.compute_all(self.to_visit(keys), is_current):
                 key = episode.dataset.name, episode.id
-                made_from = under_way.pop(key)
+                made_from = self.under_way.pop(key)
                 if result is None:
                     yield "completed_before"
                 else:
