@@ -15,8 +15,8 @@ from .fits import Fit
 from .rule import CurateSettings
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
-from ..edits.authorship import _is_for_other_recordings
 from ..edits.edit_list import EditList
+from ..edits.fitting import fit_for_writing
 from ..files.errors import UsageError, unknown
 from ..files.options import as_flags
 
@@ -160,7 +160,7 @@ def request_for(dataset: Dataset, given: Mapping[str, Any], lists: Sequence[Edit
     """
     paths = [edits.path.resolve() for edits in lists if edits.path]
     sentences: list[str] = []
-    lists = [e for e in lists if not _is_for_other_recordings(e, dataset.recorded)]
+    lists = [edits for edits in lists if not fit_for_writing(edits, dataset.recorded).is_other_data]
 
     kept: dict[str, Any] = {}
     inherited: dict[str, Any] = {"cameras": _joined_camera_edits(lists)}
