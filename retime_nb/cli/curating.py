@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,7 @@ from ..files.tables import Table, printable
 
 if TYPE_CHECKING:
     from retime_nb.curation.proposed_edits import ProposedEdits
+    from retime_nb.edits.moves import Moves
 
 # %% auto #0
 __all__ = ['MOST_SHOWN', 'show_edits', 'curate']
@@ -25,7 +27,20 @@ __all__ = ['MOST_SHOWN', 'show_edits', 'curate']
 MOST_SHOWN = 20  # episodes
 
 
+def _moves_by_list(edits: ProposedEdits) -> dict[str, Moves]:
+    """What has happened to each earlier list's takes. A take is new only if no list had it."""
+    lists = edits.request.lists
+    moves = {}
+    for earlier in lists:
+        new = [id for id in earlier.moves.new if all(id not in other for other in lists)]
+        moves[earlier.place] = replace(earlier.moves, new=new)
+    return moves
+
+
 def show_edits(edits: ProposedEdits) -> None:
+    for place, moves in _moves_by_list(edits).items():
+        for sentence in moves.sentences():
+            print(printable(f"{place}: {sentence}"))
     print(edits.robot, edits, sep="\n\n")
     print(f"Takes: {len(edits.request.dataset) - edits.reused:,} judged, {edits.reused:,} reused.")
     for note in edits.notes:
@@ -57,6 +72,7 @@ def _as_json(edits: ProposedEdits) -> dict[str, Any]:
         "path": str(edits.path),
         "settings": edits.settings,
         "kept_settings": edits.request.kept,
+        "moves": {place: moves.as_json() for place, moves in _moves_by_list(edits).items()},
         "judged": len(edits.request.dataset) - edits.reused,
         "reused": edits.reused,
         "robot": edits.robot.as_mapping() if edits.robot else None,

@@ -28,6 +28,7 @@ from ..edits.edit_list import EditList, has_content, read_edits
 from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
+from ..formats.task_options import recorded_options
 from ..quality.looking import threads_for, with_vision_if_possible
 from ..shards.job import Sharding
 from ..shards.log import Results
@@ -101,7 +102,7 @@ def read_request(
         paths.append(Path(options.edits))
     lists = [read_edits(path) for path in paths]
     if opened is None or opened.options.edits:
-        opened = open_with(options.model_copy(update={"edits": None}))
+        opened = open_with(recorded_options(options, output))
     return request_for(opened, given, lists)
 
 
@@ -119,8 +120,9 @@ def curate_request(
 
     edits, notes = with_vision_if_possible(request.dataset, request.settings.vision, curate_with)
     edits.notes += notes
-    if reviewed is not None:
-        keep_persons_edits(edits, read_edits(Path(reviewed)))
+    earlier = request.list_at(reviewed) if reviewed else None
+    if earlier is not None:
+        keep_persons_edits(edits, earlier)
     return edits
 
 # %% ../../nbs/curation/curating.ipynb #a6f6d19c

@@ -15,14 +15,18 @@ from .fits import Fit
 from .rule import CurateSettings
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
+from ..edits.authorship import require_no_work_lost
+from ..edits.camera_edit import ALL, CameraEdit
+from ..edits.edit import Edit
 from ..edits.edit_list import EditList
 from ..edits.fitting import fit_for_writing
+from ..edits.following import move_lines_into_entries
 from ..files.errors import UsageError, unknown
 from ..files.options import as_flags
 
 # %% auto #0
-__all__ = ['OWN_SETTINGS', 'DATASET_SETTINGS', 'checked_settings', 'settings_of', 'as_words', 'reasons_not_to_keep', 'Request',
-           'request_for']
+__all__ = ['OWN_SETTINGS', 'DATASET_SETTINGS', 'checked_settings', 'settings_of', 'as_words', 'reasons_not_to_keep',
+           'keep_cameras_apart', 'Request', 'request_for']
 
 # %% ../../nbs/curation/earlier_lists.ipynb #474eb22c
 OWN_SETTINGS = ("pace", "speed", "strength", "vision")
@@ -108,6 +112,30 @@ def reasons_not_to_keep(edits: EditList, dataset: Dataset) -> dict[str, str]:
         reasons["cameras"] = f"{dataset.name} has other cameras"
     return reasons
 
+# %% ../../nbs/curation/earlier_lists.ipynb #674e4bcc
+def keep_cameras_apart(first: EditList, second: EditList) -> None:
+    """Change `second` so that, once the two are joined, each take's cameras are as they were."""
+    if first.cameras.lines == second.cameras.lines or not (first.settings and second.settings):
+        return
+    move_lines_into_entries(second, also_for_all=True)
+    for_all = first.cameras.lines.get(ALL, CameraEdit())
+    exception = CameraEdit(() if for_all.exchange else None, dict.fromkeys(for_all.shift, 0))
+    for id, edit in second.items():
+        if id not in first:
+            edit.stated_cameras = edit.stated_cameras.over(exception)
+
+
+def _joined_camera_edits(lists: Sequence[EditList], recorded: Dataset) -> dict[str, Any] | None:
+    if not any(edits.changes_cameras for edits in lists):
+        return None
+    if len(lists) == 1:
+        return lists[0].camera_edits()
+    first, second = lists
+    joined = EditList(map(Edit, recorded.episode_ids))
+    for id, edit in joined.items():
+        edit.stated_cameras = second.of(id).camera_edit.over(first.of(id).camera_edit)
+    return joined.camera_edits()
+
 # %% ../../nbs/curation/earlier_lists.ipynb #1424d92e
 @dataclass
 class Request:
@@ -118,24 +146,38 @@ class Request:
     listed: dict[str, Any]  # the settings, as the new list stores them
     given: Mapping[str, Any]  # those that the user has given anew
     kept: dict[str, Any]  # those that come from an earlier list
-    list_paths: list[Path]  # of the earlier lists, resolved
-    sentences: list[str]  # for the user, on those lists
+    sentences: list[str]  # that tell the user which are kept, and which are not
+    lists: Sequence[EditList]  # the earlier ones, followed to the dataset
+
+    def list_at(self, path: str | Path) -> EditList | None:
+        for edits in self.lists:
+            if edits.path and edits.path.resolve() == Path(path).resolve():
+                return edits
+        return None
 
 
 def _kept_settings(
-    edits: EditList, given: Mapping[str, Any], dataset: Dataset
+    lists: Sequence[EditList], given: Mapping[str, Any], dataset: Dataset
 ) -> tuple[dict[str, Any], list[str]]:
+    """The first list's settings that still hold, and what to tell the user."""
     replaced = set(given)
     if replaced & {"pace", "speed"}:  # together they say one thing
         replaced |= {"pace", "speed"}
-    kept = {key: value for key, value in settings_of(edits).items() if key not in replaced}
+    kept = {}
     sentences = []
-    for key, reason in reasons_not_to_keep(edits, dataset).items():
-        if key in kept:
-            flag = shlex.join(as_words({key: kept.pop(key)}))
-            sentences.append(f"Not kept from {edits.place}: {flag}, since {reason}.")
+    for edits in lists:
+        reasons = reasons_not_to_keep(edits, dataset)
+        for key, value in settings_of(edits).items():
+            if key in replaced or (key, value) in kept.items():
+                continue
+            reason = reasons.get(key) if edits is lists[0] else f"{lists[0].place} comes first"
+            if reason:
+                flag = shlex.join(as_words({key: value}))
+                sentences.append(f"Not kept from {edits.place}: {flag}, since {reason}.")
+            else:
+                kept[key] = value
     if kept:
-        sentences.insert(0, f"Kept from {edits.place}: {shlex.join(as_words(kept))}")
+        sentences.insert(0, f"Kept from {lists[0].place}: {shlex.join(as_words(kept))}")
     return kept, sentences
 
 
@@ -143,34 +185,27 @@ def _knows_most_takes(edits: EditList, dataset: Dataset) -> bool:
     return 2 * sum(id in edits for id in dataset.episode_ids) >= len(dataset)
 
 
-def _joined_camera_edits(lists: Sequence[EditList]) -> dict[str, Any] | None:
-    if not any(edits.changes_cameras for edits in lists):
-        return None
-    joined: dict[str, Any] = {"cameras": {}, "episodes": {}}
-    for edits in reversed(lists):
-        for key, entries in edits.camera_edits().items():
-            joined[key] |= entries
-    return joined
-
-
 def request_for(dataset: Dataset, given: Mapping[str, Any], lists: Sequence[EditList]) -> Request:
     """Join the settings that are `given` with what the earlier lists say of a dataset.
 
     Of two lists, the one that will be replaced comes first.
     """
-    paths = [edits.path.resolve() for edits in lists if edits.path]
-    sentences: list[str] = []
-    lists = [edits for edits in lists if not fit_for_writing(edits, dataset.recorded).is_other_data]
-
-    kept: dict[str, Any] = {}
-    inherited: dict[str, Any] = {"cameras": _joined_camera_edits(lists)}
-    curated = next((edits for edits in lists if edits.settings), None)
-    if curated is not None:
-        kept, on_settings = _kept_settings(curated, given, dataset)
-        sentences += on_settings
-        if _knows_most_takes(curated, dataset):
-            inherited["measures"] = curated.measures
+    recorded = dataset.recorded
+    fitting = []
     for edits in lists:
+        if fit_for_writing(edits, recorded).is_other_data:
+            require_no_work_lost(edits, recorded)
+        else:
+            fitting.append(edits)
+    if len(fitting) == 2:
+        keep_cameras_apart(*fitting)
+
+    curated = [edits for edits in fitting if edits.settings]
+    kept, sentences = _kept_settings(curated, given, dataset)
+    inherited: dict[str, Any] = {"cameras": _joined_camera_edits(fitting, recorded)}
+    if curated and _knows_most_takes(curated[0], dataset):
+        inherited["measures"] = curated[0].measures
+    for edits in fitting:
         if edits.robot is not None:
             inherited["robot"] = edits.robot.as_mapping()
 
@@ -180,4 +215,4 @@ def request_for(dataset: Dataset, given: Mapping[str, Any], lists: Sequence[Edit
     listed = settings.model_dump(include={"pace", "speed", "strength"}, exclude_none=True)
     for key, value in chosen.items():
         listed[key] = list(value) if isinstance(value, tuple) else value
-    return Request(dataset.with_options(**options), settings, listed, given, kept, paths, sentences)
+    return Request(dataset.with_options(**options), settings, listed, given, kept, sentences, lists)

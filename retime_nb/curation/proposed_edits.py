@@ -30,6 +30,9 @@ class ProposedEdits(EditList):
         path = expand_user_path(path)
         lost = self._settings_lost_in(path) if self.path is None else {}
         super().save(path)
+        replaced = self.request.list_at(path)
+        if replaced is not None:  # the file was read again, since it may have changed meanwhile
+            replaced.moves = self.moves
         if lost:
             named = ", ".join(f"{key}={value!r}" for key, value in lost.items())
             message = (
@@ -41,7 +44,7 @@ class ProposedEdits(EditList):
 
     def _settings_lost_in(self, path: Path) -> dict[str, Any]:
         request = self.request
-        if path.resolve() in request.list_paths or not path.is_file() or not has_content(path):
+        if request.list_at(path) is not None or not path.is_file() or not has_content(path):
             return {}
         kept = request_for(request.dataset, request.given, [read_edits(path)]).kept
         return {key: value for key, value in kept.items() if request.kept.get(key) != value}

@@ -21,7 +21,8 @@ from ..files.errors import DataError
 from ..robot.description import Description, lines_of
 
 # %% auto #0
-__all__ = ['persons_part', 'with_persons_part', 'unreviewed', 'has_persons_edits', 'description_to_keep', 'keep_persons_edits']
+__all__ = ['persons_part', 'with_persons_part', 'unreviewed', 'has_persons_edits', 'description_to_keep', 'require_no_work_lost',
+           'keep_persons_edits']
 
 # %% ../../nbs/edits/authorship.ipynb #084a3ca4
 def persons_part(edit: Edit) -> Edit:
@@ -96,7 +97,7 @@ def _with_stated_lines(new: Description, old: Description) -> Description:
     return new.model_copy(update={"lines": tuple(lines_of(meanings))})
 
 
-def _require_no_work_lost(old: EditMapping, recorded: Dataset) -> None:
+def require_no_work_lost(old: EditMapping, recorded: Dataset) -> None:
     if old.cameras.lines or any(map(has_persons_edits, [*old.values(), *old.gone])):
         raise DataError(
             f"{old.place} has a person's edits, and was made for other data: none of its takes "
@@ -141,7 +142,7 @@ def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     earlier_robot = description_to_keep(old, new.dataset)
     new.moves = old.moves
     if old.moves.is_other_data:
-        _require_no_work_lost(old, new.dataset)
+        require_no_work_lost(old, new.dataset)
         return
     if earlier_robot:
         new.robot = _with_stated_lines(new.robot, earlier_robot)

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from robots import at_times, take, written
+from robots import Take, aloha_files, at_times, take, written
 
 import retime_nb as rt
 from retime_nb.curation.earlier_lists import checked_settings, settings_of
@@ -194,7 +194,8 @@ def test_a_shard_goes_by_the_list(arm, path, tmp_path, curate, retime, decoded):
 
 def test_python_keeps_the_settings_of_a_list_that_it_is_told_of(arm, path):
     first = rt.curate(rt.open_dataset(arm, gripper_dims="none"), strength=2)
-    first[1].task = "stack"
+    first[1].cut.append((30, 33, "a wobble", "person"))
+    first[1].cut.sort()
     first.save(path)
     content = path.read_bytes()
     with warnings.catch_warnings():
@@ -237,10 +238,61 @@ def test_added_takes_alone_are_decoded_and_move_no_cut(
     assert curate(grown)["reused"] == 0 and path.read_bytes() == with_stored_takes
 
 
+def test_deleted_and_merged_takes_are_not_decoded_and_the_moves_are_said(
+    arm, path, tmp_path, curate, retime, decoded
+):
+    curate(arm, "--no-vision", "--strength", 2)
+    before = cuts_of(path)
+    edits = rt.open_edits(path)
+    edits[2].drop = "grasped twice"
+    edits[3].shift = {"top": 1}
+    edits.save(path)
+    assert curate(arm)["judged"] == 1  # the one whose camera is now shifted
+    mixed = filmed(tmp_path / "mixed", [7, 3, 1, 2])
+    decoded.clear()
+    said = retime("curate", mixed, "-o", path).out
+    assert decoded == {0} and "1 judged, 3 reused" in said and "--strength 2" in said
+    assert "New: 0." in said and "Gone: what was 0." in said and "3 to 1" in said
+    edits = rt.open_edits(path)
+    assert edits[3].drop and edits[1].shift and cuts_of(path)[2:] == before[1:3]
+    assert not any(curate(mixed)["moves"][str(path)].values())
+
+
+def test_two_reviews_are_joined_and_each_keeps_its_cameras(arm, path, tmp_path, curate, decoded):
+    second, other = filmed(tmp_path / "second", [4, 5]), tmp_path / "other.yaml"
+    path.write_text("{cameras: {all: {shift: {top: 1}}}, episodes: {1: {drop: shaky}}}")
+    other.write_text("{cameras: {all: {shift: {top: -2}}}, episodes: {1: {task: stack}}}")
+    curate(arm, "--no-vision")
+    rt.curate(second, strength=2, edits=other).save(other)
+    merged = filmed(tmp_path / "merged", [4, 5, 0, 1, 2, 3])
+    done = curate(merged, "--edits", other)
+    assert (done["judged"], done["reused"]) == (2, 4)
+    assert f"Not kept from {other}: --strength 2" in done["said"]
+    assert [moves["new"] for moves in done["moves"].values()] == [[], []]
+    edits = rt.open_edits(path)
+    assert [edit.camera_edit.shift["top"] for edit in edits.values()] == [-2, -2, 1, 1, 1, 1]
+    assert (edits[1].task, edits[3].drop) == ("stack", "shaky")
+    decoded.clear()
+    assert curate(merged)["judged"] == 0 and not decoded  # they were judged as they are listed
+
+
+def test_a_converted_dataset_keeps_the_settings_that_still_fit(tmp_path, curate):
+    files = aloha_files(tmp_path / "aloha")
+    curate(files, "--fps", 50, "--gripper-dims", "6,13", "--state-keys", "observations.qpos")
+    takes = [Take(one.actions, one["observations.qpos"], None) for one in rt.open_dataset(files)]
+    done = curate(written(tmp_path / "with another name for the state", takes, fps=50))
+    assert done["kept_settings"] == {"fps": 50, "gripper_dims": ["6", "13"]}
+    assert done["robot"]["action[6]"] == "gripper position (stated)"
+
+
 def test_a_changed_video_is_cut_again(arm, path, tmp_path, curate):
     curate(arm)
     before = cuts_of(path)
-    assert curate(filmed(tmp_path / "refilmed", range(4), ball_in=2))["judged"] == 1
+    edits = rt.open_edits(path)
+    edits[2].reviewed = True
+    edits.save(path)
+    done = curate(filmed(tmp_path / "refilmed", range(4), ball_in=2))
+    assert done["judged"] == 1 and done["moves"][str(path)]["new_video"] == [2]
     assert [now == then for now, then in zip(cuts_of(path), before, strict=True)] == [1, 1, 0, 1]
 
 
