@@ -5,7 +5,6 @@
 # %% ../../nbs/benchmarks/outcomes.ipynb #7d7abc19
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -130,34 +129,22 @@ def rival_table(outcomes: Outcomes) -> Table:
 
 # %% ../../nbs/benchmarks/outcomes.ipynb #a523594a
 def plot_gains(outcomes: Outcomes) -> Figure:
-    """Each arm's gain in success over its gain in speed, in a panel per group."""
+    """Each arm's success beside that of the recorded data, in a row per group and arm."""
     import matplotlib.pyplot as plt
 
-    groups = [group for group in GROUPS if outcomes.arms(group)]
-    arms = list(dict.fromkeys(arm for group in groups for arm in outcomes.arms(group)))[1:]
-    panel_rows = math.ceil(len(groups) / 4)
-    figure = plt.figure(figsize=(9.5, 0.8 + 2.2 * panel_rows), dpi=100, layout="constrained")
-    axes = figure.subplots(panel_rows, 4, sharex=True, sharey=True, squeeze=False).ravel()
-    marks = {}
-    for ax, group in zip(axes, groups, strict=False):
-        ax.axhline(0, color="0.2", lw=0.8)
-        for arm in outcomes.arms(group)[1:]:
-            mean, low, high = outcomes.gain(arm, group)
-            number = arms.index(arm)
-            marks[arm] = ax.errorbar(
-                outcomes.sooner(arm, group).mean,
-                mean,
-                yerr=(high - low) / 2,
-                fmt="osD^vx"[number % 6],
-                markersize=5,
-                color=f"C{number}",
-                linewidth=1,
-            )
-        ax.set_title(f"{group} ({outcomes.rates(BASE, group).mean():.0f}% as recorded)", size=9)
-        ax.spines[["top", "right"]].set_visible(False)
-    for ax in axes[len(groups) :]:
-        ax.set_visible(False)
-    figure.legend(marks.values(), marks, loc="outside upper center", ncols=6, frameon=False)
-    figure.supxlabel("success comes so many times as soon", size=10)
-    figure.supylabel("gain in success (points)", size=10)
+    rows = [(group, arm) for group in GROUPS for arm in outcomes.arms(group) if arm != BASE]
+    arms = list(dict.fromkeys(arm for _, arm in rows))
+    figure, ax = plt.subplots(figsize=(7.5, 0.9 + 0.28 * len(rows)), dpi=80, layout="constrained")
+    for row, (group, arm) in enumerate(rows):
+        recorded = outcomes.rates(BASE, group).mean()
+        gain = outcomes.gain(arm, group)
+        ax.plot([recorded, recorded + gain.mean], [row, row], color="0.85", linewidth=1)
+        (recorded_dot,) = ax.plot(recorded, row, "o", color="0.6")
+        half_width = (gain.high - gain.low) / 2
+        colour = f"C{arms.index(arm)}"
+        ax.errorbar(recorded + gain.mean, row, xerr=half_width, fmt="o", color=colour)
+    ax.set_yticks(range(len(rows)), [f"{group}: {arm}" for group, arm in rows])
+    ax.set(xlim=(-2, 102), ylim=(len(rows) - 0.5, -0.5), xlabel="success (%)")
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.legend([recorded_dot], [BASE], loc="outside upper right", frameon=False)
     return figure

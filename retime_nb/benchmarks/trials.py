@@ -73,7 +73,7 @@ CASES: dict[tuple[str, str, str], tuple[Sequence[str], int]] = {  # the arms, an
     **{(task, "fading", "state"): (_CUT, 3) for task in TASKS},
     ("belt", "slow", "state"): (_CUT, 5),
     ("aloha", "human", "state"): ((RECORDED, "pace even", "speed 2", "frameskip"), 10),
-    ("push-t", "human", "state"): ((*_CUT, "frameskip"), 8),
+    ("push-t", "human", "state"): ((RECORDED, "frameskip"), 8),
     ("aloha", "human", "image"): ((RECORDED, "frameskip"), 5),
 }
 

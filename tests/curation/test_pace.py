@@ -54,9 +54,9 @@ def test_an_even_pace_is_never_faster_than_the_recordings(tmp_path, kind):
     new = rt.open_dataset(tmp_path / "clean").episode(0)["observation.state"][:, :5]
     steps = np.vstack([np.diff(recording.state[:, :5], axis=0) for recording in takes])
     assert abs(len(new) - durations.sum()) <= 1
-    last_kept = np.flatnonzero(durations)[-1]  # after it, a steered arm only settles
-    assert np.allclose(new[-1], takes[0].state[last_kept, :5], atol=0.01)
-    assert np.allclose(new[-1], takes[0].state[-1, :5], atol=0.03)
+    # Under rates, the last row begins the last step, and the arm's settling after it is cut.
+    tolerance = 0.01 if kind == "position" else np.abs(steps).max()
+    assert np.allclose(new[-1], takes[0].state[-1, :5], atol=tolerance)
     assert (np.abs(np.diff(new, axis=0)).max(axis=0) < 1.1 * np.abs(steps).max(axis=0)).all()
 
 

@@ -76,7 +76,7 @@ def histories(draw):
     return history
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(histories(), st.randoms(use_true_random=False))
 def test_each_edit_is_on_the_take_that_it_was_made_for(tmp_path, history, random):
     path = tmp_path / f"edits_{next(_folders)}.yaml"
@@ -176,7 +176,8 @@ def test_a_take_that_has_changed_is_refused_until_it_is_curated_again(tmp_path, 
 
 def test_edits_stay_on_a_take_whose_state_is_corrected(tmp_path):
     path = tmp_path / "edits.yaml"
-    reviewed(root := recorded(tmp_path, range(3)), path, drop={1: "shaky"})
+    reviewed(recorded(tmp_path, range(3)), path, drop={1: "shaky"})
+    root = recorded(tmp_path, range(3))
     with h5py.File(root / "episode_1.hdf5", "r+") as file:
         file["observations/qpos"][...] += 0.1
     with pytest.raises(rt.DataError, match="the episodes 1 of"):

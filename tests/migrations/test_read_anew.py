@@ -58,6 +58,7 @@ def test_changed_data_is_still_noticed(saved):
     with h5py.File("lift.hdf5", "a") as file:
         file["data/demo_1/actions"][3, 0] += 1
     set_value(data_file(Path("spoken"), 0), "observation.state", 3, 0.123)
+    Path("edits.yaml").touch()
     for name in saved:
         with pytest.raises(rt.RetimeError, match="changed"):
             rt.build_dataloader(saved[name]["config"] | {"temporal_proposal_path": None})
