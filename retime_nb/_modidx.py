@@ -2418,6 +2418,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'retime_nb.edits.twins.Pairing.pair': ('edits/twins.html#pairing.pair', 'retime_nb/edits/twins.py'),
                                        'retime_nb.edits.twins._groups': ('edits/twins.html#_groups', 'retime_nb/edits/twins.py'),
                                        'retime_nb.edits.twins._last_names': ('edits/twins.html#_last_names', 'retime_nb/edits/twins.py'),
+                                       'retime_nb.edits.twins._pop_nearest': ('edits/twins.html#_pop_nearest', 'retime_nb/edits/twins.py'),
                                        'retime_nb.edits.twins.neighbours': ('edits/twins.html#neighbours', 'retime_nb/edits/twins.py')},
             'retime_nb.edits.tying': { 'retime_nb.edits.tying.NotedTakes': ('edits/tying.html#notedtakes', 'retime_nb/edits/tying.py'),
                                        'retime_nb.edits.tying.NotedTakes.__init__': ( 'edits/tying.html#notedtakes.__init__',

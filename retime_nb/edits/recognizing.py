@@ -80,7 +80,9 @@ class Recognition:
         self.ids = list(contents)
         self._listed_count = len(entries)
         dropped = {at for at, edit in enumerate(self.entries) if edit.drop}
-        self.pairing = Pairing(len(self.entries), len(self.ids), dropped)
+        positions = {id: at for at, id in enumerate(self.ids)}
+        places = [positions.get(edit.id, len(self.ids)) for edit in self.entries]
+        self.pairing = Pairing(places, len(self.ids), dropped)
 
         listed, self._keys = _keys_with_scenes(self.entries, contents, recorded)
         self._pair(listed, self._keys)

@@ -5,6 +5,7 @@
 # %% ../../nbs/edits/twins.ipynb #4e78808f
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -49,14 +50,25 @@ def _groups(keys: Mapping[int, Hashable]) -> dict[Hashable, list[int]]:
     return groups
 
 
+def _pop_nearest(positions: list[int], place: int) -> int:
+    """Take the one of some ascending positions that is nearest to a place."""
+    index = min(bisect_left(positions, place), len(positions) - 1)
+    if index and place - positions[index - 1] <= positions[index] - place:
+        index -= 1
+    return positions.pop(index)
+
+
 class Pairing:
     """Which of the present takes each listed one is. Both are known by their positions."""
 
-    def __init__(self, listed_count: int, present_count: int, spare: Collection[int] = ()) -> None:
+    def __init__(
+        self, places: Sequence[int], present_count: int, spare: Collection[int] = ()
+    ) -> None:
+        """`places` has, for each listed take, the position that it has if nothing has moved."""
         self.present_of: dict[int, int] = {}
         self.listed_of: dict[int, int] = {}
         self.rivals: list[list[int]] = []  # listed twins of which it is unknown which are gone
-        self._listed_count = listed_count
+        self._places = places
         self._present_count = present_count
         self._spare = spare
 
@@ -78,7 +90,7 @@ class Pairing:
     def _pair_by_neighbours(
         self, listed: dict[int, Hashable], present: dict[int, Hashable]
     ) -> None:
-        listed_sides = neighbours(self._listed_count, {at: at for at in self.present_of})
+        listed_sides = neighbours(len(self._places), {at: at for at in self.present_of})
         present_sides = neighbours(self._present_count, self.listed_of)
         for compared in _SIDES_COMPARED:
             candidates = _groups(
@@ -96,4 +108,7 @@ class Pairing:
             self.rivals.append(list(twins))
             spare_last = sorted(twins, key=lambda at: at in self._spare)
             twins = sorted(spare_last[: len(candidates)])
-        return list(zip(twins, candidates, strict=False))
+        if len(twins) < len(candidates):
+            left = list(candidates)
+            candidates = sorted(_pop_nearest(left, self._places[at]) for at in twins)
+        return list(zip(twins, candidates, strict=True))

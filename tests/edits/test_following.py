@@ -100,7 +100,7 @@ def test_each_edit_is_on_the_take_that_it_was_made_for(tmp_path, history, random
 def test_twins_between_the_same_neighbours_keep_their_order(twins, data):
     listed = [take for at, twin in enumerate(twins) for take in (twin, f"unique {at}")]
     kept = [at for at in range(len(listed)) if at % 2 or data.draw(st.booleans())]
-    pairing = Pairing(len(listed), len(kept))
+    pairing = Pairing(range(len(listed)), len(kept))
     pairing.pair(dict(enumerate(listed)), {now: listed[at] for now, at in enumerate(kept)})
     assert pairing.listed_of == dict(enumerate(kept))
 
@@ -253,6 +253,14 @@ def test_a_typed_list_follows_once_it_has_been_used(
     edits = curate(root, path)
     assert [id for id, edit in edits.items() if edit.drop] == dropped
     assert tasks_of(edits) == [None, None, "pour", None]
+
+
+def test_a_typed_entry_stays_on_its_own_twin(tmp_path):
+    root, path = recorded(tmp_path, [0, 7, 1, 2, 3, 7]), tmp_path / "edits.yaml"
+    path.write_text("episodes: {5: {task: pour}}")
+    opened(root, edits=path)
+    after = recorded(tmp_path, [7, 1, 2, 3, 7])
+    assert tasks_of(curate(after, path)) == [None, None, None, None, "pour"]
 
 
 def test_numbers_that_a_person_has_corrected_count(tmp_path):
