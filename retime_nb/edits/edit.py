@@ -20,6 +20,7 @@ from ..dataset.ranges import Floats, Mask
 from .camera_edit import CameraEdit, Pair
 from ..files.errors import UsageError
 from ..files.hashing import hash_of
+from ..files.yaml_comments import Comment
 
 # %% auto #0
 __all__ = ['TOOL', 'PERSON', 'BOX_DIGITS', 'TICKS_PER_FRAME', 'SHORT_STOPS', 'SEAL_DIGITS', 'Cut', 'Speed', 'Flag', 'encode_pace',
@@ -185,6 +186,8 @@ class EditFields:
     shared: CameraEdit = field(default=CameraEdit(), compare=False, repr=False)
     action_hash: str = ""  # of the recorded action alone
     pictures: str = ""  # a few grey levels of each camera, which a new encoding hardly changes
+    # A person's comments in a YAML file. Their places begin inside the entry.
+    comments: tuple[Comment, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def stated_cameras(self) -> CameraEdit:

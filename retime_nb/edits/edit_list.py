@@ -8,37 +8,42 @@ from __future__ import annotations
 import os
 import re
 import warnings
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
+from ..dataset.features import EpisodeId
 from .authorship import keep_persons_edits
 from .camera_edit import ALL, CameraEdit, SharedCameras
 from .edit import Edit
 from .edit_mapping import EditMapping, count_totals, totals_table
-from .encodings import Encoder, is_json, read_content
+from .encodings import Encoder, decode, hand_out_comments, is_json
 from retime_nb.edits.entries import (
     Text,
     camera_entry_of,
     digits_as_int,
-    entry_of,
     first_mistake,
     parse_camera_edit,
     parse_edit,
     with_known_keys,
 )
-from .tying import tie
-from ..files.atomic import write_output
-from ..files.errors import DataError, RetimeWarning, UsageError
+from .merging import Conflict, merge_into, work_lost, work_overruled
+from ..files.atomic import locked, write_output
+from ..files.errors import DataError, RetimeWarning, UsageError, listing
+from ..files.hashing import hash_of
+from ..files.json_files import reading
 from ..files.paths import expand_user_path, require_output_file
 from ..files.tables import Table, Tabular
+from ..files.yaml_comments import Comment
 from ..migrations.edit_lists import upgrade_robot
 from ..robot.description import parse_description
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'MAX_YAML_EPISODES', 'has_content', 'EditList', 'ListFile', 'parse_list', 'read_edits']
+__all__ = ['FORMAT_VERSION', 'MAX_YAML_EPISODES', 'has_content', 'EditList', 'ListFile', 'parse_list', 'read_edits',
+           'read_or_begin']
 
 # %% ../../nbs/edits/edit_list.ipynb #9c93a138
 FORMAT_VERSION = 2
@@ -49,20 +54,107 @@ def has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
+def _read_bytes(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
+def _stored_at(path: Path) -> bytes:
+    return _read_bytes(path) if has_content(path) else b""
+
+
+def _keep_copy(path: Path, content: bytes, lost: list[str]) -> None:
+    copy = path.with_name(f"{path.stem}.replaced-{hash_of(content)[:6]}{path.suffix}")
+    write_output(copy, content)
+    message = (
+        f"{path} has a person's work that this list replaces: {listing(lost, 5)}. "
+        f"The old file is kept as {copy.name}."
+    )
+    warnings.warn(message, RetimeWarning, stacklevel=5)
+
+
 class EditList(Tabular, EditMapping):
     """An `Edit` by episode id. Change them as you like, and `save`."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""
-        path = expand_user_path(path)
-        inputs = [] if self.dataset is None else [self.dataset.path]
-        require_output_file(path, inputs)
-        is_new_from_tool = self.path is None and self.settings and self.dataset is not None
-        if is_new_from_tool and has_content(path):
-            keep_persons_edits(self, read_edits(path))
-        if self.dataset is not None:
-            tie(self, self.dataset)
+        """Write the list atomically: as JSON if the name ends in .json, and else as YAML.
 
+        What others have saved there meanwhile is kept, and comes into this list too. If they have
+        changed the same episode, `UsageError` is raised, and nothing is saved.
+        """
+        path = expand_user_path(path)
+        held = dict(self)
+        written = self.write(path)
+        if written is not None:
+            self._take_over(written, held)
+            self.bases[path.resolve()] = written.bases[path.resolve()]
+        if len(self) > MAX_YAML_EPISODES and not is_json(path):
+            message = f"{len(self):,} episodes are slow to open as YAML. Name the file .json."
+            warnings.warn(message, RetimeWarning, stacklevel=2)
+
+    def write(self, path: Path) -> EditList | None:
+        """Save, without bringing others' changes into this list.
+
+        Returns the list that the file now holds, or None if that numbers its takes differently.
+        """
+        require_output_file(path, [] if self.dataset is None else [self.dataset.path])
+        with locked(path):
+            stored = _stored_at(path)
+            base = self.bases.get(path.resolve())
+            if stored and base is None:
+                self._prepare_to_replace(stored, path)
+            content = self._encode(path)
+            written: EditList | None = self
+            if stored and base not in (None, stored):
+                written = self._write_merged(content, stored, path)
+            else:
+                write_output(path, content)
+        self.bases[path.resolve()] = content
+        self.path = path
+        return written
+
+    def is_up_to_date(self, path: Path) -> bool:
+        """Whether a file holds this list as it was last read or saved."""
+        return self.bases.get(path.resolve()) == _stored_at(path)
+
+    def _prepare_to_replace(self, stored: bytes, path: Path) -> None:
+        old = _list_in(stored, path)
+        is_new_from_tool = self.path is None and self.settings and self.dataset is not None
+        if is_new_from_tool:
+            keep_persons_edits(self, old)
+        lost = work_overruled(old, self) if is_new_from_tool else work_lost(old, self)
+        if lost:
+            _keep_copy(path, stored, lost)
+
+    def _write_merged(self, content: bytes, stored: bytes, path: Path) -> EditList | None:
+        base_content = self.bases[path.resolve()]
+        base = _list_in(base_content, path) if base_content else EditList()
+        theirs = _list_in(stored, path)
+        try:
+            is_renumbered = merge_into(base, _list_in(content, path), theirs)
+        except Conflict as conflict:
+            raise UsageError(
+                f"{path} is not saved: another page or program has meanwhile changed {conflict}. "
+                "Take back your change to that and save again, or save under a new name."
+            ) from None
+        merged = theirs.bases[path.resolve()] = theirs._encode(path)
+        write_output(path, merged)
+        return None if is_renumbered else theirs
+
+    def _take_over(self, written: EditList, held: Mapping[EpisodeId, Edit]) -> None:
+        """Become the written list. The `Edit` objects that a program may hold stay in use."""
+        if written is not self:
+            written.rename({str(id): id for id in held})
+            for part in ("settings", "robot", "notes", "measures", "cameras", "gone", "comments"):
+                setattr(self, part, getattr(written, part))
+            for id in dict.fromkeys([*held, *written]):
+                self.put(written.of(id))
+        for id, edit in held.items():
+            if self[id] is not edit:
+                vars(edit).update(vars(self[id]))
+                self.put(edit)
+
+    def _encode(self, path: Path) -> bytes:
         header: dict[str, Any] = {"format_version": FORMAT_VERSION}
         if self.settings:
             header["settings"] = self.settings
@@ -74,14 +166,7 @@ class EditList(Tabular, EditMapping):
             header["cameras"] = self.camera_edits()["cameras"]
         if self.measures:
             header["measures"] = self.measures
-        if self.gone:
-            header["gone"] = [{"was": edit.id, **entry_of(edit)} for edit in self.gone]
-        write_output(path, self._encoder.encode(header, self, path))
-        self.path = path
-
-        if len(self) > MAX_YAML_EPISODES and not is_json(path):
-            message = f"{len(self):,} episodes are slow to open as YAML. Name the file .json."
-            warnings.warn(message, RetimeWarning, stacklevel=2)
+        return self._encoder.encode(header, self, path)
 
     def camera_edits(self) -> dict[str, Any]:
         """The content of a list with only the exchanges and shifts, as JSON values."""
@@ -179,7 +264,7 @@ def _parse_gone(entry: dict[str, Any]) -> Edit:
         raise UsageError(f"gone: {error}") from None
 
 
-def parse_list(values: Any) -> EditList:
+def parse_list(values: Any, comments: Iterable[Comment] = ()) -> EditList:
     """The list in a file's mappings, lists and values."""
     try:
         content = ListFile.model_validate(values)
@@ -192,21 +277,38 @@ def parse_list(values: Any) -> EditList:
     edits.gone = [_parse_gone(entry) for entry in content.gone]
     lines = {text: parse_camera_edit(text, entry) for text, entry in content.cameras.items()}
     edits.cameras = SharedCameras(lines)
+    by_key = {}
     for key, entry in content.episodes.items():
         id = digits_as_int(key.strip())
         if id in edits:
             raise UsageError(f"episode {id} is given twice; join the two entries.")
-        edits.put(parse_edit(id, entry))
+        by_key[key] = parse_edit(id, entry)
+        edits.put(by_key[key])
+    hand_out_comments(comments, edits, by_key)
+    return edits
+
+
+def _list_in(content: bytes, path: Path) -> EditList:
+    values, comments = decode(content, path)
+    _require_known_version(values, path)
+    try:
+        edits = parse_list(values, comments)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    edits.path = path
+    edits.bases[path.resolve()] = content
     return edits
 
 
 def read_edits(path: Path) -> EditList:
     """The list in a file. It is not yet matched to any dataset."""
-    content = read_content(path)
-    _require_known_version(content, path)
-    try:
-        edits = parse_list(content)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    edits.path = path
+    return _list_in(_read_bytes(path), path)
+
+
+def read_or_begin(path: Path) -> EditList:
+    """The list in a file, or an empty one if there is none yet."""
+    if has_content(path):
+        return read_edits(path)
+    edits = EditList()
+    edits.bases[path.resolve()] = b""
     return edits

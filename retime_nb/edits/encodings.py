@@ -6,112 +6,166 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 import yaml
 
-from ..dataset.features import EpisodeId
 from .edit import Edit
-from .entries import entry_of, parse_edit
+from .edit_mapping import EditMapping
+from .entries import Unquoted, entry_of, parse_edit
 from ..files.errors import UsageError
 from ..files.json_files import reading
-from ..files.yaml_files import Dumper, read_yaml, unique_keys
+from ..files.yaml_comments import Comment, Place, find_comments, with_comments
+from ..files.yaml_files import NEVER_WRAP, Dumper, read_document, unique_keys
+from ..migrations.edit_lists import OUTDATED_REMINDER
 
 # %% auto #0
-__all__ = ['is_json', 'read_content', 'as_typed', 'Encoder', 'has_comments']
+__all__ = ['is_json', 'decode', 'hand_out_comments', 'as_typed', 'Encoder']
 
 # %% ../../nbs/edits/encodings.ipynb #9ce3a567
+_REMINDER = """\
+# ReTime's edit list. Ranges are in recorded frames, and leave out their end. To an episode, add
+#   cut: [[0, 90, a reason]]    speed: [[40, 120, 2]]    task: new text    drop: a reason
+# or change what is there. `retime curate` keeps your changes and your comments.
+# For cameras:   exchange: [top, wrist]    shift: {top: 15}    (15: the frames that top is late)
+"""
+_REMINDER_LINES = {*_REMINDER.splitlines(), OUTDATED_REMINDER}
+
+
 def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def read_content(path: Path) -> Any:
-    """The mappings, lists and values in a file."""
+def decode(content: bytes, path: Path) -> tuple[Any, list[Comment]]:
+    """The mappings, lists and values in the bytes of a file, and a person's comments."""
     with reading(path):
-        text = path.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
         try:
             if is_json(path):
-                return json.loads(text, object_pairs_hook=unique_keys)
-            return read_yaml(text, plain=str)
+                return json.loads(text, object_pairs_hook=unique_keys), []
+            values, root = read_document(text, plain=Unquoted, empty_as_text=["drop"])
+            comments = [] if root is None else find_comments(text, root, text_keys=["task"])
         except ValueError as error:
             raise UsageError(f"{path} cannot be read as an edit list: {error}.") from None
+    return values, [comment for comment in comments if comment.text not in _REMINDER_LINES]
+
+# %% ../../nbs/edits/encodings.ipynb #b7c94e36
+_SECTIONS = ("gone", "episodes")  # the keys with entries under them
+
+
+def _section_of(comment: Comment) -> str | None:
+    key = comment.place[0].strip().lower() if comment.place else None
+    return key if key in _SECTIONS else None
+
+
+def hand_out_comments(
+    comments: Iterable[Comment], edits: EditMapping, by_key: Mapping[str, Edit]
+) -> None:
+    """Give each comment to its entry, or else to the list. `by_key` has the keys as typed."""
+    owners = {
+        "episodes": by_key,
+        "gone": {str(index): edit for index, edit in enumerate(edits.gone)},
+    }
+    for comment in comments:
+        section = _section_of(comment)
+        edit = owners[section].get(comment.place[1]) if section and comment.place[1:] else None
+        if edit is None:
+            edits.comments += (comment,)
+        else:
+            edit.comments += (comment._replace(place=comment.place[2:]),)
 
 # %% ../../nbs/edits/encodings.ipynb #56c58179
-_REMINDER = """\
-# ReTime's edit list. Ranges are in recorded frames, and leave out their end. To an episode, add
-#   cut: [[0, 90, a reason]]    speed: [[40, 120, 2]]    task: new text    drop: a reason
-# or change what is there. `retime curate` keeps your changes, but not your comments.
-"""
-_CAMERA_REMINDER = """\
-# For cameras:   exchange: [top, wrist]    shift: {top: 15}    (15: the frames that top is late)
-"""
-
-
-def _as_yaml(content: Any, on_one_line: bool | None = None) -> bytes:
-    never_wrap = 10**6
+def _as_yaml(content: Any, on_one_line: bool | None = None) -> str:
     text: str = yaml.dump(
         content,
         Dumper=Dumper,
         allow_unicode=True,
         default_flow_style=on_one_line,
         sort_keys=False,
-        width=never_wrap,
+        width=NEVER_WRAP,
     )
-    return text.encode()
+    return text
 
 
 def as_typed(content: list[Any] | dict[str, Any]) -> str:
     """A list or a mapping as one line of YAML."""
-    return _as_yaml(content, on_one_line=True).decode().strip()
+    return _as_yaml(content, on_one_line=True).strip()
+
+
+def _entry_as_yaml(edit: Edit, entry: dict[str, Any], section: str) -> str:
+    content: Any = {edit.id: entry}
+    place: Place = (section, str(edit.id))
+    if section == "gone":
+        content = [{"was": edit.id, **entry}]
+        place = (section, "0")
+    comments = tuple(comment._replace(place=place + comment.place) for comment in edit.comments)
+    return with_comments(_as_yaml({section: content}), comments).removeprefix(f"{section}:\n")
+
+
+def _entry_as_json(edit: Edit, entry: dict[str, Any], section: str) -> str:
+    if section == "gone":
+        return orjson.dumps({"was": edit.id, **entry}).decode()
+    return orjson.dumps({str(edit.id): entry}).decode()[1:-1]  # without the braces
+
+
+def _as_yaml_file(
+    header: dict[str, Any], sections: dict[str, list[str]], comments: Sequence[Comment]
+) -> str:
+    by_section: dict[str | None, list[Comment]] = {section: [] for section in (None, *sections)}
+    ending = ""
+    for comment in comments:
+        if comment.side == "below" and not comment.place:
+            ending += f"{comment.text}\n"
+        else:
+            by_section.get(_section_of(comment), by_section[None]).append(comment)
+    text = ""
+    for key, value in header.items():
+        is_nested = isinstance(value, dict)  # a list, as of notes, gets a line per item
+        text += _as_yaml({key: value}, on_one_line=None if is_nested else False)
+    parts = [_REMINDER, with_comments(text, tuple(by_section[None]))]
+    for section, entries in sections.items():
+        heading = f"{section}:\n"
+        opening = tuple(comment for comment in by_section[section] if comment.side != "below")
+        closing = [f"  {one.text}\n" for one in by_section[section] if one.side == "below"]
+        parts += [with_comments(heading, opening), *entries, *closing]
+    return "".join([*parts, ending])
 
 
 class _EncodedEntry(NamedTuple):
     entry: dict[str, Any]
-    as_json: bool
-    lines: bytes
+    comments: tuple[Comment, ...]
+    lines: str
 
 
 class Encoder:
     """Makes the bytes of an edit list's file."""
 
     def __init__(self) -> None:
-        self._last_encoded: dict[EpisodeId, _EncodedEntry] = {}
+        self._last_encoded: dict[tuple[object, ...], _EncodedEntry] = {}
 
-    def encode(self, header: dict[str, Any], edits: Mapping[EpisodeId, Edit], path: Path) -> bytes:
-        """A file of this name, with the keys of `header` and then the episodes."""
+    def encode(self, header: dict[str, Any], edits: EditMapping, path: Path) -> bytes:
+        """A file of this name, with the keys of `header` and then the entries."""
         as_json = is_json(path)
-        entries = [self._encode_entry(id, edit, as_json) for id, edit in edits.items()]
-        if as_json:
-            opening = orjson.dumps(header | {"episodes": {}}).removesuffix(b"}}")
-            return opening + b"\n" + b",\n".join(entries) + b"\n}}\n"
-        opening = (_REMINDER + _CAMERA_REMINDER).encode()
-        for key, value in header.items():
-            is_nested = isinstance(value, dict)  # a list, as of notes, gets a line per item
-            opening += _as_yaml({key: value}, on_one_line=None if is_nested else False)
-        return opening + b"episodes:\n" + b"".join(entries)
+        gone = [self._encode_entry(edit, "gone", as_json) for edit in edits.gone]
+        episodes = [self._encode_entry(edit, "episodes", as_json) for edit in edits.values()]
+        if not as_json:
+            sections = {"gone": gone, "episodes": episodes} if gone else {"episodes": episodes}
+            return _as_yaml_file(header, sections, edits.comments).encode()
+        text = orjson.dumps(header).decode().removesuffix("}")
+        if gone:
+            text += ',"gone":[\n' + ",\n".join(gone) + "\n]"
+        return (text + ',"episodes":{\n' + ",\n".join(episodes) + "\n}}\n").encode()
 
-    def _encode_entry(self, id: EpisodeId, edit: Edit, as_json: bool) -> bytes:
+    def _encode_entry(self, edit: Edit, section: str, as_json: bool) -> str:
         entry = entry_of(edit)
-        last = self._last_encoded.get(id)
-        if last and last.entry == entry and last.as_json == as_json:
+        key = (section, edit.id, edit.fingerprint, as_json)
+        last = self._last_encoded.get(key)
+        if last and last.entry == entry and last.comments == edit.comments:
             return last.lines
-        parse_edit(id, entry)  # refuses an edit that could not be opened again
-        if as_json:
-            lines = orjson.dumps({str(id): entry})[1:-1]  # without the braces
-        else:
-            lines = _as_yaml({"episodes": {id: entry}}).removeprefix(b"episodes:\n")
-        self._last_encoded[id] = _EncodedEntry(entry, as_json, lines)
+        parse_edit(edit.id, entry)  # refuses an edit that could not be opened again
+        lines = (_entry_as_json if as_json else _entry_as_yaml)(edit, entry, section)
+        self._last_encoded[key] = _EncodedEntry(entry, edit.comments, lines)
         return lines
-
-# %% ../../nbs/edits/encodings.ipynb #f651e5a2
-def has_comments(path: Path) -> bool:
-    """Whether a file seems to have comments besides the reminder."""
-    if is_json(path):
-        return False
-    text = path.read_text(encoding="utf-8-sig")
-    text = text.replace(_REMINDER, "").replace(_CAMERA_REMINDER, "")
-    return re.search(r"(^|\s)#", text) is not None

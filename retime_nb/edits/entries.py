@@ -18,12 +18,13 @@ from ..dataset.features import EpisodeId
 from .camera_edit import CameraEdit, Pair
 from .edit import PERSON, TOOL, Cut, Edit, Flag, Speed, require_fitting
 from ..files.errors import UsageError, unknown
+from ..files.yaml_files import plain_value
 
 # %% auto #0
 __all__ = ['MAX_FRAMES', 'MAX_DIGITS', 'MIN_SPEED', 'MAX_SPEED', 'MAX_WEIGHT', 'FrameNumber', 'SpeedFactor', 'FramesLate',
-           'Fraction', 'Weight', 'Text', 'Switch', 'DropReason', 'Author', 'TypedCut', 'TypedSpeed', 'TypedFlag',
-           'expecting', 'first_mistake', 'digits_as_int', 'with_known_keys', 'KnownKeys', 'FlagDetails', 'CameraEntry',
-           'parse_camera_edit', 'camera_entry_of', 'Entry', 'parse_edit', 'entry_of']
+           'Fraction', 'Weight', 'Text', 'Reason', 'Switch', 'DropReason', 'Author', 'TypedCut', 'TypedSpeed',
+           'TypedFlag', 'expecting', 'first_mistake', 'digits_as_int', 'Unquoted', 'with_known_keys', 'KnownKeys',
+           'FlagDetails', 'CameraEntry', 'parse_camera_edit', 'camera_entry_of', 'Entry', 'parse_edit', 'entry_of']
 
 # %% ../../nbs/edits/entries.ipynb #193c3e26
 def expecting(description: str) -> pydantic.GetPydanticSchema:
@@ -106,6 +107,14 @@ Weight = Annotated[
 # %% ../../nbs/edits/entries.ipynb #ffbe24cd
 _YES = ("true", "yes", "on")
 _NO = ("false", "no", "off", "none", "")
+_SOUNDS_LIKE_KEEPING = re.compile(
+    r"n|f|no|nope|not|never|none|false|off|nil|null|nan|n/?a|ok(ay)?|good|fine"
+    r"|(keep|kept|use|restore|do ?n[o'’]?t( drop)?|no drop|not dropped)( it| this( one)?)?"
+)
+
+
+class Unquoted(str):
+    """Text that was typed without quotes."""
 
 
 def _as_text(value: Any) -> str:
@@ -122,11 +131,34 @@ def _yes_or_no(value: Any) -> Any:
     return False if word in _NO else value
 
 
+def _is_bare_number(value: Any) -> bool:
+    if isinstance(value, Unquoted):
+        value = plain_value(value)
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _as_reason(value: Any) -> str:
+    if _is_bare_number(value):
+        raise ValueError(
+            f"the number {value} stands where the reason goes. Write numbers without commas, as "
+            "in 1200 or 1.5; or put the reason in quotes"
+        )
+    return _as_text(value)
+
+
 def _as_drop_reason(value: Any) -> str | None:
-    answer = _yes_or_no(value)
-    if answer is True:
+    words = _as_text(value).strip().lower()
+    if words in _YES:
         return "dropped by hand"
-    return None if answer is False else str(value)
+    if value is None or (words and words in _NO):
+        return None
+    if not words or _is_bare_number(value) or _SOUNDS_LIKE_KEEPING.fullmatch(words.rstrip(".!")):
+        typed = repr(value) if words else "an empty value"
+        raise ValueError(
+            f"{typed} does not say whether to drop the episode. Give a reason in words or `yes` to "
+            "drop it, or `no` to keep it"
+        )
+    return str(value)
 
 
 def _as_author(value: Any) -> str:
@@ -137,6 +169,7 @@ def _as_author(value: Any) -> str:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
+Reason = Annotated[str, BeforeValidator(_as_reason)]
 Switch = Annotated[pydantic.StrictBool, BeforeValidator(_yes_or_no), expecting("true or false")]
 DropReason = Annotated[str | None, BeforeValidator(_as_drop_reason)]
 Author = Annotated[str, BeforeValidator(_as_author)]
@@ -215,19 +248,19 @@ def _as_flag(items: tuple[int, int, str, float, FlagDetails]) -> Flag:
 
 _OneOrSeveral = BeforeValidator(_as_list_of_ranges)
 TypedCut = Annotated[
-    tuple[FrameNumber, FrameNumber, Text, Author],
+    tuple[FrameNumber, FrameNumber, Reason, Author],
     _filling_in("[start, stop]", required=2, defaults=["", PERSON]),
     AfterValidator(_require_frames),
     AfterValidator(Cut._make),
 ]
 TypedSpeed = Annotated[
-    tuple[FrameNumber, FrameNumber, SpeedFactor, Text, Author],
+    tuple[FrameNumber, FrameNumber, SpeedFactor, Reason, Author],
     _filling_in("[start, stop, speed]", required=3, defaults=["", PERSON]),
     AfterValidator(_require_frames),
     AfterValidator(Speed._make),
 ]
 TypedFlag = Annotated[
-    tuple[FrameNumber, FrameNumber, Text, Weight, FlagDetails],
+    tuple[FrameNumber, FrameNumber, Reason, Weight, FlagDetails],
     _filling_in("[start, stop, reason]", required=3, defaults=[1, {}]),
     AfterValidator(_as_flag),
 ]

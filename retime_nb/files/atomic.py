@@ -16,7 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # %% auto #0
-__all__ = ['DISK_FULL', 'naming_full_disk', 'write_atomically', 'json_bytes', 'write_json', 'remove_leftovers', 'write_output']
+__all__ = ['DISK_FULL', 'naming_full_disk', 'write_atomically', 'json_bytes', 'write_json', 'remove_leftovers', 'write_output',
+           'locked']
 
 # %% ../../nbs/files/atomic.ipynb #d5f8fa55
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -103,3 +104,14 @@ def write_output(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     remove_leftovers(path)
+
+# %% ../../nbs/files/atomic.ipynb #62069dee
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the lock that all who change the file at `path` share, also through links."""
+    from filelock import FileLock  # slow to import, and every command imports this module
+
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock"), mode=0o666):  # other users need it too
+        yield

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import gc
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from yaml.composer import ComposerError
 
 # %% auto #0
-__all__ = ['MAX_LEVELS', 'MAX_REPEATED_VALUES', 'plain_value', 'unique_keys', 'read_yaml', 'Dumper']
+__all__ = ['MAX_LEVELS', 'MAX_REPEATED_VALUES', 'UNQUOTED', 'NEVER_WRAP', 'plain_value', 'unique_keys', 'Document',
+           'read_document', 'read_yaml', 'Dumper']
 
 # %% ../../nbs/files/yaml_files.ipynb #3861298f
 _INTEGER = r"[-+]?([0-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})"
@@ -117,12 +117,15 @@ def _require_bounded_aliases(root: yaml.Node) -> None:
 # %% ../../nbs/files/yaml_files.ipynb #5ece16f4
 _NULL_WORDS = ("", "~", "null", "Null", "NULL", "None")
 _STANDARD = "tag:yaml.org,2002:"
-_UNQUOTED = "!unquoted"
+UNQUOTED = "!unquoted"
 
 
 class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
-    def __init__(self, text: str, read_unquoted: Callable[[str], Any]) -> None:
+    def __init__(
+        self, text: str, read_unquoted: Callable[[str], Any], empty_as_text: Collection[str] = ()
+    ) -> None:
         super().__init__(text)
+        self.empty_as_text = empty_as_text
         self.read_unquoted = read_unquoted
         self.may_have_aliases = "*" in text
         self.level = 0
@@ -141,7 +144,7 @@ class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[mi
         if kind is yaml.SequenceNode:
             return f"{_STANDARD}seq"
         is_unquoted = implicit[0]
-        return _UNQUOTED if is_unquoted else f"{_STANDARD}str"
+        return UNQUOTED if is_unquoted else f"{_STANDARD}str"
 
     def construct_document(self, node: yaml.Node) -> Any:
         if self.may_have_aliases:
@@ -161,7 +164,10 @@ class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[mi
             if not isinstance(key_node, yaml.ScalarNode):
                 raise ValueError(f"{key!r:.40} cannot be a key")
             self.keys_above.append(key_node.value)
-            pairs.append((key_node.value, self.construct_object(value_node)))
+            value = self.construct_object(value_node)
+            if value_node.value == "" and key_node.value.lower() in self.empty_as_text:
+                value = ""
+            pairs.append((key_node.value, value))
             self.keys_above.pop()
         place = f" under {self.keys_above[-1]:.40}" if self.keys_above else ""
         return _with_merged_entries(unique_keys(pairs, place))
@@ -174,7 +180,7 @@ class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[mi
 
 # %% ../../nbs/files/yaml_files.ipynb #75e24be2
 _Loader.add_constructor(None, _Loader.refuse_tag)
-_Loader.add_constructor(_UNQUOTED, _Loader.construct_unquoted)
+_Loader.add_constructor(UNQUOTED, _Loader.construct_unquoted)
 _Loader.add_constructor(f"{_STANDARD}str", _Loader.construct_scalar)
 _Loader.add_constructor(f"{_STANDARD}seq", _Loader.construct_sequence)
 _Loader.add_constructor(f"{_STANDARD}map", _Loader.construct_dict)
@@ -215,31 +221,54 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def read_yaml(text: str, plain: Callable[[str], Any] = plain_value) -> Any:
+class Document(NamedTuple):
+    values: Any
+    root: yaml.Node | None  # its nodes know where each value stands in the text
+
+
+def read_document(
+    text: str, plain: Callable[[str], Any] = plain_value, empty_as_text: Collection[str] = ()
+) -> Document:
     """The mappings, lists and values in a text. `plain` reads each value without quotes.
 
+    A key without a value gets None, or "" if it is one of `empty_as_text`.
     A mistake raises ValueError, in one line.
     """
-    make_loader: Any = partial(_Loader, read_unquoted=plain)
+    documents = []
     try:
         with _without_garbage_collection():
-            loaded = yaml.load_all(text, make_loader)
-            documents = [document for document in loaded if document is not None]
+            loader = _Loader(text, plain, empty_as_text)
+            while loader.check_node():
+                root = loader.get_node()
+                values = loader.construct_document(root)
+                if values is not None:
+                    documents.append(Document(values, root))
     except yaml.YAMLError as error:
         cause = str(error).replace('in "<unicode string>",', "at")
         raise ValueError(" ".join(cause.split()) + _hint(error, text)) from None
     if len(documents) > 1:
         raise ValueError("it holds several documents; remove the lines with ---")
-    return documents[0] if documents else None
+    return documents[0] if documents else Document(None, None)
+
+
+def read_yaml(text: str, plain: Callable[[str], Any] = plain_value) -> Any:
+    """The values of a text's document."""
+    return read_document(text, plain).values
 
 # %% ../../nbs/files/yaml_files.ipynb #face1424
+NEVER_WRAP = 10**6  # columns
+
+
 class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     """Writes what `read_yaml` reads back as the same values."""
 
     def represent_text(self, text: str) -> Any:
         stays_text = text not in _NULL_WORDS and isinstance(plain_value(text), str)
         quote = None if stays_text else "'"
-        return self.represent_scalar(f"{_STANDARD}str", text, quote)
+        if not text.isprintable():
+            quote = '"'
+        return self.represent_scalar(f"{_STANDARD}str", str(text), quote)
 
 
 Dumper.add_representer(str, Dumper.represent_text)
+Dumper.add_multi_representer(str, Dumper.represent_text)

@@ -12,7 +12,7 @@ from typing import Any
 from ..files.errors import UsageError
 
 # %% auto #0
-__all__ = ['upgrade_robot']
+__all__ = ['OUTDATED_REMINDER', 'upgrade_robot']
 
 # %% ../../nbs/migrations/edit_lists.ipynb #8a1bf883
 def _is_true(stored: Any) -> bool:
@@ -80,3 +80,8 @@ def upgrade_robot(robot: Any) -> Any:
         return keys | _lines(robot)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"robot: it is damaged ({error!r}). Restore it from a copy.") from None
+
+# %% ../../nbs/migrations/edit_lists.ipynb #3e8dae04
+OUTDATED_REMINDER = (
+    "# or change what is there. `retime curate` keeps your changes, but not your comments."
+)

@@ -6,16 +6,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
-from ..edits.edit_list import EditList, has_content, read_edits
+from ..edits.edit_list import EditList, read_or_begin
 from ..edits.entries import entry_of
-from ..edits.fitting import fit_for_writing, require_same_data
+from ..edits.matching import match_to_dataset, require_unchanged
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
 from ..files.paths import require_output_file
@@ -28,13 +27,6 @@ def version_of(edit: Edit) -> str:
     return hash_of(entry_of(edit))[:8]
 
 # %% ../../nbs/review/saving.ipynb #cdeaa8ca
-_NO_FILE = ""
-
-
-def _hash_file(path: Path) -> str:
-    return hash_of(path.read_bytes()) if has_content(path) else _NO_FILE
-
-
 class EditFile:
     """The edit list at `path`, which need not exist yet, and which others may change too."""
 
@@ -44,7 +36,7 @@ class EditFile:
         self.path = path
         self.edits = EditList(dataset=recorded)
         self._recorded = recorded
-        self._file_hash: str | None = _NO_FILE  # of the file that `edits` equals, if any
+        self._must_read = True
         self.refresh()
 
     def __getitem__(self, id: EpisodeId) -> Edit:
@@ -52,15 +44,14 @@ class EditFile:
 
     def refresh(self) -> None:
         """Read the file again if it has changed. `edits` is then another object."""
-        if self.path is None:
+        if self.path is None or (not self._must_read and self.edits.is_up_to_date(self.path)):
             return
-        file_hash = _hash_file(self.path)
-        if file_hash == self._file_hash:
-            return
-        edits = EditList() if file_hash == _NO_FILE else read_edits(self.path)
-        require_same_data(edits, self._recorded, fit_for_writing(edits, self._recorded))
+        edits = read_or_begin(self.path)
+        match_to_dataset(edits, self._recorded)
+        require_unchanged(edits, self._recorded, self._recorded.episode_ids)
+        edits.dataset = self._recorded
         self.edits = edits
-        self._file_hash = file_hash
+        self._must_read = False
 
     def changed_since(self, versions: Mapping[EpisodeId, str]) -> list[EpisodeId]:
         return [id for id, version in versions.items() if version_of(self[id]) != version]
@@ -69,19 +60,16 @@ class EditFile:
         """Store all of these edits if their episodes still have these `versions`, or else none."""
         if self.path is None:
             raise UsageError('To save changes, name a file: rt.explore(..., edits="edits.yaml").')
-        real_path = self.path.resolve()
-        real_path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(real_path.with_name(f".{real_path.name}.lock")):
-            self.refresh()
-            changed = self.changed_since(versions)
-            if changed:
-                raise UsageError(
-                    "Not saved: another page or program has changed episode "
-                    f"{listing(changed, 5)} meanwhile. This page now shows that change; make "
-                    "yours again if it still fits."
-                )
-            self._file_hash = None  # if writing fails, the file is read again
-            for edit in new_edits:
-                self.edits.put(edit)
-            self.edits.save(self.path)
-            self._file_hash = _hash_file(self.path)
+        self.refresh()
+        changed = self.changed_since(versions)
+        if changed:
+            raise UsageError(
+                "Not saved: another page or program has changed episode "
+                f"{listing(changed, 5)} meanwhile. This page now shows that change; make "
+                "yours again if it still fits."
+            )
+        self._must_read = True  # if writing fails
+        for edit in new_edits:
+            self.edits.put(replace(edit, comments=self[edit.id].comments))
+        self.edits.write(self.path)
+        self._must_read = False

@@ -17,7 +17,6 @@ from ..dataset.features import EpisodeId
 from ..dataset.ranges import Floats
 from ..edits.camera_timelines import with_camera_edits
 from ..edits.edit import Edit
-from ..edits.encodings import has_comments
 from ..edits.next_steps import config_line, copy_command
 from ..files.errors import RetimeError, UsageError
 from .editing import Answer, EditingSession, pictures_version, while_time_lasts
@@ -149,12 +148,9 @@ class Session(PictureSession):
         if path is None:
             note = 'To mark and save, add edits="edits.yaml" to rt.explore.'
             return answer | {"file": "", "note": note}
-        note = ""
-        if path.exists() and has_comments(path):
-            note = f"{path.name} has comments, which the first change drops. Copy it to keep them."
         return answer | {
             "file": path.name,
-            "note": note,
+            "note": "",
             "command": copy_command(self.dataset.options, path),
             "config": config_line(self.dataset.options, path),
         }

@@ -75,6 +75,16 @@ def test_a_list_as_people_type_it(tmp_path, text):
         ("{1: {task: [a, b]}}", "episode 1: task: expected text"),
         ("{1: {reviewed: maybe}}", "episode 1: reviewed: expected true or false; got 'maybe'"),
         ("{1: {frames: 30, cut: [0, 2]}}", "episode 1: it has 31 frames, and the list says 30"),
+        ("{1: {drop: 0}}", "episode 1: drop: '0' does not say whether"),
+        ("{1: {drop: n}}", "episode 1: drop: 'n' does not say whether"),
+        ("{1: {drop: Keep it.}}", "episode 1: drop: 'Keep it.' does not say whether"),
+        ("\n  1:\n    Drop:  # cup fell", "episode 1: drop: an empty value does not say"),
+        ("{1: {drop}}", "episode 1: drop: an empty value does not say"),
+        ("{1: {drop: [0, 9]}}", "episode 1: drop: expected text"),
+        ("{1: {speed: [[10, 20, 1,5]]}}", "episode 1: speed: the number 5 stands where the reason"),
+        ("{1: {cut: [[0, 1,200]]}}", "episode 1: cut: the number 200 stands where the reason"),
+        ("{1: {cut: [0, 5, 10, 15]}}", "episode 1: cut: the number 10 stands where the reason"),
+        ("\n  1:\n    task: pick up cube #2", "line 3: '#2' may be part of the task"),
         ("{1: drop}", "episode 1: expected keys"),
         ("[1, 2]", "take keys"),
         (
@@ -99,6 +109,39 @@ def test_a_frame_in_json_is_an_integer(tmp_path, number):
     path.write_text(json.dumps({"episodes": {1: {"cut": [[0, number]]}}}))
     with pytest.raises(rt.UsageError, match="episode 1: cut: expected a frame's number"):
         rt.open_edits(path)
+
+
+@pytest.mark.parametrize(
+    "entry", [{"drop": 0}, {"drop": "keep"}, {"drop": ""}, {"cut": [0, 1, 200]}]
+)
+def test_what_is_ambiguous_in_yaml_is_so_in_json(tmp_path, entry):
+    path = tmp_path / "edits.json"
+    path.write_text(json.dumps({"episodes": {1: entry}}))
+    with pytest.raises(rt.UsageError, match="does not say whether|where the reason goes"):
+        rt.open_edits(path)
+
+
+@pytest.mark.parametrize(
+    ("entry", "meant"),
+    [
+        ("drop: '5'", Edit(1, drop="5")),
+        ("drop: no grasp", Edit(1, drop="no grasp")),
+        ("drop: not ok", Edit(1, drop="not ok")),
+        ("drop: keeps slipping #see 4", Edit(1, drop="keeps slipping")),
+        ("drop: null", Edit(1)),
+        ("cut: [[0, 1, '200'], [5, 9, 2nd try]]", Edit(1, [Cut(0, 1, "200"), Cut(5, 9, "2nd try")])),
+        ("speed: [[10, 50, 1.5, '5']]", Edit(1, speed=[Speed(10, 50, 1.5, "5")])),
+        ("task: 'pick up cube #2' #red", Edit(1, task="pick up cube #2")),
+        ("task: pick up cube # 2", Edit(1, task="pick up cube")),
+        ("task: pick up cube#2", Edit(1, task="pick up cube#2")),
+    ],
+)
+def test_what_has_one_meaning_is_read_also_after_saving(tmp_path, entry, meant):
+    path = listed(tmp_path, f"\n  1:\n    {entry}")
+    for _ in range(2):
+        edits = rt.open_edits(path)
+        assert edits[1] == meant
+        edits.save(path)
 
 
 @pytest.mark.parametrize("frames", [30, 32])
@@ -148,7 +191,8 @@ def test_any_edit_survives_its_file(tmp_path, task, reason, seed, ending):
         flags=flags,
         frames=50,
     )
-    rt.EditList([edit, Edit("take a")]).save(path := tmp_path / f"edits.{ending}")
+    (path := tmp_path / f"edits.{ending}").unlink(missing_ok=True)
+    rt.EditList([edit, Edit("take a")]).save(path)
     back = rt.open_edits(path)
     assert dict(back) == {3: edit, "take a": Edit("take a")} and back[3].flags[0].frames == (1, 4)
 

@@ -235,9 +235,6 @@ def test_a_change_that_is_not_saved_is_not_shown(arm, path, monkeypatch):
     assert not page.rows[0]["dropped"] and path.read_bytes() == before
     assert not page.change([1], "drop", dropped=True) and not rt.open_edits(path)[0].drop
 
-    assert not page.ask("about")["note"]
-    path.write_text(path.read_text() + "# ask about 3\n")
-    assert "has comments" in page.ask("about")["note"]
     path.write_text("episodes: {0: {cutt: [[0, 5]]}}")
     answer = page.ask("change", how="drop", values={"dropped": True}, versions=[[0, ""]])
     assert "cutt" in answer["error"] and "cutt" in path.read_text()
