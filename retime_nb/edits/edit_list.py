@@ -31,6 +31,7 @@ from retime_nb.edits.entries import (
     with_known_keys,
 )
 from .merging import Conflict, merge_into, work_lost, work_overruled
+from .tying import tie
 from ..files.atomic import locked, write_output
 from ..files.errors import DataError, RetimeWarning, UsageError, listing
 from ..files.hashing import hash_of
@@ -98,6 +99,8 @@ class EditList(Tabular, EditMapping):
         Returns the list that the file now holds, or None if that numbers its takes differently.
         """
         require_output_file(path, [] if self.dataset is None else [self.dataset.path])
+        if self.dataset is not None:
+            tie(self, self.dataset)
         with locked(path):
             stored = _stored_at(path)
             base = self.bases.get(path.resolve())

@@ -17,6 +17,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from .camera_edit import NO_PICTURE, SharedCameras
 from .edit import SHORT_STOPS, TOOL, Cut, Edit
+from .moves import Moves
 from ..files.tables import Table
 from ..files.yaml_comments import Comment
 from ..robot.description import Description
@@ -45,6 +46,7 @@ class EditMapping(Mapping[EpisodeId, Edit]):
         self.notes: list[str] = []  # what the tool has to say of the dataset as a whole
         self.measures = ""  # what the tool has measured of the robot, for its next run
         self.gone: list[Edit] = []  # of takes that the dataset no longer has, by their last ids
+        self.moves = Moves()  # how the entries came to their present ids; it is not stored
         self.comments: tuple[Comment, ...] = ()  # a person's, outside the entries
         self.bases: dict[
             Path, bytes

@@ -5,7 +5,6 @@
 # %% ../../nbs/edits/merging.ipynb #8fa5c870
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +16,11 @@ from .encodings import as_typed
 from .entries import entry_of, parse_edit
 from .pairing import Slot, by_slot, is_tied, pair_entries
 from ..files.errors import UsageError, listing
-from ..files.yaml_comments import Comment
+from ..files.yaml_comments import merge_comments
 from ..robot.description import parse_description
 
 # %% auto #0
-__all__ = ['Conflict', 'merge_values', 'merge_comments', 'merge_edit', 'merge_into', 'work_lost', 'work_overruled']
+__all__ = ['Conflict', 'merge_values', 'merge_edit', 'merge_into', 'work_lost', 'work_overruled']
 
 # %% ../../nbs/edits/merging.ipynb #99d0f952
 class Conflict(UsageError):
@@ -44,15 +43,6 @@ def merge_values(base: Any, ours: Any, theirs: Any, name: str) -> Any:
         if value is not None:
             merged[key] = value
     return merged
-
-
-def merge_comments(
-    base: Iterable[Comment], ours: Iterable[Comment], theirs: Iterable[Comment]
-) -> tuple[Comment, ...]:
-    """Their comments, and those of ours that neither they nor the base have."""
-    theirs = tuple(theirs)
-    known = {comment.text for comment in (*base, *theirs)}
-    return (*theirs, *(comment for comment in ours if comment.text not in known))
 
 # %% ../../nbs/edits/merging.ipynb #e25ec827
 _IDENTITY = ("frames", "fingerprint", "action_hash", "pictures")

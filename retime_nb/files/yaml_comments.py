@@ -18,7 +18,7 @@ import yaml
 from .yaml_files import NEVER_WRAP, UNQUOTED
 
 # %% auto #0
-__all__ = ['Place', 'Side', 'INDENT', 'Comment', 'find_comments', 'with_comments']
+__all__ = ['Place', 'Side', 'INDENT', 'Comment', 'find_comments', 'with_comments', 'merge_comments']
 
 # %% ../../nbs/files/yaml_comments.ipynb #6aa7da30
 Place = tuple[str, ...]
@@ -270,3 +270,12 @@ def with_comments(text: str, comments: tuple[Comment, ...]) -> str:
     written = io.StringIO()
     round_trip.dump(document, written)
     return written.getvalue() + "".join(f"{text}\n" for text in above[-1])
+
+# %% ../../nbs/files/yaml_comments.ipynb #dc7d3cfd
+def merge_comments(
+    base: Iterable[Comment], ours: Iterable[Comment], theirs: Iterable[Comment]
+) -> tuple[Comment, ...]:
+    """Their comments, and those of ours that neither they nor the base have."""
+    theirs = tuple(theirs)
+    known = {comment.text for comment in (*base, *theirs)}
+    return (*theirs, *(comment for comment in ours if comment.text not in known))

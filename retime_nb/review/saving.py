@@ -14,7 +14,7 @@ from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList, read_or_begin
 from ..edits.entries import entry_of
-from ..edits.matching import match_to_dataset, require_unchanged
+from ..edits.fitting import fit_for_writing, require_same_data
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
 from ..files.paths import require_output_file
@@ -47,9 +47,7 @@ class EditFile:
         if self.path is None or (not self._must_read and self.edits.is_up_to_date(self.path)):
             return
         edits = read_or_begin(self.path)
-        match_to_dataset(edits, self._recorded)
-        require_unchanged(edits, self._recorded, self._recorded.episode_ids)
-        edits.dataset = self._recorded
+        require_same_data(edits, self._recorded, fit_for_writing(edits, self._recorded))
         self.edits = edits
         self._must_read = False
 
