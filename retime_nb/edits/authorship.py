@@ -18,11 +18,12 @@ from .matching import content_fingerprint
 from .moves import Moves
 from .tying import tie
 from ..files.errors import DataError
+from ..files.yaml_comments import merge_comments
 from ..robot.description import Description, lines_of
 
 # %% auto #0
-__all__ = ['persons_part', 'with_persons_part', 'unreviewed', 'has_persons_edits', 'description_to_keep', 'require_no_work_lost',
-           'keep_persons_edits']
+__all__ = ['persons_part', 'with_persons_part', 'unreviewed', 'has_persons_edits', 'has_persons_work', 'description_to_keep',
+           'require_no_work_lost', 'keep_persons_edits']
 
 # %% ../../nbs/edits/authorship.ipynb #084a3ca4
 def persons_part(edit: Edit) -> Edit:
@@ -80,6 +81,11 @@ def has_persons_edits(edit: Edit) -> bool:
     return persons_part(edit) != Edit(edit.id)
 
 
+def has_persons_work(edit: Edit) -> bool:
+    """Whether an entry has a person's edits or comments, and so may not be thrown away."""
+    return bool(edit.comments) or has_persons_edits(edit)
+
+
 def description_to_keep(old: EditMapping, recorded: Dataset) -> Description | None:
     """An earlier list's description, unless that list was made for other recordings."""
     return None if fit_for_writing(old, recorded).is_other_data else old.robot
@@ -98,7 +104,7 @@ def _with_stated_lines(new: Description, old: Description) -> Description:
 
 
 def require_no_work_lost(old: EditMapping, recorded: Dataset) -> None:
-    if old.cameras.lines or any(map(has_persons_edits, [*old.values(), *old.gone])):
+    if old.cameras.lines or any(map(has_persons_work, [*old.values(), *old.gone])):
         raise DataError(
             f"{old.place} has a person's edits, and was made for other data: none of its takes "
             f"is in {recorded.name}, or all have changed since. Write this dataset's list to "
@@ -132,6 +138,7 @@ def _carry_over(edit: Edit, new: EditMapping, moves: Moves) -> None:
         persons = unreviewed(persons)
         moves.new_video.append(edit.id)
     tools.pictures = tools.pictures or edit.pictures
+    tools.comments = merge_comments((), tools.comments, edit.comments)
     if has_persons_edits(edit):
         new.put(with_persons_part(tools, _both(persons_part(tools), persons)))
 
@@ -141,6 +148,7 @@ def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     assert new.dataset is not None and new.robot is not None
     earlier_robot = description_to_keep(old, new.dataset)
     new.moves = old.moves
+    new.comments = merge_comments((), new.comments, old.comments)
     if old.moves.is_other_data:
         require_no_work_lost(old, new.dataset)
         return
@@ -156,8 +164,8 @@ def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     for id, edit in old.items():
         if id in new:
             _carry_over(edit, new, new.moves)
-        elif id not in old.moves.changed or has_persons_edits(edit):
+        elif id not in old.moves.changed or has_persons_work(edit):
             if reads_other_columns:
                 edit.set_fingerprint(content_fingerprint(Episode(new.dataset, id), new.robot.keys))
             new.put(edit)
-    new.gone += [edit for edit in old.gone if has_persons_edits(edit) and edit not in new.gone]
+    new.gone += [edit for edit in old.gone if has_persons_work(edit) and edit not in new.gone]
