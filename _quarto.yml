@@ -72,6 +72,7 @@ website:
               - benchmarks/statistics.ipynb
               - benchmarks/draws.ipynb
               - benchmarks/scale.ipynb
+              - benchmarks/inventory.ipynb
           - section: Closed loop
             contents:
               - benchmarks/evidence.ipynb
@@ -102,6 +103,7 @@ website:
           - {section: Sampling, contents: sampling/*.ipynb}
           - {section: Loading, contents: loading/*.ipynb}
           - {section: Trainers, contents: trainers/*.ipynb}
+          - {section: Inventory, contents: inventory/*.ipynb}
           - {section: Review, contents: review/*.ipynb}
           - {section: Shards, contents: shards/*.ipynb}
           - {section: Jobs, contents: jobs/*.ipynb}

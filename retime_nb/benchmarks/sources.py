@@ -5,15 +5,18 @@
 # %% ../../nbs/benchmarks/sources.ipynb #190e435d
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from .timing import output_of
 from ..conversion.lerobot import with_parent_folder
@@ -25,7 +28,8 @@ from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 from ..formats.opening import open_dataset
 
 # %% auto #0
-__all__ = ['IMPORTS', 'repeated_v21', 'with_distinct_videos', 'tfds', 'droid']
+__all__ = ['IMPORTS', 'Vectors', 'VECTOR_KEYS', 'repeated_v21', 'with_distinct_videos', 'tfds', 'droid', 'random_walks',
+           'packed_v3']
 
 # %% ../../nbs/benchmarks/sources.ipynb #f614ce91
 def repeated_v21(source: Path, count: int) -> Path:
@@ -102,3 +106,44 @@ def droid(episodes: int, rows: int) -> Path:
 # %% ../../nbs/benchmarks/sources.ipynb #27f42a99
 IMPORTS = "import av, numcodecs, pyarrow.compute, zarr, retime_nb.formats.tfrecord\n"
 IMPORTS += "from retime_nb import convert"
+
+# %% ../../nbs/benchmarks/sources.ipynb #f53849e1
+Vectors = dict[str, NDArray[np.float32]]  # of a file: shape (1000 episodes, 300 rows, 7 values)
+VECTOR_KEYS = ("action", "observation.state")
+
+
+def random_walks(rng: np.random.Generator) -> Vectors:
+    return {key: rng.standard_normal((1000, 300, 7), "f4").cumsum(axis=1) for key in VECTOR_KEYS}
+
+
+def packed_v3(
+    root: Path,
+    episodes: int,
+    vectors: Callable[[np.random.Generator], Vectors] = random_walks,
+    tasks: int = 1,
+    seed: int = 0,
+) -> Path:
+    """A new LeRobot v3.0 dataset without video, of some thousands of episodes."""
+    rng = np.random.default_rng(seed)
+    ids = np.arange(episodes)
+    (root / "meta/episodes").mkdir(parents=True)
+    features = {key: {"dtype": "float32", "shape": [7]} for key in VECTOR_KEYS}
+    info = {"codebase_version": "v3.0", "fps": 30, "data_path": "{file_index}.parquet"}
+    write_json(root / "meta/info.json", info | {"features": features})
+
+    listed = [[f"walk {id % tasks}"] for id in range(episodes)]
+    table = {"episode_index": ids, "length": ids * 0 + 300, "tasks": listed}
+    table |= {"data/chunk_index": ids * 0, "data/file_index": ids // 1000}
+    table |= {"dataset_from_index": ids * 300, "dataset_to_index": ids * 300 + 300}
+    for key, name in itertools.product(features, ["min", "max", "mean", "std"]):
+        table[f"stats/{key}/{name}"] = list(rng.random((episodes, 7)))
+    pq.write_table(pa.table(table), root / "meta/episodes/0.parquet")
+
+    for number in range(episodes // 1000):
+        index = np.arange(number * 300_000, (number + 1) * 300_000)
+        rows = {"index": index, "episode_index": index // 300, "frame_index": index % 300}
+        rows |= {"timestamp": (index % 300 / 30).astype("f4"), "task_index": index // 300 % tasks}
+        for key, values in vectors(rng).items():
+            rows[key] = pa.FixedSizeListArray.from_arrays(values.ravel(), 7)
+        pq.write_table(pa.table(rows), root / f"{number}.parquet", 300, use_dictionary=False)
+    return root

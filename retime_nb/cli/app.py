@@ -12,7 +12,16 @@ from typing import Annotated
 import typer
 
 import retime_nb
-from . import curating, datasets, demo, reviewing, scoring, statistics, training
+from retime_nb.cli import (
+    curating,
+    datasets,
+    demo,
+    inventory,
+    reviewing,
+    scoring,
+    statistics,
+    training,
+)
 from .console import plain_messages, stopping_promptly
 from .flags import with_expanded_paths
 
@@ -54,6 +63,7 @@ def make_app() -> typer.Typer:
         reviewing.report,
         datasets.convert,
         datasets.info,
+        inventory.episodes,
         datasets.check,
         statistics.stats,
         training.plan,

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from .console import warn
-from ..files.errors import DataError, UsageError, listing, unknown
+from ..files.errors import UsageError, listing, unknown
 from ..files.paths import expand_user_path
 
 if TYPE_CHECKING:
@@ -108,22 +108,11 @@ def _flags_of_dataset(flags: DatasetFlags, position: int, count: int) -> dict[st
     return given
 
 
-def _located(options: DatasetOptions) -> DatasetOptions:
-    from retime_nb.dataset.options import is_remote
-    from retime_nb.formats.locating import locate_options
-
-    try:
-        return locate_options(options)
-    except DataError:
-        if is_remote(options.path):
-            raise
-        return options  # opening it fails likewise, and a command may then go on with the others
-
-
 def apply_flags(
     flags: DatasetFlags, datasets: Sequence[DatasetOptions | str]
 ) -> list[DatasetOptions]:
     from retime_nb.dataset.options import DatasetOptions, ids_for_dataset
+    from retime_nb.formats.locating import located_if_sound
 
     entries: list[dict[str, Any]] = [
         {"path": dataset} if isinstance(dataset, str) else dataset.model_dump()
@@ -133,7 +122,7 @@ def apply_flags(
         entry | _flags_of_dataset(flags, position, len(entries))
         for position, entry in enumerate(entries)
     ]
-    parsed = [_located(DatasetOptions.parse(values)) for values in overruled]
+    parsed = [located_if_sound(DatasetOptions.parse(values)) for values in overruled]
     names = [options.dataset_name for options in parsed]
 
     applied = []

@@ -148,6 +148,8 @@ class Hdf5Rows(ArrayReader):
         self.features, array_findings = _inspect_files(root, self._places.values())
         self._statements = list(map(read_statement, _sample_episodes(self._places.values())))
         self.fps = shared_rate(self._statements)
+        robot_types = {statement.robot_type for statement in self._statements}
+        self.robot_type = robot_types.pop() if len(robot_types) == 1 else None
         self.findings = [*listing_findings, *array_findings, *disagreements(root, self._statements)]
         unread = {finding.subject for finding in self.findings if finding.kind == "unread"}
         self._unread_keys = unread - self.features.keys()

@@ -39,6 +39,7 @@ class Statement(NamedTuple):
     fps: float | None
     kinds: Kinds
     input_limit: float | None  # the largest change that its controller takes
+    robot_type: str | None = None
 
 
 def _attribute(episode: EpisodeGroup, name: str) -> dict[str, Any]:
@@ -63,6 +64,11 @@ def _width(episode: EpisodeGroup, key: str) -> int:
     return int(array.shape[1]) if array is not None and array.ndim == 2 else 0
 
 
+def _robot_type(stated: object) -> str | None:
+    names = stated if isinstance(stated, list) else [stated]
+    return " + ".join(name for name in names if isinstance(name, str)) or None
+
+
 def _robosuite_statement(place: EpisodePlace, episode: EpisodeGroup) -> Statement:
     settings = _settings(episode)
     width = _width(episode, "actions")
@@ -71,7 +77,8 @@ def _robosuite_statement(place: EpisodePlace, episode: EpisodeGroup) -> Statemen
         kinds["actions", index] = kind
         if _width(episode, "actions_abs") == width:
             kinds["actions_abs", index] = "gripper" if kind == "gripper" else "position"
-    return Statement(place, stated_rate(settings), kinds, input_limit(settings))
+    robot_type = _robot_type(settings.get("robots"))
+    return Statement(place, stated_rate(settings), kinds, input_limit(settings), robot_type)
 
 
 def _maniskill_statement(place: EpisodePlace, episode: EpisodeGroup) -> Statement:
@@ -84,7 +91,9 @@ def _maniskill_statement(place: EpisodePlace, episode: EpisodeGroup) -> Statemen
         str(settings.get("control_mode")), robots, _width(episode, "actions")
     )
     kinds = {("actions", index): kind for index, kind in by_index.items()}
-    return Statement(place, stated_rate(settings), kinds, None)
+    return Statement(
+        place, stated_rate(settings), kinds, None, _robot_type(settings.get("robot_uids"))
+    )
 
 
 def read_statement(place: EpisodePlace) -> Statement:

@@ -21,7 +21,8 @@ from ..files.errors import DataError, UsageError, listing
 from ..files.registry import READERS
 
 # %% auto #0
-__all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember_reader', 'reader_for', 'locate_options']
+__all__ = ['READERS_VARIABLE', 'ENTRY_POINTS', 'UNFINISHED', 'require_reader', 'remember_reader', 'find_reader', 'reader_for',
+           'locate_options', 'located_if_sound']
 
 # %% ../../nbs/formats/locating.ipynb #00d6af4f
 def require_reader(cls: object) -> type[Reader]:
@@ -110,7 +111,8 @@ def _ask_readers(path: Path, failures: list[str]) -> Iterator[tuple[type[Reader]
         yield reader, reader.accepts_unrecognized(path)
 
 
-def _find_reader(path: Path) -> type[Reader] | None:
+def find_reader(path: Path) -> type[Reader] | None:
+    """The first reader that takes a path, if any does."""
     if not path.exists():
         return None
     for reader, recognized in _ask_readers(path, failures=[]):
@@ -170,8 +172,18 @@ def locate_options(options: _Options) -> _Options:
         from retime_nb.formats.fetching import fetch  # a local path needs no HTTP library
 
         root, name = fetch(options.path)
-    reader = _find_reader(root)
+    reader = find_reader(root)
     if reader:
         root, declared_name = reader.locate(root)
         name = declared_name or name
     return options.model_copy(update={"path": str(root.absolute()), "name": options.name or name})
+
+# %% ../../nbs/formats/locating.ipynb #eab41994
+def located_if_sound(options: _Options) -> _Options:
+    """`locate_options`, or the same options for a local dataset that is too damaged for that."""
+    try:
+        return locate_options(options)
+    except (DataError, OSError):
+        if is_remote(options.path):
+            raise
+        return options

@@ -18,31 +18,30 @@ from .opening import open_with
 __all__ = ['with_own_tasks', 'recorded_options']
 
 # %% ../../nbs/formats/task_options.ipynb #2df3c613
-def _unknown_tasks(options: DatasetOptions) -> UnknownTaskError | None:
+def _error_in_opening(options: DatasetOptions) -> Exception | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they come again when it is opened for its job
             open_with(options)
-    except UnknownTaskError as error:
+    except (RetimeError, OSError) as error:
         return error
-    except (RetimeError, OSError):
-        return None
     return None
 
 
 def with_own_tasks(datasets: Sequence[DatasetOptions]) -> list[DatasetOptions | None]:
     """Some datasets that were given the same `tasks`, each with those that it has, or else None."""
-    errors = [_unknown_tasks(options) if options.tasks else None for options in datasets]
-    lacking = [error for error in errors if error]
-    if datasets and len(lacking) == len(datasets):
+    errors = [_error_in_opening(options) if options.tasks else None for options in datasets]
+    lacking = [error for error in errors if isinstance(error, UnknownTaskError)]
+    if lacking and None not in errors:
         nowhere = [text for text in lacking[0].texts if all(text in e.texts for e in lacking)]
         if nowhere:
-            names = [options.dataset_name for options in datasets]
-            raise UnknownTaskError(names, nowhere, {task for e in lacking for task in e.tasks})
+            names = [name for error in lacking for name in error.names]
+            tasks = {task for error in lacking for task in error.tasks}
+            raise UnknownTaskError(names, nowhere, tasks)
 
     narrowed: list[DatasetOptions | None] = []
     for options, error in zip(datasets, errors, strict=True):
-        if error is None:
+        if not isinstance(error, UnknownTaskError):
             narrowed.append(options)
             continue
         texts = tuple(text for text in options.tasks or () if text not in error.texts)

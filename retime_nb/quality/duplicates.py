@@ -5,7 +5,8 @@
 # %% ../../nbs/quality/duplicates.ipynb #e3b825e7
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from ..robot.robot import Robot
 
 # %% auto #0
 __all__ = ['SAME', 'DUPLICATES', 'ROUNDS', 'SORTED_NUMBERS', 'GRID', 'NEIGHBOURS', 'MAX_DISTANCE', 'Placed', 'signatures_of',
-           'nearest_earlier', 'Duplicates']
+           'nearest_earlier', 'Copy', 'exact_copies', 'near_copies', 'Duplicates']
 
 # %% ../../nbs/quality/duplicates.ipynb #66801e28
 SAME = 0.01  # of a value's travel; resampling takes less off a peak
@@ -88,12 +89,47 @@ def _motion_of(takes: Takes, take: Take) -> Motion:
     return Motion.of(takes.dataset.episode(take.id), takes.robot)
 
 
-def _duplicate(copy: Placed, original: Placed, likeness: str) -> Finding:
-    (takes, take), (other_takes, other) = copy, original
+class Copy(NamedTuple):
+    """A take that repeats an earlier one, and what the two have in common."""
+
+    take: Placed
+    original: Placed
+    likeness: str
+
+
+def exact_copies(datasets: Iterable[Takes]) -> tuple[list[Copy], list[Placed]]:
+    """The takes that have an earlier one's very actions, and the others."""
+    copies = []
+    originals: dict[str, Placed] = {}
+    for dataset in datasets:
+        for take in dataset.noted_by(DUPLICATES):
+            actions_hash, _ = take.notes[DUPLICATES]
+            original = originals.setdefault(actions_hash, (dataset, take))
+            if original[1] is not take:
+                copies.append(Copy((dataset, take), original, "same actions"))
+    return copies, list(originals.values())
+
+
+def near_copies(
+    distinct: Sequence[Placed], robot: Robot, only_of: Takes | None = None
+) -> Iterator[Copy]:
+    """The takes that were made from an earlier one. All have the values of `robot`."""
+    if len(distinct) < 2:
+        return
+    nearest, distances = nearest_earlier(signatures_of([take for _, take in distinct], robot))
+    for number in np.flatnonzero(distances <= MAX_DISTANCE).tolist():
+        copy, original = distinct[number], distinct[nearest[number]]
+        is_asked = only_of is None or copy[0] is only_of
+        if is_asked and is_copy(_motion_of(*copy), _motion_of(*original)):
+            yield Copy(copy, original, "same path and timing")
+
+
+def _duplicate(copy: Copy) -> Finding:
+    (takes, take), (other_takes, other) = copy.take, copy.original
     name = f"episode {other.id}"
     if other_takes is not takes:
         name += f" of {other_takes.dataset.name}"
-    message = f"It is a duplicate: it has {likeness} as {name}."
+    message = f"It is a duplicate: it has the {copy.likeness} as {name}."
     remedy = "Leave it out with --exclude-episodes."
     return flag(take.id, "duplicate_take", message, remedy, DOUBTFUL + 0.5)
 
@@ -108,20 +144,7 @@ class Duplicates(Detector):
     def compare(self, takes: Takes) -> Iterator[Finding]:
         width = len(takes.robot.values)
         datasets = [earlier for earlier in takes.earlier if len(earlier.robot.values) == width]
-        originals: dict[str, Placed] = {}
-        for dataset in [*datasets, takes]:
-            for take in dataset.noted_by(self.name):
-                actions_hash, _ = take.notes[self.name]
-                original = originals.setdefault(actions_hash, (dataset, take))
-                if dataset is takes and original[1] is not take:
-                    yield _duplicate((takes, take), original, "the same actions")
-        if len(originals) > 1:
-            yield from self._near_copies(takes, list(originals.values()))
-
-    def _near_copies(self, takes: Takes, distinct: Sequence[Placed]) -> Iterator[Finding]:
-        signatures = signatures_of([take for _, take in distinct], takes.robot)
-        nearest, distances = nearest_earlier(signatures)
-        for number in np.flatnonzero(distances <= MAX_DISTANCE).tolist():
-            copy, original = distinct[number], distinct[nearest[number]]
-            if copy[0] is takes and is_copy(_motion_of(*copy), _motion_of(*original)):
-                yield _duplicate(copy, original, "the same path and timing")
+        copies, distinct = exact_copies([*datasets, takes])
+        copies = [copy for copy in copies if copy.take[0] is takes]
+        copies += near_copies(distinct, takes.robot, only_of=takes)
+        return map(_duplicate, copies)
