@@ -33,6 +33,7 @@ website:
         contents:
           - guides/curating.ipynb
           - guides/choosing.ipynb
+          - guides/episodes.ipynb
           - guides/converting.ipynb
           - guides/training.ipynb
       - section: For research
@@ -72,7 +73,7 @@ website:
               - benchmarks/statistics.ipynb
               - benchmarks/draws.ipynb
               - benchmarks/scale.ipynb
-              - benchmarks/inventory.ipynb
+              - benchmarks/survey.ipynb
           - section: Closed loop
             contents:
               - benchmarks/evidence.ipynb
@@ -103,7 +104,7 @@ website:
           - {section: Sampling, contents: sampling/*.ipynb}
           - {section: Loading, contents: loading/*.ipynb}
           - {section: Trainers, contents: trainers/*.ipynb}
-          - {section: Inventory, contents: inventory/*.ipynb}
+          - {section: Survey, contents: survey/*.ipynb}
           - {section: Review, contents: review/*.ipynb}
           - {section: Shards, contents: shards/*.ipynb}
           - {section: Jobs, contents: jobs/*.ipynb}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from retime_nb.formats.opening import open_dataset as open_dataset
     from retime_nb.formats.opening import open_edits as open_edits
     from retime_nb.formats.opening import register_reader as register_reader
-    from retime_nb.inventory.table import episodes as episodes
+    from retime_nb.survey.table import episodes as episodes
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
     from retime_nb.loading.packing import pack as pack
@@ -77,7 +77,7 @@ _MODULES = {
     "convert": "conversion.converting",
     "curate": "curation.curating",
     "cycle": "loading.loader",
-    "episodes": "inventory.table",
+    "episodes": "survey.table",
     "euler_to_rotation_6d": "robot.rotations",
     "explore": "review.screen",
     "mixture_stats": "stats.computing",

@@ -63,7 +63,7 @@ def make_app() -> typer.Typer:
         reviewing.report,
         datasets.convert,
         datasets.info,
-        inventory.episodes,
+        surveying.episodes,
         datasets.check,
         statistics.stats,
         training.plan,

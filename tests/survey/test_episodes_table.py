@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import retime_nb as rt
 from retime_nb.dataset.options import DatasetOptions
-from retime_nb.inventory.searching import with_distinct_names
-from retime_nb.inventory.writing import as_csv
+from retime_nb.survey.searching import with_distinct_names
+from retime_nb.survey.writing import as_csv
 
 
 def columns(table, *names):
