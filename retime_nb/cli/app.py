@@ -16,10 +16,10 @@ from retime_nb.cli import (
     curating,
     datasets,
     demo,
-    inventory,
     reviewing,
     scoring,
     statistics,
+    surveying,
     training,
 )
 from .console import plain_messages, stopping_promptly
