@@ -15,6 +15,7 @@ from .cards import Card, card_of_copy, read_card
 from .sources import Source
 from ..dataset.dataset import Dataset
 from ..dataset.documents import SOURCES_FOLDER, documents_in, files_of_sources
+from ..edits.edited_dataset import edits_applied
 from ..edits.encodings import is_json
 from ..files.json_files import reading
 
@@ -68,7 +69,8 @@ def files_of_source(source: Source) -> Files:
             files[name] = _as_shareable(files[name], dataset)
     if dataset.options.edits:
         name = "edits.json" if is_json(Path(dataset.options.edits)) else "edits.yaml"
-        files[name] = _as_shareable(source.edit_list_bytes, dataset)
+        (as_read,) = edits_applied(dataset).bases.values()  # the file may have changed since
+        files[name] = _as_shareable(as_read, dataset)
     return files
 
 # %% ../../nbs/conversion/carrying.ipynb #99805c12

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,8 +57,6 @@ class Source:
             key: Framing(sizes.get(key), flips.get(key)) for key in self.mapper.cameras
         }
         self.fit = Fit()
-        edit_list = opened.options.edits  # a person may change it while the conversion runs
-        self.edit_list_bytes = Path(edit_list).read_bytes() if edit_list else b""
         self.renumbering: Renumbering | None = None
 
     @property

@@ -14,11 +14,12 @@ from ..dataset.documents import files_of_sources
 from ..dataset.recording import source_episode
 from .camera_edit import CameraEdit
 from .edit import Edit
-from .edit_list import read_edits
 from .edit_mapping import EditMapping
 from .matching import content_fingerprint
 from .moves import ids_text
+from .parsing import read_into
 from ..files.errors import RetimeError, RetimeWarning, UsageError
+from ..files.json_files import reading
 
 # %% auto #0
 __all__ = ['carried_lists', 'changes_in', 'require_not_applied']
@@ -29,7 +30,9 @@ def carried_lists(root: Path) -> Iterator[EditMapping]:
     for path in files_of_sources(root):
         if path.name in ("edits.yaml", "edits.json"):
             try:
-                yield read_edits(path)
+                with reading(path):
+                    content = path.read_bytes()
+                yield read_into(EditMapping(), content, path)
             except RetimeError as error:
                 message = f"It is unknown which edits this copy has already. {error}"
                 warnings.warn(message, RetimeWarning, stacklevel=2)

@@ -6,48 +6,33 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
-
-import pydantic
+from typing import Any
 
 from ..dataset.features import EpisodeId
 from .authorship import keep_persons_edits
-from .camera_edit import ALL, CameraEdit, SharedCameras
+from .camera_edit import CameraEdit
 from .edit import Edit
 from .edit_mapping import EditMapping, count_totals, totals_table
-from .encodings import Encoder, decode, hand_out_comments, is_json
-from retime_nb.edits.entries import (
-    Text,
-    camera_entry_of,
-    digits_as_int,
-    first_mistake,
-    parse_camera_edit,
-    parse_edit,
-    with_known_keys,
-)
+from .encodings import Encoder, is_json
+from .entries import camera_entry_of
 from .merging import Conflict, merge_into, work_lost, work_overruled
+from .parsing import FORMAT_VERSION, parse_into, read_into
 from .tying import tie
 from ..files.atomic import locked, write_output
-from ..files.errors import DataError, RetimeWarning, UsageError, listing
+from ..files.errors import RetimeWarning, UsageError, listing
 from ..files.hashing import hash_of
 from ..files.json_files import reading
 from ..files.paths import expand_user_path, require_output_file
 from ..files.tables import Table, Tabular
-from ..files.yaml_comments import Comment
-from ..migrations.edit_lists import upgrade_robot
-from ..robot.description import parse_description
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'MAX_YAML_EPISODES', 'has_content', 'EditList', 'ListFile', 'parse_list', 'read_edits',
-           'read_or_begin']
+__all__ = ['MAX_YAML_EPISODES', 'has_content', 'EditList', 'parse_list', 'read_edits', 'read_or_begin']
 
 # %% ../../nbs/edits/edit_list.ipynb #9c93a138
-FORMAT_VERSION = 2
 MAX_YAML_EPISODES = 5000  # more take seconds to open as YAML
 
 
@@ -196,111 +181,14 @@ class EditList(Tabular, EditMapping):
     def _table(self) -> Table:
         return totals_table(self)
 
-# %% ../../nbs/edits/edit_list.ipynb #edfaf1d8
-def _as_mapping(value: Any) -> Any:
-    if value and not isinstance(value, dict):
-        raise ValueError("`episodes` and `settings` take keys, as in 7: {cut: [[0, 90]]}")
-    return value or {}
-
-
-def _as_camera_lines(value: Any) -> Any:
-    if value and (not isinstance(value, dict) or {"exchange", "shift"} & set(value)):
-        raise ValueError("expected episodes or `all` first, as in 6-40: {exchange: [top, wrist]}")
-    lines = {}
-    for text, entry in (value or {}).items():
-        episodes = ALL if text.strip().lower() == ALL else text
-        if episodes in lines:
-            raise ValueError(f"{episodes} is given twice; join the two lines")
-        lines[episodes] = entry
-    return lines
-
-
-def _number_as_float(setting: Any) -> Any:
-    return float(setting) if re.fullmatch(r"\d{1,9}(\.\d+)?", str(setting)) else setting
-
-
-_Setting = Annotated[Any, pydantic.AfterValidator(_number_as_float)]
-
-
-class ListFile(pydantic.BaseModel):
-    """The top-level keys of an edit list's file."""
-
-    model_config = pydantic.ConfigDict(defer_build=True)
-
-    format_version: int = FORMAT_VERSION
-    settings: Annotated[dict[str, _Setting], pydantic.BeforeValidator(_as_mapping)] = {}
-    robot: Any = None
-    notes: list[Text] = []
-    cameras: Annotated[dict[str, Any], pydantic.BeforeValidator(_as_camera_lines)] = {}
-    measures: Text = ""
-    gone: list[dict[str, Any]] = []
-    episodes: Annotated[dict[str, Any], pydantic.BeforeValidator(_as_mapping)] = {}
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, typed: Any) -> Any:
-        if not isinstance(typed, dict):
-            raise ValueError("expected the key `episodes`, and under it an entry per episode")
-        for key in typed:
-            if key.strip().isdecimal():
-                raise ValueError(f"Unknown key {key!r}. Entries go under `episodes:`, indented")
-        return with_known_keys(typed, cls.model_fields)
-
 # %% ../../nbs/edits/edit_list.ipynb #7d4876c6
-def _require_known_version(content: Any, path: Path) -> None:
-    if not isinstance(content, dict):
-        return
-    for key, value in content.items():
-        is_version = key.strip().lower() == "format_version"
-        if is_version and digits_as_int(value) not in (1, FORMAT_VERSION):
-            raise DataError(
-                f"{path} has format version {value!r:.20}, and this ReTime reads versions "
-                f"1 and {FORMAT_VERSION}. If a newer ReTime wrote it, upgrade."
-            )
-
-
-def _parse_gone(entry: dict[str, Any]) -> Edit:
-    keys = {key: value for key, value in entry.items() if key != "was"}
-    try:
-        return parse_edit(digits_as_int(str(entry.get("was", "?"))), keys)
-    except UsageError as error:
-        raise UsageError(f"gone: {error}") from None
-
-
-def parse_list(values: Any, comments: Iterable[Comment] = ()) -> EditList:
+def parse_list(values: Any) -> EditList:
     """The list in a file's mappings, lists and values."""
-    try:
-        content = ListFile.model_validate(values)
-    except pydantic.ValidationError as error:
-        raise UsageError(f"{first_mistake(error)}.") from None
-    robot = parse_description(upgrade_robot(content.robot)) if content.robot else None
-    edits = EditList(robot=robot, settings=content.settings)
-    edits.notes = content.notes
-    edits.measures = content.measures
-    edits.gone = [_parse_gone(entry) for entry in content.gone]
-    lines = {text: parse_camera_edit(text, entry) for text, entry in content.cameras.items()}
-    edits.cameras = SharedCameras(lines)
-    by_key = {}
-    for key, entry in content.episodes.items():
-        id = digits_as_int(key.strip())
-        if id in edits:
-            raise UsageError(f"episode {id} is given twice; join the two entries.")
-        by_key[key] = parse_edit(id, entry)
-        edits.put(by_key[key])
-    hand_out_comments(comments, edits, by_key)
-    return edits
+    return parse_into(EditList(), values)
 
 
 def _list_in(content: bytes, path: Path) -> EditList:
-    values, comments = decode(content, path)
-    _require_known_version(values, path)
-    try:
-        edits = parse_list(values, comments)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    edits.path = path
-    edits.bases[path.resolve()] = content
-    return edits
+    return read_into(EditList(), content, path)
 
 
 def read_edits(path: Path) -> EditList:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
+from .applied import require_not_applied
 from .edit_mapping import EditMapping
 from .following import follow
 from .matching import match_to_dataset
@@ -37,6 +38,7 @@ def fit_for_reading(
     """Bring a list in line with a dataset, of which a job is about to use some or all episodes."""
     used = recorded.episode_ids if used is None else used
     is_used = set(used)
+    require_not_applied(edits, recorded)
     if moved_since_applied(edits, recorded, used):
         raise DataError(
             f"{edits.place} goes by numbers, and in {recorded.name} those are other takes than "
@@ -69,6 +71,7 @@ def fit_for_writing(edits: EditMapping, recorded: Dataset) -> Moves:
     """Bring a list in line with a dataset, before it is changed and saved."""
     if edits.dataset is not None and edits.dataset.reader is recorded.reader:
         return edits.moves
+    require_not_applied(edits, recorded)
     if noted := moved_since_applied(edits, recorded, recorded.episode_ids):
         noted.tie_entries()
     moves = edits.moves = follow(edits, recorded)

@@ -61,6 +61,8 @@ def _files_below(root: Path) -> Iterator[tuple[str, os.stat_result]]:
         if not real_folder.is_dir():
             continue
         for item in sorted(os.scandir(folder), key=lambda item: item.name):
+            if item.is_symlink() and not Path(item).exists():  # it is broken, or a loop
+                continue
             if item.is_file():
                 yield prefix + item.name, item.stat()
             elif item.is_dir() and item.name not in _TOOL_FOLDERS:

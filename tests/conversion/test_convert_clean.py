@@ -105,7 +105,7 @@ def test_a_clean_copy_has_the_kept_rows(retime, demo, tmp_path, to):
         actions = np.concatenate([source.episode(id).actions[frames] for id, frames in kept])
         assert np.allclose(stats["q99"], np.quantile(actions, 0.99, axis=0))
     again = rt.open_dataset(rt.convert(copy.path, tmp_path / "again", "zarr", drop="*images*").path)
-    assert origins(again)[:2] == [("out", 0, 0), ("out", 0, 1)]
+    assert origins(again) == origins(copy) and again.episode(1).metadata["parent_episode"] == 1
 
 
 @pytest.fixture(scope="module", params=builders.CODECS)
@@ -428,7 +428,8 @@ def test_what_does_not_fit_is_refused_with_advice_that_works(retime, tmp_path, m
     advice = [re.search(r"(--[\w-]+ \S+?)( --[\w-]+ \S+?)?\.( |$)", line)[0] for line in lines]
     result = retime(*command, *(word for text in advice for word in shlex.split(text.rstrip(". "))))
     assert result.status == 0, result.err
-    assert {name for name, _, _ in origins(rt.open_dataset(tmp_path / "out"))} == {"a", "b"}
+    merged = [episode.metadata for episode in rt.open_dataset(tmp_path / "out")]
+    assert [about.get("parent_dataset", about["source_dataset"]) for about in merged] == ["a", "b"]
 
 
 def test_folders_of_one_name_need_names(retime, tmp_path):

@@ -76,7 +76,8 @@ def test_each_row_names_its_first_recording(steps):
             rate = parent.fps / 2 if change == "rate" else parent.fps
             if change == "merge":
                 sources.append(opened(recordings(folder / f"owner{number}", number, count=1)))
-            source = rt.convert(sources, folder / f"copy{number}", to, resample=rate).path
+            target = folder / f"copy{number}"
+            source = rt.convert(sources, target, to, resample=rate, pool_anyway=True).path
 
         for episode in rt.open_dataset(source):
             about = episode.metadata
@@ -132,7 +133,9 @@ def test_pieces_stay_on_one_side_and_namesakes_are_told_apart(tmp_path):
 
     for number, source in enumerate([copies, again]):
         split = rt.convert(source, tmp_path / f"split{number}", "zarr", validation_fraction=0.3)
-        training, validation = (rt.open_dataset(split.path, split=name) for name in ("train", "val"))
+        training, validation = (
+            rt.open_dataset(split.path, split=name) for name in ("train", "val")
+        )
         assert len(takes_in(validation)) == 3 and not takes_in(training) & takes_in(validation)
 
     plan = rt.DrawPlan.from_config({"datasets": [again], "validation_fraction": 0.3})
@@ -204,7 +207,9 @@ def test_no_local_path_is_carried(tmp_path):
     cubes = recordings(tmp_path / "ada lovelace/cubes")
     path = tmp_path / "ada lovelace/edits.yaml"
     written(cubes / "README.md", rf"root={cubes}, then C:\Users\ada\x. The topic is /arm/joints.")
-    written(path, f"# retime review --edits {path}\nepisodes:\n  0: {{drop: {cubes}/a.mp4 broke}}\n")
+    written(
+        path, f"# retime review --edits {path}\nepisodes:\n  0: {{drop: {cubes}/a.mp4 broke}}\n"
+    )
     with path.open("a") as file:
         file.write("  1: {drop: /mnt/ada/old/cubes/b.mp4 broke; see /home/ada/log}\n")
     clean = rt.convert(cubes, tmp_path / "clean", "lerobot-v3", edits=path).path
@@ -271,7 +276,9 @@ def test_a_copy_repeats_an_entry_only_where_it_is_true(tmp_path):
 
 
 def test_a_copy_opens_with_damaged_recorded_times(tmp_path):
-    source = make_dataset(tmp_path / "first", (9,), camera=None, timestamps=lambda n: np.r_[:n] / 9.9)
+    source = make_dataset(
+        tmp_path / "first", (9,), camera=None, timestamps=lambda n: np.r_[:n] / 9.9
+    )
     clean = rt.convert(source, tmp_path / "clean", "lerobot-v3").path
     (clean / "meta/recorded_timestamps.parquet").write_bytes(b"PAR1")
     with pytest.warns(rt.RetimeWarning, match="Not converted: .*recorded_timestamps"):
