@@ -130,6 +130,11 @@ gpu: install
 	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset,diffusion,training]==0.6.1'
 	touch $@
 
+.venv-lerobot07/.installed: settings.ini | install
+	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset]==0.7.1'
+	touch $@
+
 .venv-oldest/.installed: settings.ini | install
 	PYENV_VERSION=3.10 python3.10 -m venv $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test]' \
@@ -187,7 +192,9 @@ interop-openpi: .venv-openpi/.installed
 		$(<D)/bin/python -m pytest tests/interop/test_with_openpi.py
 
 interop: $(if $(STARVLA),interop-starvla) $(if $(OPENPI),interop-openpi)
-interop: $(patsubst %,.venv-%/.installed,lerobot lerobot03 tfds oldest)
+interop: $(patsubst %,.venv-%/.installed,lerobot lerobot07 lerobot03 tfds oldest)
 	.venv-lerobot/bin/python -m pytest tests/interop/test_with_lerobot.py tests/interop/test_depth_with_lerobot.py
+	.venv-lerobot/bin/python -m pytest tests/interop/test_lerobot_tools.py
+	.venv-lerobot07/bin/python -m pytest tests/interop/test_lerobot_tools.py
 	$(BIN)/pytest tests/interop/test_conversion_peers.py tests/interop/test_on_slurm.py
 	.venv-oldest/bin/python -m pytest --numprocesses $(WORKERS)

@@ -56,6 +56,7 @@ class Layout:
         default_factory=dict
     )  # in a source's info.json
     source_version: str = ""  # of that source
+    leads: Mapping[tuple[str, str], int] = field(default_factory=dict)  # its, by camera and codec
 
     def file_indices(self, file_number: int) -> dict[str, int]:
         chunk_index, file_index = divmod(file_number, self.files_per_chunk)

@@ -15,6 +15,7 @@ from typing import Any
 
 from .lerobot import Layout
 from .mapping import Mapper, feature_info, value_names
+from .packets import stated_lead
 from .task_numbers import joined_subtasks, joined_tasks, lerobot_info
 from .video import ENCODERS
 from ..dataset.columns import POSITIONAL
@@ -106,6 +107,16 @@ def _declared_features(mapper: Mapper) -> dict[str, Mapping[str, Any]]:
     }
 
 
+def _source_leads(mapper: Mapper) -> dict[tuple[str, str], int]:
+    leads = {}
+    for camera, new_key in mapper.cameras.items():
+        video = _first_video(mapper.dataset, camera)
+        if video is not None:
+            with suppress(DataError):
+                leads[new_key, video.codec] = stated_lead(video)
+    return leads
+
+
 def layout_from(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]) -> Layout:
     names: dict[str, Sequence[str]] = {}
     for mapper in mappers:
@@ -123,6 +134,7 @@ def layout_from(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]
         subtasks=joined_subtasks(datasets),
         info=feature_info(mappers),
         declared=_declared_features(mappers[0]),
+        leads=_source_leads(mappers[0]),
         source_version=claimed_version(dict(lerobot_info(datasets[0]))),
     )
 

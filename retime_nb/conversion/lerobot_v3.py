@@ -76,7 +76,8 @@ class VideoSeries:
         pending.videos.append((part.camera_path(self.key), len(part)))
         pending.frames += len(part)
         pending.bytes += facts["bytes"]
-        pending.lead = max(pending.lead, facts["lead"])
+        source_lead = self.layout.leads.get((self.key, facts["codec"]), 0)
+        pending.lead = max(pending.lead, facts["lead"], source_lead)
         return {f"videos/{self.key}/{name}": value for name, value in entry.items()}
 
     def flush(self) -> None:

@@ -18,7 +18,8 @@ from ..files.hashing import hash_of
 from ..files.video import VideoFile
 
 # %% auto #0
-__all__ = ['standalone_packets', 'shown_positions', 'decoding_lead', 'write_packets', 'header_hash', 'join_videos']
+__all__ = ['MAX_LEAD', 'standalone_packets', 'shown_positions', 'decoding_lead', 'stated_lead', 'write_packets', 'header_hash',
+           'join_videos']
 
 # %% ../../nbs/conversion/packets.ipynb #3d99f018
 _H264_IDR_TYPE = 5  # in the lowest five bits
@@ -56,6 +57,17 @@ def shown_positions(packets: Sequence[Any]) -> list[int]:
 
 def decoding_lead(packets: Sequence[Any]) -> int:
     return max(stored - shown for stored, shown in enumerate(shown_positions(packets)))
+
+# %% ../../nbs/conversion/packets.ipynb #96c3f638
+MAX_LEAD = 16  # frames; H.264 and HEVC hold no more for reordering
+
+
+def stated_lead(video: VideoFile) -> int:
+    """By how many frames a file's decoding begins before its showing."""
+    for first in video.packets(video.stream.start_time or 0, 1):
+        if first.dts is not None and first.duration:
+            return int(np.clip(round((first.pts - first.dts) / first.duration), 0, MAX_LEAD))
+    return 0
 
 # %% ../../nbs/conversion/packets.ipynb #01bbc2dc
 def _add_stream_like(container: Any, template: Any) -> Any:

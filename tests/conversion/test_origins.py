@@ -5,10 +5,20 @@ import os
 import tempfile
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import yaml
-from builders import CAMERA, edit_info, make_dataset, recorded_frames, shown, snapshot
+from builders import (
+    CAMERA,
+    PACKED_VIDEO,
+    edit_info,
+    make_dataset,
+    played,
+    recorded_frames,
+    shown,
+    snapshot,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -273,6 +283,16 @@ def test_a_copy_repeats_an_entry_only_where_it_is_true(tmp_path):
     info = {"video.codec": "av1", "video.fps": 5, "has_audio": False}
     assert features[CAMERA] == camera | {"video_info": info}
     assert features["observation.state"]["dtype"] == "float32"
+
+
+def test_encoded_video_begins_to_decode_as_early_as_its_sources(tmp_path):
+    source = make_dataset(tmp_path / "first", (20,), "v3.0", codec="h264-b-frames")
+    copy = rt.convert(source, tmp_path / "copy", "lerobot-v3", crf=25).path
+    for root in (source, copy):
+        with av.open(str(root / PACKED_VIDEO)) as video:
+            first = next(video.demux())
+            assert (first.pts - first.dts) * first.time_base * 10 == 2
+    assert played(copy) == list(range(20))
 
 
 def test_a_copy_opens_with_damaged_recorded_times(tmp_path):

@@ -71,7 +71,7 @@ def test_every_command_refuses_and_the_advice_works(cubes, tmp_path, retime):
     with pytest.raises(rt.RetimeError, match="applied already"):
         rt.curate(clean, vision=False).save(path)
     with pytest.raises(rt.RetimeError, match="applied already"):
-        rt.Review(clean, edits=path)
+        rt.explore(clean, edits=path)
     assert path.read_bytes() == before
 
     new_path = tmp_path / "new.yaml"

@@ -40,11 +40,11 @@ class Tools:
         made = self._tools.split_dataset(self.open(root), splits, next(self._new_folders))
         return [dataset.root for dataset in made.values()]
 
-    def encode_anew(self, root):
+    def encode_anew(self, root, **settings):
         from lerobot.configs import RGBEncoderConfig
 
         copy = self.open(shutil.copytree(root, next(self._new_folders)))
-        return self._tools.reencode_dataset(copy, RGBEncoderConfig(vcodec="h264", crf=33)).root
+        return self._tools.reencode_dataset(copy, RGBEncoderConfig(**settings)).root
 
 
 @pytest.fixture
@@ -102,15 +102,12 @@ def test_a_real_copy_merges_with_its_siblings(real, lerobot, tmp_path, name):
     assert repr({key: origins[len(recorded)][key] for key in expected}) == repr(expected)
 
 
-@pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
-@pytest.mark.parametrize("codec", ["av1", "h264", "hevc"])
-def test_video_that_was_spliced_or_encoded_joins_lerobots(lerobot, tmp_path, codec, backend):
-    from lerobot.configs import RGBEncoderConfig
-
+@pytest.mark.parametrize(("gop", "backend"), [(2, "torchcodec"), (4, "pyav"), (4, "torchcodec")])
+@pytest.mark.parametrize("codec", ["libsvtav1", "h264", "hevc"])
+def test_spliced_and_encoded_video_joins_lerobots(lerobot, tmp_path, codec, gop, backend):
     numbered = make_dataset(tmp_path / "numbered", (40, 40))
-    source = rt.convert(numbered, tmp_path / "source", "lerobot-v3").path
-    encoder = RGBEncoderConfig(vcodec=codec.replace("av1", "libsvtav1"), crf=20, g=4)
-    lerobot._tools.reencode_dataset(lerobot.open(source), encoder)
+    in_v3 = rt.convert(numbered, tmp_path / "v3", "lerobot-v3").path
+    source = lerobot.encode_anew(in_v3, vcodec=codec, crf=20, g=gop)
     entries = {0: {"cut": [[0, 7]]}, 1: {"speed": [[0, 30, 3]]}}
     edits = edit_list(tmp_path / "edits.json", entries)
     edited = rt.open_dataset(source, edits=edits, action_type="position", gripper_dims=[])
@@ -189,7 +186,7 @@ class Review:
         expected = []
         for id, take in enumerate(takes):
             assert edits[id].reviewed == (take == REVIEWED)
-            assert edits[id].is_cut[slice(*HAND_CUT[:2])].all() == (take == CUT_BY_HAND)
+            assert (HAND_CUT in [cut[:3] for cut in edits[id].cut]) == (take == CUT_BY_HAND)
             if take in (REVIEWED, DROPPED):
                 assert edits[id].is_cut.any() == (take == DROPPED)
             if take != DROPPED:
@@ -229,7 +226,7 @@ def test_the_edits_of_a_take_wait_until_it_comes_back(recorded, review, lerobot)
 
 
 def test_a_new_encoding_undoes_no_review(recorded, review, lerobot):
-    encoded = lerobot.delete(lerobot.encode_anew(recorded), [1])
+    encoded = lerobot.delete(lerobot.encode_anew(recorded, vcodec="h264", crf=33), [1])
     before, after = (rt.open_dataset(root).episode(0) for root in (recorded, encoded))
     assert not np.array_equal(before.frames(CAMERA, [5]), after.frames(CAMERA, [5]))
     assert review.made[REVIEWED].pictures
@@ -237,19 +234,16 @@ def test_a_new_encoding_undoes_no_review(recorded, review, lerobot):
 
 
 def test_twins_share_edits_until_they_are_given_their_own(recorded, review, lerobot):
-    once, _ = lerobot.split(recorded, [4, 5, 6], [0])
-    doubled = lerobot.merge(recorded, once)
+    (everything,) = lerobot.split(recorded, list(range(TAKES)))
+    doubled = lerobot.merge(everything, lerobot.delete(recorded, [0, 1, 2, 3, 7]))
     review.assert_follows(doubled, [*range(TAKES), 4, 5, 6])
 
     edits = rt.open_edits(review.path, doubled)
     edits[10].drop = "the second of two"
     edits.save(review.path)
     for deleted, dropped in [([0, 1], [3, 7, 8]), ([6], [5, 8, 9]), ([10], [5, 9])]:
-        assert [
-            id
-            for id, edit in rt.open_edits(review.path, lerobot.delete(doubled, deleted)).items()
-            if edit.drop
-        ] == dropped
+        edits = rt.open_edits(review.path, lerobot.delete(doubled, deleted))
+        assert [id for id in edits if edits[id].drop] == dropped
 
 
 def test_a_typed_list_is_tied_by_curate_and_then_follows(recorded, lerobot, tmp_path, retime):
