@@ -1379,6 +1379,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'retime_nb/dataset/episode_tasks.py'),
                                                  'retime_nb.dataset.episode_tasks._all_tasks': ( 'dataset/episode_tasks.html#_all_tasks',
                                                                                                  'retime_nb/dataset/episode_tasks.py'),
+                                                 'retime_nb.dataset.episode_tasks._stored_tasks': ( 'dataset/episode_tasks.html#_stored_tasks',
+                                                                                                    'retime_nb/dataset/episode_tasks.py'),
                                                  'retime_nb.dataset.episode_tasks.choose_by_task': ( 'dataset/episode_tasks.html#choose_by_task',
                                                                                                      'retime_nb/dataset/episode_tasks.py'),
                                                  'retime_nb.dataset.episode_tasks.count_tasks': ( 'dataset/episode_tasks.html#count_tasks',

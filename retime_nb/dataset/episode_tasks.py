@@ -40,22 +40,32 @@ def read_tasks(reader: Reader, ids: Sequence[EpisodeId]) -> Tasks:
     return tasks
 
 # %% ../../nbs/dataset/episode_tasks.ipynb #c90303cf
+def _stored_tasks(path: Path) -> dict[EpisodeId, Sequence[str] | None]:
+    """None stands for a recording that cannot be read."""
+    with contextlib.suppress(DataError, KeyError):  # a missing or damaged file is made again
+        return dict(read_json(path)["tasks"])
+    return {}
+
+
 def remembered_tasks(reader: Reader, ids: Sequence[EpisodeId], stamp: object) -> Tasks:
-    """`read_tasks`, which is done only once for the same `stamp`."""
+    """Like `read_tasks`, but each recording is read only once for the same `stamp`."""
     from retime_nb.files.build_once import load_or_build  # few commands need its lock
 
-    def load(path: Path) -> Tasks | None:
-        with contextlib.suppress(DataError, KeyError):  # a damaged file is made again
-            return dict(read_json(path)["tasks"])
-        return None
+    def load(path: Path) -> Mapping[EpisodeId, Sequence[str] | None] | None:
+        stored = _stored_tasks(path)
+        return stored if stored.keys() >= set(ids) else None
 
-    def build(path: Path) -> Tasks:
-        tasks = read_tasks(reader, ids)
-        write_json(path, {"tasks": list(tasks.items())})
-        return tasks
+    def build(path: Path) -> Mapping[EpisodeId, Sequence[str] | None]:
+        stored = _stored_tasks(path)
+        new_ids = [id for id in ids if id not in stored]
+        stored.update(dict.fromkeys(new_ids))
+        stored.update(read_tasks(reader, new_ids))
+        write_json(path, {"tasks": list(stored.items())})
+        return stored
 
-    name = hash_of([str(reader.root), stamp, list(ids)])
-    return load_or_build(user_cache() / "tasks" / f"{name}.json", load, build)
+    path = user_cache() / "tasks" / f"{hash_of([str(reader.root), stamp])}.json"
+    known = load_or_build(path, load, build)
+    return {id: tasks for id in ids if (tasks := known[id]) is not None}
 
 # %% ../../nbs/dataset/episode_tasks.ipynb #3add14d4
 def edited_tasks(
@@ -93,6 +103,9 @@ def choose_by_task(
         if unknown:
             raise UnknownTaskError([name], unknown, known)
     wanted = {task for found in matches.values() for task in found}
+    if not wanted:
+        message = f"{name}: every episode with one of these tasks is dropped or excluded."
+        warnings.warn(message, RetimeWarning, stacklevel=3)
     return {id for id, of_episode in tasks.items() if not wanted.isdisjoint(of_episode)}
 
 

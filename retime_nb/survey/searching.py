@@ -47,7 +47,7 @@ def _search(path: Path, visited: set[str], barren: list[Path]) -> list[Path]:
     barren_below: list[Path] = []
     found = [dataset for child in children for dataset in _search(child, visited, barren_below)]
     barren += barren_below if found else [path]
-    loose = [file for file in found if file.parent == path and reader and reader.recognizes(file)]
+    loose = {file for file in found if file.parent == path and reader and reader.recognizes(file)}
     others = [dataset for dataset in found if dataset not in loose]
     if reader and _are_one_dataset(reader, path, len(loose), has_others=bool(others)):
         return [path, *others]

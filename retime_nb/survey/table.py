@@ -156,7 +156,7 @@ def episodes(
     """
     sources: list[_Source] = []
     for given in datasets:
-        for source in given if isinstance(given, list | tuple) else [given]:
+        for source in [given] if isinstance(given, Dataset | str | os.PathLike) else given:
             sources += [source] if isinstance(source, Dataset) else find_datasets([source])
     if not sources:
         raise UsageError("Name a dataset, or a folder of them.")

@@ -69,6 +69,8 @@ def test_a_text_that_names_nothing_is_refused_with_advice_that_works(kitchen, re
 def test_a_task_of_excluded_episodes_is_no_mistake(kitchen):
     dataset = rt.open_dataset(kitchen, tasks=[POUR, "open"], exclude_episodes=[1])
     assert dataset.episode_ids == [3]
+    with pytest.warns(rt.RetimeWarning, match="dropped or excluded"):
+        assert not rt.open_dataset(kitchen, tasks=POUR, episodes=[0]).episode_ids
 
 
 def test_edited_tasks_and_cuts_count(kitchen, tmp_path, retime):
@@ -83,6 +85,8 @@ def test_edited_tasks_and_cuts_count(kitchen, tmp_path, retime):
     assert len(stacking.recorded) == len(TASKS)
     with pytest.raises(rt.UsageError, match="has the task"):
         rt.open_dataset(kitchen, edits=edits, tasks="pick the cube twice")
+    curated = retime("curate", kitchen, "-o", edits, "--tasks", "stack")
+    assert curated.status == 0 and "2 judged" in curated.out + curated.err
     page = tmp_path / "report.html"
     assert retime("report", kitchen, "--edits", edits, "--tasks", "stack", "-o", page).status == 0
 
@@ -126,7 +130,11 @@ def test_rlds_is_read_once_for_a_choice_and_in_part_for_info(real, retime, monke
 
     read, original = [], RldsReader.tasks
     monkeypatch.setattr(RldsReader, "tasks", lambda *args: read.append(args[1]) or original(*args))
-    assert rt.open_dataset(path, tasks=task).episode_ids == expected and not read
+    assert rt.open_dataset(path, tasks=task).episode_ids == expected
+    assert (
+        rt.open_dataset(path, tasks=task, exclude_episodes=expected[:1]).episode_ids == expected[1:]
+    )
+    assert not read
     monkeypatch.setattr(episode_tasks, "MOST_READ_IF_SLOW", 5)
     assert "Tasks of 5 of the episodes" in retime("info", path).out
     assert read == [0, 5, 10, 15, 20]
