@@ -157,4 +157,8 @@ def curate(
     given = {key: value for key, value in asked.items() if value is not None}
     given |= options.model_dump(include=set(DATASET_SETTINGS), exclude_defaults=True)
     sharding = Sharding.of(shard_count, slurm=slurm)
-    return curate_request(read_request(options, given, opened), work_dir, sharding, options.edits)
+    request = read_request(options, given, opened)
+    proposed = curate_request(request, work_dir, sharding, options.edits)
+    if options.edits:
+        proposed.warn_of_moves(options.edits)
+    return proposed

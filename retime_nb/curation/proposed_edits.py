@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .earlier_lists import Request, request_for
+from ..edits.authorship import has_persons_work
 from ..edits.edit_list import EditList, has_content, read_edits
 from ..files.errors import RetimeWarning
 from ..files.paths import expand_user_path
@@ -29,10 +31,13 @@ class ProposedEdits(EditList):
         """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""
         path = expand_user_path(path)
         lost = self._settings_lost_in(path) if self.path is None else {}
+        earlier_moves = self.moves
         super().save(path)
         replaced = self.request.list_at(path)
         if replaced is not None:  # the file was read again, since it may have changed meanwhile
             replaced.moves = self.moves
+        elif self.moves is not earlier_moves:
+            self.warn_of_moves(path)
         if lost:
             named = ", ".join(f"{key}={value!r}" for key, value in lost.items())
             message = (
@@ -41,6 +46,21 @@ class ProposedEdits(EditList):
                 "edits=path)` keeps a list's settings."
             )
             warnings.warn(message, RetimeWarning, stacklevel=2)
+
+    def warn_of_moves(self, path: str | os.PathLike[str]) -> None:
+        """Say what has become of a person's edits in the list at `path`, if they have moved."""
+        moved = self.moves.moved.items()
+        kept_aside = {edit.id for edit in self.gone}
+        of_person = replace(
+            self.moves,
+            moved={old: new for old, new in moved if has_persons_work(self.of(new))},
+            gone=[id for id in self.moves.gone if id in kept_aside],
+            twins=[id for id in self.moves.twins if has_persons_work(self.of(id))],
+            new=[],
+            is_other_data=False,
+        )
+        if sentences := of_person.sentences():
+            warnings.warn(f"{path}: {' '.join(sentences)}", RetimeWarning, stacklevel=3)
 
     def _settings_lost_in(self, path: Path) -> dict[str, Any]:
         request = self.request

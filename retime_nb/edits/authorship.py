@@ -148,6 +148,7 @@ def keep_persons_edits(new: EditMapping, old: EditMapping) -> None:
     assert new.dataset is not None and new.robot is not None
     earlier_robot = description_to_keep(old, new.dataset)
     new.moves = old.moves
+    new.bases |= old.bases  # so that saving there merges with what is changed from now on
     new.comments = merge_comments((), new.comments, old.comments)
     if old.moves.is_other_data:
         require_no_work_lost(old, new.dataset)

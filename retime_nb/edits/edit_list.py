@@ -117,9 +117,11 @@ class EditList(Tabular, EditMapping):
     def _write_merged(self, content: bytes, stored: bytes, path: Path) -> EditList | None:
         base_content = self.bases[path.resolve()]
         base = _list_in(base_content, path) if base_content else EditList()
+        ours = _list_in(content, path)
+        ours.moves = self.moves
         theirs = _list_in(stored, path)
         try:
-            is_renumbered = merge_into(base, _list_in(content, path), theirs)
+            is_renumbered = merge_into(base, ours, theirs)
         except Conflict as conflict:
             raise UsageError(
                 f"{path} is not saved: another page or program has meanwhile changed {conflict}. "

@@ -27,6 +27,7 @@ from .edited_timeline import EditedTimeline
 from .fitting import fit_for_reading
 from .matching import fit_to_length
 from .splits import robot_and_splits
+from .tying import tie
 from .unseen_grasps import check_shifts
 from ..files.errors import DataError, UsageError
 from ..files.hashing import hash_of
@@ -170,6 +171,7 @@ def completed(edits: EditList, dataset: Dataset) -> EditList:
             with contextlib.suppress(DataError):
                 edit.frames = len(episode)
         edits.put(edit)
+    tie(edits, recorded)  # now, since the dataset may be renumbered before the list is saved
     return edits
 
 # %% ../../nbs/edits/edited_dataset.ipynb #c3931667

@@ -19,7 +19,13 @@ from .entries import Unquoted, entry_of, parse_edit
 from ..files.errors import UsageError
 from ..files.json_files import reading
 from ..files.yaml_comments import Comment, Place, find_comments, with_comments
-from ..files.yaml_files import NEVER_WRAP, Dumper, read_document, unique_keys
+from retime_nb.files.yaml_files import (
+    NEVER_WRAP,
+    Dumper,
+    read_document,
+    unique_keys,
+    without_garbage_collection,
+)
 from ..migrations.edit_lists import OUTDATED_REMINDER
 
 # %% auto #0
@@ -39,6 +45,12 @@ def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
+def _decode_yaml(text: str) -> tuple[Any, list[Comment]]:
+    values, root = read_document(text, plain=Unquoted, empty_as_text=["drop"])
+    comments = [] if root is None else find_comments(text, root, text_keys=["task"])
+    return values, [comment for comment in comments if comment.text not in _REMINDER_LINES]
+
+
 def decode(content: bytes, path: Path) -> tuple[Any, list[Comment]]:
     """The mappings, lists and values in the bytes of a file, and a person's comments."""
     with reading(path):
@@ -46,11 +58,10 @@ def decode(content: bytes, path: Path) -> tuple[Any, list[Comment]]:
         try:
             if is_json(path):
                 return json.loads(text, object_pairs_hook=unique_keys), []
-            values, root = read_document(text, plain=Unquoted, empty_as_text=["drop"])
-            comments = [] if root is None else find_comments(text, root, text_keys=["task"])
+            with without_garbage_collection():
+                return _decode_yaml(text)
         except ValueError as error:
             raise UsageError(f"{path} cannot be read as an edit list: {error}.") from None
-    return values, [comment for comment in comments if comment.text not in _REMINDER_LINES]
 
 # %% ../../nbs/edits/encodings.ipynb #b7c94e36
 _SECTIONS = ("gone", "episodes")  # the keys with entries under them

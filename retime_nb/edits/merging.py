@@ -142,8 +142,12 @@ def merge_into(base: EditMapping, ours: EditMapping, theirs: EditMapping) -> boo
     After a `Conflict`, which names all that clashes, `theirs` is of no use.
     """
     base_entries, their_entries = by_slot(base), by_slot(theirs)
-    to_base = pair_entries(ours, base).slots
-    to_theirs, is_renumbered = pair_entries(ours, theirs, _typed_edit_has_moved(base, theirs))
+    we_renumbered = bool(ours.moves.moved or ours.moves.gone) and not all(
+        map(is_tied, base.values())
+    )
+    they_renumbered = _typed_edit_has_moved(base, theirs)
+    to_base = pair_entries(ours, base, we_renumbered).slots
+    to_theirs, is_renumbered = pair_entries(ours, theirs, we_renumbered or they_renumbered)
     base_to_theirs = pair_entries(base, theirs, is_renumbered).slots
     conflicts = []
     for slot, edit in by_slot(ours).items():

@@ -234,16 +234,29 @@ def _attach(line: _Line, above: list[str], after: str) -> None:
         slots[slot] = CommentToken(f" {after}", CommentMark(0))
 
 # %% ../../nbs/files/yaml_comments.ipynb #dd84cfb4
+def _round_trip() -> Any:
+    """ruamel.yaml, set to take every value for text, and so to write it back as it is."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.resolver import VersionedResolver
+
+    class OnlyText(VersionedResolver):
+        @property
+        def versioned_resolver(self) -> Any:
+            return {"": [("tag:yaml.org,2002:null", re.compile("$"))]}  # for a key without a value
+
+    round_trip = YAML()
+    round_trip.Resolver = OnlyText
+    round_trip.preserve_quotes = True
+    round_trip.width = NEVER_WRAP
+    return round_trip
+
+
 @lru_cache(maxsize=16)
 def with_comments(text: str, comments: tuple[Comment, ...]) -> str:
     """A mapping's YAML, with the comments at their places."""
     if not comments:
         return text
-    from ruamel.yaml import YAML
-
-    round_trip = YAML()
-    round_trip.preserve_quotes = True
-    round_trip.width = NEVER_WRAP
+    round_trip = _round_trip()
     document = round_trip.load(text)
     lines = _lines_of(document, (), 0, [_folded(comment.place) for comment in comments])
     indices = {(): 0} | {line.place: index for index, line in enumerate(lines)}

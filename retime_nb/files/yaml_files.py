@@ -16,8 +16,8 @@ import yaml
 from yaml.composer import ComposerError
 
 # %% auto #0
-__all__ = ['MAX_LEVELS', 'MAX_REPEATED_VALUES', 'UNQUOTED', 'NEVER_WRAP', 'plain_value', 'unique_keys', 'Document',
-           'read_document', 'read_yaml', 'Dumper']
+__all__ = ['MAX_LEVELS', 'MAX_REPEATED_VALUES', 'UNQUOTED', 'NEVER_WRAP', 'plain_value', 'unique_keys',
+           'without_garbage_collection', 'Document', 'read_document', 'read_yaml', 'Dumper']
 
 # %% ../../nbs/files/yaml_files.ipynb #3861298f
 _INTEGER = r"[-+]?([0-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})"
@@ -210,7 +210,7 @@ def _hint(error: yaml.YAMLError, text: str) -> str:
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """The collector would search a large file's nodes again and again, and double the time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -236,7 +236,7 @@ def read_document(
     """
     documents = []
     try:
-        with _without_garbage_collection():
+        with without_garbage_collection():
             loader = _Loader(text, plain, empty_as_text)
             while loader.check_node():
                 root = loader.get_node()

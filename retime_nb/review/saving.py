@@ -5,6 +5,7 @@
 # %% ../../nbs/review/saving.ipynb #6f33eb8d
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,10 @@ from pathlib import Path
 from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..edits.edit import Edit
-from ..edits.edit_list import EditList, read_or_begin
+from ..edits.edit_list import EditList, has_content, read_or_begin
 from ..edits.entries import entry_of
 from ..edits.fitting import fit_for_writing, require_same_data
+from ..edits.tying import tie
 from ..files.errors import UsageError, listing
 from ..files.hashing import hash_of
 from ..files.paths import require_output_file
@@ -38,6 +40,7 @@ class EditFile:
         self._recorded = recorded
         self._must_read = True
         self.refresh()
+        self._store_ties_and_moves()
 
     def __getitem__(self, id: EpisodeId) -> Edit:
         return self.edits.of(id)
@@ -50,6 +53,14 @@ class EditFile:
         require_same_data(edits, self._recorded, fit_for_writing(edits, self._recorded))
         self.edits = edits
         self._must_read = False
+
+    def _store_ties_and_moves(self) -> None:
+        if self.path is None or not has_content(self.path):
+            return
+        moves = self.edits.moves
+        if tie(self.edits, self._recorded) or moves.moved or moves.gone or moves.returned:
+            with contextlib.suppress(OSError):  # a list that cannot be written can still be seen
+                self.edits.write(self.path)
 
     def changed_since(self, versions: Mapping[EpisodeId, str]) -> list[EpisodeId]:
         return [id for id, version in versions.items() if version_of(self[id]) != version]

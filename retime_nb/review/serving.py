@@ -27,6 +27,7 @@ from ..dataset.options import DatasetOptions
 from ..files.atomic import write_json
 from ..files.errors import UsageError
 from ..files.json_files import read_json
+from ..files.tables import printable
 from ..formats.opening import open_with
 from .lanes import web_file
 from .screen import explore, open_session
@@ -170,7 +171,9 @@ def serve(
         def init_handlers(self) -> list[Any]:
             return [("/login", _WithoutToken), *super().init_handlers()]
 
-    open_session(open_with(options), caches, edits)
+    session = open_session(open_with(options), caches, edits)
+    for sentence in session.file.edits.moves.sentences():
+        print(printable(sentence))
     port = free_port(port)
     token = secrets.token_hex(24)
     with tempfile.TemporaryDirectory(prefix=f"{_NAME}-") as private_folder:
