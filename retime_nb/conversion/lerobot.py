@@ -23,6 +23,7 @@ from retime_nb.conversion.lerobot_texts import (
     list_tasks,
     nested_messages,
 )
+from .packets import Timing
 from .parts import TEXT_TYPES, Columns, Part, Schema, common_schema, to_arrow
 from ..dataset.columns import POSITIONAL
 from ..dataset.features import MAX_WIDTH
@@ -56,7 +57,7 @@ class Layout:
         default_factory=dict
     )  # in a source's info.json
     source_version: str = ""  # of that source
-    leads: Mapping[tuple[str, str], int] = field(default_factory=dict)  # its, by camera and codec
+    timings: Mapping[tuple[str, str], Timing] = field(default_factory=dict)  # by camera and codec
 
     def file_indices(self, file_number: int) -> dict[str, int]:
         chunk_index, file_index = divmod(file_number, self.files_per_chunk)

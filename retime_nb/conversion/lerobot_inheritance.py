@@ -15,7 +15,7 @@ from typing import Any
 
 from .lerobot import Layout
 from .mapping import Mapper, feature_info, value_names
-from .packets import stated_lead
+from .packets import Timing, timing_like
 from .task_numbers import joined_subtasks, joined_tasks, lerobot_info
 from .video import ENCODERS
 from ..dataset.columns import POSITIONAL
@@ -107,14 +107,14 @@ def _declared_features(mapper: Mapper) -> dict[str, Mapping[str, Any]]:
     }
 
 
-def _source_leads(mapper: Mapper) -> dict[tuple[str, str], int]:
-    leads = {}
+def _video_timings(mapper: Mapper, fps: float) -> dict[tuple[str, str], Timing]:
+    timings = {}
     for camera, new_key in mapper.cameras.items():
         video = _first_video(mapper.dataset, camera)
         if video is not None:
             with suppress(DataError):
-                leads[new_key, video.codec] = stated_lead(video)
-    return leads
+                timings[new_key, video.codec] = timing_like(video, fps)
+    return timings
 
 
 def layout_from(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]) -> Layout:
@@ -134,7 +134,7 @@ def layout_from(mappers: Sequence[Mapper], fps: float, splits: Mapping[str, str]
         subtasks=joined_subtasks(datasets),
         info=feature_info(mappers),
         declared=_declared_features(mappers[0]),
-        leads=_source_leads(mappers[0]),
+        timings=_video_timings(mappers[0], fps),
         source_version=claimed_version(dict(lerobot_info(datasets[0]))),
     )
 

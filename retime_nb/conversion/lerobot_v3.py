@@ -25,7 +25,7 @@ from retime_nb.conversion.lerobot import (
 from .lerobot_info import describe_dataset
 from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
-from .packets import join_videos
+from .packets import Timing, join_videos
 from .parts import Part
 from ..formats.lerobot_files import V3_DATA, V3_VIDEO
 
@@ -45,7 +45,7 @@ class _PendingVideo:
     videos: list[tuple[Path, int]] = field(default_factory=list)  # each with its frame count
     frames: int = 0
     bytes: int = 0
-    lead: int = 0
+    timing: Timing = field(default_factory=Timing)
 
 
 class VideoSeries:
@@ -76,8 +76,9 @@ class VideoSeries:
         pending.videos.append((part.camera_path(self.key), len(part)))
         pending.frames += len(part)
         pending.bytes += facts["bytes"]
-        source_lead = self.layout.leads.get((self.key, facts["codec"]), 0)
-        pending.lead = max(pending.lead, facts["lead"], source_lead)
+        of_source = self.layout.timings.get((self.key, facts["codec"]), Timing())
+        lead = max(pending.timing.lead, facts["lead"], of_source.lead)
+        pending.timing = Timing(lead, of_source.ticks_per_s)
         return {f"videos/{self.key}/{name}": value for name, value in entry.items()}
 
     def flush(self) -> None:
@@ -89,7 +90,7 @@ class VideoSeries:
         path = self.root / V3_VIDEO.format(video_key=self.key, **indices)
         if not path.exists():
             draft = videos[0][0].with_suffix(".joined")
-            join_videos(draft, videos, self.layout.fps, self._pending.lead)
+            join_videos(draft, videos, self.layout.fps, self._pending.timing)
             draft.replace(with_parent_folder(path))
         for staged_path, _ in videos:
             staged_path.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from ..files.hashing import hash_of
 from ..files.video import VideoFile
 
 # %% auto #0
-__all__ = ['MAX_LEAD', 'standalone_packets', 'shown_positions', 'decoding_lead', 'stated_lead', 'write_packets', 'header_hash',
-           'join_videos']
+__all__ = ['MAX_LEAD', 'MAX_TICKS_PER_S', 'standalone_packets', 'shown_positions', 'decoding_lead', 'Timing', 'timing_like',
+           'write_packets', 'header_hash', 'join_videos']
 
 # %% ../../nbs/conversion/packets.ipynb #3d99f018
 _H264_IDR_TYPE = 5  # in the lowest five bits
@@ -60,14 +60,25 @@ def decoding_lead(packets: Sequence[Any]) -> int:
 
 # %% ../../nbs/conversion/packets.ipynb #96c3f638
 MAX_LEAD = 16  # frames; H.264 and HEVC hold no more for reordering
+MAX_TICKS_PER_S = 10**6  # with finer ones, MP4's 32-bit offsets could overflow
 
 
-def stated_lead(video: VideoFile) -> int:
-    """By how many frames a file's decoding begins before its showing."""
+class Timing(NamedTuple):
+    """How a file states the times of its packets."""
+
+    lead: int = 0  # frames
+    ticks_per_s: int | None = None  # None leaves it to FFmpeg
+
+
+def timing_like(video: VideoFile, fps: float) -> Timing:
+    """A file's timing, as far as a file of this rate can have it."""
+    lead = 0
     for first in video.packets(video.stream.start_time or 0, 1):
         if first.dts is not None and first.duration:
-            return int(np.clip(round((first.pts - first.dts) / first.duration), 0, MAX_LEAD))
-    return 0
+            lead = int(np.clip(round((first.pts - first.dts) / first.duration), 0, MAX_LEAD))
+    ticks_per_s = video.stream.time_base.denominator
+    is_exact = (ticks_per_s / frame_rate(fps)).denominator == 1
+    return Timing(lead, ticks_per_s if is_exact and ticks_per_s <= MAX_TICKS_PER_S else None)
 
 # %% ../../nbs/conversion/packets.ipynb #01bbc2dc
 def _add_stream_like(container: Any, template: Any) -> Any:
@@ -77,13 +88,18 @@ def _add_stream_like(container: Any, template: Any) -> Any:
 
 
 def write_packets(
-    path: Path, ranges: Iterable[Sequence[Any]], fps: float, lead: int, template: Any = None
+    path: Path,
+    ranges: Iterable[Sequence[Any]],
+    fps: float,
+    lead: int,
+    template: Any = None,
+    ticks_per_s: int | None = None,
 ) -> None:
     """Write lists of packets end to end, under the header of a `template` stream or the first's."""
     remaining = iter(ranges)
     first = next(remaining)
     period = 1 / frame_rate(fps)
-    with writing_mp4(path) as container:
+    with writing_mp4(path, ticks_per_s) as container:
         stream = _add_stream_like(container, first[0].stream if template is None else template)
         stream.time_base = period
         written = 0
@@ -108,7 +124,7 @@ def header_hash(video: VideoFile) -> str:
     return hash_of([video.codec, codec.height, codec.width, (codec.extradata or b"").hex()])
 
 
-def join_videos(path: Path, videos: Sequence[tuple[Path, int]], fps: float, lead: int) -> None:
+def join_videos(path: Path, videos: Sequence[tuple[Path, int]], fps: float, timing: Timing) -> None:
     """Write whole videos, each given with its number of frames, into one."""
 
     def packets_of_each() -> Iterator[list[Any]]:
@@ -116,4 +132,4 @@ def join_videos(path: Path, videos: Sequence[tuple[Path, int]], fps: float, lead
             video = VideoFile(video_path)  # open for as long as its packets are used
             yield video.packets(video.stream.start_time or 0, frame_count)
 
-    write_packets(path, packets_of_each(), fps, lead)
+    write_packets(path, packets_of_each(), fps, timing.lead, ticks_per_s=timing.ticks_per_s)

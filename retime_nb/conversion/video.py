@@ -81,10 +81,11 @@ def frame_rate(fps: float) -> Fraction:
 
 
 @contextmanager
-def writing_mp4(path: Path) -> Iterator[Any]:
+def writing_mp4(path: Path, ticks_per_s: int | None = None) -> Iterator[Any]:
     """A new file. FFmpeg's errors, such as that of a full disk, become `OSError`."""
+    options = {"video_track_timescale": str(ticks_per_s)} if ticks_per_s else {}
     try:
-        with av.open(str(path), "w", format="mp4") as container:
+        with av.open(str(path), "w", format="mp4", options=options) as container:
             yield container
     except av.FFmpegError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error

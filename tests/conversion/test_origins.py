@@ -14,10 +14,12 @@ from builders import (
     PACKED_VIDEO,
     edit_info,
     make_dataset,
+    numbered,
     played,
     recorded_frames,
     shown,
     snapshot,
+    write_video,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -285,13 +287,15 @@ def test_a_copy_repeats_an_entry_only_where_it_is_true(tmp_path):
     assert features["observation.state"]["dtype"] == "float32"
 
 
-def test_encoded_video_begins_to_decode_as_early_as_its_sources(tmp_path):
-    source = make_dataset(tmp_path / "first", (20,), "v3.0", codec="h264-b-frames")
+def test_encoded_video_has_the_lead_and_the_ticks_of_its_source(tmp_path):
+    source = make_dataset(tmp_path / "first", (20,), "v3.0")
+    frames = [numbered(frame) for frame in range(20)]
+    write_video(source / PACKED_VIDEO, frames, codec="h264-b-frames", video_track_timescale="90000")
     copy = rt.convert(source, tmp_path / "copy", "lerobot-v3", crf=25).path
     for root in (source, copy):
         with av.open(str(root / PACKED_VIDEO)) as video:
             first = next(video.demux())
-            assert (first.pts - first.dts) * first.time_base * 10 == 2
+            assert (first.pts - first.dts, first.time_base.denominator) == (18_000, 90_000)
     assert played(copy) == list(range(20))
 
 

@@ -116,6 +116,13 @@ def test_spliced_and_encoded_video_joins_lerobots(lerobot, tmp_path, codec, gop,
     assert shown(merged.episode(2).frames(CAMERA, range(33))) == list(range(7, 40))
 
 
+def test_the_copy_of_one_split_merges_with_the_other(recorded, lerobot, tmp_path):
+    one, other = lerobot.split(recorded, [0, 1], [2, 3])
+    edits = edit_list(tmp_path / "edits.json", {0: {"cut": [[0, 33]]}})
+    clean = rt.convert(one, tmp_path / "clean", "lerobot-v3", edits=edits).path
+    assert_merges_both_ways(lerobot, clean, other, "torchcodec")
+
+
 def test_the_carried_card_gives_the_copys_rows(real, tmp_path):
     import datasets
     from huggingface_hub import DatasetCard
@@ -234,8 +241,9 @@ def test_a_new_encoding_undoes_no_review(recorded, review, lerobot):
 
 
 def test_twins_share_edits_until_they_are_given_their_own(recorded, review, lerobot):
-    (everything,) = lerobot.split(recorded, list(range(TAKES)))
-    doubled = lerobot.merge(everything, lerobot.delete(recorded, [0, 1, 2, 3, 7]))
+    # LeRobot gives a video other ticks when it cuts it, and joins only those with the same.
+    front, back = lerobot.split(recorded, [0, 1, 2, 3], [4, 5, 6, 7])
+    doubled = lerobot.merge(front, back, lerobot.delete(recorded, [0, 1, 2, 3, 7]))
     review.assert_follows(doubled, [*range(TAKES), 4, 5, 6])
 
     edits = rt.open_edits(review.path, doubled)
