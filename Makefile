@@ -76,7 +76,7 @@ docs: install $(QUARTO)
 	.ci/check-links $(if $(PAGES),--partial)
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
-BENCHMARKS ?= curating flags scoring statistics draws copying conversion porting loader endurance scale survey
+BENCHMARKS ?= curating flags scoring statistics draws copying updating conversion porting loader endurance scale survey
 bench: .venv-lerobot/.installed .venv-tfds/.installed $(if $(LEROBOT),.venv-porting/.installed)
 	$(MAKE) measure
 

@@ -68,6 +68,7 @@ website:
               - benchmarks/gpu.ipynb
               - benchmarks/sources.ipynb
               - benchmarks/copying.ipynb
+              - benchmarks/updating.ipynb
               - benchmarks/conversion.ipynb
               - benchmarks/porting.ipynb
               - benchmarks/statistics.ipynb

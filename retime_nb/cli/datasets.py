@@ -151,8 +151,11 @@ def convert(
     sources: Annotated[
         list[str], typer.Argument(help="Paths, hf://org/name, or URL.zip[#sha256=…].")
     ],
-    target: Annotated[Path, typer.Argument(help="A new folder, or one to resume.")],
+    target: Annotated[Path, typer.Argument(help="A new folder, or one to resume or update.")],
     to: Annotated[str, flag("FORMAT", "lerobot-v3, lerobot-v2.1 or zarr.")],
+    update: Annotated[
+        bool, _switch("--update", "Bring a finished copy in line; encode only what changed.")
+    ] = False,
     preset: Annotated[str | None, flag("NAME", "A key mapping: droid or droid-openpi.")] = None,
     rename: Annotated[
         list[str] | None, flag("OLD=NEW", "Rename a feature; NAME:OLD=NEW in one source.")
@@ -204,6 +207,7 @@ def convert(
         gop=gop,
         pool_anyway=pool_anyway,
         skip_bad=skip_bad,
+        update=update,
         num_workers=num_workers,
         **changes.arguments(),
         **shards.arguments(),

@@ -26,6 +26,7 @@ from ..dataset.footage import Footage
 from ..files.depth import Depth, is_depth
 from ..files.errors import DataError
 from ..files.frame_sources import Frame, StoredImage, VideoSpan
+from ..files.hashing import checksum_of, hash_arrays
 from ..files.images import decode_image, encode_image
 from ..files.video import VideoFile
 from ..files.video_index import FrameIndex
@@ -33,7 +34,8 @@ from ..files.video_pixels import holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
-__all__ = ['MAX_IMAGE_BYTES', 'stage_images', 'video_facts', 'stage_video', 'blosc', 'stage_chunks', 'staged_frames']
+__all__ = ['MAX_IMAGE_BYTES', 'stage_images', 'video_facts', 'has_encoding', 'stage_video', 'blosc', 'stage_chunks',
+           'staged_frames']
 
 # %% ../../nbs/conversion/cameras.ipynb #38671826
 MAX_IMAGE_BYTES = 2**31 - 1  # of one episode's camera; Arrow counts a column's bytes in 32 bits
@@ -98,11 +100,15 @@ def video_facts(
         "kind": header_hash(video),
         "lead": lead,
         "bytes": video.path.stat().st_size,
+        "packet_sizes": hash_arrays(index.sizes),
         "form": form,
     }
 
 # %% ../../nbs/conversion/cameras.ipynb #97f58a0a
-def _has_encoding(footage: Footage, encoding: Encoding) -> bool:
+def has_encoding(footage: Footage, encoding: Encoding) -> bool:
+    """Whether a camera is a video whose packets could be copied."""
+    if footage.span is None:
+        return False
     video = footage.video
     codec = video.stream.codec_context
     if video.codec != encoding.codec or footage.scaled_to not in (
@@ -137,7 +143,7 @@ def stage_video(
     stored: StoredMoments | None = None,
 ) -> Facts:
     """Copy the frames if that is allowed and exact, and otherwise encode them."""
-    if may_copy and footage.span and _has_encoding(footage, encoding):
+    if may_copy and has_encoding(footage, encoding):
         with suppress(DataError):  # if the source is at fault, decoding it says where
             facts = _copy_video(footage, path, fps, encoding, stored)
             if facts is not None:
@@ -161,14 +167,17 @@ def blosc() -> Any:
 def stage_chunks(footage: Footage, path: Path) -> Facts:
     path.mkdir()
     compressor = blosc()
+    checksum = 0
     for row, frame in enumerate(frames_by_row(footage)):
+        chunk = compressor.encode(np.ascontiguousarray(frame))
+        checksum += checksum_of([chunk])
         with open(f"{path}/{row}", "wb") as file:  # noqa: PTH123, a Path per frame takes longer
-            file.write(compressor.encode(np.ascontiguousarray(frame)))
+            file.write(chunk)
     shape = frame.shape
     declared_shape = footage.episode.dataset.features[footage.camera].shape
     if is_depth(frame) and len(declared_shape) == 2:
         shape = shape[:2]
-    return {"dtype": frame.dtype.name, "form": "chunks", "shape": shape}
+    return {"dtype": frame.dtype.name, "form": "chunks", "shape": shape, "checksum": checksum}
 
 # %% ../../nbs/conversion/cameras.ipynb #ac2ac8df
 def _chunk_frames(path: Path, facts: Facts, length: int) -> Iterator[Frame]:

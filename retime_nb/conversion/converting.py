@@ -21,6 +21,7 @@ from .parameters import ConvertParameters
 from .rates import relabelling_warnings, retiming_warnings
 from .sources import Source
 from .staging import Stager
+from .updating import Changes, Update
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
 from ..files.errors import RetimeWarning, UsageError, listing
@@ -45,6 +46,7 @@ class Conversion(Tabular):
     skipped: dict[str, str] = field(default_factory=dict)  # the cause, by the source's episode id
     cameras: dict[str, int] = field(default_factory=dict)  # how many were copied, encoded, …
     splits: dict[str, str] = field(default_factory=dict)  # ranges of episodes, like "0:50"
+    changes: Changes | None = None  # what an update did
 
     def _table(self) -> Table:
         if not self.finished:
@@ -52,10 +54,17 @@ class Conversion(Tabular):
         rows = [["episodes", f"{self.episodes:,}"], ["frames", f"{self.frames:,}"]]
         for name, episodes in self.splits.items():
             rows.append([f"split {name}", f"episodes {episodes}"])
+        cameras = self.cameras
+        if self.changes is not None:
+            cameras = self.changes.cameras
+            rows.append(["episodes kept", f"{self.changes.kept:,}"])
+            rows.append(["episodes written", f"{self.changes.written:,}"])
+            rows.append(["episodes removed or replaced", f"{self.changes.removed:,}"])
         counts = {
-            "videos copied": self.cameras.get("copied"),
-            "videos spliced": self.cameras.get("spliced"),
-            "videos encoded": self.cameras.get("encoded"),
+            "videos kept": cameras.get("kept"),
+            "videos copied": cameras.get("copied"),
+            "videos spliced": cameras.get("spliced"),
+            "videos encoded": cameras.get("encoded"),
             "filtered out": self.filtered,
             "skipped as bad": len(self.skipped),
         }
@@ -159,6 +168,7 @@ def run_conversion(asked: ConvertParameters, sharding: Sharding) -> Conversion:
         skipped=record["skipped"],
         cameras=record["cameras"],
         splits=record.get("splits", {}),
+        changes=job.target.changes if isinstance(job.target, Update) else None,
     )
     _warn_all(result_warnings(job.stager, done))
     return done
@@ -190,6 +200,7 @@ def convert(
     crf: int | None = None,
     gop: int | None = None,
     skip_bad: bool = False,
+    update: bool = False,
     num_workers: int | None = None,
     shard_count: int | None = None,
     shard_index: int | None = None,
@@ -199,6 +210,7 @@ def convert(
 
     The arguments are the flags of `retime convert`. Give a split, a rate or a choice of episodes
     to `open_dataset`. The same call resumes a conversion, or recognizes that it is finished.
+    With `update`, a finished copy becomes what a new one would be; only what changed is encoded.
     """
     given = {name: value for name, value in locals().items() if value is not None}
 

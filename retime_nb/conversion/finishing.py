@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import shutil
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from .carrying import write_carried
 from .earlier_parts import review_earlier_parts
+from .inventory import write_inventory
 from .parts import Part, common_schema, count_contents
 from .records import describe_sources
 from .settings import all_settings
 from .splitting import split_off_validation
 from .staging import Stager, stale_episodes
+from .survey import intact_note, leave_note
 from .target import Target
-from .writer import Writer, record_in
+from .writer import record_in
 from ..dataset.changes import MadeFrom
 from ..files.atomic import write_json
 from ..files.errors import DataError
@@ -92,16 +95,22 @@ def seal(target: Target, stager: Stager, selection: Selection) -> None:
     write_json(target.sealed_file, {"ids": [folder.name for folder in folders], "record": record})
 
 # %% ../../nbs/conversion/finishing.ipynb #f8f05f0b
-def _write_dataset(target: Target, writer: Writer) -> None:
-    sealed = read_json(target.sealed_file)
-    record = sealed["record"]
-    writer = replace(writer, splits=record.get("splits", {}))
-    folders = [target.parts_folder / str(name) for name in sealed["ids"]]
-    opening_content = writer.assemble(target.root, folders)
-    writer.store_record(target.root, record)
+def _write_dataset(target: Target, stager: Stager, record: Json, folders: list[Path]) -> None:
+    root = target.new_root
+    root.mkdir(exist_ok=True)
+    writer = replace(stager.writer, splits=record.get("splits", {}))
+    opening_content = writer.assemble(root, folders)
+    writer.store_record(root, record)
     draft = target.work_folder / "last.json"  # a kill must not leave a draft in the dataset
     write_json(draft, opening_content)
-    draft.replace(target.root / writer.opening_file)
+
+    carried = write_carried(root, list(stager.sources.values()), writer.row_files)
+    names = [*carried, *writer.documents()]
+    documents = {name: root / name for name in names if (root / name).exists()}
+    further = documents | {writer.opening_file: draft}
+    inventory = write_inventory(root, record["settings"]["to"], writer, folders, further)
+    draft.replace(root / writer.opening_file)
+    leave_note(intact_note(root, inventory))
 
 
 def _seal_if_complete(target: Target, stager: Stager) -> None:
@@ -119,9 +128,12 @@ def finish(target: Target, stager: Stager) -> Json | None:
     """Take the final step and return the record; None while parts are missing or stale."""
     if target.work_folder.exists():
         with target.locked():
-            if target.sealed_record() is None:
+            if not target.is_finished() and target.sealed_record() is None:
                 _seal_if_complete(target, stager)
             if target.sealed_file.exists() and not target.is_finished():
-                write_carried(target.root, list(stager.sources.values()), stager.writer.row_files)
-                _write_dataset(target, stager.writer)
-    return record_in(target.root)
+                sealed = read_json(target.sealed_file)
+                folders = [target.parts_folder / str(name) for name in sealed["ids"]]
+                if record_in(target.new_root) is None:
+                    _write_dataset(target, stager, sealed["record"], folders)
+                target.publish(folders)
+    return record_in(target.root) if target.is_finished() else None

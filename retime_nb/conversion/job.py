@@ -17,9 +17,11 @@ from .part_store import Draft, PartStore
 from .pooled_values import require_alike_sources
 from .rates import require_true_rate
 from .records import require_same_settings, require_same_sources
+from .replacement import is_copy, recover_copy
 from .settings import part_settings
 from .staging import Stager, give_decoders, stage_episode
 from .target import Target, claim_target, explain_write_errors
+from .updating import Update
 from ..dataset.changes import Verdict, note_unchanged
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
@@ -33,16 +35,19 @@ from ..shards.threads import map_ahead
 __all__ = ['take_target', 'while_needed', 'stage_needed', 'ConvertJob']
 
 # %% ../../nbs/conversion/job.ipynb #e2c87433
-def take_target(target: Target, stager: Stager) -> None:
-    datasets = [source.opened for source in stager.sources.values()]
-    require_outside(target.root, [dataset.path for dataset in datasets])
-    is_finished = target.is_finished()
+def _require_sound_sources(target: Target, stager: Stager, is_finished: bool) -> None:
     is_new = not is_finished and not target.parts_folder.exists()
     if is_new and (stager.writer.needs_rate or stager.asked.resample):
-        for dataset in datasets:
+        for dataset in stager.opened:
             require_true_rate(dataset)
-    if stager.asked.is_merge and not (stager.asked.pool_anyway or target.has_begun()):
+    has_begun = is_finished or (target.work_folder.exists() and target.has_begun())
+    if stager.asked.is_merge and not (stager.asked.pool_anyway or has_begun):
         require_alike_sources(list(stager.sources.values()))
+
+
+def _take_for_conversion(target: Target, stager: Stager) -> None:
+    is_finished = target.is_finished()
+    _require_sound_sources(target, stager, is_finished)
     if target.work_folder.exists() or not is_finished:
         claim_target(target, part_settings(stager), stager.opened)
 
@@ -52,6 +57,29 @@ def take_target(target: Target, stager: Stager) -> None:
         if is_version_1(record):
             finish(target, stager)
         require_same_sources(record, stager)
+
+
+def take_target(stager: Stager) -> Target:
+    """The target of a conversion, ready for its shards."""
+    root = Path(stager.asked.target)
+    require_outside(root, [dataset.path for dataset in stager.opened])
+    recover_copy(root)
+    target = Target(root)
+    if stager.asked.update and target.work_folder.exists():
+        record = target.sealed_record()
+        if record is not None:
+            if not target.is_finished():
+                require_same_settings(record, stager)
+            finish(target, stager)
+    if not (stager.asked.update and is_copy(root)):
+        _take_for_conversion(target, stager)
+        return target
+
+    update = Update(root, stager)
+    if not update.is_current():
+        _require_sound_sources(update, stager, is_finished=False)
+        update.begin()
+    return update
 
 # %% ../../nbs/conversion/job.ipynb #abc04cad
 def _has_current_part(stager: Stager, key: Key) -> bool:
@@ -122,16 +150,15 @@ class ConvertJob(Job[Draft]):
 
     def __init__(self, asked: ConvertParameters) -> None:
         self.asked = asked
-        self.target = Target(Path(asked.target))
+        self.stager = Stager(asked, Target(Path(asked.target)).parts_folder)
+        self.target = take_target(self.stager)
         self.folder = self.target.work_folder
-        self.stager = Stager(asked, self.target.parts_folder)
         self.inputs = self.stager.inputs
         episodes: dict[str, list[EpisodeId]] = {name: [] for name in self.inputs}
         for name, id in self.stager.keys:
             episodes[name].append(id)
         self.episodes = episodes
         self.threads = self.stager.threads
-        take_target(self.target, self.stager)
 
     def parameters(self) -> Json:
         local_sources = [source.opened.options for source in self.stager.sources.values()]

@@ -25,8 +25,9 @@ from retime_nb.conversion.lerobot import (
 from .lerobot_info import describe_dataset
 from .lerobot_texts import write_texts
 from .lerobot_writer import LeRobotWriter
-from .packets import Timing, join_videos
+from .packets import Timing, VideoRange, is_whole_video, join_videos
 from .parts import Part
+from ..files.folders import link_or_copy
 from ..formats.lerobot_files import V3_DATA, V3_VIDEO
 
 # %% auto #0
@@ -42,7 +43,8 @@ class _PendingVideo:
     """The staged videos that one file will hold."""
 
     header_hash: str = ""
-    videos: list[tuple[Path, int]] = field(default_factory=list)  # each with its frame count
+    staged_paths: list[Path] = field(default_factory=list)
+    videos: list[VideoRange] = field(default_factory=list)
     frames: int = 0
     bytes: int = 0
     timing: Timing = field(default_factory=Timing)
@@ -73,7 +75,13 @@ class VideoSeries:
             "to_timestamp": (pending.frames + len(part)) / fps,
         }
         pending.header_hash = facts["kind"]
-        pending.videos.append((part.camera_path(self.key), len(part)))
+        staged_path = part.camera_path(self.key)
+        pending.staged_paths.append(staged_path)
+        if "kept" in facts:
+            kept = facts["kept"]
+            pending.videos.append(VideoRange(Path(kept["path"]), len(part), kept["first_pts"]))
+        else:
+            pending.videos.append(VideoRange(staged_path, len(part)))
         pending.frames += len(part)
         pending.bytes += facts["bytes"]
         of_source = self.layout.timings.get((self.key, facts["codec"]), Timing())
@@ -89,10 +97,14 @@ class VideoSeries:
         indices = self.layout.file_indices(self._file_number)
         path = self.root / V3_VIDEO.format(video_key=self.key, **indices)
         if not path.exists():
-            draft = videos[0][0].with_suffix(".joined")
-            join_videos(draft, videos, self.layout.fps, self._pending.timing)
+            draft = self._pending.staged_paths[0].with_suffix(".joined")
+            draft.unlink(missing_ok=True)
+            if is_whole_video(videos, self.layout.fps, self._pending.timing):
+                link_or_copy(videos[0].path, draft)
+            else:
+                join_videos(draft, videos, self.layout.fps, self._pending.timing)
             draft.replace(with_parent_folder(path))
-        for staged_path, _ in videos:
+        for staged_path in self._pending.staged_paths:
             staged_path.unlink(missing_ok=True)
         self._file_number += 1
         self._pending = _PendingVideo()
@@ -217,3 +229,4 @@ def assemble_v3(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str
 
 class V3Writer(LeRobotWriter):
     write_files = staticmethod(assemble_v3)
+    packs_videos = True

@@ -9,9 +9,11 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from .cameras import stage_images, stage_video
+import pyarrow as pa
+
+from .cameras import has_encoding, stage_images, stage_video
 from .lerobot import Layout
 from retime_nb.conversion.lerobot_inheritance import (
     copy_modality,
@@ -21,7 +23,8 @@ from retime_nb.conversion.lerobot_inheritance import (
     source_codec,
     source_notices,
 )
-from .parts import Facts
+from .parts import Facts, write_arrow
+from .splicing import is_whole_file
 from .stored_pixels import StoredMoments, stored_moments
 from .video import Encoding
 from .writer import Writer
@@ -29,9 +32,11 @@ from ..dataset.features import EpisodeId
 from ..dataset.footage import Footage
 from ..files.depth import Depth
 from ..files.errors import listing
+from ..files.folders import link_or_copy
+from ..files.hashing import hash_arrays
 
 # %% auto #0
-__all__ = ['codec_notices', 'split_notice', 'LeRobotWriter']
+__all__ = ['codec_notices', 'split_notice', 'restore_frames', 'LeRobotWriter']
 
 # %% ../../nbs/conversion/lerobot_writer.ipynb #5fd966d4
 def codec_notices(codecs: Mapping[str, str], forms: Mapping[str, int]) -> Iterator[str]:
@@ -55,14 +60,35 @@ def split_notice(splits: Mapping[str, str]) -> str:
         f'lerobot-train --dataset.episodes="[$(seq -s, 0 {int(stop) - 1})]".'
     )
 
+# %% ../../nbs/conversion/lerobot_writer.ipynb #1de6161f
+def restore_frames(stored: Footage, facts: Facts, path: Path, is_packed: bool) -> Facts | None:
+    """Stage a camera of a copy that was staged with these `facts`, and say where it lies."""
+    if facts["dtype"] == "image":
+        images = list(stored.images(range(len(stored.episode))))
+        write_arrow(path, {"bytes": pa.array(images, pa.binary())})
+        return {}
+    if stored.span is None or hash_arrays(stored.index.sizes) != facts["packet_sizes"]:
+        return None
+    video_path = stored.span.path.resolve()
+    if is_packed:
+        return {"path": str(video_path), "first_pts": int(stored.index.pts[0])}
+    link_or_copy(video_path, path)
+    return {}
+
 # %% ../../nbs/conversion/lerobot_writer.ipynb #a675676f
 class LeRobotWriter(Writer):
     opening_file = "meta/info.json"
     record_file = "meta/retime_conversion.json"
     row_files = "data/*/*.parquet"
+    dataset_files = (
+        r"data/[^/]+/[^/]+\.parquet|videos/.+/(file-|episode_)\d+\.mp4|meta/episodes/.+\.parquet|"
+        r"meta/((info|stats|retime_conversion)\.json|(episodes|episodes_stats|tasks)\.jsonl)|"
+        r"meta/(tasks|subtasks|recorded_timestamps)\.parquet"
+    )
     needs_rate = True
     has_video = True
     has_splits = True
+    packs_videos: ClassVar[bool] = False  # several episodes to a file
     fps: float
 
     @staticmethod
@@ -102,21 +128,47 @@ class LeRobotWriter(Writer):
         of_source = self._moments_by_source[episode.dataset.name]
         return of_source.get((episode.recording.id, footage.stored_camera))
 
-    def stage_camera(self, footage: Footage, path: Path) -> Facts:
+    def _encoding_of(self, footage: Footage) -> tuple[Encoding | None, bool]:
+        """A camera's encoding, or None for images, and whether its packets may be copied."""
         source_name = footage.episode.dataset.name
         (mapper,) = (mapper for mapper in self.mappers if mapper.dataset.name == source_name)
         key = mapper.cameras[footage.camera]
         codec = self.codecs[key]
         if codec == "images":
-            return stage_images(footage, path)
+            return None, False
         tuning = {name: self.video[name] for name in ("crf", "gop") if name in self.video}
         depth = self._depth_codes[key]
         if depth:
             codec = "hevc"
             tuning.pop("crf", None)
-        encoding = Encoding(codec, **tuning, depth=depth)
+        return Encoding(codec, **tuning, depth=depth), not tuning
+
+    def stage_camera(self, footage: Footage, path: Path) -> Facts:
+        encoding, may_copy = self._encoding_of(footage)
+        if encoding is None:
+            return stage_images(footage, path)
         stored = self._stored_moments(footage)
-        return stage_video(footage, path, self.fps, encoding, may_copy=not tuning, stored=stored)
+        return stage_video(footage, path, self.fps, encoding, may_copy, stored)
+
+    def camera_recipe(self, footage: Footage) -> object:
+        encoding, may_copy = self._encoding_of(footage)
+        recipe: list[object] = [self.fps, repr(encoding)]
+        if encoding and may_copy and has_encoding(footage, encoding):
+            stored = self._stored_moments(footage)
+            recipe.append([stored.moments.tolist(), stored.frames] if stored else None)
+            if footage.changes_frames:
+                recipe.append("edited")
+            elif is_whole_file(footage, self.fps):
+                recipe.append(footage.video.path.stat().st_size)
+        return recipe
+
+    def restore_camera(
+        self, stored: Footage, first_row: int, facts: Facts, path: Path
+    ) -> Facts | None:
+        return restore_frames(stored, facts, path, self.packs_videos)
+
+    def documents(self) -> list[str]:
+        return ["meta/modality.json"] if self.mappers[0].dataset.reader.slices else []
 
     def would_stage_as(self, key: str, facts: Facts) -> bool:
         is_video = facts["dtype"] == "video"

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from ..files.video import VideoFile
 
 # %% auto #0
 __all__ = ['MAX_LEAD', 'MAX_TICKS_PER_S', 'standalone_packets', 'shown_positions', 'decoding_lead', 'Timing', 'timing_like',
-           'write_packets', 'header_hash', 'join_videos']
+           'write_packets', 'header_hash', 'VideoRange', 'join_videos', 'is_whole_video']
 
 # %% ../../nbs/conversion/packets.ipynb #3d99f018
 _H264_IDR_TYPE = 5  # in the lowest five bits
@@ -102,6 +103,7 @@ def write_packets(
     with writing_mp4(path, ticks_per_s) as container:
         stream = _add_stream_like(container, first[0].stream if template is None else template)
         stream.time_base = period
+        stream.codec_context.bit_rate = 0  # or the file would state the template's, if it is higher
         written = 0
         for packets in chain([first], remaining):
             for stored, shown in enumerate(shown_positions(packets)):
@@ -124,12 +126,45 @@ def header_hash(video: VideoFile) -> str:
     return hash_of([video.codec, codec.height, codec.width, (codec.extradata or b"").hex()])
 
 
-def join_videos(path: Path, videos: Sequence[tuple[Path, int]], fps: float, timing: Timing) -> None:
-    """Write whole videos, each given with its number of frames, into one."""
+class VideoRange(NamedTuple):
+    """Frames whose packets stand alone."""
+
+    path: Path
+    frames: int
+    first_pts: int | None = None  # by default, the file's first
+
+
+def join_videos(path: Path, ranges: Sequence[VideoRange], fps: float, timing: Timing) -> None:
+    """Write ranges of videos into one."""
 
     def packets_of_each() -> Iterator[list[Any]]:
-        for video_path, frame_count in videos:
+        for video_path, of_video in groupby(ranges, key=attrgetter("path")):
             video = VideoFile(video_path)  # open for as long as its packets are used
-            yield video.packets(video.stream.start_time or 0, frame_count)
+            for _, frames, first_pts in of_video:
+                if first_pts is None:
+                    first_pts = video.stream.start_time or 0
+                yield video.packets(first_pts, frames)
 
     write_packets(path, packets_of_each(), fps, timing.lead, ticks_per_s=timing.ticks_per_s)
+
+
+def _default_ticks_per_s(fps: float) -> int:
+    """What FFmpeg chooses for an MP4 file."""
+    ticks_per_s = frame_rate(fps).numerator
+    while ticks_per_s < 10_000:
+        ticks_per_s *= 2
+    return ticks_per_s
+
+
+def is_whole_video(ranges: Sequence[VideoRange], fps: float, timing: Timing) -> bool:
+    """Whether joining some episodes of packed files would only give one of those files again."""
+    if len({each.path for each in ranges}) > 1:
+        return False
+    starts = [each.first_pts for each in ranges if each.first_pts is not None]
+    if len(starts) < len(ranges) or starts != sorted(set(starts)):
+        return False
+    video = VideoFile(ranges[0].path)
+    if video.stream.frames != sum(each.frames for each in ranges):
+        return False
+    ticks_per_s = timing.ticks_per_s or _default_ticks_per_s(fps)
+    return timing_like(video, fps) == Timing(timing.lead, ticks_per_s)

@@ -51,6 +51,7 @@ class ConvertParameters(Options):
     pool_anyway: bool = False  # merge whatever the values' kinds, units and calibrations
     validation_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
     skip_bad: bool = False
+    update: bool = False  # bring a finished copy in line
     num_workers: Annotated[int, pydantic.Field(ge=0, le=1024)] | None = None
 
     @property

@@ -10,12 +10,14 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from .carrying import files_of_source
 from .earlier_parts import expected_from
 from .mapping import value_names
 from .settings import FORMAT_VERSION, all_settings
 from .sources import Source
 from .staging import Stager, content_of, stale_episodes
 from .task_numbers import joined_subtasks
+from .writer import record_in
 from ..dataset.changes import MadeFrom
 from ..files.errors import DataError, RetimeError, listing
 from ..files.hashing import hash_of
@@ -26,7 +28,8 @@ from ..shards.assignment import Key
 from ..shards.job import Json
 
 # %% auto #0
-__all__ = ['describe_sources', 'require_same_settings', 'require_same_sources']
+__all__ = ['source_stamps', 'describe_sources', 'stored_settings', 'require_same_settings', 'require_same_sources',
+           'has_same_stamps']
 
 # %% ../../nbs/conversion/records.ipynb #6ae164f2
 def _hash_declarations(source: Source) -> str:
@@ -34,22 +37,33 @@ def _hash_declarations(source: Source) -> str:
     return hash_of([value_names(source.mapper), slices, joined_subtasks([source.dataset])])
 
 
-def describe_sources(stager: Stager, stored: Mapping[Key, MadeFrom]) -> Json:
-    """A record's `made_from`, for some results that are known to hold."""
-    described: Json = {}
+def source_stamps(stager: Stager) -> Json:
+    """For each source, what changes whenever anything that a copy takes from it may have."""
+    stamps = {}
     for name, inputs in stager.inputs.items():
-        described[name] = {
+        source = stager.sources[name]
+        carried = files_of_source(source)
+        stamps[name] = {
             "stamp": inputs.stamp,
             "recipe": inputs.recipe,
-            "declarations": _hash_declarations(stager.sources[name]),
-            "fingerprints": {},
+            "declarations": _hash_declarations(source),
+            "carried": hash_of({path: hash_of(content) for path, content in carried.items()}),
         }
+    return stamps
+
+
+def describe_sources(stager: Stager, stored: Mapping[Key, MadeFrom]) -> Json:
+    """A record's `made_from`, for some results that are known to hold."""
+    described = source_stamps(stager)
+    for stamps in described.values():
+        stamps["fingerprints"] = {}
     for (name, id), made_from in stored.items():
         described[name]["fingerprints"][str(id)] = made_from.fingerprint
     return described
 
 # %% ../../nbs/conversion/records.ipynb #bf50ad4e
-def require_same_settings(record: Json, stager: Stager) -> None:
+def stored_settings(record: Json, stager: Stager) -> Json:
+    """A record's settings, as they would be written today."""
     root = stager.asked.target
     stored = version_1.upgrade_settings(record["settings"], stager.opened)
     if stored.get("format_version") != FORMAT_VERSION:
@@ -57,11 +71,17 @@ def require_same_settings(record: Json, stager: Stager) -> None:
             f"{root} has format version {stored.get('format_version')!r}, and this ReTime reads "
             f"version {FORMAT_VERSION}. If a newer ReTime wrote it, upgrade."
         )
-    mismatches = differences(stored, all_settings(stager))
+    return stored
+
+
+def require_same_settings(record: Json, stager: Stager) -> None:
+    root = Path(stager.asked.target)
+    mismatches = differences(stored_settings(record, stager), all_settings(stager))
     if mismatches:
+        advice = " To give it these, add --update." if record_in(root) else ""
         raise RetimeError(
             f"{root} is a conversion with other settings: {'; '.join(mismatches[:8])}. "
-            "It is left alone. Use the same settings, or a new folder."
+            f"It is left alone. Use the same settings, or a new folder.{advice}"
         )
 
 # %% ../../nbs/conversion/records.ipynb #3bb6cf73
@@ -116,5 +136,15 @@ def require_same_sources(record: Json, stager: Stager) -> None:
         cause += f", or with other edits than those in {listing(edit_lists)}"
     raise RetimeError(
         f"{root} was converted {cause}, or by a reader that has changed since. It is left alone. "
-        "Delete it, or choose a new folder."
+        "Add --update to bring it in line, or choose a new folder."
     )
+
+# %% ../../nbs/conversion/records.ipynb #ae5c7db7
+def has_same_stamps(record: Json, stager: Stager) -> bool:
+    """Whether a record has these settings, and its sources' files and edits are untouched."""
+    if stored_settings(record, stager) != all_settings(stager) or version_1.is_version_1(record):
+        return False
+    for name, stamps in source_stamps(stager).items():
+        if any(record["made_from"][name].get(key) != stamps[key] for key in stamps):
+            return False
+    return True

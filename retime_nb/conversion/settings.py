@@ -6,14 +6,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 
 from .sources import Source
 from .staging import Stager
-from ..dataset.options import ALL_EPISODES
+from ..dataset.options import ALL_EPISODES, DatasetOptions
 from ..shards.job import Json
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'all_settings', 'part_settings']
+__all__ = ['FORMAT_VERSION', 'all_settings', 'part_settings', 'shared_settings']
 
 # %% ../../nbs/conversion/settings.ipynb #91dab6ac
 FORMAT_VERSION = 2
@@ -31,7 +32,7 @@ def _source_settings(source: Source) -> Json:
 
 def all_settings(stager: Stager) -> Json:
     """The settings of both kinds, side by side, as a finished copy stores them."""
-    unrelated = {"source", "target", "num_workers", "skip_bad", "pool_anyway"}
+    unrelated = {"source", "target", "num_workers", "skip_bad", "pool_anyway", "update"}
     asked = stager.asked.model_dump(mode="json", exclude=unrelated)
     settings: Json = {"format_version": FORMAT_VERSION}
     settings |= asked.pop("mapping")
@@ -52,3 +53,25 @@ def part_settings(stager: Stager) -> Json:
         for key, value in all_settings(stager).items()
         if key.rpartition(":")[2] not in _CHOICE_OF_EPISODES
     }
+
+# %% ../../nbs/conversion/settings.ipynb #e1c02b16
+def _under_names(settings: Json, names: Collection[str]) -> Json:
+    """The settings of the conversion, and of those sources, each after its source's name."""
+    named = {}
+    for key, value in settings.items():
+        name, _, option = key.rpartition(":")
+        if option in DatasetOptions.model_fields:
+            name = name or settings["sources"][0]
+            if name in names:
+                named[f"{name}:{option}"] = value
+        elif key != "sources":
+            named[key] = value
+    return named
+
+
+def shared_settings(stored: Json, asked: Json) -> tuple[Json, Json]:
+    """Two conversions' settings, without those of sources that only one of them has."""
+    if stored["sources"] == asked["sources"]:
+        return stored, asked
+    names = set(stored["sources"]) & set(asked["sources"])
+    return _under_names(stored, names), _under_names(asked, names)

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .kept_cameras import KeptCameras, footage_hash
 from .lerobot import frame_grid
 from .parameters import ConvertParameters
 from .part_store import Draft, PartStore
-from .parts import Columns, dtype_of, write_facts, write_part
+from .parts import Columns, Facts, dtype_of, write_facts, write_part
 from .provenance import metadata_with_origin
 from .sources import Source, open_sources, reads_of, recipe_of
 from .writer import Writer
@@ -54,6 +55,7 @@ class Stager:
         self.opened = [source.opened for source in sources]
         self.writer = _make_writer(asked, sources)
         self.parts = PartStore(folder, list(self.sources))
+        self.kept_cameras: KeptCameras | None = None  # those of a copy that is being updated
         self.inputs: dict[str, Inputs] = {}
         self.all_keys: list[Key] = []
         for source in sources:
@@ -127,13 +129,23 @@ def give_decoders(stager: Stager, episode: Episode) -> None:
             episode.footage(camera).with_private_decoder()
 
 
+def _stage_camera(stager: Stager, episode: Episode, footage: Footage, path: Path) -> Facts:
+    framing = stager.sources[episode.dataset.name].framings[footage.camera]
+    content = footage_hash(episode, footage.camera, framing, stager.writer)
+    if stager.kept_cameras is not None:
+        facts = stager.kept_cameras.restore(content, stager.writer, path)
+        if facts is not None:
+            return facts
+    return stager.writer.stage_camera(footage, path) | {"footage": content}
+
+
 def _write_draft(stager: Stager, episode: Episode, folder: Path) -> str:
     if not stager.asked.filters.passes(episode):
         write_facts(folder, {"outcome": "filtered"})
         return "filtered"
     content = content_of(stager, episode)
     cameras = {
-        key: partial(stager.writer.stage_camera, footage)
+        key: partial(_stage_camera, stager, episode, footage)
         for key, footage in content.cameras.items()
     }
     label = stager.label((episode.dataset.name, episode.id))

@@ -46,9 +46,10 @@ _HARMLESS_NAMES = {".DS_Store", "lost+found"}  # the system puts these into empt
 class Target:
     """The folder that a conversion writes."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, work_folder: Path | None = None) -> None:
         self.root = root
-        self.work_folder = root / UNFINISHED
+        self.new_root = root  # where the final step writes
+        self.work_folder = work_folder or root / UNFINISHED
         self.parts_folder = self.work_folder / "parts"
         self.sealed_file = self.work_folder / "sealed.json"
 
@@ -62,7 +63,8 @@ class Target:
         except DataError:
             if self.sealed_file.exists():
                 raise
-            return record_in(self.root)  # it is stored before the sealed file is removed
+            # It is stored before the sealed file is removed.
+            return record_in(self.root) if self.is_finished() else None
 
     def has_begun(self) -> bool:
         """Whether an episode has been staged, or all of them."""
@@ -82,6 +84,9 @@ class Target:
         except Timeout:
             return True
         return False
+
+    def publish(self, folders: list[Path]) -> None:
+        """Make the dataset in `new_root`, of these parts, the one in `root`. Here it is already."""
 
     @contextmanager
     def locked(self) -> Iterator[None]:

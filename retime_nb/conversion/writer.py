@@ -19,7 +19,7 @@ from ..files.json_files import read_json
 from ..files.registry import WRITERS
 
 # %% auto #0
-__all__ = ['Writer', 'record_in']
+__all__ = ['Writer', 'writer_of', 'record_in']
 
 # %% ../../nbs/conversion/writer.ipynb #10eac4cb
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Writer(ABC):
     opening_file: ClassVar[str]
     record_file: ClassVar[str]
     row_files: ClassVar[str | None] = None  # the pattern of its parquet files, for its README
+    dataset_files: ClassVar[str] = ".*"  # matches the paths that a reader takes for its own
     needs_rate: ClassVar[bool] = False  # then `fps` is known, and agrees with the timestamps
     has_video: ClassVar[bool] = False  # otherwise the options of `video` are refused
     has_splits: ClassVar[bool] = False  # otherwise a validation split is refused
@@ -50,6 +51,27 @@ class Writer(ABC):
     @abstractmethod
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         """Write one episode's frames, and return at least their `dtype`, `shape` and `form`."""
+
+    def camera_recipe(self, footage: Footage) -> object:
+        """JSON values for all but the pictures that decides what `stage_camera` writes."""
+        return [self.recipe(), dict(self.video)]
+
+    def restore_camera(
+        self, stored: Footage, first_row: int, facts: Facts, path: Path
+    ) -> Facts | None:
+        """Undo `assemble` for one camera of a copy's episode, if that is possible without loss.
+
+        The result joins the camera's facts as `kept`. With None, it is staged from its source.
+        """
+        return None
+
+    def frame_folder(self, key: str) -> str | None:
+        """Where a camera has a file per frame. Its facts then have the sum of their `checksum`."""
+        return None
+
+    def documents(self) -> Iterable[str]:
+        """The paths that `assemble` may write beside the `dataset_files`."""
+        return ()
 
     def would_stage_as(self, key: str, facts: Facts) -> bool:
         """Whether the frames of a camera of the copy would now take the form that `facts` tell."""
@@ -74,10 +96,16 @@ class Writer(ABC):
         return ()
 
 # %% ../../nbs/conversion/writer.ipynb #0a6a48d0
-def record_in(root: Path) -> dict[str, Any] | None:
-    """The record of a finished conversion; None for any other folder."""
+def writer_of(root: Path) -> type[Writer] | None:
+    """The first writer whose opening file and record a folder has."""
     writers: Iterable[type[Writer]] = WRITERS.values()
     for writer in writers:
         if (root / writer.opening_file).exists() and (root / writer.record_file).exists():
-            return writer.read_record(root)
+            return writer
     return None
+
+
+def record_in(root: Path) -> dict[str, Any] | None:
+    """The record of a finished conversion; None for any other folder."""
+    writer = writer_of(root)
+    return writer.read_record(root) if writer else None

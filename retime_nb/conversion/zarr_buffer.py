@@ -20,6 +20,7 @@ from .mapping import feature_info, without_stream
 from .parts import Facts, Part, common_schema
 from .writer import Writer
 from ..dataset.footage import Footage
+from ..files.folders import link_or_copy
 from ..files.json_files import read_json
 
 # %% auto #0
@@ -150,10 +151,27 @@ def _write_array_attributes(data: Path, part: Part, info: Mapping[str, Mapping[s
 class ZarrWriter(Writer):
     opening_file = ".zgroup"
     record_file = ".zattrs"
+    dataset_files = r"\.z(group|attrs|metadata)|(data|meta)/(.+/)?(\.z(group|attrs|array)|[\d.]+)"
     has_splits = True
 
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         return stage_chunks(footage, path)
+
+    def camera_recipe(self, footage: Footage) -> object:
+        return None
+
+    def frame_folder(self, key: str) -> str:
+        return f"data/{key}"
+
+    def restore_camera(
+        self, stored: Footage, first_row: int, facts: Facts, path: Path
+    ) -> Facts | None:
+        folder = stored.episode.dataset.path / self.frame_folder(stored.camera)
+        other_axes = ".0" * len(facts["shape"])
+        path.mkdir()
+        for row in range(len(stored.episode)):
+            link_or_copy(f"{folder}/{first_row + row}{other_axes}", f"{path}/{row}")
+        return {}
 
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
         write_groups(root, folders)

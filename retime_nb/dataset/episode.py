@@ -34,6 +34,7 @@ class EpisodeWithCameras(EpisodeRows):
     """An episode's rows, and what each camera showed at them."""
 
     _clips: dict[str, Clip | None] | None = None
+    _checksums: dict[str, NDArray[np.int64]] | None = None
 
     def footage(self, camera: str) -> Footage:
         key = self.dataset.camera_key(camera)
@@ -44,6 +45,14 @@ class EpisodeWithCameras(EpisodeRows):
             span = self.dataset.reader.video_span(self.recording.id, feed.camera)
             self._clips[key] = Clip(span) if span else None
         return Footage(self, key, self._clips[key])
+
+    def checksums(self, camera: str) -> NDArray[np.int64]:
+        """Those of a camera's footage, for which stored images are read only once."""
+        if self._checksums is None:
+            self._checksums = {}
+        if camera not in self._checksums:
+            self._checksums[camera] = self.footage(camera).checksums()
+        return self._checksums[camera]
 
     def video_span(self, camera: str) -> VideoSpan | None:
         """The recording's place in the video that has a camera's pictures; None for images."""

@@ -80,7 +80,7 @@ def _camera(episode: Episode, camera: str) -> list[ArrayLike]:
         return []
     footage = episode.footage(camera)
     levels: ArrayLike = footage.depth.levels if footage.depth else []
-    parts = [footage.checksums(), levels, *_if_readable(partial(_frames_shown, footage))]
+    parts = [episode.checksums(camera), levels, *_if_readable(partial(_frames_shown, footage))]
     if footage.scaled_to:
         parts.append(footage.scaled_to)
     return parts

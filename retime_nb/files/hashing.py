@@ -8,7 +8,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 # %% auto #0
-__all__ = ['hash_of', 'hash_arrays', 'FilesStamp', 'stamp_files']
+__all__ = ['hash_of', 'hash_arrays', 'FilesStamp', 'stamp_files', 'checksum_of']
 
 # %% ../../nbs/files/hashing.ipynb #b882397b
 _as_json = json.JSONEncoder(sort_keys=True).encode
@@ -86,3 +87,13 @@ def stamp_files(root: Path) -> FilesStamp:
         )
         touched_ns = max(touched_ns, stat.st_ctime_ns)
     return FilesStamp(hasher.hexdigest()[:16], touched_ns)
+
+# %% ../../nbs/files/hashing.ipynb #9d78ea75
+def checksum_of(blocks: Iterable[bytes]) -> int:
+    """The number of bytes, above 32 bits for their CRC."""
+    size = 0
+    crc = 0
+    for block in blocks:
+        size += len(block)
+        crc = zlib.crc32(block, crc)
+    return size << 32 | crc

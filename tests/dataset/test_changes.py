@@ -27,6 +27,7 @@ from builders import (
 )
 
 import retime_nb as rt
+from retime_nb.conversion.inventory import INVENTORY
 from retime_nb.formats import locating
 from retime_nb.loading import dataset as loading
 
@@ -38,6 +39,7 @@ statistics      kept  kept  redone   redone   redone   redone   redone   redone 
 curate folder   kept  kept  redone   redone   redone   redone   kept     redone   kept
 edit list       kept  kept  refused  kept     kept     refused  kept     kept     kept
 conversion      kept  kept  refused  refused  refused  refused  refused  refused  refused
+updated copy    kept  kept  redone   redone   redone   redone   redone   redone   redone
 pack            kept  kept  kept     refused  refused  kept     refused  kept     refused
 manifest        kept  kept  refused  refused  refused  refused  refused  refused  refused
 sampler state   kept  kept  refused  kept     refused  refused  refused  refused  kept
@@ -172,6 +174,11 @@ def conversion(source, folder):
     return [episode.actions.tolist() for episode in rt.open_dataset(copy.path)]
 
 
+def updated_copy(source, folder):
+    copy = rt.convert(source.open(), folder, "lerobot-v2.1", update=True)
+    return (copy.path / INVENTORY).read_bytes()  # it has a checksum of every file
+
+
 def pack(source, folder):
     if not folder.exists():
         rt.pack({"datasets": [source.entry()]}, folder, lossless=True)
@@ -204,7 +211,7 @@ def copy_of_rows(source, folder):
 
 def results_in(folder):
     """The files that hold results, and not a job's status, its settings or its locks."""
-    suffixes = ".jsonl", ".arrow"
+    suffixes = ".jsonl", ".arrow", ".gz"
     return {name: content for name, content in snapshot(folder).items() if name.suffix in suffixes}
 
 

@@ -20,6 +20,7 @@ from released import additions, jobs
 
 import retime_nb as rt
 from retime_nb.conversion import earlier_parts, job
+from retime_nb.conversion.inventory import INVENTORY
 from retime_nb.conversion.job import ConvertJob
 from retime_nb.conversion.parameters import ConvertParameters
 from retime_nb.migrations import conversions
@@ -102,6 +103,24 @@ def test_a_finished_copy_is_refused_after_a_change_that_keeps_the_file_times(cha
     assert snapshot(Path("converted/arm")) == before
 
 
+@pytest.mark.parametrize("name", jobs.CONVERSIONS)
+def test_a_finished_copy_is_updated_to_a_fresh_one(name):
+    source, settings = jobs.CONVERSIONS[name]
+    Path(name, "notes.md").write_text("mine")
+    fresh = jobs.convert(name, "fresh").path
+    (fresh / "notes.md").write_text("mine")
+    with pytest.warns(rt.RetimeWarning, match="has no inventory"):
+        rt.convert(rt.open_dataset(**source), name, update=True, **settings)
+    assert snapshot(Path(name)) == snapshot(fresh)
+
+
+def test_a_copy_that_was_killed_in_its_final_step_is_updated():
+    change_one_action()
+    source = rt.open_dataset(ARM, episodes=[3])
+    updated = rt.convert(source, "third/sealed", "lerobot-v2.1", update=True).path
+    assert snapshot(updated) == snapshot(rt.convert(source, "fresh", "lerobot-v2.1").path)
+
+
 def test_a_finished_copy_is_compared_once(monkeypatch):
     first = convert_arm()
     monkeypatch.setattr(conversions, "same_episode", lambda *_: pytest.fail("compared again"))
@@ -141,7 +160,9 @@ def test_other_settings_are_refused(target):
 def test_an_unfinished_copy_is_finished_from_the_present_sources():
     edit_columns(data_file(ARM, 0), action=lambda rows: rows[::-1])  # which has a part
     assert convert_arm("converted/unfinished").finished
-    assert snapshot(Path("converted/unfinished")) == snapshot(convert_arm("new").path)
+    resumed, fresh = snapshot(Path("converted/unfinished")), snapshot(convert_arm("new").path)
+    del resumed[Path(INVENTORY)], fresh[Path(INVENTORY)]  # old parts do not name their footage
+    assert resumed == fresh
 
 
 def test_a_copy_that_was_killed_in_its_final_step_is_finished():
@@ -165,6 +186,8 @@ def test_a_newer_version_is_refused(name):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
     with pytest.raises(rt.DataError, match=r"format version 3.*upgrade"):
         convert_arm(path.parents[1])
+    with pytest.raises(rt.DataError, match=r"format version 3.*upgrade"):
+        convert_arm(path.parents[1], update=True)
 
 
 # Parts. The first of two shards has staged episodes 0 and 5; see write_parts.py in the fixtures.

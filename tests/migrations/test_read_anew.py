@@ -84,5 +84,5 @@ def test_a_copy_that_contradicts_its_task_opens_and_is_not_taken_for_up_to_date(
     copy = Path("results/spoken/copy")
     episode = rt.open_dataset(copy).episode(0)
     assert (episode.task, episode["language_instruction"][0]) == ("pour", "count")
-    with pytest.raises(rt.RetimeError, match="Delete it"):
+    with pytest.raises(rt.RetimeError, match="Add --update"):
         rt.convert(rt.open_dataset("spoken", edits="edits.yaml"), copy, "zarr")

@@ -18,7 +18,10 @@ from retime_nb.cli.app import main
 
 
 def run(target, fatal=None, at_the_end=lambda: None):
-    """Run the command in a child that is killed at its change number `fatal`."""
+    """Run the command in a child that is killed at its change number `fatal`.
+
+    Instead of a number, that may be an event and the end of its path.
+    """
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     changes = itertools.count()
@@ -26,7 +29,13 @@ def run(target, fatal=None, at_the_end=lambda: None):
     def watch(event, details):
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
         changing = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
-        if changing and "__pycache__" not in str(details) and next(changes) == fatal:
+        if not changing or "__pycache__" in str(details):
+            return
+        if isinstance(fatal, tuple):
+            is_fatal = event == fatal[0] and str(details[0]).endswith(fatal[1])
+        else:
+            is_fatal = next(changes) == fatal
+        if is_fatal:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
