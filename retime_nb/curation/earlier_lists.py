@@ -163,7 +163,7 @@ def _kept_settings(
     replaced = set(given)
     if replaced & {"pace", "speed"}:  # together they say one thing
         replaced |= {"pace", "speed"}
-    kept = {}
+    kept: dict[str, Any] = {}
     sentences = []
     for edits in lists:
         reasons = reasons_not_to_keep(edits, dataset)

@@ -154,7 +154,8 @@ def test_settings_come_back_from_a_file_as_they_were(tmp_path_factory, values, n
 def test_settings_may_be_typed_and_a_mistake_is_named(arm, path, curate, retime):
     path.write_text("settings: {Strength: 2}")
     refused = retime("curate", arm, "-o", path)
-    assert refused.status == 2 and f"{path}: settings:" in refused.err and "'strength'" in refused.err
+    assert refused.status == 2
+    assert f"{path}: settings:" in refused.err and "'strength'" in refused.err
     path.write_text("settings: {strength: 2, gripper_dims: 5, vision: No}")
     assert curate(arm)["kept_settings"] == {"strength": 2, "gripper_dims": ["5"], "vision": False}
 
