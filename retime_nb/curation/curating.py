@@ -24,7 +24,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
 from ..edits.authorship import keep_persons_edits
 from ..edits.camera_timelines import with_camera_edits
-from ..edits.edit_list import EditList, has_content, read_edits
+from ..edits.edit_list import has_content, read_edits
 from ..edits.matching import list_inputs, with_length
 from ..files.errors import UsageError
 from ..formats.opening import as_dataset, open_with
@@ -137,7 +137,7 @@ def curate(
     shard_count: int | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     slurm: Mapping[str, Any] | None = None,
-) -> EditList:
+) -> ProposedEdits:
     """Propose edits that cut a dataset's dead time, and flag its bad takes. Nothing is saved.
 
     `pace` is `recorded` (the default) or `even`, which speeds up slow travel. `speed` aims at
