@@ -35,7 +35,7 @@ def is_tied(edit: Edit) -> bool:
 # %% ../../nbs/edits/pairing.ipynb #66bb5f78
 def _pairs_by_content(one: Mapping[Slot, Edit], other: Mapping[Slot, Edit]) -> dict[Slot, Slot]:
     def grouped(entries: Mapping[Slot, Edit], with_pictures: bool) -> dict[object, list[Slot]]:
-        groups = defaultdict(list)
+        groups: dict[object, list[Slot]] = defaultdict(list)
         for slot, edit in entries.items():
             if is_tied(edit):
                 groups[edit.fingerprint, edit.pictures if with_pictures else ""].append(slot)

@@ -78,7 +78,9 @@ def comments_by_id(path):
     return texts | {"list": sorted(one.text for one in edits.comments)}
 
 
-@pytest.mark.parametrize("text", [TYPED, "\ufeff" + TYPED.replace("\n", "\r\n")], ids=["LF", "CRLF"])
+@pytest.mark.parametrize(
+    "text", [TYPED, "\ufeff" + TYPED.replace("\n", "\r\n")], ids=["LF", "CRLF"]
+)
 def test_each_comment_stays_on_its_line(tmp_path, text):
     (path := tmp_path / "edits.yaml").write_bytes(text.encode())
     for _ in range(2):

@@ -117,7 +117,7 @@ def test_a_frame_in_json_is_an_integer(tmp_path, number):
 def test_what_is_ambiguous_in_yaml_is_so_in_json(tmp_path, entry):
     path = tmp_path / "edits.json"
     path.write_text(json.dumps({"episodes": {1: entry}}))
-    with pytest.raises(rt.UsageError, match="does not say whether|where the reason goes"):
+    with pytest.raises(rt.UsageError, match=r"does not say whether|where the reason goes"):
         rt.open_edits(path)
 
 
@@ -129,7 +129,10 @@ def test_what_is_ambiguous_in_yaml_is_so_in_json(tmp_path, entry):
         ("drop: not ok", Edit(1, drop="not ok")),
         ("drop: keeps slipping #see 4", Edit(1, drop="keeps slipping")),
         ("drop: null", Edit(1)),
-        ("cut: [[0, 1, '200'], [5, 9, 2nd try]]", Edit(1, [Cut(0, 1, "200"), Cut(5, 9, "2nd try")])),
+        (
+            "cut: [[0, 1, '200'], [5, 9, 2nd try]]",
+            Edit(1, [Cut(0, 1, "200"), Cut(5, 9, "2nd try")]),
+        ),
         ("speed: [[10, 50, 1.5, '5']]", Edit(1, speed=[Speed(10, 50, 1.5, "5")])),
         ("task: 'pick up cube #2' #red", Edit(1, task="pick up cube #2")),
         ("task: pick up cube # 2", Edit(1, task="pick up cube")),

@@ -48,7 +48,7 @@ def test_both_peoples_edits_are_saved_and_a_clash_loses_nothing(path):
     before = path.read_bytes()
     held.drop = "worse"
     mine[3].task = "y"
-    with pytest.raises(rt.UsageError, match="changed episode 3, which now has {drop: dark}"):
+    with pytest.raises(rt.UsageError, match=r"episode 3, which now has \{drop: dark\}"):
         mine.save(path)
     assert path.read_bytes() == before and said(mine) == {1: "worse", 2: "x", 3: "y"}
     mine[3].task = None  # as the message advises
