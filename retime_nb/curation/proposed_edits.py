@@ -15,7 +15,7 @@ from .earlier_lists import Request, request_for
 from ..edits.authorship import has_persons_work
 from ..edits.edit_list import EditList, has_content, read_edits
 from ..files.errors import RetimeWarning
-from ..files.paths import expand_user_path
+from ..files.paths import expand_user_path, require_output_file
 
 # %% auto #0
 __all__ = ['ProposedEdits']
@@ -30,6 +30,7 @@ class ProposedEdits(EditList):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the list atomically: as JSON if the name ends in .json, and else as YAML."""
         path = expand_user_path(path)
+        require_output_file(path, [self.request.dataset.path])
         lost = self._settings_lost_in(path) if self.path is None else {}
         earlier_moves = self.moves
         super().save(path)
