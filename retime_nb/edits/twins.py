@@ -20,8 +20,8 @@ class Neighbours(NamedTuple):
 
 
 def _last_names(positions: Iterable[int], names: Mapping[int, int]) -> list[int | None]:
-    last_names = []
-    last = None
+    last_names: list[int | None] = []
+    last: int | None = None
     for position in positions:
         last_names.append(last)
         last = names.get(position, last)

@@ -47,6 +47,7 @@ INPUTS = {
     "export-ranges arm --edits edits.yaml -o": [*DATASET, "edits.yaml"],
     "import-ranges arm run.yaml -o": [*DATASET, "run.yaml"],
     "prune cache --ratio 0.5 -o": [*DATASET, "cache"],
+    "episodes arm --edits edits.yaml -o": [*DATASET, "arm/new.csv", "edits.yaml"],
     "curate arm -o": [*DATASET, "run.yaml"],
     "score arm --method idle -o": DATASET,
     "convert --to zarr arm": DATASET,
