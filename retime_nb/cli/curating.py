@@ -114,6 +114,7 @@ def curate(
     from retime_nb.curation.curating import curate_request, read_request
     from retime_nb.curation.earlier_lists import DATASET_SETTINGS
     from retime_nb.curation.job import run_in_shards
+    from retime_nb.dataset.options import ALL_EPISODES
     from retime_nb.edits.next_steps import copy_command, review_command
     from retime_nb.files.paths import require_output_file
     from retime_nb.quality.looking import with_vision_if_possible
@@ -147,6 +148,7 @@ def curate(
         print_json(_as_json(edits))
         return
     show_edits(edits)
-    as_typed = request.dataset.options.model_copy(update={"path": dataset})
+    choice = options.model_dump(include=set(ALL_EPISODES))  # tasks, and not the ids that they chose
+    as_typed = request.dataset.options.model_copy(update={"path": dataset, **choice})
     print(printable(f"\nTo see and correct it: {review_command(as_typed, output)}"))
     print(printable(f"For a clean copy: {copy_command(as_typed, output)}"))

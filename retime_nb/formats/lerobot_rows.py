@@ -19,11 +19,11 @@ from ..files.errors import DataError
 from .lerobot_files import FileFamily, FileNumbers
 from .lerobot_meta import as_count
 from .lerobot_takes import certain_single_takes, require_one_take
-from .parquet import RowFile, open_rows
+from .parquet import RowFile, forget_files, open_rows
 from .read_ahead import Block, Located, read_blocks
 
 # %% auto #0
-__all__ = ['unreadable_file', 'FileContents', 'list_contents', 'RowFinder', 'locate_for_blocks', 'RowFiles']
+__all__ = ['MOST_GROUPS_PASSED', 'unreadable_file', 'FileContents', 'list_contents', 'RowFinder', 'locate_for_blocks', 'RowFiles']
 
 # %% ../../nbs/formats/lerobot_rows.ipynb #c76f053d
 def unreadable_file(path: Path, error: DataError) -> Finding:
@@ -109,19 +109,28 @@ class RowFinder(FileFamily):
         return starts
 
 # %% ../../nbs/formats/lerobot_rows.ipynb #5a223ef4
+# A group's layout takes up to 15 kB, and a scan does not come back to the files that it has passed.
+MOST_GROUPS_PASSED = 8000
+
+
 def locate_for_blocks(family: FileFamily, ids: Iterable[Any]) -> Iterator[Located]:
     """Each episode with its file and rows, or without them if it has to be read alone."""
     path = None
     file = None
+    groups_passed = 0
     ranges_by_id: dict[int, list[range]] = {}
     for id in ids:
         declared = family.declared_file(id)
         if declared is not path:
             path = declared
             ranges_by_id = {}
+            if groups_passed >= MOST_GROUPS_PASSED:
+                forget_files()
+                groups_passed = 0
             if path is not None:
                 with contextlib.suppress(DataError):  # each episode reports that when it is read
                     file = open_rows(path)
+                    groups_passed += file.group_count
                     ranges_by_id = file.episodes
         ranges = ranges_by_id.get(id, [])
         if len(ranges) == 1 and family.entries[id].get("length") in (None, len(ranges[0])):

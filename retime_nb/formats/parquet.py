@@ -23,13 +23,14 @@ from ..files.handles import handle_key
 from .arrow_values import to_messages, to_numpy
 from retime_nb.formats.parquet_files import (
     ParquetLayout,
+    close_files,
     decode_groups,
     reading_lock,
     reading_parquet,
 )
 
 # %% auto #0
-__all__ = ['CACHE_BYTES', 'GroupDecoder', 'RowFile', 'open_rows']
+__all__ = ['CACHE_BYTES', 'GroupDecoder', 'RowFile', 'forget_files', 'open_rows']
 
 # %% ../../nbs/formats/parquet.ipynb #67dadd19
 CACHE_BYTES = 256 * 2**20  # per process, and so per worker of a loader
@@ -150,6 +151,12 @@ class RowFile(GroupDecoder):
 
 
 _open = lru_cache(maxsize=32)(RowFile)
+
+
+def forget_files() -> None:
+    """Free the layouts of the files that were used so far."""
+    _open.cache_clear()
+    close_files()
 
 
 def open_rows(path: Path) -> RowFile:

@@ -26,7 +26,7 @@ from ..files.json_files import unreadable_error
 from .arrow_values import is_image_type, is_language_type, is_plain_type, to_numpy
 
 # %% auto #0
-__all__ = ['reading_lock', 'reading_parquet', 'read_table', 'decode_groups', 'ranges_by_episode', 'ParquetLayout']
+__all__ = ['reading_lock', 'reading_parquet', 'read_table', 'close_files', 'decode_groups', 'ranges_by_episode', 'ParquetLayout']
 
 # %% ../../nbs/formats/parquet_files.ipynb #5852d72e
 @contextmanager
@@ -61,6 +61,11 @@ os.register_at_fork(
     after_in_parent=reading_lock.release,
     after_in_child=reading_lock.release,
 )
+
+
+def close_files() -> None:
+    """Close the open files, each once nobody reads it."""
+    _open_files.clear()
 
 
 def decode_groups(path: Path, groups: range, key: str) -> Any:

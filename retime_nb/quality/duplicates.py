@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,8 @@ from ..robot.motion import Motion
 from ..robot.robot import Robot
 
 # %% auto #0
-__all__ = ['SAME', 'DUPLICATES', 'ROUNDS', 'SORTED_NUMBERS', 'GRID', 'NEIGHBOURS', 'MAX_DISTANCE', 'Placed', 'signatures_of',
-           'nearest_earlier', 'Copy', 'exact_copies', 'near_copies', 'Duplicates']
+__all__ = ['SAME', 'DUPLICATES', 'ROUNDS', 'SORTED_NUMBERS', 'GRID', 'NEIGHBOURS', 'MAX_DISTANCE', 'PAIRS_AT_ONCE', 'Placed',
+           'signatures_of', 'nearest_earlier', 'Copy', 'exact_copies', 'near_copies', 'Duplicates']
 
 # %% ../../nbs/quality/duplicates.ipynb #66801e28
 SAME = 0.01  # of a value's travel; resampling takes less off a peak
@@ -81,12 +82,21 @@ def nearest_earlier(signatures: Floats) -> tuple[NDArray[np.intp], Floats]:
 
 # %% ../../nbs/quality/duplicates.ipynb #f556fb44
 MAX_DISTANCE = 0.6  # of a pair that is read again; a copy shares at least half of its numbers
+PAIRS_AT_ONCE = 64  # that are held in memory
 
 Placed = tuple[Takes, Take]  # a take, and its dataset's takes
 
 
-def _motion_of(takes: Takes, take: Take) -> Motion:
-    return Motion.of(takes.dataset.episode(take.id), takes.robot)
+def _motions_of(placed: Sequence[Placed], numbers: Iterable[int]) -> dict[int, Motion]:
+    """The motions of some of the takes, which are read in one scan of each dataset."""
+    motions = {}
+    for _, group in groupby(sorted(set(numbers)), lambda number: id(placed[number][0])):
+        of_dataset = list(group)
+        takes = placed[of_dataset[0]][0]
+        episodes = takes.dataset.read_ahead([placed[number][1].id for number in of_dataset])
+        for number, episode in zip(of_dataset, episodes, strict=True):
+            motions[number] = Motion.of(episode, takes.robot)
+    return motions
 
 
 class Copy(NamedTuple):
@@ -117,11 +127,16 @@ def near_copies(
     if len(distinct) < 2:
         return
     nearest, distances = nearest_earlier(signatures_of([take for _, take in distinct], robot))
-    for number in np.flatnonzero(distances <= MAX_DISTANCE).tolist():
-        copy, original = distinct[number], distinct[nearest[number]]
-        is_asked = only_of is None or copy[0] is only_of
-        if is_asked and is_copy(_motion_of(*copy), _motion_of(*original)):
-            yield Copy(copy, original, "same path and timing")
+    candidates = np.flatnonzero(distances <= MAX_DISTANCE).tolist()
+    if only_of is not None:
+        candidates = [number for number in candidates if distinct[number][0] is only_of]
+    for start in range(0, len(candidates), PAIRS_AT_ONCE):
+        numbers = candidates[start : start + PAIRS_AT_ONCE]
+        originals = nearest[numbers].tolist()
+        motions = _motions_of(distinct, numbers + originals)
+        for number, original in zip(numbers, originals, strict=True):
+            if is_copy(motions[number], motions[original]):
+                yield Copy(distinct[number], distinct[original], "same path and timing")
 
 
 def _duplicate(copy: Copy) -> Finding:

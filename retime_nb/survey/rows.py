@@ -13,6 +13,7 @@ from ..dataset.columns import stored_columns
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
+from ..dataset.options import ALL_EPISODES
 from ..dataset.outcomes import outcome_of
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList
@@ -26,7 +27,7 @@ from ..robot.robot import Robot
 from ..shards.progress import progress_bar
 
 # %% auto #0
-__all__ = ['QUIET_S', 'Row', 'row_of', 'Listed', 'list_dataset']
+__all__ = ['ROBOT_EPISODES', 'QUIET_S', 'Row', 'row_of', 'Listed', 'list_dataset']
 
 # %% ../../nbs/survey/rows.ipynb #f8791af1
 @dataclass(slots=True)
@@ -81,7 +82,14 @@ def row_of(recorded: Episode, edits: EditList | None, success_key: str | None = 
     return row
 
 # %% ../../nbs/survey/rows.ipynb #3f770a50
-def _robot_of(dataset: Dataset, edits: EditList) -> Robot:
+# The robot is learned among the first so many episodes. It only sets the scale at which takes are
+# compared, and a sample from all over a large dataset would open all its files twice.
+ROBOT_EPISODES = 2000
+
+
+def _robot_of(whole: Dataset, edits: EditList) -> Robot:
+    first_ids = tuple(map(str, whole.episode_ids[:ROBOT_EPISODES]))
+    dataset = whole.with_options(**ALL_EPISODES | {"episodes": first_ids})
     try:
         return find_robot(dataset, edits.robot)
     except UsageError:

@@ -13,9 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import retime_nb as rt
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import write_lerobot_v3
 from retime_nb.dataset.reader import Reader
+from retime_nb.demo.dataset import demo_recording
 from retime_nb.files.atomic import write_json
-from retime_nb.formats import parquet, read_ahead
+from retime_nb.formats import lerobot_rows, parquet, read_ahead
 from retime_nb.formats.lerobot import LeRobotReader
 from retime_nb.formats.parquet_files import decode_groups
 from retime_nb.loading.rows import write_copy
@@ -236,3 +239,15 @@ def test_a_finished_job_has_what_a_reader_of_its_folder_finds(tmp_path):
         with (cache.path / "shard_00_of_01.jsonl").open("a") as log:
             log.write('\n{"torn')
     assert cache[dataset.name, 3].revision == 2
+
+
+def test_a_scan_frees_the_files_that_it_has_passed(tmp_path, monkeypatch):
+    takes = [demo_recording(number, views=[]) for number in range(6)]
+    layout = Layout(fps=10, data_file_mb=1e-6)
+    dataset = rt.open_dataset(write_lerobot_v3(tmp_path / "takes", takes, layout))
+    assert len(list(dataset.path.glob("data/*/*.parquet"))) == 6
+    monkeypatch.setattr(lerobot_rows, "MOST_GROUPS_PASSED", 2)
+    parquet.forget_files()
+    for episode, take in zip(dataset.read_ahead(dataset.episode_ids), takes, strict=True):
+        assert np.array_equal(episode.actions, take.columns["action"])
+    assert parquet._open.cache_info().currsize < 6
