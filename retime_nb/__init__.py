@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from retime_nb.formats.opening import open_dataset as open_dataset
     from retime_nb.formats.opening import open_edits as open_edits
     from retime_nb.formats.opening import register_reader as register_reader
-    from retime_nb.survey.table import episodes as episodes
     from retime_nb.loading.loader import build_dataloader as build_dataloader
     from retime_nb.loading.loader import cycle as cycle
     from retime_nb.loading.packing import pack as pack
@@ -50,6 +49,7 @@ if TYPE_CHECKING:
     from retime_nb.stats.computing import mixture_stats as mixture_stats
     from retime_nb.stats.normalizers import Normalizer as Normalizer
     from retime_nb.stats.stored import write_stats as write_stats
+    from retime_nb.survey.table import episodes as episodes
     from retime_nb.trainers.openpi import OpenPiSampler as OpenPiSampler
     from retime_nb.vision.features import visual_features as visual_features
 

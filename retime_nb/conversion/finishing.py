@@ -11,13 +11,13 @@ from pathlib import Path
 
 from .carrying import write_carried
 from .earlier_parts import review_earlier_parts
+from .inspecting import intact_note, leave_note
 from .inventory import write_inventory
 from .parts import Part, common_schema, count_contents
 from .records import describe_sources
 from .settings import all_settings
 from .splitting import split_off_validation
 from .staging import Stager, stale_episodes
-from .survey import intact_note, leave_note
 from .target import Target
 from .writer import record_in
 from ..dataset.changes import MadeFrom

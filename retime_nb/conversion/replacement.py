@@ -14,8 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from .inspecting import users_files
 from .inventory import Inventory, is_dataset_file, read_inventory
-from .survey import users_files
 from .target import Target, explain_write_errors
 from .writer import record_in
 from ..files.atomic import write_json

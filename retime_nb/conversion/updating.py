@@ -13,6 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from retime_nb.conversion.inspecting import (
+    changed_error,
+    inspect_copy,
+    intact_note,
+    leave_note,
+    require_same_counts,
+    users_files,
+)
 from .inventory import Inventory, is_dataset_file, read_inventory
 from .kept_cameras import KeptCameras
 from .part_store import PartStore
@@ -21,14 +29,6 @@ from .records import has_same_stamps, source_stamps, stored_settings
 from .replacement import Replacement
 from .settings import all_settings, part_settings, shared_settings
 from .staging import Stager
-from retime_nb.conversion.survey import (
-    changed_error,
-    intact_note,
-    leave_note,
-    require_same_counts,
-    survey_copy,
-    users_files,
-)
 from .writer import record_in
 from ..files.atomic import write_json
 from ..files.errors import DataError, RetimeError, RetimeWarning, listing
@@ -104,11 +104,11 @@ class Update(Replacement):
         if inventory is None:
             require_same_counts(self.root)
             return []
-        survey = survey_copy(self.root, inventory)
-        if survey.changed:
+        inspection = inspect_copy(self.root, inventory)
+        if inspection.changed:
             self.discard_work()
-            raise changed_error(self.root, survey.changed)
-        return survey.missing
+            raise changed_error(self.root, inspection.changed)
+        return inspection.missing
 
     def is_current(self) -> bool:
         """Whether there is nothing to do. The `changes` then say so."""
