@@ -29,6 +29,7 @@ website:
           - guides/aloha.ipynb
           - guides/cotraining.ipynb
           - guides/droid.ipynb
+          - guides/frameskip.ipynb
       - section: Guides
         contents:
           - guides/curating.ipynb

@@ -126,6 +126,7 @@ def run_config(
         "delta_timestamps": {"action": [step / dataset.require_fps() for step in range(chunk)]},
         "valid_anchor_manifest_path": folder / "anchors.json",
         "temporal_proposal_path": cache,
+        "remap": "next" if arm == "frameskip" else "uniform",
     }
 
 # %% ../../nbs/benchmarks/trials.ipynb #144ede2c
@@ -146,7 +147,7 @@ def drawn_rows(dataset: rt.Dataset, config: dict[str, Any], updates: int) -> NDA
     """The rows of `windows` that each update trains on, shape (updates, BATCH)."""
     draws = rt.DrawPlan.from_config(config, 1).draws(np.arange(updates * BATCH).reshape(-1, BATCH))
     firsts = np.cumsum([0, *map(len, dataset)])
-    return np.asarray(firsts[np.searchsorted(dataset.episode_ids, draws.episode)] + draws.frame)
+    return np.asarray(firsts[np.searchsorted(dataset.episode_ids, draws.episode)] + draws.row)
 
 # %% ../../nbs/benchmarks/trials.ipynb #252648d8
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ def make_app() -> typer.Typer:
         scoring.score,
         scoring.status,
         scoring.prune,
+        scoring.export_scores,
         training.pack,
         training.trace,
         training.export_ranges,

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from retime_nb.scoring.summary import Summary
 
 # %% auto #0
-__all__ = ['show_summary', 'MethodFlags', 'score', 'status', 'prune']
+__all__ = ['show_summary', 'MethodFlags', 'score', 'status', 'prune', 'export_scores']
 
 # %% ../../nbs/cli/scoring.ipynb #f7c6c147
 _Cache = Annotated[Path, typer.Argument(help="A score cache.")]
@@ -254,3 +254,31 @@ def prune(
     lacking = len(pruned.failures) + len(pruned.missing)
     if lacking:
         warn(f"Episodes that are failed or missing, as in {cache}: {lacking}.")
+
+# %% ../../nbs/cli/scoring.ipynb #e9422ce3
+def export_scores(
+    dataset: Annotated[str, typer.Argument(help="The LeRobot dataset that was scored.")],
+    cache: _Cache,
+    repo_id: Annotated[str, typer.Option(help="As LeRobot is given it; it refuses any other.")],
+    write: Annotated[bool, typer.Option("--write", help="Into the dataset's scores/.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="A file elsewhere instead.")
+    ] = None,
+    score_name: Annotated[str | None, flag("NAME", "Of the file and signals (the method).")] = None,
+    name: Annotated[str | None, flag("NAME", "The dataset's in the cache (its folder's).")] = None,
+) -> None:
+    """Write a cache's scores as LeRobot's scores/NAME.parquet."""
+    from retime_nb.files.paths import require_output_file
+    from retime_nb.scoring.cache import open_cache
+    from retime_nb.scoring.lerobot_scores import as_scored, own_scores_file, write_lerobot_scores
+
+    if write == bool(output):
+        raise UsageError("Give either --write, for the dataset's scores/, or -o and a file.")
+    opened = open_cache(cache)
+    scored = as_scored(opened, dataset, name)
+    score_name = score_name or opened.method.name.rpartition(":")[2]
+    if output:
+        require_output_file(output, [*scored.options.inputs, *opened.inputs])
+    path = output or own_scores_file(scored, score_name)
+    frame_count = write_lerobot_scores(opened, scored, path, score_name, repo_id)
+    print(f"Wrote {score_name}.score and {score_name}.kept of {frame_count:,} frames to {path}.")

@@ -5,6 +5,7 @@
 # %% ../../nbs/cli/training.ipynb #b382a062
 from __future__ import annotations
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,7 +17,7 @@ from ..files.errors import UsageError, listing
 from ..files.tables import Table
 
 if TYPE_CHECKING:
-    from retime_nb.sampling.plan import DrawPlan
+    from retime_nb.sampling.plan import DrawPlan, Draws
     from retime_nb.trainers.launching import Launch
 
 # %% auto #0
@@ -84,6 +85,9 @@ def pack(
     print(packing.pack(config, output_dir, **options, **shards.arguments()))
 
 # %% ../../nbs/cli/training.ipynb #7c39fea5
+_PICTURE_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg"}
+
+
 def _config_to_trace(config: Path, as_written: bool) -> Path:
     from retime_nb.trainers.launching import launched
 
@@ -96,11 +100,18 @@ def _config_to_trace(config: Path, as_written: bool) -> Path:
     return Path(runs[0])
 
 
-def _plan_to_trace(config: Path, step: int, world_size: int | None) -> DrawPlan:
+def _plan_to_trace(
+    config: Path, step: int, world_size: int | None, picture: Path | None = None
+) -> DrawPlan:
+    from retime_nb.files.paths import require_output_file
     from retime_nb.sampling.config import load_config
     from retime_nb.sampling.plan import DrawPlan
 
     run = load_config(config)
+    if picture:
+        require_output_file(picture, [config, *run.inputs])
+        if picture.suffix.lower() not in _PICTURE_FORMATS:
+            raise UsageError(f"{picture}: the picture's name has to end in .png or .jpg.")
     unset = [key for key in ("seed", "per_device_batch_size") if key not in run.model_fields_set]
     if unset:
         defaults = " and ".join(f"{key} {getattr(run, key)}" for key in unset)
@@ -110,6 +121,35 @@ def _plan_to_trace(config: Path, step: int, world_size: int | None) -> DrawPlan:
     return DrawPlan(run, world_size)
 
 # %% ../../nbs/cli/training.ipynb #dbe7def3
+def _draw_columns(draw_plan: DrawPlan, update: Draws) -> dict[str, list[Any]]:
+    import numpy as np
+
+    micro_batch, rank, _ = np.indices(update.number.shape)
+    indices = update.dataset.ravel().tolist()
+    ids = update.episode.ravel().tolist()
+    datasets = [draw_plan.datasets.opened[index] for index in indices]
+    draws = list(zip(datasets, ids, strict=True))
+    return {
+        "draw": update.number.ravel().tolist(),
+        "micro_batch": micro_batch.ravel().tolist(),
+        "rank": rank.ravel().tolist(),
+        "dataset": [dataset.name for dataset in datasets],
+        "episode": ids,
+        "recording": [dataset.timelines.recording_id(id) for dataset, id in draws],
+        "base_frame": update.base_frame.ravel().tolist(),
+        "frame": update.frame.ravel().tolist(),
+    }
+
+
+def _write_picture(draw_plan: DrawPlan, step: int, title: str, path: Path) -> None:
+    from retime_nb.files.atomic import write_output
+    from retime_nb.review.update_picture import update_picture
+
+    content = io.BytesIO()
+    update_picture(draw_plan, step, title).save(content, _PICTURE_FORMATS[path.suffix.lower()])
+    write_output(path, content.getvalue())
+
+
 def trace(
     config: _Config,
     step: Annotated[int, typer.Option(min=0, help="The optimizer update, from 0.")],
@@ -118,34 +158,30 @@ def trace(
     as_written: Annotated[
         bool, typer.Option("--as-written", help="Not as a launcher ran it.")
     ] = False,
+    picture: Annotated[
+        Path | None, typer.Option(help="A PNG or JPEG to write, of the update's frames.")
+    ] = None,
 ) -> None:
     """Show the draws of one update."""
-    import numpy as np
-
-    draw_plan = _plan_to_trace(_config_to_trace(config, as_written), step, world_size)
+    draw_plan = _plan_to_trace(_config_to_trace(config, as_written), step, world_size, picture)
     update = draw_plan.update(step)
-    micro_batch, rank, _ = np.indices(update.number.shape)
-    arrays = {
-        "draw": update.number,
-        "micro_batch": micro_batch,
-        "rank": rank,
-        "dataset": np.array(draw_plan.names)[update.dataset],
-        "episode": update.episode,
-        "base_frame": update.base_frame,
-        "frame": update.frame,
-    }
-    columns = [np.asarray(array).ravel().tolist() for array in arrays.values()]
-    rows = list(zip(*columns, strict=True))
     is_pruned = bool(update.pruned.any())
     stayed = int(update.stayed.sum())
-    if as_json:
-        draws = [dict(zip(arrays, row, strict=True)) for row in rows]
-        print_json({"step": step, "pruned": is_pruned, "stayed": stayed, "draws": draws})
-        return
     title = f"Update {step:,}, on {'pruned' if is_pruned else 'all'} frames"
     if stayed:
         title += f"; {stayed} had no frame to move to"
-    print(Table(title, rows, list(arrays)))
+    if picture:
+        _write_picture(draw_plan, step, title, picture)
+
+    columns = _draw_columns(draw_plan, update)
+    if not as_json and columns["recording"] == columns["episode"]:
+        del columns["recording"]
+    rows = list(zip(*columns.values(), strict=True))
+    if as_json:
+        draws = [dict(zip(columns, row, strict=True)) for row in rows]
+        print_json({"step": step, "pruned": is_pruned, "stayed": stayed, "draws": draws})
+    else:
+        print(Table(title, rows, list(columns)))
 
 # %% ../../nbs/cli/training.ipynb #c45800b6
 _Arguments = Annotated[

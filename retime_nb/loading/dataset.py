@@ -91,6 +91,8 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
     A launcher may bring its own `contents`, of the same datasets and episodes.
     """
 
+    _is_weighted = True  # by the run's loss weights, if it has any
+
     def __init__(
         self, plan: DrawPlan, pack: str | None = None, contents: Sequence[SampleContents] = ()
     ) -> None:
@@ -99,6 +101,7 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
         if not pack:
             _warn_if_slow(plan)
         self.plan = plan
+        self._loss_weights = plan.loss_weights if self._is_weighted else None
         self.scaling = Scaling(plan, contents)
         self._trainer = contents[0].trainer
         self._image_dtype = plan.datasets.settings.image_dtype
@@ -115,8 +118,13 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
 
     def _locate(self, numbers: Sequence[int]) -> list[Item]:
         draws = self.plan.draws(numbers)
-        columns = draws.number, draws.dataset, draws.episode, draws.frame
+        columns = draws.number, draws.dataset, draws.episode, draws.row
         return list(map(Item, *(column.tolist() for column in columns)))
+
+    def _loss_weight(self, item: Item) -> np.float32:
+        if self._loss_weights is None:
+            return np.float32(1)
+        return self._loss_weights.at(item.dataset, item.episode, item.frame)
 
     def __getitems__(self, numbers: Sequence[int]) -> Sequence[Sample]:
         items = self._locate(numbers)
@@ -131,6 +139,8 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
             for position, sample in zip(positions, made, strict=True):
                 sample |= self._constants[dataset]
                 sample |= {"draw": items[position].draw, "dataset_index": dataset}
+                if self.plan.config.loss_weight_path:
+                    sample["loss_weight"] = self._loss_weight(items[position])
                 samples[position] = sample
         return self._trainer.items(samples, self._image_dtype)
 
@@ -144,6 +154,8 @@ class DrawDataset(torch.utils.data.Dataset[Sample]):
 # %% ../../nbs/loading/dataset.ipynb #886ddffe
 class ValidationDataset(DrawDataset):
     """The anchors of the held-out episodes, in order and unmoved. Their `draw` is −1."""
+
+    _is_weighted = False  # so that the losses of runs with other weights can be compared
 
     def _starts(self) -> list[int]:
         """The number of each dataset's first item, and then the count of all items."""

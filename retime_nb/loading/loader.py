@@ -147,7 +147,10 @@ class TrainingLoader(RankLoader):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, on any world size that keeps the global batch."""
+        proposal = self.plan.proposal
         next_draw = restore_state(self.plan, state, self.dataset.scaling.chunks)
+        if self.plan.proposal is not proposal:
+            self._iterator = None  # workers that have started have the earlier one
         batches, rest = divmod(next_draw, self._draws_per_batch)
         if rest:
             raise RetimeError(

@@ -174,7 +174,6 @@ def _threads_and_feed(device_name: str | None) -> tuple[int, Feed | None]:
 class FrameSkip(FrameSkipSettings):
     """The frames where the action or the image changes most (Yu et al., 2026)."""
 
-    remap: ClassVar[str] = "next"
     prunable: ClassVar[tuple[str, ...]] = (*Method.prunable, "weights", "gripper_boost")
 
     def score(self, episode: Episode, fit: Any) -> Scores:

@@ -87,7 +87,6 @@ Outcome = Scores | Exception | None  # None for an episode that was done before
 class Method(BaseMethod):
     """A way to choose frames. Subclass it, declare settings as fields, and write `score`."""
 
-    remap: ClassVar[str] = "uniform"  # how a training run moves draws to its kept frames
     prunable: ClassVar[tuple[str, ...]] = ("ratio", "min_keep", "max_gap")  # without scoring
     may_exceed_ratio: ClassVar[bool] = False
 
@@ -189,14 +188,15 @@ def record_of(method: Method, episode: Episode, scored: ArrayLike | Scores) -> R
         raise DataError(f"{episode.place}: protected frames {frames_expected(len(scores))}")
     kept = kept_frames(method, scores, protected)
     name = episode.dataset.name
-    return Record(name, episode.id, scores, protected, kept, method.ratio, scored.details)
+    frames = episode.timeline.frames if episode.timeline.changes_frames else None
+    return Record(name, episode.id, scores, protected, kept, method.ratio, scored.details, frames)
 
 
 def pruned(method: Method, record: Record) -> Record:
     """A stored record under a method's settings, exactly as scoring again would give it."""
     scores = method.rescored(record)
-    kept = kept_frames(method, scores, record.protected_indices)
-    return replace(record, scores=scores, keep_indices=kept, ratio=method.ratio)
+    kept = kept_frames(method, scores, record.protected_rows)
+    return replace(record, scores=scores, keep_rows=kept, ratio=method.ratio)
 
 # %% ../../nbs/methods/method.ipynb #80784a0f
 class ActionMethod(Method):

@@ -107,10 +107,11 @@ class Record:
     dataset: str
     episode: EpisodeId
     scores: Floats
-    protected_indices: Frames
-    keep_indices: Frames
+    protected_rows: Frames
+    keep_rows: Frames
     ratio: float  # the share of frames that was asked for
     details: Mapping[str, Any] = field(default_factory=dict)
+    edited_frames: Frames | None = None  # `frames`, if an edit has changed them
     fingerprint: str | None = None
     revision: int = 0
 
@@ -122,14 +123,27 @@ class Record:
         return self.dataset, str(self.episode)
 
     @property
-    def lost_indices(self) -> Frames:
-        """Protected frames that were not kept."""
+    def frames(self) -> Frames:
+        """The recorded frame of each score."""
+        return np.arange(len(self)) if self.edited_frames is None else self.edited_frames
+
+    @property
+    def protected_indices(self) -> Frames:
+        return self.frames[self.protected_rows]
+
+    @property
+    def keep_indices(self) -> Frames:
+        return self.frames[self.keep_rows]
+
+    @property
+    def lost_rows(self) -> Frames:
+        """The protected rows that were not kept."""
         is_kept = np.zeros(len(self), bool)
-        is_kept[self.keep_indices] = True
-        return self.protected_indices[~is_kept[self.protected_indices]]
+        is_kept[self.keep_rows] = True
+        return self.protected_rows[~is_kept[self.protected_rows]]
 
     def __repr__(self) -> str:
-        kept = f"{len(self.keep_indices)} of {len(self)} frames kept"
+        kept = f"{len(self.keep_rows)} of {len(self)} frames kept"
         return f"<Record of {self.dataset}, episode {self.episode}: {kept}>"
 
 # %% ../../nbs/methods/records.ipynb #3c9b2610

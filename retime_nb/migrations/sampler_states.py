@@ -13,7 +13,10 @@ __all__ = ['STATE_VERSION', 'upgrade_state', 'upgrade_run_config']
 
 # %% ../../nbs/migrations/sampler_states.ipynb #f2956960
 STATE_VERSION = 2
-_SPLIT_OF_VERSION_1 = {"validation_unit": "episode"}
+
+
+def _split_of_version_1(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {"validation_unit": "episode", "validation_seed": settings.get("seed")}
 
 
 def upgrade_state(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,10 +26,11 @@ def upgrade_state(state: Mapping[str, Any]) -> dict[str, Any]:
         return dict(state)
     if version != 1:
         raise ValueError(f"its format version is {version!r}; upgrade ReTime")
-    not_saved: dict[str, Any] = {"rows": [], "relations": None}
-    return {**state, **_SPLIT_OF_VERSION_1, **not_saved, "format_version": STATE_VERSION}
+    not_saved: dict[str, Any] = {"rows": [], "relations": None, "loss_weights": None}
+    split = _split_of_version_1(state.get("fingerprint", {}))
+    return {**state, **split, **not_saved, "format_version": STATE_VERSION}
 
 # %% ../../nbs/migrations/sampler_states.ipynb #8fbd152e
 def upgrade_run_config(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values of a config that a run wrote into its folder, with today's keys."""
-    return {**_SPLIT_OF_VERSION_1, "relative_rotations": "subtracted", **values}
+    return {**_split_of_version_1(values), "relative_rotations": "subtracted", **values}

@@ -196,7 +196,7 @@ def _scored_panel(
     flags = [_at_rows(flag, episode.timeline.frames) for flag in edits[episode.recording.id].flags]
     only_flags = Edit(row.id, frames=len(record), flags=flags)
     lanes = [lane for lane in lanes_of(episode, only_flags, robot) if lane.kind != "edits"]
-    is_kept = np.isin(np.arange(len(record)), record.keep_indices)
+    is_kept = np.isin(np.arange(len(record)), record.keep_rows)
     return _panel(row, episode, lanes + _record_lanes(scores, row.id), is_kept, flags)
 
 # %% ../../nbs/review/parts.ipynb #26609db3
@@ -206,7 +206,7 @@ def _rows_by_longest_gap(cache: ScoreCache, name: str) -> list[Row]:
     for dataset_name, id in cache:
         if dataset_name == name:
             record = cache[name, id]
-            gaps[id] = longest_gap(record.keep_indices, len(record))
+            gaps[id] = longest_gap(record.keep_rows, len(record))
             rows.append(Row(id, len(record), len(record.keep_indices), f"longest gap {gaps[id]}"))
     return sorted(rows, key=lambda row: -gaps[row.id])
 

@@ -65,7 +65,7 @@ def strip_rows(record: Record) -> list[int]:
     """The frames that the strip shows."""
     rows = []
     for part in np.array_split(np.arange(len(record)), min(STRIP_PICTURES, len(record))):
-        kept = np.intersect1d(part, record.keep_indices)
+        kept = np.intersect1d(part, record.keep_rows)
         if kept.size:
             rows.append(int(kept[record.scores[kept].argmax()]))
         else:
@@ -87,13 +87,13 @@ def _add_strip(ax: Axes, record: Record, episode: Episode) -> None:
         inset = ax.inset_axes((left, 1.02, 0.94 / len(rows), 0.45))
         inset.imshow(picture)
         inset.set(xticks=[], yticks=[], anchor="S")
-        inset.set_title(str(row), size=8, pad=2)
+        inset.set_title(str(record.frames[row]), size=8, pad=2)
         for edge in inset.spines.values():
-            edge.set(color=BLUE, lw=2, visible=row in record.keep_indices)
+            edge.set(color=BLUE, lw=2, visible=row in record.keep_rows)
 
 # %% ../../nbs/review/plots.ipynb #0da51716
 def _mark_protected(ax: Axes, record: Record, height: float) -> None:
-    lost = record.lost_indices.tolist()
+    lost = record.frames[record.lost_rows].tolist()
     kept = sorted(set(record.protected_indices.tolist()) - set(lost))
     if kept:
         ax.plot(kept, [height] * len(kept), ".", color=GREEN, label="protected, kept")
@@ -120,13 +120,16 @@ def plot_scores(record: Record, ax: Axes | None = None, *, episode: Episode | No
     highest = max(1, record.scores.max())
     bars = _bars(record.keep_indices)
     ax.broken_barh(bars, (lowest, highest - lowest), color=BLUE, alpha=0.2, lw=0, label="kept")
-    ax.plot(record.scores, color=BLUE, lw=1.3, label="score")
+    by_frame = np.full(record.frames[-1] + 1, np.nan)  # so that the line breaks at a cut
+    by_frame[record.frames] = record.scores
+    ax.plot(by_frame, color=BLUE, lw=1.3, label="score")
     _mark_protected(ax, record, highest + 0.08 * (highest - lowest))
 
     title = f"{record.dataset}, episode {record.episode}"
     ax.set_title(title, loc="left", parse_math=False, y=title_height)
     margin = 0.5 + len(record) / 100
-    ax.set(xlabel="frame", ylabel="score", xlim=(-margin, len(record) - 1 + margin))
+    limits = record.frames[0] - margin, record.frames[-1] + margin
+    ax.set(xlabel="frame", ylabel="score", xlim=limits)
     ax.locator_params("y", nbins=3)
     _add_legend_at_right(ax)
     return ax
@@ -138,11 +141,13 @@ def plot_methods(records: Mapping[str, Record], ax: Axes | None = None) -> Axes:
         raise UsageError("Give the records of one episode, each under a label.")
     ax = _plain_axes(ax, 0.8 + 0.35 * len(records))
     for row, record in enumerate(records.values()):
-        ax.broken_barh([(-0.5, len(record))], (row - 0.35, 0.7), color=GREY, alpha=0.15, lw=0)
+        scored = [(record.frames[0] - 0.5, np.ptp(record.frames) + 1)]
+        ax.broken_barh(scored, (row - 0.35, 0.7), color=GREY, alpha=0.15, lw=0)
         ax.broken_barh(_bars(record.keep_indices), (row - 0.35, 0.7), color=BLUE, lw=0)
     labels = [f"{label} ({len(record.keep_indices)})" for label, record in records.items()]
     ax.set_yticks(range(len(records)), labels, parse_math=False)
-    ax.set(xlabel="frame", xlim=(-0.5, len(record) - 0.5), ylim=(len(records) - 0.5, -0.5))
+    limits = record.frames[0] - 0.5, record.frames[-1] + 0.5
+    ax.set(xlabel="frame", xlim=limits, ylim=(len(records) - 0.5, -0.5))
     ax.set_title(f"{record.dataset}, episode {record.episode}", loc="left", parse_math=False)
     return ax
 
@@ -166,7 +171,8 @@ def _count_draws(
     if episode is None:
         bins = max(min(MAX_BINS, *lengths_by_id.values()), 1)
     elif episode in lengths_by_id:
-        bins = max(lengths_by_id[episode], 1)
+        frames = plan.datasets.opened[dataset_index].episode(episode).timeline.frames
+        bins = int(frames.max(initial=0)) + 1
     else:
         raise UsageError(f"{name}: {unknown('episode', episode, map(str, lengths_by_id))}")
 
@@ -177,11 +183,14 @@ def _count_draws(
         draws = plan.draws(np.arange(start, min(start + DRAWS_AT_ONCE, total)))
         is_counted = draws.dataset == dataset_index
         if episode is not None:
-            is_counted &= draws.episode == episode
+            counted = plan.draws(draws.number[is_counted & (draws.episode == episode)])
+            base_counts += np.bincount(counted.base_frame, minlength=bins)
+            trained_counts += np.bincount(counted.frame, minlength=bins)
+            continue
         ids = draws.episode[is_counted].tolist()
         lengths = np.array([lengths_by_id[id] for id in ids], np.int64)
-        base_counts += _histogram(draws.base_frame[is_counted], lengths, bins)
-        trained_counts += _histogram(draws.frame[is_counted], lengths, bins)
+        base_counts += _histogram(draws.base_row[is_counted], lengths, bins)
+        trained_counts += _histogram(draws.row[is_counted], lengths, bins)
     return base_counts, trained_counts
 
 

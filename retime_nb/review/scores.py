@@ -50,11 +50,11 @@ def score_lane(name: str, pieces: Sequence[ScoredPiece]) -> Lane:
     lane = Lane(name, "scores")
     rectangles = line = ""
     for record, frames in pieces:
-        for start, stop in _ranges_of(frames[record.keep_indices]):
+        for start, stop in _ranges_of(frames[record.keep_rows]):
             rectangles += f"M{start},-6H{stop}V106H{start}Z"
         line += make_curve("score", (record.scores - lowest) / (highest - lowest), frames).path
         by_frame[frames] = record.scores
-        for start, stop in _ranges_of(frames[record.lost_indices]):
+        for start, stop in _ranges_of(frames[record.lost_rows]):
             lane.spans.append(Span(start, stop, "", "lost"))
     lane.curves.append(Curve("kept", rectangles, "kept", label="kept"))
     lane.curves.append(Curve("score", line, "tone0", "score", f"score of {name}", by_frame))

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from retime_nb.sampling.trainer import Trainer
 
 # %% auto #0
-__all__ = ['ConfigLike', 'CONFIG_NAME', 'DatasetConfig', 'RunConfig', 'config_values', 'load_config', 'write_config',
-           'SampleSettings']
+__all__ = ['USUAL_CHOICES', 'ConfigLike', 'CONFIG_NAME', 'DatasetConfig', 'RunConfig', 'config_values', 'load_config',
+           'write_config', 'SampleSettings']
 
 # %% ../../nbs/sampling/config.ipynb #aefeed9d
 def _known_trainer(name: str) -> str:
@@ -50,6 +50,7 @@ _Positive = Annotated[int, pydantic.Field(ge=1, le=2**40)]
 _Count = Annotated[int, pydantic.Field(ge=0, le=2**40)]
 _Side = Annotated[int, pydantic.Field(ge=1, le=16384)]
 _Deltas = Annotated[list[float], pydantic.Field(min_length=1, max_length=10_000)]
+_Seed = Annotated[int, pydantic.Field(ge=0, lt=2**64)]
 _Value = TypeVar("_Value")
 _ByKey = Annotated[
     dict[str, _Value],
@@ -82,13 +83,17 @@ class DatasetConfig(DatasetOptions):
         return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
 
 # %% ../../nbs/sampling/config.ipynb #5d912edf
+USUAL_CHOICES = {"validation_unit": "recording", "validation_seed": 42, "remap": "uniform"}
+
+
 class RunConfig(Options):
     """Everything that decides a run's batches."""
 
     datasets: Annotated[list[DatasetConfig], PathsAreDatasets, pydantic.Field(min_length=1)]
-    seed: Annotated[int, pydantic.Field(ge=0, lt=2**64)] = 42
+    seed: _Seed = 42
     output_dir: PathText | None = None
     validation_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
+    validation_seed: _Seed | None = None
     validation_unit: Annotated[Literal["recording", "episode"] | None, AnyCase] = None
 
     delta_timestamps: _ByKey[_Deltas]
@@ -128,9 +133,12 @@ class RunConfig(Options):
     valid_anchor_manifest_migration_path: PathText | None = None
 
     temporal_proposal_path: PathText | None = None
+    temporal_proposal_column: str | None = None
     remap: Annotated[Literal["next", "uniform"] | None, AnyCase] = None
     warmup_steps: _Count = 0
     pruned_per_full: _Count | None = 5
+    loss_weight_path: PathText | None = None
+    loss_weight_column: str | None = None
     pack_path: PathText | None = None
 
     @pydantic.model_validator(mode="after")
@@ -142,6 +150,11 @@ class RunConfig(Options):
             )
         return self
 
+    def choice(self, key: str) -> Any:
+        """The value of a key of `USUAL_CHOICES`."""
+        value = getattr(self, key)
+        return USUAL_CHOICES[key] if value is None else value
+
     @property
     def inputs(self) -> list[str | Path | None]:
         """What no output may replace."""
@@ -150,6 +163,7 @@ class RunConfig(Options):
             paths += entry.inputs
         paths += [self.valid_anchor_manifest_path, self.valid_anchor_manifest_migration_path]
         paths += job_files(self.temporal_proposal_path)
+        paths += job_files(self.loss_weight_path)
         paths += job_files(self.pack_path)
         return paths
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..files.errors import DataError, RetimeError, RetimeWarning
 from .config import RunConfig
-from .splitting import earlier_configs
+from .earlier_runs import earlier_configs
 from .transforms import FILE_NAME, read_transforms
 from ..stats.relations import as_parts
 from ..stats.relative import ChunkPlan

@@ -34,7 +34,7 @@ from ..shards.progress import counting
 
 # %% auto #0
 __all__ = ['FILE_NAME', 'window_settings', 'AnchorManifest', 'make_manifest', 'write_manifest', 'parse_reads', 'read_manifest',
-           'named_file', 'current_manifest']
+           'named_file', 'can_create', 'current_manifest']
 
 # %% ../../nbs/sampling/manifest.ipynb #e3549540
 def window_settings(settings: SampleSettings) -> dict[str, Any]:
@@ -204,7 +204,7 @@ def _load_or_make(
     return load_or_build(path, load, build)
 
 # %% ../../nbs/sampling/manifest.ipynb #977e9e02
-def _can_create(path: Path) -> bool:
+def can_create(path: Path) -> bool:
     nearest = next(folder for folder in path.absolute().parents if folder.exists())
     return os.access(nearest, os.W_OK)
 
@@ -215,10 +215,10 @@ def _open_named(run: RunDatasets, path: Path, is_migration: bool) -> AnchorManif
         return stored
     compare = partial(_compare_with_data, run, stored, path, is_migration)
     is_upgraded = any(entry.is_upgraded for entry in stored.datasets.values())
-    if _can_create(path) and (is_migration or not is_upgraded):
+    if can_create(path) and (is_migration or not is_upgraded):
         return _load_or_make(run, path, compare)
     copy = _file_in_cache(run, copy_of=[hash_of(path.read_bytes()), is_migration])
-    return _load_or_make(run, copy, compare) if _can_create(copy) else compare()
+    return _load_or_make(run, copy, compare) if can_create(copy) else compare()
 
 
 def current_manifest(

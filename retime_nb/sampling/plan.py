@@ -6,13 +6,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..dataset.mixtures import epoch_draws
 from ..files.errors import UsageError
@@ -22,13 +25,17 @@ from ..files.tables import Table, Tabular
 from .anchors import Anchors, Integers, ManifestEntry
 from .balancing import TaskGroups, dataset_shares, task_weights
 from .config import CONFIG_NAME, ConfigLike, RunConfig, load_config, write_config
+from .earlier_runs import SPLIT_KEYS, as_begun
 from .left_out import left_out_causes, report_faults, report_lost_shares
+from .loss_weights import LossWeights
 from .manifest import FILE_NAME, current_manifest, write_manifest
 from .pooled_runs import pools_anyway
-from .proposals import Proposal, require_covered
+from .proposals import Proposal
 from .run_datasets import RunDatasets
-from .splitting import split_anchors, validation_unit
+from .splitting import split_anchors
 from .stream import CHUNK, DRAW_LIMIT, MOVE, Stream
+from .weight_sources import WeightSource
+from .weight_tables import WeightColumn
 
 # %% auto #0
 __all__ = ['LARGEST_BATCH', 'is_pruned', 'Draws', 'Sampler', 'DrawPlan', 'write_run_files']
@@ -73,6 +80,7 @@ def _global_batch(batch_size: int, world_size: int, accumulation: int) -> int:
 
 # %% ../../nbs/sampling/plan.ipynb #f6bf960f
 _ROWS_SHOWN = 16
+_COLUMNS_SHOWN = ["number", "dataset", "episode", "base_frame", "frame", "pruned", "stayed"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,17 +90,42 @@ class Draws(Tabular):
     number: Integers
     dataset: Integers  # its place in the config, and in `DrawPlan.names`
     episode: NDArray[Any]  # its id
-    base_frame: Integers
-    frame: Integers
+    base_row: Integers
+    row: Integers
     pruned: NDArray[np.bool_]  # its update uses the proposal
     stayed: NDArray[np.bool_]  # pruned, but its episode has no proposed frame, so it was not moved
+    _datasets: Sequence[Dataset] = ()
+
+    def _recorded(self, rows: Integers) -> Integers:
+        frames = rows.flatten()
+        for index, dataset in enumerate(self._datasets):
+            if not dataset.options.edits:
+                continue
+            places_by_id: dict[EpisodeId, list[int]] = {}
+            places = np.flatnonzero(self.dataset == index)
+            ids = self.episode.ravel()[places]
+            for place, id in zip(places.tolist(), ids.tolist(), strict=True):
+                places_by_id.setdefault(id, []).append(place)
+            for id, of_episode in places_by_id.items():
+                timeline = dataset.episode(id).timeline
+                if timeline.changes_frames:
+                    frames[of_episode] = timeline.frames[frames[of_episode]]
+        return frames.reshape(rows.shape)
+
+    @cached_property
+    def base_frame(self) -> Integers:
+        return self._recorded(self.base_row)
+
+    @cached_property
+    def frame(self) -> Integers:
+        return self._recorded(self.row)
 
     def _table(self) -> Table:
-        columns = [column.ravel()[:_ROWS_SHOWN].tolist() for column in vars(self).values()]
+        columns = [getattr(self, name).ravel()[:_ROWS_SHOWN].tolist() for name in _COLUMNS_SHOWN]
         title = f"{self.number.size:,} draws"
         if self.number.size > _ROWS_SHOWN:
             title += f" (the first {_ROWS_SHOWN})"
-        return Table(title, list(zip(*columns, strict=True)), list(vars(self)))
+        return Table(title, list(zip(*columns, strict=True)), _COLUMNS_SHOWN)
 
 # %% ../../nbs/sampling/plan.ipynb #5f029a1f
 @dataclass(eq=False, repr=False)
@@ -104,6 +137,7 @@ class Sampler:
     proposal: Proposal | None = None
     warmup_steps: int = 0
     pruned_per_full: int | None = None
+    opened: Sequence[Dataset] = ()  # whose edits say which recorded frame a row is
 
     def draws(self, numbers: ArrayLike) -> Draws:
         """The draws with these numbers, which may come in any order and shape."""
@@ -113,12 +147,13 @@ class Sampler:
             raise UsageError("Draw numbers are whole numbers from 0 up to 2**62.")
         ids_are_numbers = all(anchors.ids.dtype.kind == "i" for anchors in self.stream.anchors)
         id_type = np.int64 if ids_are_numbers else object
-        columns: list[NDArray[Any]] = [given.astype(np.int64).ravel()]
+        columns: list[Any] = [given.astype(np.int64).ravel()]
         for dtype in (np.int64, id_type, np.int64, np.int64, bool, bool):
             columns.append(np.zeros(given.size, dtype))
         for start in range(0, given.size, CHUNK):
             self._fill(Draws(*(column[start : start + CHUNK] for column in columns)))
-        return Draws(*(column.reshape(given.shape) for column in columns))
+        fields: list[Any] = [*(column.reshape(given.shape) for column in columns), self.opened]
+        return Draws(*fields)
 
     def _fill(self, draws: Draws) -> None:
         if self.proposal:
@@ -128,8 +163,8 @@ class Sampler:
             anchors = self.stream.anchors[dataset]
             draws.dataset[places] = dataset
             draws.episode[places] = anchors.ids[positions]
-            draws.base_frame[places] = frames
-            draws.frame[places] = frames
+            draws.base_row[places] = frames
+            draws.row[places] = frames
             if not self.proposal:
                 continue
             proposed = self.proposal.datasets[dataset]
@@ -138,12 +173,12 @@ class Sampler:
             is_lacking = pruned & (counts < 0)  # this happens only past max_steps
             if is_lacking.any():
                 ids = anchors.ids_at(np.unique(positions[is_lacking]))
-                raise self.proposal.lacking({dataset: ids})
+                raise self.proposal.source.lacking({dataset: ids})
             draws.stayed[places] = pruned & (counts == 0)
             moves = pruned & (counts > 0)
             random_words = hashed(self.stream.seed, MOVE, draws.number[places[moves]])
             moved_frames = proposed.move(positions[moves], frames[moves], random_words)
-            draws.frame[places[moves]] = moved_frames
+            draws.row[places[moves]] = moved_frames
 
 # %% ../../nbs/sampling/plan.ipynb #2b0efbdb
 def _stream_of(config: RunConfig, entries: list[ManifestEntry], training: list[Anchors]) -> Stream:
@@ -161,6 +196,8 @@ class DrawPlan(Sampler, Tabular):
     """Every draw of a run. Make one with `DrawPlan.from_config`."""
 
     def __init__(self, config: RunConfig, world_size: int | None = None) -> None:
+        self.config = config = as_begun(config)
+        self.run_folder: Path | None = None  # where this process has written the run's files
         self.world_size = _world_size(world_size, config.expected_world_size)
         self.batch_size = config.per_device_batch_size
         self.accumulation = config.gradient_accumulation_steps
@@ -180,28 +217,36 @@ class DrawPlan(Sampler, Tabular):
             report_faults(name, entry, is_drawn=weight > 0)
         report_lost_shares(config, self.manifest_entries)
 
-        self.validation_unit = validation_unit(config)
-        splits = [
-            split_anchors(
-                dataset, entry, config.validation_fraction, config.seed, self.validation_unit
-            )
-            for dataset, entry in zip(self.datasets.opened, self.manifest_entries, strict=True)
-        ]
-        training = [anchors for anchors, _ in splits]
-        self.validation = [anchors for _, anchors in splits]
+        self.split = {key: config.choice(key) for key in SPLIT_KEYS}
+        opened = self.datasets.opened
+        training, self.validation = split_anchors(config, opened, self.manifest_entries)
         stream = _stream_of(config, self.manifest_entries, training)
         sizes = [len(anchors) for anchors in training]
         self.epoch_draws = epoch_draws(weights, sizes, stream.shares)
 
-        proposal = None
+        schedule = config.warmup_steps, config.pruned_per_full
+        super().__init__(stream, global_batch, None, *schedule, opened)
+
+        self._draw_count = self.max_steps * global_batch if self.max_steps else None
         if config.temporal_proposal_path:
-            path = Path(config.temporal_proposal_path)
-            proposal = Proposal(path, config.remap, self.datasets, self.manifest_entries, training)
-            draw_count = self.max_steps * global_batch if self.max_steps else None
-            require_covered(proposal, self.names, stream, draw_count)
-        super().__init__(
-            stream, global_batch, proposal, config.warmup_steps, config.pruned_per_full
-        )
+            column = WeightColumn("temporal_proposal", config.temporal_proposal_column, "kept")
+            source = self._weight_source(config.temporal_proposal_path, column)
+            self.proposal = Proposal(source, config.choice("remap"))
+            self.proposal.require_covered(stream, self._draw_count)
+
+    def _weight_source(self, path: str, column: WeightColumn) -> WeightSource:
+        training = self.stream.anchors
+        return WeightSource(Path(path), column, self.datasets, self.manifest_entries, training)
+
+    @cached_property
+    def loss_weights(self) -> LossWeights | None:
+        """Those of `loss_weight_path`. Raises if they lack an episode that the run draws."""
+        if not self.config.loss_weight_path:
+            return None
+        column = WeightColumn("loss_weight", self.config.loss_weight_column, "score")
+        weights = LossWeights(self._weight_source(self.config.loss_weight_path, column))
+        weights.source.require_covered(weights.is_present, self.stream, self._draw_count)
+        return weights
 
     @classmethod
     def from_config(cls, config: ConfigLike, world_size: int | None = None) -> DrawPlan:
@@ -259,9 +304,10 @@ def write_run_files(config: RunConfig, plan: DrawPlan, folder: Path) -> None:
     resolved = {
         "expected_world_size": plan.world_size,
         "pool_anyway": plan.pool_anyway,
-        "validation_unit": plan.validation_unit,
+        **plan.split,
         "valid_anchor_manifest_path": str(folder / FILE_NAME),
         "valid_anchor_manifest_migration_path": None,
         "remap": plan.proposal.rule if plan.proposal else None,
     }
     write_config(folder / CONFIG_NAME, config.model_copy(update=resolved))
+    plan.run_folder = folder

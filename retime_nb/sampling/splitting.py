@@ -6,94 +6,136 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..dataset.dataset import Dataset
 from ..dataset.recording import take_behind
-from ..dataset.validation import hold_out_recordings
-from ..files.errors import RetimeError, RetimeWarning
-from ..migrations.sampler_states import upgrade_run_config
-from .anchors import Anchors, Integers, ManifestEntry
-from .config import CONFIG_NAME, RunConfig, config_values
-from .manifest import FILE_NAME, named_file
+from ..dataset.validation import for_validation, held_out_takes
+from ..files.atomic import write_json
+from ..files.build_once import load_or_build
+from ..files.errors import DataError, RetimeWarning, listing
+from ..files.hashing import hash_of
+from ..files.json_files import read_json
+from ..files.paths import user_cache
+from ..quality.originals import original_names
+from .anchors import Anchors, ManifestEntry
+from .config import RunConfig
+from .manifest import can_create
 
 # %% auto #0
-__all__ = ['held_out', 'split_anchors', 'earlier_configs', 'validation_unit']
+__all__ = ['Mask', 'takes_behind', 'Sides', 'split_anchors']
 
-# %% ../../nbs/sampling/splitting.ipynb #088fc9eb
-def held_out(
-    anchors: Anchors, task_of: Integers, recordings: Sequence[Hashable], fraction: float, seed: int
-) -> NDArray[np.bool_]:
-    """Mark the validation episodes: at least one recording if `fraction` > 0, and never all."""
-    used = anchors.used
-    used_recordings = [recordings[position] for position in used]
-    is_held_out = np.zeros(len(anchors.ids), bool)
-    is_held_out[used] = hold_out_recordings(
-        anchors.ids[used], task_of[used], used_recordings, fraction, seed
-    )
-    return is_held_out
+# %% ../../nbs/sampling/splitting.ipynb #af97fe43
+def takes_behind(datasets: Sequence[Dataset], anchors: Sequence[Anchors]) -> list[list[str]]:
+    """Per dataset, the name of the take behind each episode that has an anchor."""
+    recorded = [dataset.recorded for dataset in datasets]
+    recording_ids = [
+        [dataset.timelines.recording_id(id) for id in usable.ids_at(usable.used)]
+        for dataset, usable in zip(datasets, anchors, strict=True)
+    ]
+
+    def search() -> list[list[str]]:
+        distinct_ids = [list(dict.fromkeys(ids)) for ids in recording_ids]
+        names = original_names(list(zip(recorded, distinct_ids, strict=True)))
+        return [[by_id[id] for id in ids] for by_id, ids in zip(names, recording_ids, strict=True)]
+
+    def load(path: Path) -> list[list[str]] | None:
+        try:
+            stored = read_json(path)
+        except DataError:  # a damaged file is made again
+            return None
+        return stored.get("takes") if stored.get("stamps") == stamps else None
+
+    def build(path: Path) -> list[list[str]]:
+        takes = search()
+        write_json(path, {"stamps": stamps, "takes": takes})
+        return takes
+
+    stamps = [dataset.stamp() for dataset in recorded]
+    options = [dataset.options.model_dump() for dataset in recorded]
+    path = user_cache() / "takes" / f"{hash_of([options, recording_ids])}.json"
+    return load_or_build(path, load, build) if can_create(path) else search()
+
+# %% ../../nbs/sampling/splitting.ipynb #4d36613f
+Mask = NDArray[np.bool_]  # over a dataset's episodes that have an anchor
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RetimeWarning, stacklevel=5)
+
+
+def _warn_of_untrained_tasks(name: str, entry: ManifestEntry, is_held_out: Mask) -> None:
+    task_of = entry.task_of[entry.anchors.used]
+    untrained = np.setdiff1d(task_of, task_of[~is_held_out])
+    if untrained.size and 2 * len(np.unique(task_of)) <= len(task_of):
+        tasks = listing((repr(entry.tasks[task]) for task in untrained), 5)
+        _warn(
+            f"{name}: all episodes of {tasks} are held out, so that is not trained on. Choose "
+            "another validation_seed, or a smaller validation_fraction."
+        )
+
+
+def _by_take(
+    config: RunConfig, datasets: Sequence[Dataset], entries: Sequence[ManifestEntry]
+) -> list[Mask]:
+    takes = takes_behind(datasets, [entry.anchors for entry in entries])
+    held_out = held_out_takes(takes, config.validation_fraction, config.choice("validation_seed"))
+    masks = []
+    for dataset, entry, names in zip(datasets, entries, takes, strict=True):
+        masks.append(np.array([name in held_out for name in names], bool))
+        _warn_of_untrained_tasks(dataset.name, entry, masks[-1])
+        if len(names) > 1 and len(set(names)) == 1:
+            _warn(
+                f"{dataset.name}: all episodes are pieces or duplicates of one take, so none is "
+                "held out. To hold some out all the same, set validation_unit: episode."
+            )
+    return masks
 
 # %% ../../nbs/sampling/splitting.ipynb #abcafdd3
-def split_anchors(
-    dataset: Dataset, entry: ManifestEntry, fraction: float, seed: int, unit: str
-) -> tuple[Anchors, Anchors]:
-    """A dataset's anchors for training, and those for validation."""
-    anchors = entry.anchors
-    if not fraction:
-        return anchors, anchors.only(np.zeros(len(anchors.ids), bool))
-    ids = anchors.ids.tolist()
-    recordings = [take_behind(dataset.episode(id).recording) for id in ids]
-    groups = recordings if unit == "recording" else ids
-    is_held_out = held_out(anchors, entry.task_of, groups, fraction, seed)
-    training = anchors.only(~is_held_out)
-    validation = anchors.only(is_held_out)
+def _by_episode(config: RunConfig, dataset: Dataset, entry: ManifestEntry) -> Mask:
+    used = entry.anchors.used
+    ids = entry.anchors.ids[used]
+    seed = config.choice("validation_seed")
+    is_held_out = for_validation(ids, entry.task_of[used], config.validation_fraction, seed)
 
-    trained_on = {recordings[position] for position in training.used}
-    on_both_sides = trained_on.intersection(recordings[position] for position in validation.used)
-    if on_both_sides:
-        message = (
-            f"{dataset.name}: {len(on_both_sides):,} recordings have pieces both in training and "
-            "in validation, since this run holds out single episodes. For a new run, set "
-            "validation_unit: recording."
+    trained_on, validated_on = (
+        {take_behind(dataset.episode(id).recording) for id in side.tolist()}
+        for side in (ids[~is_held_out], ids[is_held_out])
+    )
+    if trained_on & validated_on:
+        _warn(
+            f"{dataset.name}: {len(trained_on & validated_on):,} recordings have pieces both in "
+            "training and in validation, since this run holds out single episodes. For a new "
+            "run, set validation_unit: recording."
         )
-        warnings.warn(message, RetimeWarning, stacklevel=2)
-    return training, validation
-
-# %% ../../nbs/sampling/splitting.ipynb #ef827227
-def _config_of_run_in(folder: Path) -> dict[str, Any]:
-    """The values of the config that a run has left in a folder; empty if there is none."""
-    if not (folder / CONFIG_NAME).exists() or not (folder / FILE_NAME).exists():
-        return {}
-    try:
-        values, _ = config_values(folder / CONFIG_NAME)
-    except RetimeError:
-        return {}
-    return upgrade_run_config(values) if isinstance(values, dict) else {}
+    return is_held_out
 
 
-def earlier_configs(config: RunConfig) -> list[dict[str, Any]]:
-    """The values of the configs of the runs that this one may continue."""
-    folders = []
-    if config.output_dir:
-        folders.append(Path(config.output_dir))
-    if config.valid_anchor_manifest_path:
-        folders.append(named_file(config.valid_anchor_manifest_path).parent)
-    configs = map(_config_of_run_in, folders)
-    return [earlier for earlier in configs if str(earlier.get("seed")) == str(config.seed)]
+class Sides(NamedTuple):
+    """Each dataset's anchors for training, and those for validation."""
+
+    training: list[Anchors]
+    validation: list[Anchors]
 
 
-def validation_unit(config: RunConfig) -> str:
-    """What a run holds out as a whole: each `recording`, or each `episode`."""
-    if config.validation_unit:
-        return config.validation_unit
+def split_anchors(
+    config: RunConfig, datasets: Sequence[Dataset], entries: Sequence[ManifestEntry]
+) -> Sides:
     if not config.validation_fraction:
-        return "recording"
-    for earlier in earlier_configs(config):
-        if earlier.get("validation_fraction") == config.validation_fraction:
-            return "episode" if earlier["validation_unit"] == "episode" else "recording"
-    return "recording"
+        masks = [np.zeros(len(entry.anchors.used), bool) for entry in entries]
+    elif config.choice("validation_unit") == "recording":
+        masks = _by_take(config, datasets, entries)
+    else:
+        masks = [_by_episode(config, *pair) for pair in zip(datasets, entries, strict=True)]
+    sides = Sides([], [])
+    for entry, mask in zip(entries, masks, strict=True):
+        is_held_out = np.zeros(len(entry.anchors.ids), bool)
+        is_held_out[entry.anchors.used] = mask
+        sides.training.append(entry.anchors.only(~is_held_out))
+        sides.validation.append(entry.anchors.only(is_held_out))
+    return sides

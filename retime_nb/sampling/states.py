@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -22,8 +23,10 @@ from ..files.options import differences
 from ..migrations.sampler_states import STATE_VERSION, upgrade_state
 from .anchors import anchors_checksum
 from .continuing import require_relations_of_state
+from .earlier_runs import saved_remap, warn_of_kept_choices
 from .manifest import parse_reads
-from .plan import DrawPlan
+from .plan import DrawPlan, write_run_files
+from .proposals import Proposal
 from ..stats.relative import ChunkPlan
 from ..stats.subtracting import Relation, parse_relation
 
@@ -86,6 +89,22 @@ def _has_same_rows(plan: DrawPlan, index: int, saved: Mapping[str, Any]) -> bool
         present = hash_of([fingerprint(episode, reads) for episode in episodes])
     return bool(present == saved["hash"])
 
+# %% ../../nbs/sampling/states.ipynb #cdd7478b
+def _describe_loss_weights(
+    plan: DrawPlan, saved: Sequence[Mapping[str, str]] | None = None
+) -> list[dict[str, str]] | None:
+    """Per dataset, some episodes and a hash of their weights: all, or those of a `saved` state."""
+    weights = plan.loss_weights
+    if weights is None:
+        return None
+    described = []
+    for index, is_chosen in enumerate(weights.is_present):
+        if saved:
+            is_chosen = _unpack_mask(saved[index]["episodes"], len(is_chosen))
+        checksum = weights.checksum(index, is_chosen)
+        described.append({"episodes": _pack_mask(is_chosen), "hash": checksum})
+    return described
+
 # %% ../../nbs/sampling/states.ipynb #83231ec5
 Chunks = Mapping[str, Sequence[ChunkPlan]]
 
@@ -109,7 +128,8 @@ def save_state(plan: DrawPlan, next_draw: int, chunks: Chunks | None = None) -> 
         "next_draw": next_draw,
         "fingerprint": _draw_settings(plan, proposal_episodes),
         "proposal_episodes": proposal_episodes,
-        "validation_unit": plan.validation_unit,
+        **plan.split,
+        "loss_weights": _describe_loss_weights(plan),
         "rows": [_describe_rows(plan, index) for index in range(len(plan.names))],
         "relations": _describe_relations(chunks or dict.fromkeys(plan.names, ())),
     }
@@ -140,9 +160,23 @@ def _state_differences(plan: DrawPlan, state: Mapping[str, Any]) -> list[str]:
         for index, rows in enumerate(state["rows"]):
             if not _has_same_rows(plan, index, rows):
                 differing.append(f"{plan.names[index]} has other rows, tasks or edits")
-    elif state["validation_unit"] != plan.validation_unit and any(map(len, plan.validation)):
-        differing.append(f"the saved run has `validation_unit: {state['validation_unit']}`")
+        if _describe_loss_weights(plan, state["loss_weights"]) != state["loss_weights"]:
+            differing.append("the saved run has other loss weights")
+    elif plan.config.validation_fraction:
+        lines = [f"`{key}: {state[key]}`" for key in plan.split if state[key] != plan.split[key]]
+        if lines:  # the anchors and the shares differ because of that
+            return [f"the saved run has {' and '.join(lines)}"]
     return differing
+
+
+def _with_saved_remap(plan: DrawPlan, state: Mapping[str, Any]) -> DrawPlan:
+    rule = saved_remap(state)
+    if not plan.proposal or plan.config.remap or rule is None or rule == plan.proposal.rule:
+        return plan
+    resumed = copy.copy(plan)
+    resumed.config = plan.config.model_copy(update={"remap": rule})
+    resumed.proposal = Proposal(plan.proposal.source, rule)
+    return resumed
 
 
 def _saved_relations(state: Mapping[str, Any]) -> list[dict[str, Relation]] | None:
@@ -157,10 +191,14 @@ def _saved_relations(state: Mapping[str, Any]) -> list[dict[str, Relation]] | No
 
 
 def restore_state(plan: DrawPlan, state: Mapping[str, Any], chunks: Chunks | None = None) -> int:
-    """The next draw of a saved state. Refuses a state whose draws are not this plan's."""
+    """The next draw of a saved state. Refuses a state whose draws are not this plan's.
+
+    The plan may get another `proposal`, which is the same one under the saved run's `remap`.
+    """
     try:
         state = upgrade_state(state)
-        differing = _state_differences(plan, state)
+        resumed = _with_saved_remap(plan, state)
+        differing = _state_differences(resumed, state)
         relations = _saved_relations(state)
         next_draw = state["next_draw"]
         if type(next_draw) is not int or next_draw < 0:
@@ -171,4 +209,9 @@ def restore_state(plan: DrawPlan, state: Mapping[str, Any], chunks: Chunks | Non
     if differing:
         raise OtherDrawsError(differing)
     require_relations_of_state(chunks or {}, relations)
+    if resumed is not plan:
+        warn_of_kept_choices(plan.config, resumed.config)
+        plan.config, plan.proposal = resumed.config, resumed.proposal
+        if plan.run_folder:
+            write_run_files(plan.config, plan, plan.run_folder)
     return next_draw

@@ -48,16 +48,24 @@ def method_flags(manifest: Manifest | None) -> list[str]:
 
 # %% ../../nbs/scoring/advice.ipynb #3b0e4282
 MAX_EPISODES_IN_COMMAND = 100  # more would bury the message
-_READING_OPTIONS = {
-    *("align", "action_keys", "state_keys", "cameras"),
-    *("fps", "edits", "action_type", "gripper_dims"),
-}
+_OF_THE_METHOD = {"align", "action_keys", "cameras"}  # a cache may refuse others
+_OF_THE_EDITS = {"edits", "state_keys", "fps", "action_type", "gripper_dims"}  # they shape the rows
 
 
-def _reading_options(source: Source | None, dataset: DatasetOptions) -> dict[str, Any]:
-    as_scored = source.options if source and source.options else dataset
-    options = as_scored.model_dump(include=_READING_OPTIONS, exclude_defaults=True)
-    return options | dataset.model_dump(include={"name", "split"}, exclude_defaults=True)
+def _reading_options(as_scored: DatasetOptions, dataset: DatasetOptions) -> dict[str, Any]:
+    from_run = {"name", "split", *(_OF_THE_EDITS if dataset.edits else ["edits"])}
+    from_cache = (_OF_THE_METHOD | _OF_THE_EDITS) - from_run
+    options = as_scored.model_dump(include=from_cache, exclude_defaults=True)
+    return options | dataset.model_dump(include=from_run, exclude_defaults=True)
+
+
+def _note_on_edits(as_scored: DatasetOptions, dataset: DatasetOptions, key: str) -> str:
+    there, here = (options.edits or "none" for options in (as_scored, dataset))
+    return (
+        f"\nThe cache's edits are {there}, and the run's are {here}. The command replaces the "
+        "records that differ. If another run needs those, give a new folder after -o, and name "
+        f"that as {key}."
+    )
 
 
 def _episode_options(name: str, ids: list[EpisodeId]) -> dict[str, Any]:
@@ -69,13 +77,15 @@ def _episode_options(name: str, ids: list[EpisodeId]) -> dict[str, Any]:
     return {"required_draws": file}
 
 
-def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> str:
-    """The `retime score` that adds these episodes of a dataset to the cache at `path`."""
+def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId], key: str) -> str:
+    """The `retime score` that adds some episodes to the cache that a config names as `key`."""
     manifest = read_manifest(path)
     source = manifest.datasets.get(dataset.dataset_name) if manifest else None
     is_outdated = manifest is not None and manifest.is_outdated
-    options = _reading_options(source, dataset)
-    if is_outdated or (source and source.fit):
+    as_scored = source.options if source and source.options else dataset
+    has_other_edits = as_scored.edits != dataset.edits
+    options = _reading_options(as_scored, dataset)
+    if is_outdated or has_other_edits or (source and source.fit):
         options |= dataset.model_dump(include=set(ALL_EPISODES), exclude_defaults=True)
     else:
         options |= _episode_options(dataset.dataset_name, ids)
@@ -83,13 +93,15 @@ def fill_command(path: Path, dataset: DatasetOptions, ids: list[EpisodeId]) -> s
     output = path.with_name(f"{path.name}_new") if is_outdated else path
     words = ["retime", "score", dataset.path, "-o", str(output), *method_flags(manifest)]
     method = method_of(manifest)
-    for key, field in type(method).model_fields.items():
-        if key in options and getattr(method, key) == field.default:
-            words += _setting_flag(key, field.default)  # else the dataset's flag would set it too
+    for name, field in type(method).model_fields.items():
+        if name in options and getattr(method, name) == field.default:
+            words += _setting_flag(name, field.default)  # else the dataset's flag would set it too
     command = shlex.join([*words, *as_flags(options)])
     if is_outdated:
         command += (
-            f"\nThen name that folder as temporal_proposal_path. The method {method.name} has "
+            f"\nThen name that folder as {key}. The method {method.name} has "
             "changed since it made this cache, so the cache takes no more records."
         )
+    elif has_other_edits:
+        command += _note_on_edits(as_scored, dataset, key)
     return command

@@ -22,7 +22,7 @@ from ..shards.assignment import Key, Shard
 from ..shards.log import Latest, Results, logs_in
 
 # %% auto #0
-__all__ = ['Failure', 'failure_table', 'CachedRecords', 'ids_by_dataset', 'ScoreCache', 'open_cache', 'default_remap']
+__all__ = ['Failure', 'failure_table', 'CachedRecords', 'ids_by_dataset', 'ScoreCache', 'open_cache']
 
 # %% ../../nbs/scoring/cache.ipynb #3e5bd02f
 @dataclass(frozen=True)
@@ -181,8 +181,3 @@ class ScoreCache(Tabular, CachedRecords):
 def open_cache(path: str | os.PathLike[str]) -> ScoreCache:
     """Open a score cache of ours, or a folder of FrameSkip shard files."""
     return ScoreCache(Path(path).expanduser().absolute())
-
-# %% ../../nbs/scoring/cache.ipynb #2e9cd8e2
-def default_remap(path: Path) -> str:
-    """`next` or `uniform`: the rule that suits the method of the cache at `path`."""
-    return method_of(read_manifest(path)).remap

@@ -26,14 +26,15 @@ __all__ = ['to_entry', 'from_entry', 'ScoreLogs', 'KeptLogs', 'write_status']
 # %% ../../nbs/scoring/lines.ipynb #05dadf43
 def to_entry(record: Record, made_from: MadeFrom) -> dict[str, Any]:
     """A record as the fields of its line."""
-    protected_count = len(record.protected_indices)
-    retained_count = protected_count - len(record.lost_indices)
+    protected_count = len(record.protected_rows)
+    retained_count = protected_count - len(record.lost_rows)
+    of_edits = {} if record.edited_frames is None else {"recorded_frames": record.edited_frames}
     return {
         "dataset_name": record.dataset,
         "trajectory_id": record.episode,
         "trajectory_length": len(record),
         "retention_ratio": record.ratio,
-        "actual_ratio": len(record.keep_indices) / len(record),
+        "actual_ratio": len(record.keep_rows) / len(record),
         "keep_indices": record.keep_indices,
         "importance_scores": record.scores,
         "protected_indices": record.protected_indices,
@@ -46,6 +47,7 @@ def to_entry(record: Record, made_from: MadeFrom) -> dict[str, Any]:
         "vac_frames": 0,  # these three are in every line, and `details` may fill them in
         "black_frames": 0,
         "cues": None,
+        **of_edits,
         **record.details,
     }
 
@@ -54,14 +56,34 @@ _COMMON_FIELDS = {
     *("dataset_name", "trajectory_id", "trajectory_length", "retention_ratio", "actual_ratio"),
     *("keep_indices", "importance_scores", "protected_indices"),
     *("protected_retained_count", "protected_total_count", "protected_retention_rate"),
-    *("revision", "fingerprint", "recipe"),
+    *("revision", "fingerprint", "recipe", "recorded_frames"),
 }
+_FRAME_LIMIT = 2**62
 
 
 def _stored_frames(values: Any, name: str, length: int) -> Frames:
     frames = ascending_frames(values, length)
     if frames is None:
         raise ValueError(f"{name} must be whole numbers from 0 to {length - 1}")
+    return frames
+
+
+def _stored_rows(values: Any, name: str, length: int, frames: Frames | None) -> Frames:
+    if frames is None:
+        return _stored_frames(values, name, length)
+    wanted = _stored_frames(values, name, int(frames[-1]) + 1)
+    rows = np.searchsorted(frames, wanted)
+    if (frames[rows] != wanted).any():
+        raise ValueError(f"{name} must be among recorded_frames")
+    return rows
+
+
+def _edited_frames(entry: Mapping[str, Any], length: int) -> Frames | None:
+    if entry.get("recorded_frames") is None:
+        return None
+    frames = _stored_frames(entry["recorded_frames"], "recorded_frames", _FRAME_LIMIT)
+    if not frames.size or len(frames) != length:
+        raise ValueError(f"recorded_frames has {len(frames)} values for {length} frames")
     return frames
 
 
@@ -73,16 +95,18 @@ def from_entry(entry: Mapping[str, Any]) -> Record:
     for field in ("fingerprint", "recipe"):
         if not isinstance(entry.get(field) or "", str):
             raise ValueError(f"{field} is not text")
+    frames = _edited_frames(entry, length)
     protected = entry.get("protected_indices") or []
     details = {key: value for key, value in entry.items() if key not in _COMMON_FIELDS}
     return Record(
         dataset=entry["dataset_name"],
         episode=entry["trajectory_id"],
         scores=stored_floats(entry["importance_scores"], "importance_scores", length),
-        protected_indices=_stored_frames(protected, "protected_indices", length),
-        keep_indices=_stored_frames(entry["keep_indices"], "keep_indices", length),
+        protected_rows=_stored_rows(protected, "protected_indices", length, frames),
+        keep_rows=_stored_rows(entry["keep_indices"], "keep_indices", length, frames),
         ratio=float(entry["retention_ratio"]),
         details={key: value for key, value in details.items() if value is not None},
+        edited_frames=frames,
         fingerprint=entry.get("fingerprint"),
         revision=int(entry.get("revision") or 0),
     )
@@ -105,11 +129,11 @@ class ScoreLogs(Results):
 
 
 class KeptLogs(ScoreLogs):
-    """Notes each record's length and kept frames."""
+    """Notes each record's length and kept rows."""
 
     def check(self, entry: Mapping[str, Any]) -> object:
         record = from_entry(entry)
-        return len(record), record.keep_indices.astype(np.int32)
+        return len(record), record.keep_rows.astype(np.int32)
 
 # %% ../../nbs/scoring/lines.ipynb #18d52360
 def write_status(

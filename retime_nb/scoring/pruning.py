@@ -75,7 +75,7 @@ def _made_from(source: ScoreCache, record: Record) -> MadeFrom:
     latest = source.latest(record.key)
     if latest is not None and latest.made_from is not None:
         return latest.made_from
-    return MadeFrom(hash_arrays(record.scores, record.protected_indices))
+    return MadeFrom(hash_arrays(record.scores, record.protected_rows))
 
 
 def _write_records(source: ScoreCache, folder: Path, method: Method) -> None:

@@ -16,12 +16,7 @@ from .cache import ScoreCache, ids_by_dataset
 from ..shards.assignment import Key
 
 # %% auto #0
-__all__ = ['effective_count', 'Totals', 'Summary', 'summarize']
-
-# %% ../../nbs/scoring/summary.ipynb #877708b5
-def effective_count(record: Record, remap: str) -> float:
-    kept = record.keep_indices
-    return effective_frames(kept, len(record)) if remap == "next" else len(kept)
+__all__ = ['Totals', 'Summary', 'summarize']
 
 # %% ../../nbs/scoring/summary.ipynb #e59970e7
 @dataclass
@@ -38,14 +33,14 @@ class Totals:
     longest_gap_episode: EpisodeId = 0
     notices: list[Notice] = field(default_factory=list)
 
-    def add(self, record: Record, remap: str) -> Record:
+    def add(self, record: Record) -> Record:
         self.episodes += 1
         self.frames += len(record)
-        self.kept += len(record.keep_indices)
-        self.protected += len(record.protected_indices)
-        self.protected_lost += len(record.lost_indices)
-        self.effective += effective_count(record, remap)
-        gap = longest_gap(record.keep_indices, len(record))
+        self.kept += len(record.keep_rows)
+        self.protected += len(record.protected_rows)
+        self.protected_lost += len(record.lost_rows)
+        self.effective += effective_frames(record.keep_rows, len(record))
+        gap = longest_gap(record.keep_rows, len(record))
         if gap > self.longest_gap or self.episodes == 1:
             self.longest_gap = gap
             self.longest_gap_episode = record.episode
@@ -64,7 +59,7 @@ class Totals:
 # %% ../../nbs/scoring/summary.ipynb #26f3bf8d
 def _totals(cache: ScoreCache, name: str, ids: Iterable[EpisodeId]) -> Totals:
     totals = Totals()
-    records = (totals.add(cache[name, id], cache.method.remap) for id in ids)
+    records = (totals.add(cache[name, id]) for id in ids)
     source = cache.sources.get(name)
     if source and not cache.is_foreign:
         reading = dict(source.reading)
@@ -91,7 +86,12 @@ class Summary:
 
     def table(self) -> Table:
         rows = [[name, *totals.cells()] for name, totals in self.datasets.items()]
-        headers = ["frames kept", "protected frames lost", "longest gap", "effective frames"]
+        headers = [
+            "frames kept",
+            "protected frames lost",
+            "longest gap",
+            "effective with remap: next",
+        ]
         return Table("Summary", rows, ["dataset", "episodes", *headers])
 
     def __repr__(self) -> str:

@@ -7,46 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from ..quality.duplicates import Placed, exact_copies, near_copies
-from ..robot.robot import Robot
-from ..robot.samples import unit_factors
+from ..quality.originals import copies_among
 from .rows import Listed
 
 # %% auto #0
 __all__ = ['mark_duplicates']
 
 # %% ../../nbs/survey/duplicates.ipynb #f9609a75
-def _are_alike(robot: Robot, other: Robot) -> bool:
-    if (len(robot.action), len(robot.state)) != (len(other.action), len(other.state)):
-        return False
-    return bool((unit_factors(np.array(robot.sizes), other.sizes) == 1).all())
-
-
-def _by_robot(
-    listed: Sequence[Listed], distinct: Sequence[Placed]
-) -> list[tuple[list[Placed], Robot]]:
-    """The takes of each kind of robot, with the robot of its largest dataset."""
-    groups: list[tuple[list[Placed], Robot]] = []
-    group_of = {}
-    for dataset, _, takes in sorted(listed, key=lambda of_dataset: -len(of_dataset.rows)):
-        if takes:
-            alike = [placed for placed, robot in groups if _are_alike(takes.robot, robot)]
-            group_of[dataset.name] = alike[0] if alike else []
-            if not alike:
-                groups.append((group_of[dataset.name], takes.robot))
-    for takes, take in distinct:
-        group_of[takes.dataset.name].append((takes, take))
-    return groups
-
-
 def mark_duplicates(listed: Sequence[Listed]) -> None:
     """Fill in the rows' duplicates. The datasets' names must differ."""
-    copies, distinct = exact_copies(takes for _, _, takes in listed if takes)
-    for placed, robot in _by_robot(listed, distinct):
-        copies += near_copies(placed, robot)
-
+    copies = copies_among([takes for _, _, takes in listed if takes])
     rows = {dataset.name: of_dataset for dataset, of_dataset, _ in listed}
     for later, earlier, likeness in copies:
         for (takes, take), (other_takes, other) in ((later, earlier), (earlier, later)):

@@ -9,25 +9,20 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..dataset.columns import stored_columns
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
-from ..dataset.options import ALL_EPISODES
 from ..dataset.outcomes import outcome_of
 from ..edits.edit import Edit
 from ..edits.edit_list import EditList
 from ..edits.edited_dataset import edits_applied
-from ..files.errors import DataError, RetimeWarning, UsageError, listing
-from ..quality.detector import Look, Take, Takes
-from ..quality.duplicates import Duplicates
-from ..quality.ranges import Outliers
-from ..robot.finding import find_robot
-from ..robot.robot import Robot
+from ..files.errors import DataError, RetimeWarning, listing
+from ..quality.detector import Takes
+from ..quality.originals import QUIET_S, noted_take, robot_for_comparing
 from ..shards.progress import progress_bar
 
 # %% auto #0
-__all__ = ['ROBOT_EPISODES', 'QUIET_S', 'Row', 'row_of', 'Listed', 'list_dataset']
+__all__ = ['Row', 'row_of', 'Listed', 'list_dataset']
 
 # %% ../../nbs/survey/rows.ipynb #f8791af1
 @dataclass(slots=True)
@@ -82,40 +77,6 @@ def row_of(recorded: Episode, edits: EditList | None, success_key: str | None = 
     return row
 
 # %% ../../nbs/survey/rows.ipynb #3f770a50
-# The robot is learned among the first so many episodes. It only sets the scale at which takes are
-# compared, and a sample from all over a large dataset would open all its files twice.
-ROBOT_EPISODES = 2000
-
-
-def _robot_of(whole: Dataset, edits: EditList) -> Robot:
-    first_ids = tuple(map(str, whole.episode_ids[:ROBOT_EPISODES]))
-    dataset = whole.with_options(**ALL_EPISODES | {"episodes": first_ids})
-    try:
-        return find_robot(dataset, edits.robot)
-    except UsageError:
-        if dataset.options.action_keys:
-            raise
-        numeric = [key for key, column in stored_columns(dataset).items() if column.numeric]
-        keys = [key for key in numeric if key.startswith("action")]
-        keys = keys or [key for key in numeric if key == "observation.state"]
-        if not keys:
-            raise
-        return find_robot(dataset.with_options(action_keys=tuple(keys)))
-
-
-def _noted_take(episode: Episode, robot: Robot) -> Take | None:
-    look = Look(episode, robot)
-    actions = look.motion.matrix[:, : len(robot.action)]
-    if (actions == actions[0]).all():  # it would be the duplicate of every other that rests
-        return None
-    Outliers().look(look)
-    Duplicates().look(look)
-    return Take(episode.id, notes=look.notes)
-
-
-QUIET_S = 5  # a dataset that is read sooner shows no progress
-
-
 class Listed(NamedTuple):
     """A dataset's recordings, their rows by id, and their notes if the robot could be found."""
 
@@ -128,11 +89,7 @@ def list_dataset(opened: Dataset, success_key: str | None = None) -> Listed:
     """The rows of the recordings that a dataset's options choose."""
     edits = edits_applied(opened)
     recorded = opened.without_edits()
-    robot = None
-    try:
-        robot = _robot_of(recorded, edits) if len(recorded) else None
-    except (DataError, UsageError) as error:
-        _warn(f"{opened.name} is not searched for duplicates. {error}")
+    robot = robot_for_comparing(recorded, edits.robot)
 
     rows = {}
     takes = []
@@ -141,7 +98,7 @@ def list_dataset(opened: Dataset, success_key: str | None = None) -> Listed:
             row = row_of(episode, edits if opened.options.edits else None, success_key)
             rows[episode.id] = row
             try:
-                if robot and not row.error and (take := _noted_take(episode, robot)):
+                if robot and not row.error and (take := noted_take(episode, robot)):
                     takes.append(take)
             except DataError as error:
                 row.error = str(error)

@@ -128,5 +128,5 @@ class OpenPiSampler:
         for step in count(self._start_step):
             first = step * plan.global_batch + self._rank * plan.batch_size
             draws = plan.draws(within_run(plan, first, first + plan.batch_size))
-            for id, frame in zip(draws.episode.tolist(), draws.frame.tolist(), strict=True):
+            for id, frame in zip(draws.episode.tolist(), draws.row.tolist(), strict=True):
                 yield int(self._row_indices[id][frame])

@@ -13,9 +13,9 @@ from ..files.atomic import write_json
 from ..files.errors import RetimeError, UsageError
 from ..files.json_files import read_json, read_versioned
 from ..migrations.launched_runs import had_other_edits_v1, upgrade_record
-from ..migrations.sampler_states import upgrade_state
 from ..sampling.config import RunConfig
 from ..sampling.contents import SampleContents
+from ..sampling.earlier_runs import as_saved
 from ..sampling.plan import DrawPlan
 from ..sampling.searching import earlier_fingerprints
 from ..sampling.states import OtherDrawsError, restore_state, save_state
@@ -85,16 +85,8 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 # %% ../../nbs/trainers/run_records.ipynb #952eb8d2
 def with_saved_split(config: RunConfig, folder: Path) -> RunConfig:
     """The config for resuming the run that left its record in a folder."""
-    if config.validation_unit or not config.validation_fraction:
-        return config
     record = read_record(folder)
-    if record is None:
-        return config
-    try:
-        unit = upgrade_state(record["state"])["validation_unit"]
-    except (KeyError, TypeError, ValueError):  # `other_draws` says what is wrong with the state
-        return config
-    return config.model_copy(update={"validation_unit": unit})
+    return config if record is None else as_saved(config, record.get("state", {}))
 
 # %% ../../nbs/trainers/run_records.ipynb #f9eb204b
 class OtherDraws(NamedTuple):

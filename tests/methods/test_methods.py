@@ -93,7 +93,7 @@ def test_events_on_real_actions_in_other_units(real, tmp_path, name):
     for position, episode in enumerate(dataset):
         record = cache[name, episode.id]
         assert np.array_equal(record.keep_indices, cache["other", position].keep_indices)
-        assert len(record.protected_indices) > 2 and not len(record.lost_indices)
+        assert len(record.protected_indices) > 2 and not len(record.lost_rows)
         assert len(record.keep_indices) == len(episode) // 5
 
 

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import retime_nb as rt
+from retime_nb.sampling.plan import Draws
 
 pytest.register_assert_rewrite("released.program")
 from released import additions, jobs, program  # noqa: E402
@@ -26,6 +27,12 @@ INTERFACES = [json.loads(path.read_text()) for path in sorted(RELEASED.rglob("in
 STATES = json.loads((RELEASED / "stored/states.json").read_text())
 
 pytestmark = pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+
+# The runs of the release, after the changelog's steps for those that are repeated from the start.
+UPGRADES = {name: {"remap": "next"} for name in ("next", "foreign", "starvla")}
+UPGRADES["validation"] = {"validation_unit": "episode", "validation_seed": 3}
+RUNS = {name: run | UPGRADES.get(name, {}) for name, run in jobs.RUNS.items()}
+
 also_touched = pytest.mark.parametrize("stored", ["restored", "touched"], indirect=True)
 
 
@@ -190,23 +197,23 @@ def test_required_draws_choose_the_episodes():
 
 @pytest.mark.parametrize("name", jobs.RUNS)
 def test_draws_are_the_releases(name):
-    assert jobs.draw_values(rt.DrawPlan.from_config(jobs.RUNS[name])) == EXPECTED["draws"][name]
+    assert jobs.draw_values(rt.DrawPlan.from_config(RUNS[name])) == EXPECTED["draws"][name]
 
 
 @pytest.mark.parametrize("name", jobs.BATCHES)
 def test_batches_are_the_releases(name):
-    assert_same(first_batches(jobs.RUNS[name]), EXPECTED["batches"][name])
+    assert_same(first_batches(RUNS[name]), EXPECTED["batches"][name])
 
 
 def test_validation_batches_are_the_releases():
-    assert_same(first_batches(jobs.RUNS["validation"], split="validation"), EXPECTED["validation"])
+    assert_same(first_batches(RUNS["validation"], split="validation"), EXPECTED["validation"])
 
 
 @also_touched
 @pytest.mark.parametrize("name", jobs.MANIFESTS)
 def test_a_manifest_is_accepted(name, stored):
     before = contents("manifests")
-    plan = rt.DrawPlan.from_config(jobs.with_manifest(name))
+    plan = rt.DrawPlan.from_config(jobs.with_manifest(name) | UPGRADES.get(name, {}))
     assert jobs.draw_values(plan) == EXPECTED["draws"][name]
     assert stored == "touched" or contents("manifests") == before
 
@@ -247,6 +254,30 @@ def test_a_state_resumes_at_its_draw(name):
         rt.build_dataloader(jobs.RUNS[name] | {"seed": 1}).load_state_dict(STATES[name])
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_brings_its_remap(workers):
+    run = jobs.RUNS["next"] | {"num_workers": workers, "output_dir": "later"}
+    loader = rt.build_dataloader(run)
+    next(iter(loader))
+    with pytest.warns(rt.RetimeWarning, match="`remap: next`, and keeps that"):
+        loader.load_state_dict(STATES["next"])
+    batch = next(iter(loader))
+    for config in (RUNS["next"], "later/retime_config.yaml", run):
+        plan = rt.DrawPlan.from_config(config)
+        assert jobs.draw_values(plan) == EXPECTED["draws"]["next"]
+    batches = [batch, *islice(loader, 5)]
+    assert all(plan.draws(b["draw"]).frame.tolist() == b["frame_index"].tolist() for b in batches)
+    with pytest.raises(rt.RetimeError, match="proposal is"):
+        rt.build_dataloader(run | {"remap": "uniform"}).load_state_dict(STATES["next"])
+
+
+def test_a_runs_folder_brings_its_remap_only_for_the_same_cache():
+    run = jobs.RUNS["next"] | {"output_dir": "run"}
+    assert jobs.draw_values(rt.DrawPlan.from_config(run)) == EXPECTED["draws"]["next"]
+    for change in ({"temporal_proposal_path": "caches/events"}, {"seed": 1}, {"output_dir": None}):
+        assert rt.DrawPlan.from_config(run | change).proposal.rule == "uniform"
+
+
 def test_a_state_is_refused_for_other_anchors_or_another_proposal():
     with pytest.raises(rt.RetimeError, match="anchors"):
         loader = rt.build_dataloader(jobs.RUNS["plain"] | {"drop_n_last_frames": 1})
@@ -264,7 +295,7 @@ def test_a_state_is_refused_for_other_anchors_or_another_proposal():
 @pytest.mark.parametrize("name", jobs.PACKS)
 def test_a_pack_is_whole_and_loads(name, stored):
     before = contents(folder := f"packs/{name}", "*.arrow")
-    assert_same(first_batches(jobs.RUNS[name] | {"pack_path": folder}), EXPECTED["batches"][name])
+    assert_same(first_batches(RUNS[name] | {"pack_path": folder}), EXPECTED["batches"][name])
     packed = rt.pack(jobs.RUNS[name], folder, **jobs.PACKS[name])
     assert (packed.missing, packed.bytes) == (0, sum(map(len, before.values())))
     assert contents(folder, "*.arrow") == before
@@ -368,7 +399,10 @@ def test_an_unfinished_conversion_is_finished_from_its_parts():
 
 
 @also_touched
-def test_the_second_releases_files_open_whole(stored):
+def test_the_second_releases_files_open_whole(stored, monkeypatch):
+    # What that release called the frames of an edited episode's draws are now their rows.
+    monkeypatch.setattr(Draws, "frame", property(lambda draws: draws.row))
+    monkeypatch.setattr(Draws, "base_frame", property(lambda draws: draws.base_row))
     expected = json.loads(Path("second/expected.json").read_text())
     assert_same(additions.values(), expected)
 

@@ -66,6 +66,17 @@ def test_a_new_run_keeps_recordings_whole(saved, keys):
     assert held_out and trained_on.isdisjoint(held_out)
 
 
+def test_its_seed_was_its_validation_seed(saved, tmp_path):
+    path = tmp_path / "run/retime_config.yaml"
+    path.write_text(path.read_text().replace("seed: 42", "seed: 7"))
+    config = saved["config"] | {"seed": 7}
+    with pytest.warns(rt.RetimeWarning, match="`validation_seed: 7`, and keeps that"):
+        assert rt.DrawPlan.from_config(config).split["validation_seed"] == 7
+    for new in ({"validation_unit": "recording"}, {"validation_seed": 42}):
+        split = rt.DrawPlan.from_config(config | new).split
+        assert split == {"validation_unit": "recording", "validation_seed": 42}
+
+
 def test_a_newer_state_is_refused(saved):
     loader = rt.build_dataloader(saved["config"] | {"output_dir": None})
     with pytest.raises(rt.DataError, match="version is 3; upgrade"):

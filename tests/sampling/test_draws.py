@@ -29,12 +29,11 @@ from omegaconf import OmegaConf
 
 import retime_nb as rt
 from retime_nb.dataset.recording import Recording
+from retime_nb.dataset.validation import for_validation
 from retime_nb.files.randomness import hashed, permuted
 from retime_nb.sampling import proposals
-from retime_nb.sampling.anchors import Anchors
 from retime_nb.sampling.config import load_config
 from retime_nb.sampling.remapping import ProposedFrames
-from retime_nb.sampling.splitting import held_out
 from retime_nb.sampling.states import OtherDrawsError, restore_state, save_state
 from retime_nb.sampling.stream import interleave
 
@@ -73,12 +72,11 @@ def test_known_draws(roots, cache):
     known = [(0, 0, 16), (0, 0, 19), (1, 6, 8), (1, 7, 13), (0, 2, 18), (1, 0, 0), (0, 2, 30)]
     assert triples(equal.draws(numbers)) == known
     assert permuted(np.arange(3), 10**8, hashed(42)).tolist() == [89969074, 77461862, 31885772]
-    moved = plan_of(roots, temporal_proposal_path=cache.path, remap="uniform")
+    moved = plan_of(roots, temporal_proposal_path=cache.path)
     assert moved.draws(numbers).frame.tolist() == [32, 17, 14, 16, 24, 8, 33]
-    assert plan_of(roots, validation_fraction=0.25).validation_episodes == {
-        "a": [0],
-        "b": [3, 4, 5],
-    }
+    by_id = plan_of(roots, validation_fraction=0.25, validation_unit="episode")
+    assert by_id.validation_episodes == {"a": [0], "b": [3, 4, 5]}
+    assert plan_of(roots, validation_fraction=0.25).validation_episodes == {}
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
@@ -307,9 +305,9 @@ def test_a_proposal_that_was_kept_without_the_check_is_not_used(tmp_path, monkey
     set_value(data_file(root, 1), "observation.state", 9, 70.0)
     plan = rt.DrawPlan.from_config({"datasets": [root]})
     (entry,) = plan.manifest_entries
-    unchecked = [ProposedFrames.join("next", 3, {})]
+    unchecked = [ProposedFrames.join("uniform", 3, {})]
     unchecked[0].counts[:] = 0
-    proposals.read_once(folder, "next", {"arm": entry.anchors}, ["earlier"], lambda: unchecked)
+    proposals.read_once(folder, "uniform", {"arm": entry.anchors}, ["earlier"], lambda: unchecked)
     with pytest.raises(rt.RetimeError, match="arm: 1 are not scored"):
         rt.DrawPlan.from_config({"datasets": [root], "temporal_proposal_path": folder})
 
@@ -407,8 +405,7 @@ def test_a_second_start_reads_no_episode(tmp_path, monkeypatch, place):
 )
 def test_validation_takes_its_share_and_spares_each_tasks_last_episode(tasks, fraction, seed):
     count = len(tasks)
-    anchors = Anchors.from_ranges(range(count), [1] * count, [np.array([[0, 1]])] * count)
-    marked = held_out(anchors, np.array(tasks), range(count), fraction, seed)
+    marked = for_validation(np.arange(count), np.array(tasks), fraction, seed)
     assert marked.sum() == np.clip(int(fraction * count + 0.5), 1, count - 1)
     assert len(set(np.array(tasks)[~marked])) == min(len(set(tasks)), count - marked.sum())
 
@@ -421,7 +418,7 @@ def test_validation_takes_its_share_and_spares_each_tasks_last_episode(tasks, fr
         ({"validation_fraction": 0.2}, "anchors"),
         ({"weights": (1, 2)}, "weights"),
         ({"replacement": True}, "replacement"),
-        ({"remap": "uniform"}, "proposal"),
+        ({"remap": "next"}, "proposal"),
         ({"temporal_proposal_path": None}, "proposal"),
         ({"warmup_steps": 9}, "warmup_steps"),
         ({"pruned_per_full": 2}, "pruned_per_full"),

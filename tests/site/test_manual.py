@@ -60,6 +60,22 @@ def test_aloha_up_to_training(tmp_path):
     assert rt.open_dataset(tmp_path / "cube").episode(0)["observation.state"].shape[1] == 14
 
 
+def test_frameskip_up_to_training(demo, tmp_path):
+    settings = {"BATCH": 2, "STEPS": 2, "WARMUP": 1, "SHARDS": "--shard-count 2"}
+    follow("frameskip", tmp_path, DATA=demo, POLICY="", **settings)
+    assert 0 < len(cache := rt.open_cache(tmp_path / "cache")) <= 4
+    assert len(list(cache.path.glob("shard_*.ipynb"))) == 2 and (tmp_path / "update.png").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        baseline, draws = (
+            rt.DrawPlan.from_config(f"{run}.yaml").draws([2, 3])
+            for run in ("baseline", "frameskip")
+        )
+    for id, base_frame, frame in zip(baseline.episode, baseline.frame, draws.frame, strict=True):
+        kept = cache[demo.name, id].keep_indices
+        assert frame == min(kept[kept >= base_frame], default=kept[-1])
+
+
 def test_droid_up_to_training(tmp_path):
     follow("droid", tmp_path, DROID=example_droid(), OPENPI="", SLURM="", HF_LEROBOT_HOME="home")
     copy = rt.open_dataset(tmp_path / "home/lab/droid")
