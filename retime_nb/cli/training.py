@@ -70,7 +70,10 @@ def pack(
         bool, typer.Option("--all-frames", help="Not only the kept ones.")
     ] = False,
     quality: Annotated[int | None, typer.Option(help="Of the JPEG images (95).")] = None,
-    lossless: Annotated[bool, typer.Option("--lossless", help="Store PNG images.")] = False,
+    lossless: Annotated[
+        bool,
+        typer.Option("--lossless", help="Exact pixels: raw and fastest, or PNG on a small disk."),
+    ] = False,
     *,
     shards: ShardFlags,
 ) -> None:

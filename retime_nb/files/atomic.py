@@ -11,9 +11,10 @@ import json
 import os
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 # %% auto #0
 __all__ = ['DISK_FULL', 'naming_full_disk', 'write_atomically', 'json_bytes', 'write_json', 'remove_leftovers', 'write_output',
@@ -56,16 +57,22 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes | memoryview, like: Path | None = None) -> None:
+def write_atomically(
+    path: Path, content: bytes | memoryview | Callable[[BinaryIO], object], like: Path | None = None
+) -> None:
     """Replace `path` so that a reader sees the old content or the new, never a part.
 
-    The file keeps its permissions, or takes those of `like`.
+    The file keeps its permissions, or takes those of `like`. Large content may be given as a
+    function that writes it.
     """
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with draft.open("wb") as file:
             _copy_permissions(like or path, file.fileno())
-            file.write(content)
+            if callable(content):
+                content(file)
+            else:
+                file.write(content)
             file.flush()
             os.fsync(file.fileno())
         try:

@@ -9,7 +9,7 @@ import json
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from ..files.frame_sources import Frame
 from ..files.handles import OpenFiles
 from ..files.images import decode_image
 from ..files.json_files import unreadable_error
+from .raw_frames import view_raw
 from ..migrations.packs import upgrade_entry
 
 # %% auto #0
@@ -56,12 +57,14 @@ def write_pack_file(folder: Path, stem: str, batches: Sequence[NewBatch]) -> Non
     """Add a file to a pack. Its name is `stem` and a random part, so it replaces no other."""
     metadata = {"entries": json.dumps([entry._asdict() for entry, _ in batches])}
     schema = pa.schema({"row": pa.int64(), "image": pa.large_binary()}, metadata=metadata)
-    content = pa.BufferOutputStream()
-    with pa.ipc.new_file(content, schema) as writer:
-        for _, images in batches:
-            rows = sorted(images)
-            writer.write_batch(pa.record_batch([rows, [images[row] for row in rows]], schema))
-    write_atomically(folder / f"{stem}.{uuid.uuid4().hex[:12]}.arrow", content.getvalue())
+
+    def write(file: BinaryIO) -> None:
+        with pa.ipc.new_file(file, schema) as writer:
+            for _, images in batches:
+                rows = sorted(images)
+                writer.write_batch(pa.record_batch([rows, [images[row] for row in rows]], schema))
+
+    write_atomically(folder / f"{stem}.{uuid.uuid4().hex[:12]}.arrow", write)
 
 # %% ../../nbs/loading/pack_files.ipynb #179524b6
 MOST_OPEN_FILES = 256  # in one process; a quarter of the usual limit of 1,024
@@ -101,14 +104,16 @@ class StoredBatch(NamedTuple):
         return np.asarray(self.read()["row"])
 
     def frames(self, rows: NDArray[np.intp]) -> dict[int, Frame]:
-        """The frames of those of the rows that are in this batch."""
+        """The frames of those of the rows that are in this batch. They may be read-only."""
         row_column, images = self.read().columns
         packed_rows = row_column.to_numpy()
         positions = packed_rows.searchsorted(rows)
         frames = {}
         for row, position in zip(rows.tolist(), positions.tolist(), strict=True):
             if position < len(packed_rows) and packed_rows[position] == row:
-                frames[row] = decode_image(images[position].as_py(), self.path)
+                image = memoryview(images[position].as_buffer())
+                raw = view_raw(image)
+                frames[row] = decode_image(image.tobytes(), self.path) if raw is None else raw
         return frames
 
 

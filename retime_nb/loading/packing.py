@@ -5,8 +5,11 @@
 # %% ../../nbs/loading/packing.ipynb #dda3a606
 from __future__ import annotations
 
+import math
 import os
+import shutil
 import time
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,7 +22,9 @@ from numpy.typing import NDArray
 
 from ..dataset.episode import Episode, window_rows
 from ..dataset.features import EpisodeId
-from ..files.errors import UsageError
+from ..files.depth import is_depth
+from ..files.errors import RetimeWarning, UsageError
+from ..files.frame_sources import Frame
 from ..files.images import encode_image
 from ..files.options import Options, PathText, differences
 from ..files.paths import require_outside
@@ -33,6 +38,7 @@ from retime_nb.loading.pack import (
     read_pack_manifest,
 )
 from .pack_files import Entry, NewBatch, StoredBatch, write_pack_file
+from .raw_frames import encode_raw
 from ..migrations.packs import upgrade_manifest
 from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.contents import camera_deltas
@@ -43,8 +49,8 @@ from ..shards.job import Job, Json, Sharding, claim
 from ..shards.threads import decoding_threads, map_ahead
 
 # %% auto #0
-__all__ = ['FILE_BYTES', 'FILE_SECONDS', 'CurrentBatches', 'DrawnFrames', 'PackWriter', 'PackParameters', 'PackJob', 'Packed',
-           'pack']
+__all__ = ['FILE_BYTES', 'FILE_SECONDS', 'RAW_DISK_SHARE', 'RAW_MEMORY_BYTES', 'CurrentBatches', 'DrawnFrames', 'PackWriter',
+           'PackParameters', 'fits_raw', 'PackJob', 'Packed', 'pack']
 
 # %% ../../nbs/loading/packing.ipynb #fa67c219
 class DrawnFrames:
@@ -84,6 +90,27 @@ class DrawnFrames:
         episode = dataset.episode(id)
         window = window_rows(episode, frames, deltas, settings.window_align, settings.tolerance_s)
         return np.unique(window.rows)
+
+    def raw_bytes(self, name: str) -> NDArray[np.int64]:
+        """For each drawn episode of a dataset, the most that its frames take as raw ones."""
+        plan = self._plan
+        dataset_index = plan.names.index(name)
+        dataset = self.datasets[name]
+        settings = plan.datasets.settings
+        deltas = camera_deltas(dataset, plan.datasets.entries[dataset_index], settings)
+        positions = list(self.positions[name].values())
+        lengths = plan.stream.anchors[dataset_index].lengths[positions].astype(np.int64)
+        drawn = lengths
+        if plan.proposal:
+            drawn = plan.proposal.datasets[dataset_index].counts[positions]
+
+        first = dataset.episode(next(iter(self.positions[name])))
+        sizes = np.zeros_like(lengths)
+        for camera in dataset.cameras:
+            size = settings.image_size or dataset.features[camera].picture_size
+            pixels = math.prod(size or first.frames(camera, [0]).shape[1:3])
+            sizes += 3 * pixels * np.minimum(drawn * len(deltas.get(camera) or [0]), lengths)
+        return sizes
 
 # %% ../../nbs/loading/packing.ipynb #21ba4211
 FILE_BYTES = 2**27  # 128 MB: few files for a loader to keep open, and little memory for a shard
@@ -150,6 +177,28 @@ def _claim_pack(folder: Path, drawn: DrawnFrames, settings: Json) -> None:
     asked = {"format_version": FORMAT_VERSION, "settings": settings, "episodes": episodes}
     claim(folder / MANIFEST, asked, compare, results="[!.]*", upgrade=upgrade_manifest)
 
+# %% ../../nbs/loading/packing.ipynb #85d77867
+RAW_DISK_SHARE = 0.5  # of the free space; the rest is left for checkpoints
+RAW_MEMORY_BYTES = 2**32  # 4 GB for the episodes that are decoded at once
+
+
+def _bytes_of_files(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.arrow"))
+
+
+def fits_raw(folder: Path, raw_bytes: int) -> bool:
+    """Whether a pack has room for so many bytes of raw frames. Warns if not."""
+    free = shutil.disk_usage(folder).free + _bytes_of_files(folder)
+    if raw_bytes <= RAW_DISK_SHARE * free:
+        return True
+    message = (
+        f"Raw frames would take up to {raw_bytes / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB "
+        "for them. So they are stored as PNG, which loads far more slowly. For speed, choose a "
+        "smaller image_size, a larger disk or JPEG."
+    )
+    warnings.warn(message, RetimeWarning, stacklevel=4)
+    return False
+
 # %% ../../nbs/loading/packing.ipynb #71edf928
 CurrentBatches = dict[Key, dict[str, StoredBatch]]  # by episode and camera
 
@@ -173,6 +222,11 @@ class PackJob(Job[list[NewBatch]]):
                 self._camera_inputs[name, camera] = camera_inputs(dataset, camera)
         settings = pixel_settings(self.plan.datasets.settings) | {"quality": parameters.quality}
         _claim_pack(self.folder, self.drawn, settings)
+        self._is_raw = False
+        if parameters.quality is None:
+            sizes = np.concatenate([self.drawn.raw_bytes(name) for name in self.episodes])
+            self._is_raw = fits_raw(self.folder, int(sizes.sum()))
+            self.threads = min(self.threads, RAW_MEMORY_BYTES // int(sizes.max()))
 
     def parameters(self) -> Json:
         return self._parameters.model_dump(mode="json")
@@ -206,6 +260,11 @@ class PackJob(Job[list[NewBatch]]):
         self.look_up(keys)
         return [key for key in keys if self._rows_to_pack(*key)]
 
+    def _encode(self, frame: Frame) -> bytes:
+        if self._is_raw and not is_depth(frame):
+            return encode_raw(frame)
+        return encode_image(frame, self._parameters.quality)
+
     def compute(self, episode: Episode) -> list[NewBatch]:
         """The batches that an episode lacks."""
         name = episode.dataset.name
@@ -215,7 +274,7 @@ class PackJob(Job[list[NewBatch]]):
             footage = episode.footage(camera).with_private_decoder()
             fingerprint, _, stamp = self._camera_inputs[name, camera].made_from(episode)
             frames = sized_frames(settings.trainer, footage, rows, settings.image_size)
-            images = {row: encode_image(frame, self._parameters.quality) for row, frame in frames}
+            images = {row: self._encode(frame) for row, frame in frames}
             revision = self._index.next_revision(name, episode.id, camera)
             entry = Entry(name, episode.id, camera, len(images), fingerprint, stamp, revision)
             batches.append(NewBatch(entry, images))
@@ -259,8 +318,7 @@ def _count_packed(job: PackJob) -> Packed:
         if not all(camera in batches for camera in job.drawn.datasets[name].cameras):
             missing += 1
         frames += sum(len(batch.rows()) for batch in batches.values())
-    size = sum(path.stat().st_size for path in job.folder.glob("*.arrow"))
-    return Packed(job.folder, len(keys) - missing, missing, frames, size)
+    return Packed(job.folder, len(keys) - missing, missing, frames, _bytes_of_files(job.folder))
 
 
 def pack(
@@ -276,8 +334,8 @@ def pack(
 ) -> Packed:
     """Store the frames that a run draws most, at its `image_size`, for its `pack_path`.
 
-    They are JPEG of the given `quality`, or PNG if `lossless`; depth always is lossless. The
-    same call resumes.
+    They are JPEG of the given `quality`. If `lossless` they are raw, which loads fastest, or PNG
+    where the disk is too small for that. Depth always is lossless. The same call resumes.
     """
     sharding = Sharding.of(shard_count, shard_index, slurm)
     parameters = {

@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -31,6 +32,7 @@ from retime_nb.dataset.fingerprints import Reads
 from retime_nb.dataset.footage import Footage
 from retime_nb.loading.pack_files import Entry, StoredBatch, write_pack_file
 from retime_nb.loading.packing import PackJob
+from retime_nb.loading.raw_frames import encode_raw, view_raw
 from retime_nb.sampling import proposals
 
 
@@ -65,6 +67,34 @@ def test_a_lossless_pack_changes_no_batch(run, tmp_path, changes):
     packed = rt.pack(run | changes, tmp_path / "pack", lossless=True)
     assert 10 < packed.frames < 48
     assert_same(batches(run, **changes), batches(run, **changes, pack_path=packed.path))
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 99))
+def test_a_raw_frame_comes_back_here_and_in_pillow(height, width, seed):
+    frame = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    raw = encode_raw(frame)
+    assert np.array_equal(view_raw(memoryview(raw)), frame)
+    assert np.array_equal(Image.open(io.BytesIO(raw)), frame)
+    assert view_raw(memoryview(b"MM" + raw[2:])) is None
+
+
+def image_formats(folder):
+    files = [pa.ipc.open_file(path).read_all() for path in folder.glob("*.arrow")]
+    images = [image for file in files for image in file["image"].to_pylist()]
+    return {Image.open(io.BytesIO(image)).format for image in images}
+
+
+def test_lossless_frames_are_raw_only_where_they_fit_the_disk(run, tmp_path, monkeypatch):
+    path = tmp_path / "pack"
+    with monkeypatch.context() as patch, pytest.warns(rt.RetimeWarning, match="stored as PNG"):
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+        rt.pack(run, path, lossless=True)
+    assert image_formats(path) == {"PNG"}
+    assert_same(batches(run), batches(run, pack_path=path))
+
+    rt.pack(run, path, lossless=True, all_frames=True)
+    assert image_formats(path) == {"PNG", "TIFF"}
+    assert_same(batches(run), batches(run, pack_path=path))
 
 
 def test_pruned_updates_decode_nothing_and_full_ones_only_the_rest(run, tmp_path, decoded):
