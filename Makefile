@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 
 .PHONY: install demo lab test lint export notebooks check-exports dist check-install docs bench \
-	measure evidence gpu browser interop interop-starvla interop-openpi
+	measure evidence gpu browser check-lerobot interop interop-starvla interop-openpi
 
 install: $(VENV)/.installed
 
@@ -132,7 +132,7 @@ gpu: install
 
 .venv-lerobot07/.installed: settings.ini | install
 	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset]==0.7.1'
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]' 'lerobot[dataset,diffusion,training]==0.7.1'
 	touch $@
 
 .venv-oldest/.installed: settings.ini | install
@@ -181,6 +181,10 @@ gpu: install
 	$(BIN)/uv pip install --quiet --python $(@D) --no-deps lerobot==0.3.3
 	touch $@
 
+# A short run of the newest LeRobot's trainer, and its resumption.
+check-lerobot: .venv-lerobot07/.installed
+	$(<D)/bin/python -m pytest tests/interop/test_lerobot_train.py::test_train_and_resume_from_a_pack
+
 interop-starvla: .venv-starvla/.installed
 	@test -d "$(STARVLA)/starVLA" || { echo "Set STARVLA to a checkout of starVLA." >&2; exit 1; }
 	PYTHONPATH="$$(realpath "$(STARVLA)")" NO_ALBUMENTATIONS_UPDATE=1 PATH="$(CURDIR)/$(<D)/bin:$$PATH" \
@@ -193,8 +197,7 @@ interop-openpi: .venv-openpi/.installed
 
 interop: $(if $(STARVLA),interop-starvla) $(if $(OPENPI),interop-openpi)
 interop: $(patsubst %,.venv-%/.installed,lerobot lerobot07 lerobot03 tfds oldest)
-	.venv-lerobot/bin/python -m pytest tests/interop/test_with_lerobot.py tests/interop/test_depth_with_lerobot.py
-	.venv-lerobot/bin/python -m pytest tests/interop/test_lerobot_tools.py
-	.venv-lerobot07/bin/python -m pytest tests/interop/test_lerobot_tools.py
+	.venv-lerobot07/bin/python -m pytest $(wildcard tests/interop/test_*lerobot*.py)
+	.venv-lerobot/bin/python -m pytest $(wildcard tests/interop/test_*lerobot*.py)
 	$(BIN)/pytest tests/interop/test_conversion_peers.py tests/interop/test_on_slurm.py
 	.venv-oldest/bin/python -m pytest --numprocesses $(WORKERS)

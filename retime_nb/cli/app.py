@@ -78,7 +78,9 @@ def make_app() -> typer.Typer:
     ):
         app.command()(with_expanded_paths(command))
     for launcher in (training.lerobot_train, training.starvla_train):
-        app.command(context_settings={"ignore_unknown_options": True})(launcher)
+        app.command(context_settings={"ignore_unknown_options": True})(
+            with_expanded_paths(launcher)
+        )
     return app
 
 

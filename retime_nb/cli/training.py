@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import io
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -190,10 +191,24 @@ def trace(
 _Arguments = Annotated[
     list[str] | None, typer.Argument(help="A run config, if any, and then the trainer's flags.")
 ]
+_Pack = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Train from this pack, built or repaired first."),
+]
+_ImageSize = Annotated[
+    str | None, typer.Option(metavar="224|168x224", help="Height and width of the policy's images.")
+]
+
+
+def _height_and_width(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:[x×,](\d+))?", text.lower())
+    if not match:
+        raise UsageError(f"--image-size is {text!r}; expected a side, or HEIGHTxWIDTH.")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def _split_arguments(
-    trainer: str, arguments: list[str] | None, flags: DatasetFlags
+    trainer: str, arguments: list[str] | None, flags: DatasetFlags, **settings: Any
 ) -> tuple[Launch, list[str]]:
     from retime_nb.trainers.launching import Launch
 
@@ -201,23 +216,31 @@ def _split_arguments(
     config = None
     if for_trainer and not for_trainer[0].startswith("-"):
         config = for_trainer.pop(0)
-    return Launch(trainer, config, flags.options), for_trainer
+    return Launch(trainer, config, flags.options, **settings), for_trainer
 
 
 @with_flags
-def lerobot_train(arguments: _Arguments = None, *, flags: DatasetFlags) -> None:
+def lerobot_train(
+    arguments: _Arguments = None,
+    pack: _Pack = None,
+    image_size: _ImageSize = None,
+    *,
+    flags: DatasetFlags,
+) -> None:
     """Run LeRobot's trainer on ReTime's draws and edits."""
     from retime_nb.trainers import lerobot_launcher
 
-    lerobot_launcher.lerobot_train(*_split_arguments("LeRobot", arguments, flags))
+    size = None if image_size is None else _height_and_width(image_size)
+    launch, for_trainer = _split_arguments("LeRobot", arguments, flags, pack=pack, image_size=size)
+    lerobot_launcher.lerobot_train(launch, for_trainer)
 
 
 @with_flags
-def starvla_train(arguments: _Arguments = None, *, flags: DatasetFlags) -> None:
+def starvla_train(arguments: _Arguments = None, pack: _Pack = None, *, flags: DatasetFlags) -> None:
     """Run starVLA's trainer on ReTime's draws and edits."""
     from retime_nb.trainers import starvla_launcher
 
-    starvla_launcher.starvla_train(*_split_arguments("starVLA", arguments, flags))
+    starvla_launcher.starvla_train(*_split_arguments("starVLA", arguments, flags, pack=pack))
 
 # %% ../../nbs/cli/training.ipynb #d3903372
 _Droid = Annotated[str, typer.Argument(help="DROID, or a dataset with its episodes' metadata.")]

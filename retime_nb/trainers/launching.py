@@ -73,15 +73,29 @@ Flags = Callable[[Sequence[DatasetOptions]], Sequence[DatasetOptions]]
 
 
 class Launch:
-    """What a user has told ReTime about a run of some trainer. `flags` changes dataset options."""
+    """What a user has told ReTime about a run of some trainer.
 
-    def __init__(self, trainer: str, config: ConfigLike | None = None, flags: Flags = list) -> None:
+    `flags` changes dataset options. `pack` is a `pack_path` that the launcher keeps up to date.
+    """
+
+    def __init__(
+        self,
+        trainer: str,
+        config: ConfigLike | None = None,
+        flags: Flags = list,
+        pack: Path | None = None,
+        image_size: int | tuple[int, int] | None = None,
+    ) -> None:
+        self.pack = pack
         self.trainer = trainer
         self._flags = flags
         self.file = Path(config).expanduser() if isinstance(config, str | os.PathLike) else None
         self.conflicts: list[str] = []
         self.given: list[DatasetConfig] = []  # the config's entries
         values, source = config_values({} if config is None else config)
+        if isinstance(values, Mapping):
+            flagged = {"pack_path": pack, "image_size": image_size}
+            values = {**values, **{key: flag for key, flag in flagged.items() if flag is not None}}
         if isinstance(values, Mapping) and "datasets" not in values:
             self.config = RunConfig.parse({**values, "datasets": "."}, source)  # until `adopted`
         else:

@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import copy
+import importlib.util
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,11 +23,13 @@ from ..files.randomness import hashed
 from ..formats.opening import open_with
 from ..loading.dataset import DrawDataset, ValidationDataset
 from ..loading.loader import rank_and_world_size, training_loader
-from ..sampling.config import DatasetConfig, RunConfig
+from ..sampling.config import DatasetConfig, RunConfig, SampleSettings
 from ..sampling.contents import SampleContents
 from ..sampling.modes import in_one_order
 from ..sampling.plan import DrawPlan
 from ..sampling.pooled_runs import pools_anyway
+from .hooks import Known, find_changes, require_unchanged
+from .launch_packs import update_pack
 from .launching import Launch, write_launch
 from .run_records import other_draws, summary, with_saved_split, write_record
 from .starvla_robots import Robot, contents_of, robot_of
@@ -34,7 +37,8 @@ from .starvla_samples import ConfiguredStarVla
 from .starvla_statistics import dataset_statistics, transform_metadata
 
 # %% auto #0
-__all__ = ['FIRST_EVALUATION_DRAW', 'Source', 'read_mixture', 'adopt', 'StarVlaRun', 'hook_trainer', 'starvla_train']
+__all__ = ['FIRST_EVALUATION_DRAW', 'SCRIPT', 'LOADER_HOOKS', 'TRAINER_HOOKS', 'Source', 'read_mixture', 'adopt', 'StarVlaRun',
+           'hook_trainer', 'starvla_train']
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #229045a2
 class Source(NamedTuple):
@@ -187,10 +191,14 @@ class StarVlaRun:
 
         with_state = cfg.datasets.vla_data.get("include_state", False) not in ("False", False)
         trainer = ConfiguredStarVla(robots, mixture, with_state, self.config.seed)
+        packed_as = self.config
+        if trainer.changes_frames:
+            packed_as = self.config.model_copy(update={"sample_format": "lerobot"})
+        if launch.pack:
+            update_pack(packed_as, launch.pack)
         pack = self.config.pack_path
-        if pack and trainer.changes_frames:
-            raise UsageError("The DataConfig transforms whole frames, which a pack does not hold.")
-        mixture = [replace(contents, trainer=trainer) for contents in mixture]
+        settings = SampleSettings.of(packed_as)
+        mixture = [replace(contents, trainer=trainer, settings=settings) for contents in mixture]
         self.loader = training_loader(self.config, DrawDataset(self.plan, pack, mixture))
 
         unpruned = copy.copy(self.plan)
@@ -249,6 +257,18 @@ def hook_trainer(trainer_class: Any, run: StarVlaRun, launch: Launch, cfg: Any) 
     trainer_class.eval_action_model = evaluate
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #e51f6a8c
+SCRIPT = "starVLA.training.train_starvla"
+LOADER_HOOKS = {"build_dataloader": Known(("cfg", "dataset_py"))}
+TRAINER_HOOKS = {"_create_data_iterators": Known(("self",)), "eval_action_model": Known(("self",))}
+
+
+def _require_hooks(owner: object, hooks: Mapping[str, Known]) -> None:
+    spec = importlib.util.find_spec(SCRIPT)
+    source = Path(spec.origin).read_text("utf-8") if spec and spec.origin else ""
+    remedy = "ReTime is tested with its commit 0ed0aad; check that out."
+    require_unchanged("starVLA", find_changes(owner, source, hooks), remedy)
+
+
 def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
     """Run `train_starvla.py` with these arguments, on ReTime's samples."""
 
@@ -258,6 +278,7 @@ def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
                 f"dataset_py is {dataset_py!r}; ReTime stands in for lerobot_datasets."
             )
         script = sys.modules["__main__"]  # starVLA's, while it runs
+        _require_hooks(getattr(script, "VLATrainer", None), TRAINER_HOOKS)
         run = StarVlaRun(launch, cfg, script.accelerator.gradient_accumulation_steps)
         hook_trainer(script.VLATrainer, run, launch, cfg)
         return run.loader
@@ -269,6 +290,7 @@ def starvla_train(launch: Launch, arguments: Sequence[str]) -> None:
         raise RetimeError(
             f"This needs starVLA: run it in starVLA's environment, from its checkout ({error})."
         ) from error
+    _require_hooks(starVLA.dataloader, LOADER_HOOKS)
     starVLA.dataloader.build_dataloader = build_dataloader
     sys.argv = ["train_starvla.py", *arguments]
-    runpy.run_module("starVLA.training.train_starvla", run_name="__main__", alter_sys=True)
+    runpy.run_module(SCRIPT, run_name="__main__", alter_sys=True)

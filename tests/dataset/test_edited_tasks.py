@@ -17,7 +17,7 @@ import retime_nb as rt
 from retime_nb.dataset.episode import Episode
 from retime_nb.dataset.tasks import TaskEdits
 from retime_nb.loading.rows import CopiedRows
-from retime_nb.trainers.lerobot_edits import EditedSamples
+from retime_nb.trainers.lerobot_samples import ReTimeSamples
 
 ROWS = 10
 TABLE = ["count", "valid", "wipe", "say the numbers"]
@@ -169,13 +169,17 @@ def test_wordings_among_the_messages(tmp_path):
     features = {"language_persistent": {"dtype": "language"}}
     theirs = SimpleNamespace(
         meta=SimpleNamespace(depth_keys=[], features=features),
+        root=root,
+        repo_id="me/spoken",
+        revision=None,
         episodes=None,
         absolute_to_relative_idx=None,
         image_transforms=None,
         select_columns=lambda keys: [{"language_persistent": messages}] * 16,
     )
     entry = {"path": root, "edits": dataset.options.edits, "cameras": []}
-    samples = EditedSamples(theirs, rt.DrawPlan.from_config({"datasets": [entry]}))
+    samples = ReTimeSamples(theirs, rt.DrawPlan.from_config({"datasets": [entry]}))
+    samples.open()
     pairs = {
         (sample["task"], sample["language_persistent"][-1]["content"])
         for sample in samples.__getitems__(range(16))

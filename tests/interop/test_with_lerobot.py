@@ -1,11 +1,10 @@
-"""Beside the real LeRobot 0.6.1. `make interop` runs this in LeRobot's environment."""
+"""Beside the real LeRobot. `make interop` runs this with each release."""
 
 import json
 import os
 import subprocess
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,8 +19,6 @@ from builders import (
     shown,
     writable_copy,
 )
-from printed import follow
-from robots import aloha_files
 from safetensors.torch import load_file
 
 import retime_nb as rt
@@ -68,110 +65,8 @@ DIFFUSION = [
     "--policy.type=diffusion", "--policy.device=cpu", "--policy.push_to_hub=false",
     "--policy.down_dims=[16,32]", "--policy.horizon=8", "--policy.n_action_steps=4",
     "--policy.drop_n_last_frames=3", "--policy.pretrained_backbone_weights=null",
-    "--dataset.repo_id=local/data", "--dataset.episodes=[1,2,3,4,5]", "--dataset.eval_split=0.3",
-    "--batch_size=2", "--num_workers=0", "--seed=11", "--steps=4", "--save_freq=2",
+    "--dataset.repo_id=local/data", "--batch_size=2", "--num_workers=0", "--steps=2",
 ]  # fmt: skip
-
-
-def train(folder, config, *arguments, processes=1):
-    """Run the launcher, and return it with the `index` of each sample that the policy got."""
-    folder.mkdir()
-    (folder / "run.yaml").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = command if processes > 1 else [sys.executable]
-    command += [Path(__file__).with_name("watched_launcher.py"), "lerobot-train"]
-    command += ["run.yaml"] if config else []
-    done = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True)
-    ranks = [path.read_text().splitlines() for path in sorted(folder.glob("seen*.jsonl"))]
-    return done, [
-        i for lines in zip(*ranks, strict=True) for line in lines for i in json.loads(line)
-    ]
-
-
-def test_lerobot_train_on_our_draws(demo, tmp_path):
-    cache = rt.score(demo, tmp_path / "cache", vision=False)
-    config = {"datasets": [str(demo)], "temporal_proposal_path": str(cache.path), "warmup_steps": 1}
-    flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out"]
-    done, trained_on = train(tmp_path / "whole", config, *flags, processes=2)
-    assert done.returncode == 0, done.stderr
-
-    plan = rt.DrawPlan.from_config(tmp_path / "whole/out/retime_config.yaml")
-    lengths = np.array([len(episode) for episode in rt.open_dataset(demo)])
-    draws = plan.draws(np.arange(5000))
-    assert trained_on == ((lengths.cumsum() - lengths)[draws.episode] + draws.frame)[:16].tolist()
-    assert (plan.stream.seed, plan.global_batch) == (11, 4) and draws.pruned[4:16].all()
-    assert set(draws.episode) == {1, 2, 3}  # 0 was not chosen; LeRobot holds out 4 and 5
-    assert (lengths[draws.episode] - draws.frame).min() == 4
-
-    saved = tmp_path / "whole/out/checkpoints/000002/pretrained_model"
-    last = saved.parents[1] / "000004/pretrained_model/model.safetensors"
-    weights = load_file(last)
-    resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--output_dir=out"]
-    done, resumed = train(tmp_path / "resumed", config, *resume, processes=2)
-    assert done.returncode == 0, done.stderr
-    assert resumed == trained_on[8:] and all(tensor.isfinite().all() for tensor in weights.values())
-
-    done, _ = train(tmp_path / "smaller", config, *resume)
-    assert done.returncode == 2 and "global batch is 4" in done.stderr
-
-
-def test_lerobot_train_through_edits(demo, tmp_path):
-    edits = tmp_path / "edits.yaml"
-    edits.write_text(
-        "episodes: {1: {drop: true}, 2: {cut: [0, 30], speed: [30, 80, 1.7]}, 5: {cut: [0, 70]}}"
-        "\ncameras: {3: {exchange: [top, front], shift: {top: 2}}}"
-    )
-    flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out", "--eval_steps=4"]
-    flags += ["--max_eval_samples=4", "--dataset.image_transforms.enable=true", "--num_workers=1"]
-    done, trained_on = train(tmp_path / "whole", None, "--edits", edits, *flags)
-    assert done.returncode == 0, done.stderr
-    assert "through the edits in" in done.stderr and "eval_loss" in done.stderr
-
-    saved = tmp_path / "whole/out/checkpoints/000002/pretrained_model"
-    loader = rt.build_dataloader(saved / "retime_config.yaml")
-    wanted = [loader.dataset[number] for number in range(8)]
-    lines = (tmp_path / "whole/actions.jsonl").read_text().splitlines()
-    assert [chunk for line in lines for chunk in json.loads(line)] == [
-        s["action"].tolist() for s in wanted
-    ]
-    assert trained_on == [s["index"] for s in wanted] and {
-        int(s["episode_index"]) for s in wanted
-    } == {
-        2,
-        3,
-    }
-    assert (saved / "retime_edits.yaml").read_text() == edits.read_text()
-    assert json.loads((saved / "retime_run.json").read_text())["state"]["next_draw"] == 4
-    stats = load_file(next(saved.glob("policy_preprocessor*normalizer*.safetensors")))
-    edited = rt.compute_stats(rt.open_dataset(demo, edits=edits, episodes=[2, 3]), images="none")
-    assert np.allclose(stats["action.mean"], edited["action"]["mean"])
-
-    resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--output_dir=out"]
-    done, resumed = train(tmp_path / "resumed", None, "--edits", edits, *resume, "--num_workers=0")
-    assert done.returncode == 0 and resumed == trained_on[4:], done.stderr
-    done, _ = train(tmp_path / "forgotten", None, *resume)
-    assert done.returncode == 2 and "It had other edits" in done.stderr
-
-
-def test_a_remote_job_is_refused(demo, retime):
-    done = retime("lerobot-train", *DIFFUSION, f"--dataset.root={demo}", "--job.target=a10g-small")
-    assert done.status == 2 and "without ReTime" in done.err
-
-
-def test_updates_follow_gradient_accumulation(demo, tmp_path):
-    pytest.importorskip("lerobot.configs.accelerator", reason="LeRobot 0.6.1 does not accumulate")
-    cache = rt.score(demo, tmp_path / "cache", vision=False)
-    config = {"temporal_proposal_path": str(cache.path), "warmup_steps": 1}
-    flags = [*DIFFUSION, f"--dataset.root={demo}", "--output_dir=out"]
-    done, trained_on = train(
-        tmp_path / "run", config, *flags, "--accelerator.gradient_accumulation.steps=2"
-    )
-    assert done.returncode == 0, done.stderr
-    plan = rt.DrawPlan.from_config(tmp_path / "run/out/retime_config.yaml")
-    draws, firsts = plan.draws(np.arange(8)), np.cumsum([0, *map(len, rt.open_dataset(demo))])
-    assert trained_on == (firsts[draws.episode] + draws.frame).tolist()
-    assert plan.max_steps == 2 and draws.pruned.tolist() == [False] * 4 + [True] * 4
 
 
 @pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
@@ -206,19 +101,6 @@ def test_relative_statistics_equal_lerobots_and_its_own_are_kept(demo, tmp_path)
     )
     wanted = to_relative_actions(plain["action"], plain["observation.state"], [True] * 6)
     assert torch.equal(relative["action"], wanted)
-
-
-def test_conflicts_are_refused(demo, tmp_path):
-    config = {
-        "datasets": [{"path": str(demo), "episodes": [0]}],
-        "seed": 5,
-        "per_device_batch_size": 9,
-    }
-    done, trained_on = train(tmp_path / "run", config, *DIFFUSION, f"--dataset.root={demo}")
-    assert done.returncode == 2 and not trained_on and "Traceback" not in done.stderr
-    assert all(
-        words in done.stderr for words in ("seed is 5", "batch_size is 9", "episodes differ")
-    )
 
 
 def test_lerobot_reads_the_statistics_that_we_write(cr5_on_the_grid):
@@ -305,22 +187,9 @@ def test_lerobot_sees_the_kept_frames_and_edits_all_but_mpeg4(tmp_path, codec):
 
 def test_lerobot_trains_on_a_trimmed_and_merged_copy(merged, tmp_path):
     episodes = rt.open_dataset(merged, split="train").episode_ids
-    flags = [flag for flag in DIFFUSION if not flag.startswith(("--dataset.e", "--steps"))]
-    flags += [f"--dataset.root={merged}", f"--dataset.episodes={episodes}", "--steps=2"]
+    flags = [*DIFFUSION, f"--dataset.root={merged}", f"--dataset.episodes={episodes}"]
     command = [sys.executable, "-m", "lerobot.scripts.lerobot_train", *flags, "--output_dir=out"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     weights = load_file(tmp_path / "out/checkpoints/000002/pretrained_model/model.safetensors")
     assert all(tensor.isfinite().all() for tensor in weights.values())
-
-
-@pytest.mark.parametrize("recipe", ["so101", "aloha"])
-def test_a_recipe_as_printed(demo, tmp_path, recipe):
-    small = "--policy.type=act --policy.device=cpu --batch_size=2 --num_workers=0"
-    small += " --policy.pretrained_backbone_weights=null --policy.dim_feedforward=32"
-    data = {"DATA": demo}
-    if recipe == "aloha":
-        data = {"DATA": aloha_files(tmp_path / "files"), "CAMERAS": "cam_high"}
-    follow(recipe, tmp_path, train=True, POLICY=small, STEPS=2, **data)
-    saved = sorted(path.name for path in tmp_path.glob("outputs/*/checkpoints/0*"))
-    assert saved == (["000002", "000004"] if recipe == "so101" else ["000002"])

@@ -138,6 +138,19 @@ def test_augmentations_belong_to_the_draw_and_edits_hold(data):
     assert once == again != twin
 
 
+@pytest.mark.parametrize("mix", ["test_pair", "test_cropped"])
+def test_a_pack_changes_no_sample_and_spares_the_video(data, mix, monkeypatch):
+    (edits := data / "e.yaml").write_text("episodes: {1: {cut: [0, 20], speed: [30, 80, 1.5]}}")
+    config = {"datasets": [{"path": data / "monday", "edits": edits}]}
+    cfg = config_of(data, mix, include_state=True)
+    wanted = StarVlaRun(Launch("starVLA", config), cfg).loader.dataset.__getitems__(range(20))
+    packed = StarVlaRun(Launch("starVLA", config, pack=data / "pack"), cfg).loader.dataset
+    monkeypatch.delattr("retime_nb.dataset.footage.Footage.decode")
+    for sample, from_video in zip(packed.__getitems__(range(20)), wanted, strict=True):
+        assert sample.keys() == from_video.keys()
+        assert all(np.array_equal(sample[key], value) for key, value in from_video.items())
+
+
 def small_run(data, processes):
     """The variables, the launcher and the settings for a tiny ACT under DeepSpeed, on the CPU."""
     deepspeed = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}
@@ -179,14 +192,15 @@ def test_train_stop_resume_and_serve(data, retime):
 
     (data / "e.yaml").write_text("episodes: {0: {drop: true}}")
     flags = ["--edits", "e.yaml", "--trainer.max_train_steps"]
+    resume = ["--trainer.is_resume", "true"]
     done, trained_on = train(data, *flags, "2")
     assert done.returncode == 0, done.stderr
     assert trained_on == list(range(8)) and "through the edits" in done.stdout
 
-    done, trained_on = train(data, *flags, "3", "--trainer.is_resume", "true", processes=2)
+    done, trained_on = train(data, *flags, "3", *resume, "--pack", "pack", processes=2)
     assert done.returncode == 0, done.stderr
-    assert trained_on == list(range(8, 12))
-    done, trained_on = train(data, *flags[2:], "4", "--trainer.is_resume", "true")
+    assert trained_on == list(range(8, 12)) and done.stderr.count("Packing the frames") == 1
+    done, trained_on = train(data, *flags[2:], "4", *resume)
     assert not trained_on and "It had other edits" in done.stderr
 
     folder = data / "runs/realman_act"

@@ -1,26 +1,26 @@
-"""The `retime` command, noting which frames reach LeRobot's training loop."""
+"""The `retime` command, saving each batch that LeRobot's loop trains or evaluates on."""
 
-import json
 import os
-from pathlib import Path
+from itertools import count
 
-from lerobot.scripts import lerobot_train
+import torch
+from accelerate.data_loader import DataLoaderShard
 
 from retime_nb.cli.app import main
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-cycle = lerobot_train.cycle
+iterate = DataLoaderShard.__iter__
+numbers = {}  # by loader; the first to be read is that for training
 
 
 def watched(loader):
-    for batch in cycle(loader):
-        with Path(f"seen{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
-            print(json.dumps(batch["index"].tolist()), file=file)
-        with Path("actions.jsonl").open("a") as file:
-            print(json.dumps(batch["action"].tolist()), file=file)
+    counter = numbers.setdefault(loader, count())
+    purpose = "trained" if loader is next(iter(numbers)) else "evaluated"
+    for batch in iterate(loader):
+        torch.save(batch, f"{purpose}_{next(counter):03}_{os.environ.get('RANK', 0)}.pt")
         yield batch
 
 
-lerobot_train.cycle = watched
+DataLoaderShard.__iter__ = watched
 if __name__ == "__main__":  # a spawned worker imports this file
     main()
