@@ -36,6 +36,7 @@ website:
           - guides/choosing.ipynb
           - guides/episodes.ipynb
           - guides/converting.ipynb
+          - guides/sharing.ipynb
           - guides/training.ipynb
       - section: For research
         contents:
@@ -108,6 +109,7 @@ website:
           - {section: Trainers, contents: trainers/*.ipynb}
           - {section: Survey, contents: survey/*.ipynb}
           - {section: Review, contents: review/*.ipynb}
+          - {section: Publishing, contents: publishing/*.ipynb}
           - {section: Shards, contents: shards/*.ipynb}
           - {section: Jobs, contents: jobs/*.ipynb}
           - {section: Demo, contents: demo/*.ipynb}

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from retime_nb.loading.packing import pack as pack
     from retime_nb.methods.method import Method as Method
     from retime_nb.methods.records import Scores as Scores
+    from retime_nb.publishing.pushing import push as push
     from retime_nb.quality.checking import check as check
     from retime_nb.review.plots import plot_actions as plot_actions
     from retime_nb.review.plots import plot_draws as plot_draws
@@ -91,6 +92,7 @@ _MODULES = {
     "plot_methods": "review.plots",
     "plot_scores": "review.plots",
     "prune": "scoring.pruning",
+    "push": "publishing.pushing",
     "register_reader": "formats.opening",
     "rotation_6d_to_euler": "robot.rotations",
     "score": "scoring.job",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import yaml
@@ -16,7 +16,7 @@ from ..dataset.documents import SOURCES_FOLDER
 from ..files.yaml_files import read_yaml
 
 # %% auto #0
-__all__ = ['Card', 'read_card', 'card_of_copy']
+__all__ = ['Card', 'split_readme', 'read_card', 'as_code', 'card_of_copy']
 
 # %% ../../nbs/conversion/cards.ipynb #bd847b83
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -31,12 +31,16 @@ class Card(NamedTuple):
     text: str
 
 
-def _licence_in(front_matter: str) -> dict[str, Any]:
+def split_readme(readme: str, plain: Callable[[str], Any] = str) -> tuple[dict[str, Any], str]:
+    """The entries of a README's front matter, and its text. `plain` reads unquoted values."""
+    text = readme.replace("\r\n", "\n")
+    front_matter = _FRONT_MATTER.match(text)
+    if not front_matter:
+        return {}, text
+    entries = None
     with contextlib.suppress(ValueError):
-        entries = read_yaml(front_matter, plain=str)
-        if isinstance(entries, dict):
-            return {key: entries[key] for key in _LICENCE_KEYS if entries.get(key)}
-    return {}
+        entries = read_yaml(front_matter[1], plain)
+    return entries if isinstance(entries, dict) else {}, text[front_matter.end() :].lstrip("\n")
 
 
 def _unless_totals(block: re.Match[str]) -> str:
@@ -44,16 +48,12 @@ def _unless_totals(block: re.Match[str]) -> str:
 
 
 def read_card(readme: str) -> Card:
-    text = readme.replace("\r\n", "\n")
-    licence = {}
-    front_matter = _FRONT_MATTER.match(text)
-    if front_matter:
-        licence = _licence_in(front_matter[1])
-        text = text[front_matter.end() :]
+    entries, text = split_readme(readme)
+    licence = {key: entries[key] for key in _LICENCE_KEYS if entries.get(key)}
     return Card(licence, _CODE_BLOCK.sub(_unless_totals, text).strip())
 
 # %% ../../nbs/conversion/cards.ipynb #7c67d6aa
-def _as_code(name: object) -> str:
+def as_code(name: object) -> str:
     """Markdown that shows a name as it is."""
     return "`" + re.sub(r"[`\s]", " ", str(name)) + "`"
 
@@ -71,14 +71,14 @@ def _front_matter(cards: Mapping[str, Card], row_files: str | None) -> str:
 def card_of_copy(cards: Mapping[str, Card], row_files: str | None) -> str:
     """The README, given each source's card by name, and the pattern of any parquet files."""
     paragraphs = [
-        f"ReTime made this dataset from {', '.join(map(_as_code, cards))}. The folder "
+        f"ReTime made this dataset from {', '.join(map(as_code, cards))}. The folder "
         f"`{SOURCES_FOLDER}` has each source's README and licence, and the edits that were applied."
     ]
     for name, card in cards.items():
         if card.text or card.licence:
-            paragraphs.append(f"# About the source {_as_code(name)}")
+            paragraphs.append(f"# About the source {as_code(name)}")
         if "license" in card.licence:
-            paragraphs.append(f"Its licence is {_as_code(card.licence['license'])}.")
+            paragraphs.append(f"Its licence is {as_code(card.licence['license'])}.")
         if card.text:
             paragraphs.append("Its README follows. Numbers and files in it are the source's.")
             paragraphs.append(card.text)

@@ -20,24 +20,28 @@ from ..edits.encodings import is_json
 from ..files.json_files import reading
 
 # %% auto #0
-__all__ = ['Files', 'without_local_paths', 'paths_carried_from', 'files_of_source', 'carried_files', 'write_carried']
+__all__ = ['PATH_BEGINS', 'FOLDER_NAME', 'Files', 'without_local_paths', 'paths_carried_from', 'files_of_source', 'carried_files',
+           'write_carried']
 
 # %% ../../nbs/conversion/carrying.ipynb #ab546ba7
-_PATH_BEGINS = r"(?<![^\s'\"`(\[=,])"  # so that no part of a URL or of a longer word is taken
-_FOLDER = r"[^\s/\\'\"`()\[\]=,]+"
-_ANY_HOME = rf"/home/{_FOLDER}|/Users/{_FOLDER}|/root|[A-Z]:[\\/]+Users[\\/]+{_FOLDER}"
+# No part of a web address or of a longer word is taken for a path.
+PATH_BEGINS = r"(?:(?<![^\s'\"`(\[{=,;:>])(?!//)|(?<=file://))"
+FOLDER_NAME = r"[^\s/\\'\"`()\[\]{}<>=,;]+"
+_ANY_HOME = rf"/home/{FOLDER_NAME}|/Users/{FOLDER_NAME}|/root|[A-Z]:[\\/]+Users[\\/]+{FOLDER_NAME}"
 
 
 def without_local_paths(text: str, paths: Sequence[Path]) -> str:
     """The text without home folders, and with only the last part of each of some paths."""
     for path in paths:
         for spelling in (path, path.resolve()):
-            above = rf"{re.escape(str(spelling.parent))}/|/(?:{_FOLDER}/)+"  # or an earlier place
-            text = re.sub(rf"{_PATH_BEGINS}(?:{above})(?={re.escape(spelling.name)}\b)", "", text)
+            above = (
+                rf"{re.escape(str(spelling.parent))}/|/(?:{FOLDER_NAME}/)+"  # or an earlier place
+            )
+            text = re.sub(rf"{PATH_BEGINS}(?:{above})(?={re.escape(spelling.name)}\b)", "", text)
     homes = _ANY_HOME
     if Path.home().name:
         homes += "|" + re.escape(str(Path.home()))
-    return re.sub(rf"{_PATH_BEGINS}(?:{homes})(?![\w-])", "~", text)
+    return re.sub(rf"{PATH_BEGINS}(?:{homes})(?![\w-])", "~", text)
 
 # %% ../../nbs/conversion/carrying.ipynb #3407adfb
 Files = dict[str, bytes]  # by their paths within a folder

@@ -23,7 +23,7 @@ from ..files.yaml_comments import Comment
 from ..robot.description import Description
 
 # %% auto #0
-__all__ = ['EditMapping', 'count_totals', 'totals_table']
+__all__ = ['EditMapping', 'count_cut_frames', 'count_totals', 'totals_table']
 
 # %% ../../nbs/edits/edit_mapping.ipynb #980d8f3b
 class EditMapping(Mapping[EpisodeId, Edit]):
@@ -110,20 +110,20 @@ class EditMapping(Mapping[EpisodeId, Edit]):
         return sorted((edit for edit in self.values() if edit.flags), key=rank)
 
 # %% ../../nbs/edits/edit_mapping.ipynb #9e804eb0
-def _cut_frames_by_reason(edit: Edit, frames: int, frames_kept: int) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    is_counted = np.zeros(frames, bool)
+def count_cut_frames(edit: Edit) -> Counter[tuple[str, str]]:
+    """How many frames are removed, by reason and author. Each frame counts once."""
+    counts: Counter[tuple[str, str]] = Counter()
+    is_left = edit.is_cut
     for items in edit.cut:
         cut = Cut(*items)
-        reason = cut.reason if cut.by == TOOL else "by hand"
-        counts[reason] += int(np.count_nonzero(~is_counted[cut.start : cut.stop]))
-        is_counted[cut.start : cut.stop] = True
-    frames_without_picture = int(np.count_nonzero(edit.lacks_picture & ~is_counted))
+        counts[cut.reason, cut.by] += int(np.count_nonzero(is_left[cut.start : cut.stop]))
+        is_left[cut.start : cut.stop] = False
+    frames_without_picture = int(np.count_nonzero(edit.lacks_picture & is_left))
     if frames_without_picture:
-        counts[NO_PICTURE] += frames_without_picture
-    frames_in_stops = frames - frames_kept - counts.total()
+        counts[NO_PICTURE, TOOL] += frames_without_picture
+    frames_in_stops = int(np.count_nonzero(is_left)) - frames_without_picture
     if frames_in_stops:
-        counts[SHORT_STOPS] += frames_in_stops
+        counts[SHORT_STOPS, TOOL] += frames_in_stops
     return counts
 
 
@@ -136,10 +136,10 @@ def count_totals(edits: EditMapping) -> dict[str, Any]:
         if edit.frames is None or edit.drop:
             continue
         durations = edit.durations
-        kept_of_episode = int(np.count_nonzero(durations))
-        frames_kept += kept_of_episode
+        frames_kept += int(np.count_nonzero(durations))
         total_duration += durations.sum()
-        frames_cut.update(_cut_frames_by_reason(edit, edit.frames, kept_of_episode))
+        for (reason, by), count in count_cut_frames(edit).items():
+            frames_cut[reason if by == TOOL else "by hand"] += count
     camera_edits = [edit.camera_edit for edit in edits.values() if not edit.drop]
     return {
         "episodes": len(edits),

@@ -21,6 +21,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from ..files.build_once import load_or_build
 from ..files.errors import DataError, UsageError, unknown
 from ..files.hashing import hash_of
+from ..files.hub import rate_limit_message, status_of
 from ..files.paths import path_inside, user_cache
 from ..shards.progress import progress_bar
 
@@ -65,8 +66,9 @@ def _default_revision(repository: str, cache: Path) -> tuple[str | None, bool]:
     except Exception as error:  # they differ with the library's version and its HTTP client
         fetched_refs = cache / f"datasets--{repository.replace('/', '--')}" / "refs"
         names = {path.name for path in fetched_refs.glob("*")}
-        response = getattr(error, "response", None)
-        is_online = getattr(response, "status_code", None) in _REFUSALS
+        if rate_limit_message(error) and not names:
+            raise DataError(f"Cannot fetch {repository}: {rate_limit_message(error)}") from error
+        is_online = status_of(error) in _REFUSALS
     for tag in VERSION_TAGS:
         if tag in names:
             return tag, is_online
@@ -102,7 +104,7 @@ def _fetch_from_hub(address: str) -> tuple[Path, str]:
         )
     except Exception as error:
         cause = " ".join(str(error).split()) if is_online else "the Hub does not answer."
-        raise DataError(f"Cannot fetch {address}: {cause}") from error
+        raise DataError(f"Cannot fetch {address}: {rate_limit_message(error) or cause}") from error
     if folder:
         return path_inside(Path(snapshot), folder), Path(folder).name
     return Path(snapshot), name
