@@ -49,7 +49,7 @@ def sample_makers(
         used.append(entry.anchors.ids_at(entry.anchors.used) if share else [])
     packed: list[PackedBatches] = [{} for _ in used]
     if pack:
-        packed = open_pack(Path(pack), plan.datasets, used)
+        packed = open_pack(Path(pack), plan.datasets, used, contents[0].settings)
 
     max_bytes = MEMORY_BYTES // len(used)
     makers = []

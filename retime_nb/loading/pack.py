@@ -121,11 +121,14 @@ def _require_batches(
 
 
 def open_pack(
-    folder: Path, run: RunDatasets, used: Sequence[Sequence[EpisodeId]]
+    folder: Path,
+    run: RunDatasets,
+    used: Sequence[Sequence[EpisodeId]],
+    settings: SampleSettings | None = None,
 ) -> list[PackedBatches]:
     """For each dataset, where the frames of its `used` episodes lie in a pack."""
     manifest = read_pack_manifest(folder)
-    wanted = pixel_settings(run.settings)
+    wanted = pixel_settings(settings or run.settings)
     unequal = differences({key: manifest["settings"].get(key) for key in wanted}, wanted)
     if unequal:
         raise RetimeError(

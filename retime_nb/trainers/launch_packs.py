@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ..loading.pack import MANIFEST, read_pack_manifest
 from ..loading.packing import PackJob, PackParameters
 from ..sampling.config import RunConfig
 from ..shards.job import Sharding
@@ -27,7 +28,11 @@ def config_to_pack(config: RunConfig) -> RunConfig:
 # %% ../../nbs/trainers/launch_packs.ipynb #081ec065
 def update_pack(config: RunConfig, folder: Path) -> int:
     """Pack the episodes of a run that are missing or stale, and return how many those were."""
-    job = PackJob(PackParameters.parse({"config": config_to_pack(config), "output_dir": folder}))
+    quality = None
+    if (folder / MANIFEST).exists():
+        quality = read_pack_manifest(folder)["settings"].get("quality")
+    parameters = {"config": config_to_pack(config), "output_dir": folder, "quality": quality}
+    job = PackJob(PackParameters.parse(parameters))
     sharding = Sharding.of()
     with FileLock(folder / ".launch.lock"):
         missing = job.missing(job.assigned(sharding.scope))

@@ -36,6 +36,7 @@ from retime_nb.trainers.lerobot_settings import (
     saved_setting,
     with_saved_size,
 )
+from .lerobot_weights import WEIGHT_HOOKS, WeightHooks, require_weighable
 from .run_records import other_draws, summary, with_saved_split, write_record
 
 # %% auto #0
@@ -176,10 +177,13 @@ class Hooks:
 
     def make_train_eval_datasets(self, cfg: Any) -> tuple[Any, Any]:
         from lerobot.datasets.utils import BackwardCompatibilityError
+        from lerobot.policies import get_policy_class
         from lerobot.utils.constants import HF_LEROBOT_HOME
 
         if cfg.dataset.streaming:
             raise UsageError("--dataset.streaming uses no sampler, so it cannot follow our draws.")
+        if self._launch.config.loss_weight_path:
+            require_weighable(cfg, cfg.policy and get_policy_class(cfg.policy.type))
         root = Path(cfg.dataset.root or HF_LEROBOT_HOME / cfg.dataset.repo_id)
         require_trainable_format(root / (getattr(cfg.dataset, "subfolder", None) or ""))
         try:
@@ -221,6 +225,11 @@ class Hooks:
 INSTALL = "pip install 'lerobot[dataset,training]==0.7.1'"
 
 
+def _replace(script: Any, names: Iterable[str], stand_ins: object) -> None:
+    for name in names:
+        setattr(script, name, getattr(stand_ins, name))
+
+
 def lerobot_train(launch: Launch, arguments: Sequence[str]) -> None:
     """Run `lerobot-train` with these arguments, on ReTime's draws."""
     try:
@@ -228,12 +237,13 @@ def lerobot_train(launch: Launch, arguments: Sequence[str]) -> None:
         from lerobot.scripts import lerobot_train as script
     except ImportError as error:
         raise RetimeError(f"This needs `{INSTALL}` here ({error}).") from error
-    changes = find_changes(script, inspect.getsource(script), HOOKS)
+    weight_hooks = WEIGHT_HOOKS if launch.config.loss_weight_path else {}
+    changes = find_changes(script, inspect.getsource(script), HOOKS | weight_hooks)
     remedy = f"ReTime is tested with 0.6.1 and 0.7.1: run `{INSTALL}`."
     require_unchanged(f"LeRobot {lerobot.__version__}", changes, remedy)
 
-    hooks = Hooks(script, launch)
-    for name in HOOKS:
-        setattr(script, name, getattr(hooks, name))
+    _replace(script, HOOKS, Hooks(script, launch))
+    if weight_hooks:
+        _replace(script, weight_hooks, WeightHooks(script))
     sys.argv = ["lerobot-train", *arguments]
     script.main()

@@ -76,7 +76,7 @@ class RowsOfDraws:
 
     def __call__(self, numbers: Integers) -> list[int]:
         draws = self._plan.draws(numbers)
-        rows: list[int] = (self._starts[draws.episode] + draws.frame).tolist()
+        rows: list[int] = (self._starts[draws.episode] + draws.row).tolist()
         if self._loaded_rows:
             return [self._loaded_rows[row] for row in rows]
         return rows

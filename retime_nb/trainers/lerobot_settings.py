@@ -52,7 +52,7 @@ def require_trainable_format(root: Path) -> None:
 def makes_samples(config: RunConfig) -> bool:
     """Whether ReTime makes a run's samples, rather than only choosing LeRobot's rows."""
     has_edits = any(entry.edits for entry in config.datasets)
-    return bool(has_edits or config.pack_path or config.image_size)
+    return bool(has_edits or config.pack_path or config.image_size or config.loss_weight_path)
 
 
 def _has_other_episodes(entry: DatasetConfig, *choices: Sequence[int]) -> bool:

@@ -33,6 +33,8 @@ def _describe_dataset(plan: DrawPlan, index: int) -> str:
         line += f", {float(plan.stream.shares[index]):.1%} of the draws"
     if plan.stream.tasks:
         line += f", balanced over {len(plan.stream.tasks[index].sizes):,} tasks"
+    if len(plan.validation[index]):
+        line += f", with {len(plan.validation[index].used):,} more held out"
     if entry.edits:
         line += f", through the edits in {entry.edits}"
     for cause, frames in plan.left_out[entry.dataset_name].items():

@@ -122,6 +122,11 @@ def _distinct_names(roots: Sequence[Path]) -> list[str]:
 
 def adopt(launch: Launch, cfg: Any, sources: Sequence[Source], accumulation: int) -> RunConfig:
     """The run's config, from starVLA's own and its mixture."""
+    if launch.config.loss_weight_path:
+        raise UsageError(
+            "starVLA's models give no loss per sample, so loss_weight_path cannot weight it. Give "
+            "the scores as temporal_proposal_path, which moves the draws."
+        )
     settings = cfg.datasets.vla_data
     roots = [source.root for source in sources]
     entries = []
@@ -204,6 +209,10 @@ class StarVlaRun:
         unpruned = copy.copy(self.plan)
         unpruned.proposal = None
         self._holds_out = any(len(anchors) for anchors in self.plan.validation)
+        self._validation_seed = self.plan.config.choice("validation_seed")
+        if self._holds_out:
+            trainer = ConfiguredStarVla(robots, mixture, with_state, self._validation_seed)
+            mixture = [replace(contents, trainer=trainer) for contents in mixture]
         dataset_type = ValidationDataset if self._holds_out else DrawDataset
         self._evaluation = dataset_type(unpruned, pack, mixture)
 
@@ -212,7 +221,7 @@ class StarVlaRun:
         first = FIRST_EVALUATION_DRAW + (step * self.plan.world_size + self.rank) * size
         numbers: Any = first + np.arange(size)
         if self._holds_out:
-            numbers = hashed(self.config.seed, 0, numbers) % np.uint64(len(self._evaluation))
+            numbers = hashed(self._validation_seed, 0, numbers) % np.uint64(len(self._evaluation))
         return self._evaluation.__getitems__(numbers.tolist())
 
 # %% ../../nbs/trainers/starvla_launcher.ipynb #c65b8e34

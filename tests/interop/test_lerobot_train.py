@@ -220,6 +220,24 @@ def test_the_advice_on_older_recordings_works(real, tmp_path, retime, monkeypatc
     assert f"{sum(len(episode) - 3 for episode in edited):,} frames in" in run.log
 
 
+def test_loss_weights_reach_the_loss(demo, tmp_path):
+    def losses(name, weight):
+        lines = ["episode_index,frame_index,weight"]
+        for episode in rt.open_dataset(demo):
+            lines += [f"{episode.id},{frame},{weight}" for frame in range(len(episode))]
+        (tmp_path / f"{name}.csv").write_text("\n".join(lines))
+        config = {"loss_weight_path": str(tmp_path / f"{name}.csv")}
+        log = train(tmp_path / name, *flags, config=config).log
+        return [float(loss) for loss in re.findall(r" loss:([\d.]+)", log)]
+
+    flags = [*POLICY, f"--dataset.root={demo}", "--steps=2", "--log_freq=1"]
+    assert losses("none", 0) == [0, 0] and min(losses("all", 1)) > 0
+    config = {"loss_weight_path": str(tmp_path / "all.csv")}
+    other = [*(flag for flag in flags if "--policy" not in flag), "--policy.push_to_hub=false"]
+    refused = train(tmp_path / "vqbet", *other, "--policy.type=vqbet", config=config, status=2)
+    assert "no loss per sample" in refused.log
+
+
 def test_a_changed_hook_is_refused(retime, monkeypatch):
     from lerobot.scripts import lerobot_train as script
 

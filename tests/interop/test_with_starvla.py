@@ -151,6 +151,18 @@ def test_a_pack_changes_no_sample_and_spares_the_video(data, mix, monkeypatch):
         assert all(np.array_equal(sample[key], value) for key, value in from_video.items())
 
 
+def test_every_seed_is_evaluated_on_the_same_samples(data):
+    batches = []
+    for seed in (1, 2):
+        cfg = config_of(data, "test_cropped")
+        cfg.seed = seed
+        run = StarVlaRun(Launch("starVLA", {"validation_fraction": 0.3}), cfg)
+        batches.append([sample["image"][0].tobytes() for sample in run.evaluation_batch(step=5)])
+    assert batches[0] == batches[1]
+    with pytest.raises(rt.UsageError, match="no loss per sample"):
+        StarVlaRun(Launch("starVLA", {"loss_weight_path": "scores"}), cfg)
+
+
 def small_run(data, processes):
     """The variables, the launcher and the settings for a tiny ACT under DeepSpeed, on the CPU."""
     deepspeed = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}
