@@ -47,16 +47,29 @@ def signatures_of(takes: Sequence[Take], robot: Robot) -> Floats:
     first_poses, last_poses = np.hsplit(unpack([take.notes[DUPLICATES][1] for take in takes]), 2)
     unit = SAME * robot.arrays.scales[positions]
     parts = (ranges.lows, ranges.highs, first_poses, last_poses)
-    signatures = np.hstack([part[:, positions] / unit for part in parts])
-    lower, upper = np.quantile(signatures, [0.25, 0.75], axis=0)
-    varies = upper - lower > 1
-    return signatures[:, varies] if varies.any() else signatures
+    columns = [
+        part[:, position] / size
+        for part in parts
+        for position, size in zip(positions, unit, strict=True)
+    ]
+    varying = [column for column in columns if np.ptp(np.quantile(column, [0.25, 0.75])) > 1]
+    return np.stack(varying or columns, axis=1)
 
 # %% ../../nbs/quality/duplicates.ipynb #2aac5469
 ROUNDS = 24  # if a third of a copy's numbers have changed, all rounds miss it once in a hundred
 SORTED_NUMBERS = 4  # in a round
 GRID = 10  # in units of `SAME`, so that a copy seldom falls into the next cell
 NEIGHBOURS = 3  # on each side
+_ROWS_AT_ONCE = 4096  # all at once would take several times the signatures' memory
+
+
+def _distances(signatures: Floats, earlier: NDArray[np.intp], later: NDArray[np.intp]) -> Floats:
+    distances = np.empty(len(earlier))
+    for start in range(0, len(earlier), _ROWS_AT_ONCE):
+        pairs = slice(start, start + _ROWS_AT_ONCE)
+        differences = np.abs(signatures[earlier[pairs]] - signatures[later[pairs]])
+        distances[pairs] = differences.clip(max=1).mean(axis=1)
+    return distances
 
 
 def nearest_earlier(signatures: Floats) -> tuple[NDArray[np.intp], Floats]:
@@ -74,7 +87,7 @@ def nearest_earlier(signatures: Floats) -> tuple[NDArray[np.intp], Floats]:
         order = np.lexsort(keys)  # by the cells, and inside a cell by the first number
         for offset in range(1, NEIGHBOURS + 1):
             earlier, later = np.sort([order[:-offset], order[offset:]], axis=0)
-            found = np.abs(signatures[earlier] - signatures[later]).clip(max=1).mean(axis=1)
+            found = _distances(signatures, earlier, later)
             np.minimum.at(distances, later, found)
             is_best = found == distances[later]
             nearest[later[is_best]] = earlier[is_best]
