@@ -5,7 +5,7 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, site/theme.scss]
     toc: true
     code-overflow: wrap
     css: styles.css

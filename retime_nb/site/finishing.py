@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,25 +14,30 @@ from pathlib import Path
 from bs4 import BeautifulSoup
 
 # %% auto #0
-__all__ = ['REFERENCES', 'entries_of', 'finish']
+__all__ = ['REFERENCES', 'entries_of', 'without_remote_scripts', 'finish']
 
 # %% ../../nbs/site/finishing.ipynb #2c92afaa
 REFERENCES = ("guides/commands.html", "guides/config.html", "guides/datasets.html")
 
 
-def entries_of(page: str, html: str) -> Iterator[dict[str, str]]:
-    """A search entry for each name in the first column of a table of flags, keys or options."""
-    soup = BeautifulSoup(html, "html.parser")
+def entries_of(page: str, soup: BeautifulSoup) -> Iterator[dict[str, str]]:
+    """Anchor each row of a table of flags, keys or options, and give its names' search entries."""
     for row in soup.select("section table tbody tr"):
         table, section = row.find_parent("table"), row.find_parent("section")
         heading = section and section.select_one("h2, h3")
         assert table and section and table.th and heading
         if table.th.text not in ("Flag", "Key", "Option"):
             continue
-        text, place = row.select("td")[-1].text, f"{page}#{section['id']}"
-        for name in (code.text.split()[0] for code in row.select("td:first-child code")):
+        text = row.select("td")[-1].text
+        for code in row.select("td:first-child code"):
+            name = code.text.split()[0]
             if table.th.text == "Flag" and not name.startswith("-"):
                 continue  # a flag's value
+            anchor = name.lstrip("-")
+            if table.th.text == "Flag" or soup.find(id=anchor):
+                anchor = f"{section['id']}-{anchor}"
+            code.wrap(soup.new_tag("a", id=anchor, href=f"#{anchor}"))
+            place = f"{page}#{anchor}"
             title = f"{name} ({heading.text})"
             yield {
                 "objectID": f"{place} {name}",
@@ -41,12 +47,25 @@ def entries_of(page: str, html: str) -> Iterator[dict[str, str]]:
                 "text": text,
             }
 
+# %% ../../nbs/site/finishing.ipynb #d489c27e
+_REMOTE_SCRIPT = re.compile(
+    r"""<script src="https://[^>]*></script>|<script[^>]*>define\('jquery'[^<]*</script>"""
+)
+
+
+def without_remote_scripts(html: str) -> str:
+    return _REMOTE_SCRIPT.sub("", html)
+
 # %% ../../nbs/site/finishing.ipynb #95f8cfe0
 def finish(site: Path, notebooks: Path) -> None:
     index = site / "search.json"
-    entries = [
-        entry for page in REFERENCES for entry in entries_of(page, (site / page).read_text("utf-8"))
-    ]
+    for path in site.rglob("*.html"):
+        path.write_text(without_remote_scripts(path.read_text("utf-8")), "utf-8")
+    entries: list[dict[str, str]] = []
+    for page in REFERENCES:
+        soup = BeautifulSoup((site / page).read_text("utf-8"), "html.parser")
+        entries += entries_of(page, soup)
+        (site / page).write_text(str(soup), "utf-8")
     index.write_text(json.dumps(entries + json.loads(index.read_text("utf-8"))), "utf-8")
     for path in notebooks.glob("[!.]*/*.ipynb"):
         target = site / "notebooks" / f"{path.relative_to(notebooks)}.download"
