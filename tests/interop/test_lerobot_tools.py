@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from itertools import count
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from builders import CAMERA, PACKED_DATA, edit_columns, make_dataset, shown, writable_copy
 
 import retime_nb as rt
+from retime_nb.demo.hub import stand_in_hub
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 pytestmark = pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
@@ -121,6 +124,33 @@ def test_the_copy_of_one_split_merges_with_the_other(recorded, lerobot, tmp_path
     edits = edit_list(tmp_path / "edits.json", {0: {"cut": [[0, 33]]}})
     clean = rt.convert(one, tmp_path / "clean", "lerobot-v3", edits=edits).path
     assert_merges_both_ways(lerobot, clean, other, "torchcodec")
+
+
+FROM_THE_HUB = """
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+dataset = LeRobotDataset("lab/cr5", force_cache_sync=True)
+last = dataset[len(dataset) - 1]
+print(dataset.num_episodes, len(dataset), last["task"], *last[dataset.meta.video_keys[0]].shape)
+"""
+
+
+def test_lerobot_loads_a_pushed_copy_and_its_update(real, tmp_path, retime_command):
+    source = rt.open_dataset(real / "cr5_v21", episodes=[0, 1, 2])
+    with stand_in_hub() as hub:
+        environment = os.environ | hub.environment | {"HF_HOME": str(tmp_path / "hf")}
+        environment["HF_LEROBOT_HOME"] = str(tmp_path / "lerobot")
+
+        def run(*command):
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+            return done.stdout
+
+        for count, entries in [(3, {}), (2, {0: {"drop": "slipped"}})]:
+            edits = edit_list(tmp_path / "edits.json", entries | {2: {"task": f"task{count}"}})
+            done = rt.convert(source, tmp_path / "clean", "lerobot-v3", edits=edits, update=True)
+            run(*retime_command, "push", done.path, "lab/cr5")
+            loaded = run(sys.executable, "-c", FROM_THE_HUB).splitlines()[-1]
+            assert loaded == f"{count} {done.frames} task{count} 3 480 640"
 
 
 def test_the_carried_card_gives_the_copys_rows(real, tmp_path):
