@@ -5,14 +5,12 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import watched_launcher
 from builders import writable_copy
 from printed import follow
 from robots import aloha_files
@@ -24,7 +22,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 TOP = "observation.images.top"
 POLICY = [
     "--policy.type=diffusion", "--policy.device=cpu", "--policy.push_to_hub=false",
-    "--policy.down_dims=[16,32]", "--policy.horizon=8", "--policy.n_action_steps=4",
+    "--policy.down_dims=[16,32]", "--policy.use_separate_rgb_encoder_per_camera=false", "--policy.horizon=8", "--policy.n_action_steps=4",
     "--policy.drop_n_last_frames=3", "--policy.pretrained_backbone_weights=null",
     "--dataset.repo_id=local/data", "--batch_size=2", "--num_workers=0", "--seed=11", "--steps=4",
     "--save_freq=2", "--output_dir=out", "--dataset.video_backend=pyav",
@@ -35,21 +33,16 @@ HELD_OUT = ["--dataset.eval_split=0.3", "--eval_steps=4", "--max_eval_samples=6"
 def train(folder, *arguments, config=None, processes=1, status=0):
     """Run the launcher in a new folder. The result has the batches that LeRobot's loop got."""
     folder.mkdir()
-    command = [sys.executable]
-    if processes > 1:
-        command += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [Path(__file__).with_name("watched_launcher.py"), "lerobot-train"]
     if config:
         (folder / "run.yaml").write_text(json.dumps(config))
-        command.append("run.yaml")
-    done = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+        arguments = ["run.yaml", *arguments]
+    statuses = watched_launcher.run(folder, ["lerobot-train", *map(str, arguments)], processes)
+    log = (folder / "log.txt").read_text()
+    assert statuses == [status] * processes and "Traceback" not in log, log[-4000:]
     batches = [torch.load(path) for path in sorted(folder.glob("trained_*.pt"))]
     evaluated = [torch.load(path) for path in sorted(folder.glob("evaluated_*.pt"))]
     return SimpleNamespace(
-        log=done.stderr,
+        log=log,
         batches=batches,
         rows=[row for batch in batches for row in batch["index"].tolist()],
         evaluated=[row for batch in evaluated for row in batch["index"].tolist()],
@@ -195,8 +188,7 @@ def test_every_seed_is_evaluated_on_the_same_frames(demo, tmp_path):
 
 def test_a_run_on_lerobots_own_split_resumes_on_it(demo, tmp_path):
     flags = [*POLICY, *HELD_OUT, f"--dataset.root={demo}", "--max_eval_samples=20", "--eval_steps=8"]
-    command = [sys.executable, "-m", "lerobot.scripts.lerobot_train", *flags, "--steps=2"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert watched_launcher.run(tmp_path, ["plain", *flags, "--steps=2"]) == [0]
     earlier = SimpleNamespace(out=tmp_path / "out")
     resumed = train(tmp_path / "resumed", *resuming(earlier), "--steps=8", "--save_freq=4")
     assert episodes_at(demo, resumed.evaluated) == {4, 5}
