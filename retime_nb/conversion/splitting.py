@@ -7,19 +7,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from .staging import Stager
-from ..dataset.recording import take_named
-from ..dataset.validation import hold_out_recordings
+from ..dataset.dataset import Dataset
+from ..dataset.features import EpisodeId
+from ..dataset.validation import USUAL_SEED, held_out_takes
 from ..files.errors import UsageError
+from ..quality.originals import original_names
 from ..shards.assignment import Key
 
 # %% auto #0
-__all__ = ['SEED', 'split_off_validation']
+__all__ = ['split_off_validation']
 
 # %% ../../nbs/conversion/splitting.ipynb #c4dfa8d8
-SEED = 42  # any would do; it is fixed, so that the same command makes the same split
+def _takes_behind(stager: Stager, keys: Sequence[Key]) -> list[str]:
+    sources: dict[str, tuple[Dataset, list[EpisodeId]]] = {}
+    for name, id in keys:
+        episode = stager.episode((name, id))
+        _, ids = sources.setdefault(name, (episode.dataset.recorded, []))
+        ids.append(episode.recording.id)
+    return [take for of_source in original_names(list(sources.values())) for take in of_source]
 
 
 def split_off_validation(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key], dict[str, str]]:
@@ -27,22 +33,15 @@ def split_off_validation(stager: Stager, keys: Sequence[Key]) -> tuple[list[Key]
     fraction = stager.asked.validation_fraction
     if not fraction:
         return list(keys), {}
-    task_numbers: dict[str, int] = {}
-    labels = []
-    tasks = []
-    recordings = []
-    for name, id in keys:
-        episode = stager.episode((name, id))
-        labels.append(stager.label((name, episode.recording.id)))
-        part = stager.parts.part((name, id))
-        first_task, _ = part.task_lengths()[0]
-        tasks.append(task_numbers.setdefault(first_task, len(task_numbers)))
-        recordings.append(take_named(part.metadata))
-    if len(set(recordings)) < 2:
-        raise UsageError("One recording cannot be split. Leave out --validation-fraction.")
+    takes = _takes_behind(stager, keys)
+    if len(set(takes)) < 2:
+        raise UsageError(
+            "One take cannot be split, and neither can its duplicates. Leave out "
+            "--validation-fraction."
+        )
 
-    is_held_out = hold_out_recordings(np.array(labels), np.array(tasks), recordings, fraction, SEED)
-    training = [keys[position] for position in np.flatnonzero(~is_held_out).tolist()]
-    validation = [keys[position] for position in np.flatnonzero(is_held_out).tolist()]
+    held_out = held_out_takes([takes], fraction, USUAL_SEED)
+    training = [key for key, take in zip(keys, takes, strict=True) if take not in held_out]
+    validation = [key for key, take in zip(keys, takes, strict=True) if take in held_out]
     splits = {"train": f"0:{len(training)}", "val": f"{len(training)}:{len(keys)}"}
     return training + validation, splits

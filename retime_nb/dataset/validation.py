@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from ..files.randomness import hashed
 
 # %% auto #0
-__all__ = ['held_out_takes', 'for_validation', 'hold_out_recordings']
+__all__ = ['USUAL_SEED', 'held_out_takes', 'for_validation']
 
 # %% ../../nbs/dataset/validation.ipynb #915298e0
+USUAL_SEED = 42  # any would do, as long as runs and copies share it
+
+
 def held_out_takes(datasets: Sequence[Sequence[str]], fraction: float, seed: int) -> set[str]:
     """Which takes are for validation, given those of each dataset as 16 hexadecimal digits."""
     names = sorted(set().union(*datasets))
@@ -58,20 +61,3 @@ def for_validation(
     by_priority = np.lexsort((random_keys[by_task], _priorities(task_of[by_task])))
     marked[by_task[by_priority[:count]]] = True
     return marked
-
-# %% ../../nbs/dataset/validation.ipynb #0271c303
-def hold_out_recordings(
-    ids: NDArray[Any],
-    task_of: NDArray[np.int64],
-    recordings: Sequence[Hashable],
-    fraction: float,
-    seed: int,
-) -> NDArray[np.bool_]:
-    """Mark the validation episodes, so that those of one recording are on one side."""
-    first_piece: dict[Hashable, int] = {}
-    for position, recording in enumerate(recordings):
-        first_piece.setdefault(recording, position)
-    firsts = list(first_piece.values())
-    marked = np.zeros(len(ids), bool)
-    marked[firsts] = for_validation(ids[firsts], task_of[firsts], fraction, seed)
-    return marked[[first_piece[recording] for recording in recordings]]

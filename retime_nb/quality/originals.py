@@ -136,12 +136,13 @@ def _names_and_notes(recorded: Dataset, ids: Sequence[EpisodeId]) -> tuple[Names
     return names, Takes(chosen, robot, takes) if robot else None
 
 
-def original_names(recordings: Sequence[tuple[Dataset, Sequence[EpisodeId]]]) -> list[Names]:
-    """For some recordings of each unedited dataset, the names of their originals."""
+def original_names(recordings: Sequence[tuple[Dataset, Sequence[EpisodeId]]]) -> list[list[str]]:
+    """For some ids of each unedited dataset, which may repeat, the names of their originals."""
     names: dict[str, Names] = {}
     noted = []
     for dataset, ids in recordings:
-        names[dataset.name], takes = _names_and_notes(dataset, ids) if ids else ({}, None)
+        distinct = list(dict.fromkeys(ids))
+        names[dataset.name], takes = _names_and_notes(dataset, distinct) if ids else ({}, None)
         if takes:
             noted.append(takes)
 
@@ -161,4 +162,4 @@ def original_names(recordings: Sequence[tuple[Dataset, Sequence[EpisodeId]]]) ->
         if len(pair) == 2:
             earlier, later = sorted(pair, key=places.__getitem__)
             repeated[later] = earlier
-    return [{id: original(name) for id, name in by_id.items()} for by_id in names.values()]
+    return [[original(names[dataset.name][id]) for id in ids] for dataset, ids in recordings]

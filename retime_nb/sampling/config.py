@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..dataset.options import DatasetOptions, PathsAreDatasets
+from ..dataset.validation import USUAL_SEED
 from ..files.atomic import write_atomically
 from ..files.errors import UsageError, unknown
 from ..files.json_files import reading
@@ -83,7 +84,7 @@ class DatasetConfig(DatasetOptions):
         return DatasetOptions.parse(self.model_dump(include=set(DatasetOptions.model_fields)))
 
 # %% ../../nbs/sampling/config.ipynb #5d912edf
-USUAL_CHOICES = {"validation_unit": "recording", "validation_seed": 42, "remap": "uniform"}
+USUAL_CHOICES = {"validation_unit": "recording", "validation_seed": USUAL_SEED, "remap": "uniform"}
 
 
 class RunConfig(Options):

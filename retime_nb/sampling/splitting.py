@@ -38,11 +38,8 @@ def takes_behind(datasets: Sequence[Dataset], anchors: Sequence[Anchors]) -> lis
         [dataset.timelines.recording_id(id) for id in usable.ids_at(usable.used)]
         for dataset, usable in zip(datasets, anchors, strict=True)
     ]
-
-    def search() -> list[list[str]]:
-        distinct_ids = [list(dict.fromkeys(ids)) for ids in recording_ids]
-        names = original_names(list(zip(recorded, distinct_ids, strict=True)))
-        return [[by_id[id] for id in ids] for by_id, ids in zip(names, recording_ids, strict=True)]
+    recordings = list(zip(recorded, recording_ids, strict=True))
+    stamps = [dataset.stamp() for dataset in recorded]
 
     def load(path: Path) -> list[list[str]] | None:
         try:
@@ -52,14 +49,13 @@ def takes_behind(datasets: Sequence[Dataset], anchors: Sequence[Anchors]) -> lis
         return stored.get("takes") if stored.get("stamps") == stamps else None
 
     def build(path: Path) -> list[list[str]]:
-        takes = search()
+        takes = original_names(recordings)
         write_json(path, {"stamps": stamps, "takes": takes})
         return takes
 
-    stamps = [dataset.stamp() for dataset in recorded]
     options = [dataset.options.model_dump() for dataset in recorded]
     path = user_cache() / "takes" / f"{hash_of([options, recording_ids])}.json"
-    return load_or_build(path, load, build) if can_create(path) else search()
+    return load_or_build(path, load, build) if can_create(path) else original_names(recordings)
 
 # %% ../../nbs/sampling/splitting.ipynb #4d36613f
 Mask = NDArray[np.bool_]  # over a dataset's episodes that have an anchor

@@ -26,7 +26,7 @@ from .cache import ScoreCache, ids_by_dataset
 __all__ = ['MAX_COMPARED', 'MAX_COMPARED_IF_SLOW', 'scored_dataset', 'is_current', 'method_changes', 'Freshness', 'freshness']
 
 # %% ../../nbs/scoring/freshness.ipynb #705e033f
-def scored_dataset(cache: ScoreCache, name: str, **changes: Any) -> Dataset:
+def scored_dataset(cache: ScoreCache, name: str, /, **changes: Any) -> Dataset:
     """All episodes of a dataset as it was last scored, but for the `changes` to its options."""
     source = cache.sources.get(name)
     if source is None or source.options is None:

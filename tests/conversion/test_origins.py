@@ -130,7 +130,7 @@ def takes_in(episodes):
     return {tuple(episode["label"][0, :2]) for episode in episodes}
 
 
-def test_pieces_stay_on_one_side_and_namesakes_are_told_apart(tmp_path):
+def test_pieces_and_duplicates_stay_on_one_side_in_copies_of_copies(tmp_path):
     """Two folders called cubes, of which the first is copied twice, and all are cut twice."""
     copies = []
     for number, (owner, cut) in enumerate([(0, [25, 35]), (0, [10, 20]), (1, [25, 35])]):
@@ -143,19 +143,20 @@ def test_pieces_stay_on_one_side_and_namesakes_are_told_apart(tmp_path):
     edits = edit_list(tmp_path / "more.json", {id: {"cut": [[3, 8, "more"]]} for id in range(30)})
     again = rt.convert(merged, tmp_path / "again", "lerobot-v2.1", edits=edits).path
 
+    held_out_takes = {(0, 0), (0, 2), (1, 0), (1, 2)}  # the owners' actions are the same
     for number, source in enumerate([copies, again]):
         split = rt.convert(source, tmp_path / f"split{number}", "zarr", validation_fraction=0.3)
         training, validation = (
             rt.open_dataset(split.path, split=name) for name in ("train", "val")
         )
-        assert len(takes_in(validation)) == 3 and not takes_in(training) & takes_in(validation)
+        assert takes_in(validation) == held_out_takes and not takes_in(training) & takes_in(validation)
 
     plan = rt.DrawPlan.from_config({"datasets": [again], "validation_fraction": 0.3})
     held_out = set(plan.validation_episodes["again"])
     episodes = list(rt.open_dataset(again))
     validation = takes_in(episode for episode in episodes if episode.id in held_out)
     training = takes_in(episode for episode in episodes if episode.id not in held_out)
-    assert len(validation) == 3 and not training & validation
+    assert validation == held_out_takes and not training & validation
 
 
 CARD = """\ufeff---\r

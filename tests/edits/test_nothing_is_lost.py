@@ -256,18 +256,18 @@ def test_the_pieces_of_a_recording_stay_on_one_side(tmp_path, to):
         (ids,) = plan.validation_episodes.values()
         return ids
 
-    def assert_two_whole_recordings(recordings):
-        assert len(recordings) == 4 and len(set(recordings)) == 2
+    def assert_whole_recordings(recordings):
+        assert recordings and sorted(recordings) == sorted(2 * held_out({"path": root}))
 
-    assert_two_whole_recordings([id % 1000 for id in held_out({"path": root, "edits": edits})])
+    assert_whole_recordings([id % 1000 for id in held_out({"path": root, "edits": edits})])
 
     copy = rt.open_dataset(rt.convert(root, tmp_path / "copy", to, edits=edits).path)
     recording = {episode.id: episode.metadata["source_episode"] for episode in copy}
-    assert_two_whole_recordings([recording[id] for id in held_out({"path": copy.path})])
+    assert_whole_recordings([recording[id] for id in held_out({"path": copy.path})])
 
     split = rt.convert(copy, tmp_path / "split", "lerobot-v3", validation_fraction=0.2)
     validation = rt.open_dataset(split.path, split="val")
-    assert_two_whole_recordings([recording[e.metadata["source_episode"]] for e in validation])
+    assert_whole_recordings([recording[e.metadata["source_episode"]] for e in validation])
 
 
 def with_gripper(root, commands_of):

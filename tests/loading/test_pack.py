@@ -257,7 +257,7 @@ def test_a_stored_proposal_follows_the_score_cache(run, tmp_path, monkeypatch):
     monkeypatch.setattr(proposals, "MANY_EPISODES", 0)
     assert frames() == direct
     with monkeypatch.context() as patch:
-        patch.setattr(proposals, "ScoreCache", None)
+        patch.setattr(proposals.WeightSource, "read", None)
         assert frames() == direct
     set_value(data_file(tmp_path / "numbers", 0), "action", 17, 50.0)
     with pytest.raises(rt.RetimeError, match="have changed since"):

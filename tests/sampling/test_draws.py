@@ -76,7 +76,7 @@ def test_known_draws(roots, cache):
     assert moved.draws(numbers).frame.tolist() == [32, 17, 14, 16, 24, 8, 33]
     by_id = plan_of(roots, validation_fraction=0.25, validation_unit="episode")
     assert by_id.validation_episodes == {"a": [0], "b": [3, 4, 5]}
-    assert plan_of(roots, validation_fraction=0.25).validation_episodes == {}
+    assert plan_of(roots, validation_fraction=0.25).validation_episodes == {"a": [0], "b": [4, 6]}
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))

@@ -93,6 +93,15 @@ def test_edits_and_clean_copies_keep_the_sides(source, chosen, tmp_path, to):
         assert sorted(origins) == expected
 
 
+def test_a_copy_holds_out_what_a_run_would(source, chosen, tmp_path):
+    trimmed = written(tmp_path / "trimmed", [changed(id, lambda rows: rows[8:]) for id in TAKES])
+    for sources in ([source], [source, trimmed]):
+        rt.convert(sources, tmp_path / "copy", "zarr", validation_fraction=0.4, update=True)
+        validation = rt.open_dataset(tmp_path / "copy", split="val")
+        origins = [episode.metadata["source_episode"] for episode in validation]
+        assert origins == len(sources) * sorted(chosen)
+
+
 def test_the_sides_survive_lerobots_own_conversion(real):
     for seed in range(3):
         sides = [held_out(real / name, validation_seed=seed) for name in ("cr5_v21", "cr5_v30")]
