@@ -15,6 +15,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 @pytest.fixture
 def theirs(demo, tmp_path):
+    pytest.importorskip("lerobot.datasets.scores", reason="LeRobot has scores from 0.7 on")
     from lerobot.datasets import LeRobotDataset
 
     return LeRobotDataset("me/cubes", root=shutil.copytree(demo, tmp_path / "cubes"))
