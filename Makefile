@@ -76,8 +76,9 @@ docs: install $(QUARTO)
 	.ci/check-links $(if $(PAGES),--partial)
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
-BENCHMARKS ?= curating flags scoring statistics draws copying updating conversion porting loader endurance scale survey
-bench: .venv-lerobot/.installed .venv-tfds/.installed $(if $(LEROBOT),.venv-porting/.installed)
+BENCHMARKS ?= curating flags scoring statistics draws copying updating conversion porting loader launchers endurance scale survey
+bench: $(if $(LEROBOT),.venv-porting/.installed) $(if $(STARVLA),.venv-starvla/.installed)
+bench: .venv-lerobot07/.installed .venv-lerobot/.installed .venv-tfds/.installed
 	$(MAKE) measure
 
 measure: install
@@ -86,7 +87,8 @@ measure: install
 		RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
 		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
 		TFDS_PYTHON=$(CURDIR)/.venv-tfds/bin/python PORTING_PYTHON=$(CURDIR)/.venv-porting/bin/python \
-		LEROBOT="$(abspath $(LEROBOT))" \
+		NEWEST_LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot07/bin/python LEROBOT="$(abspath $(LEROBOT))" \
+		STARVLA_PYTHON=$(CURDIR)/.venv-starvla/bin/python STARVLA="$(abspath $(STARVLA))" \
 		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark \
 			nbs/benchmarks/$$name.ipynb || exit; \
 	done

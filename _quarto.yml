@@ -61,6 +61,7 @@ website:
             contents:
               - benchmarks/timing.ipynb
               - benchmarks/loader.ipynb
+              - benchmarks/launchers.ipynb
               - benchmarks/endurance.ipynb
               - benchmarks/curating.ipynb
               - benchmarks/flags.ipynb
