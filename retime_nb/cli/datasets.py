@@ -44,7 +44,7 @@ def info(
     from retime_nb.dataset.overview import facts, task_counts, tasks_table
     from retime_nb.formats.opening import open_with
 
-    opened = open_with(flags.options([dataset])[0])
+    opened = open_with(flags.options([dataset])[0], warn=False)
     described = facts(opened)
     counted = task_counts(opened)
     if as_json:
@@ -92,7 +92,7 @@ def check(
     results = []
     for options in flags.options(datasets):
         try:
-            results.append(checker.check(open_with(options)))
+            results.append(checker.check(open_with(options, warn=False)))
         except DataError as error:
             remedy = "Repair this, and check again."
             finding = Finding("error", "unreadable", options.path, str(error), remedy)
@@ -131,6 +131,15 @@ class _Changes:
     flip: Annotated[
         list[str] | None, flag("[CAMERA=]HOW", "vertical, horizontal or both, which turns by 180°.")
     ] = None
+    rotate: Annotated[
+        list[str] | None, flag("[CAMERA=]DEGREES", "Turn the frames clockwise: 90, 180 or 270.")
+    ] = None
+    channels: Annotated[
+        list[str] | None, flag("[CAMERA=]ORDER", "bgr, if the source has red and blue exchanged.")
+    ] = None
+    keep_keys: Annotated[
+        bool, _switch("--keep-keys", "Do not rename features to what LeRobot trains on.")
+    ] = False
     by_position: Annotated[
         list[str] | None, flag("A,B", "Merge these whatever their values' names.")
     ] = None
@@ -140,9 +149,10 @@ class _Changes:
 
     def arguments(self) -> dict[str, Any]:
         given = vars(self) | {"by_position": self.by_position or None}
-        for key, form in (("resize", "[CAMERA=]HxW"), ("flip", "[CAMERA=]HOW")):
+        forms = {"resize": "HxW", "flip": "HOW", "rotate": "DEGREES", "channels": "ORDER"}
+        for key, form in forms.items():
             items = [item if "=" in item else f"*={item}" for item in _split_pairs(given[key])]
-            given[key] = _parse_pairs(items, f"--{key}", form)
+            given[key] = _parse_pairs(items, f"--{key}", f"[CAMERA=]{form}")
         return given
 
 # %% ../../nbs/cli/datasets.ipynb #9c989bd0

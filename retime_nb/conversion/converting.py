@@ -47,6 +47,7 @@ class Conversion(Tabular):
     cameras: dict[str, int] = field(default_factory=dict)  # how many were copied, encoded, …
     splits: dict[str, str] = field(default_factory=dict)  # ranges of episodes, like "0:50"
     changes: Changes | None = None  # what an update did
+    keys: dict[str, str] = field(default_factory=dict)  # those that the format gave, by the old
 
     def _table(self) -> Table:
         if not self.finished:
@@ -54,6 +55,7 @@ class Conversion(Tabular):
         rows = [["episodes", f"{self.episodes:,}"], ["frames", f"{self.frames:,}"]]
         for name, episodes in self.splits.items():
             rows.append([f"split {name}", f"episodes {episodes}"])
+        rows += [[new_key, f"from {key}"] for key, new_key in self.keys.items()]
         cameras = self.cameras
         if self.changes is not None:
             cameras = self.changes.cameras
@@ -83,10 +85,10 @@ def _source_warnings(source: Source, written_keys: Collection[str]) -> Iterator[
             yield finding.message
 
     declared = [key for key, feature in dataset.features.items() if not feature.is_camera]
-    new_keys = source.mapper.new_keys(declared)
+    new_keys = source.mapper.new_keys(declared) | source.mapper.kept
     absent = [key for key, new_key in new_keys.items() if new_key not in written_keys]
     if absent:
-        yield f"Not converted: the source declares {listing(absent)}, and has no such column."
+        yield f"Not converted: the source declares {listing(absent)}, and has no values there."
 
     carried = paths_carried_from(dataset)
     unread = [name for name in dataset.reader.left_out() if name not in carried]
@@ -151,7 +153,11 @@ def _warn_all(messages: Iterable[str]) -> None:
 def run_conversion(asked: ConvertParameters, sharding: Sharding) -> Conversion:
     job = ConvertJob(asked)
     _warn_all(job.stager.merge_warnings)
+    if not asked.preset and not asked.keep_keys:
+        _warn_all(job.stager.writer.key_warnings())
+    keys: dict[str, str] = {}
     for source in job.stager.sources.values():
+        keys |= source.default_keys
         _warn_all(relabelling_warnings(source.opened))
         _warn_all(retiming_warnings(source.mapper))
     if not job.is_sealed():
@@ -169,8 +175,11 @@ def run_conversion(asked: ConvertParameters, sharding: Sharding) -> Conversion:
         cameras=record["cameras"],
         splits=record.get("splits", {}),
         changes=job.target.changes if isinstance(job.target, Update) else None,
+        keys=keys,
     )
     _warn_all(result_warnings(job.stager, done))
+    if record.get("with_sound"):
+        _warn_all([f"Not converted: the sound in the videos of {listing(record['with_sound'])}."])
     return done
 
 # %% ../../nbs/conversion/converting.ipynb #f5f7c802
@@ -184,11 +193,14 @@ def convert(
     rename: Mapping[str, str] | None = None,
     concat: Mapping[str, str | Iterable[str]] | None = None,
     drop: str | Iterable[str] | None = None,
+    keep_keys: bool = False,
     by_position: str | Iterable[str] | None = None,
     pool_anyway: bool = False,
     resample: float | None = None,
     resize: str | tuple[int, int] | Mapping[str, str | tuple[int, int]] | None = None,
     flip: str | Mapping[str, str] | None = None,
+    rotate: int | Mapping[str, int] | None = None,
+    channels: str | Mapping[str, str] | None = None,
     validation_fraction: float | None = None,
     num_episodes: int | None = None,
     filter_key: str | None = None,

@@ -22,7 +22,7 @@ from ..files.images import MAX_PIXELS
 from ..files.options import AnyCase
 
 # %% auto #0
-__all__ = ['Size', 'Flip', 'frames_by_row', 'parse_size', 'Framing']
+__all__ = ['Size', 'Flip', 'Degrees', 'Channels', 'frames_by_row', 'parse_size', 'parse_degrees', 'Framing']
 
 # %% ../../nbs/conversion/frames.ipynb #b5470dbb
 def frames_by_row(
@@ -55,8 +55,18 @@ def parse_size(value: Any) -> tuple[int, int]:
     return int(sides[1]), int(sides[2])
 
 
+def parse_degrees(value: Any) -> int:
+    """A clockwise turn, as 0, 90, 180 or 270."""
+    text = str(value).strip().removesuffix("°")
+    if not re.fullmatch(r"[+-]?(0|90|180|270)", text):
+        raise ValueError(f"A turn is 90, 180 or 270 degrees clockwise; got {value!r}")
+    return int(text) % 360
+
+
 Size = Annotated[tuple[int, int], pydantic.BeforeValidator(parse_size)]
 Flip = Annotated[Literal["vertical", "horizontal", "both"], AnyCase]
+Degrees = Annotated[int, pydantic.BeforeValidator(parse_degrees)]
+Channels = Annotated[Literal["rgb", "bgr"], AnyCase]
 
 # %% ../../nbs/conversion/frames.ipynb #34c8e86e
 _FLIPPED_AXES = {None: (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}
@@ -68,11 +78,13 @@ class Framing:
 
     size: tuple[int, int] | None = None
     flip: str | None = None
+    degrees: int = 0  # clockwise
+    is_bgr: bool = False
 
     def apply(self, footage: Footage) -> Footage:
-        if self.flip is None and self.size is None:
+        if self == Framing():
             return footage
-        if self.flip is None and footage.span:
+        if self == Framing(self.size) and footage.span:
             (first,) = frames_by_row(footage, [0])
             if first.shape[:2] == self.size:
                 return footage
@@ -90,7 +102,13 @@ class _ReframedFootage(Footage):
         return None  # the original scales its frames
 
     def images(self, rows: Sequence[int]) -> Iterator[Frame]:
-        axes = _FLIPPED_AXES[self._framing.flip]
-        with closing(frames_by_row(self._original, rows, self._framing.size)) as frames:
+        framing = self._framing
+        axes: tuple[int, ...] = _FLIPPED_AXES[framing.flip]
+        if framing.is_bgr:
+            axes += (2,)
+        size = framing.size
+        if size and framing.degrees % 180:
+            size = size[1], size[0]
+        with closing(frames_by_row(self._original, rows, size)) as frames:
             for frame in frames:
-                yield np.ascontiguousarray(np.flip(frame, axes))
+                yield np.ascontiguousarray(np.rot90(np.flip(frame, axes), -framing.degrees // 90))

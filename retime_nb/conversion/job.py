@@ -18,7 +18,7 @@ from .pooled_values import require_alike_sources
 from .rates import require_true_rate
 from .records import require_same_settings, require_same_sources
 from .replacement import is_copy, recover_copy
-from .settings import part_settings
+from .settings import DEFAULT_KEYS, part_settings
 from .staging import Stager, give_decoders, stage_episode
 from .target import Target, claim_target, explain_write_errors
 from .updating import Update
@@ -32,7 +32,7 @@ from ..shards.job import Job, Json, records_of
 from ..shards.threads import map_ahead
 
 # %% auto #0
-__all__ = ['take_target', 'while_needed', 'stage_needed', 'ConvertJob']
+__all__ = ['take_target', 'while_needed', 'stage_needed', 'with_keys_of_target', 'ConvertJob']
 
 # %% ../../nbs/conversion/job.ipynb #e2c87433
 def _require_sound_sources(target: Target, stager: Stager, is_finished: bool) -> None:
@@ -142,6 +142,16 @@ def stage_needed(
     for name, fingerprints in unchanged.items():
         note_unchanged(stager.inputs[name], fingerprints)
 
+# %% ../../nbs/conversion/job.ipynb #a00804a7
+def with_keys_of_target(asked: ConvertParameters) -> ConvertParameters:
+    target = Target(Path(asked.target))
+    stored = target.settings()
+    if stored is None or (asked.update and target.is_finished()):
+        return asked
+    if any(keys for name, keys in stored.items() if name.endswith(DEFAULT_KEYS)):
+        return asked
+    return asked.model_copy(update={"keep_keys": True})
+
 # %% ../../nbs/conversion/job.ipynb #653001d7
 class ConvertJob(Job[Draft]):
     """Stages episodes in the target folder. Making one claims that, unless it is finished."""
@@ -149,8 +159,8 @@ class ConvertJob(Job[Draft]):
     notebook = "convert_shard"
 
     def __init__(self, asked: ConvertParameters) -> None:
-        self.asked = asked
-        self.stager = Stager(asked, Target(Path(asked.target)).parts_folder)
+        self.asked = with_keys_of_target(asked)
+        self.stager = Stager(self.asked, Target(Path(asked.target)).parts_folder)
         self.target = take_target(self.stager)
         self.folder = self.target.work_folder
         self.inputs = self.stager.inputs

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import shutil
 from contextlib import suppress
+from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ def footage_hash(episode: Episode, camera: str, framing: Framing, writer: Writer
         sampled = np.unique(numbers[[0, len(numbers) // 2, -1]])
         samples = footage.video.digests(footage.index, sampled.tolist())
     shape = episode.dataset.features[camera].shape
-    changes = [repr(footage.depth), footage.scaled_to, framing.size, framing.flip]
+    changes = [repr(footage.depth), footage.scaled_to, astuple(framing)]
     return hash_of([pictures, samples, shape, changes, recipe])
 
 # %% ../../nbs/conversion/kept_cameras.ipynb #0281056b

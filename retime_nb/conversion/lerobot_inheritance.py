@@ -186,17 +186,12 @@ def source_notices(mappers: Sequence[Mapper]) -> Iterator[str]:
     if with_modality and not _has_modality(first.dataset):
         yield f"modality.json is left out. To keep it, give {with_modality[0]} as the first source."
 
-    with_sound = []
     without_unit = []
     for mapper in mappers:
         for key in mapper.cameras:
             feature = mapper.dataset.features[key]
-            if feature.info.get("has_audio"):
-                with_sound.append(key)
             if feature.depth and not feature.depth.unit:
                 without_unit.append(key)
-    if with_sound:
-        yield f"Not converted: the sound in the videos of {listing(_distinct(with_sound))}."
     if without_unit:
         yield (
             f"The source states no unit for the depth of {listing(_distinct(without_unit))}. The "

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,6 +23,8 @@ from retime_nb.conversion.lerobot_inheritance import (
     source_codec,
     source_notices,
 )
+from .lerobot_keys import lerobot_keys, training_warnings
+from .mapping import Mapper
 from .parts import Facts, write_arrow
 from .splicing import is_whole_file
 from .stored_pixels import StoredMoments, stored_moments
@@ -95,6 +97,13 @@ class LeRobotWriter(Writer):
     @abstractmethod
     def write_files(root: Path, folders: Sequence[Path], layout: Layout) -> dict[str, Any]:
         """Write the version's files, and return the content of `info.json`."""
+
+    @classmethod
+    def default_keys(cls, mapper: Mapper, typed: Collection[str]) -> dict[str, str]:
+        return lerobot_keys(mapper, typed)
+
+    def key_warnings(self) -> Iterator[str]:
+        return training_warnings(self.mappers[0])
 
     @cached_property
     def codecs(self) -> dict[str, str]:

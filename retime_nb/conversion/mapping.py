@@ -140,9 +140,11 @@ class Mapper:
         stored = [key for key in episode.stored_keys if key not in self.dataset.declared_cameras]
         columns = {}
         for key, new_key in self.new_keys(stored).items():
-            columns[new_key] = episode[key]
+            values = episode[key]
             if key in features and features[key].dtype == "language":
-                columns[new_key] = with_cameras(columns[new_key], self.cameras)
+                values = with_cameras(values, self.cameras)
+            if 0 not in values.shape[1:]:
+                columns[new_key] = values
         for new_key, terms in self.joined.items():
             columns[new_key] = np.hstack([term.read(episode) for term in terms])
         if not columns and not self.cameras:

@@ -26,6 +26,7 @@ class Slot:
     shape: tuple[int, ...]  # of a row; a camera's height and width
     names: tuple[str, ...] = ()  # one per value, or none
     shows: str = ""  # of a camera: colour, or depth in some unit
+    degrees: int = 0  # by which a camera has been turned
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,21 @@ def key_mismatches(first: Outline, other: Outline) -> Iterator[str]:
         yield _advice_to_drop(other, only_in_other, first)
 
 # %% ../../nbs/conversion/mismatches.ipynb #94a4ab8a
+def _advice_to_fit(outline: Outline, key: str, wanted: tuple[int, ...]) -> str:
+    slot = outline.slots[key]
+    height, width = slot.shape
+    resize = outline.flag("resize", key, "x".join(map(str, wanted)))
+    if (height - width) * (wanted[0] - wanted[1]) >= 0:
+        return f"Use {resize}."
+    turn = outline.flag("rotate", key, str((slot.degrees + 90) % 360))
+    if (width, height) != wanted:
+        turn += f" {resize}"
+    return (
+        f"If it lies on its side there, use {turn}, or {(slot.degrees + 270) % 360} degrees to "
+        f"turn it the other way. If it is upright, use only {resize}."
+    )
+
+
 def shape_mismatches(first: Outline, other: Outline) -> Iterator[str]:
     for key, expected in first.slots.items():
         if key not in other.slots:
@@ -115,7 +131,7 @@ def shape_mismatches(first: Outline, other: Outline) -> Iterator[str]:
             size = "x".join(map(str, slot.shape))
             yield (
                 f"The camera {key!r} is {expected_size} in {first.name} and {size} in "
-                f"{other.name}. Use {other.flag('resize', key, expected_size)}."
+                f"{other.name}. {_advice_to_fit(other, key, expected.shape)}"
             )
         elif not same_kind or not same_shape:
             yield (

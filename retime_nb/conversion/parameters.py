@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from .filters import Filters
-from .frames import Flip, Size
+from .frames import Channels, Degrees, Flip, Size
 from .mapping import KeyMapping
 from ..dataset.options import DatasetOptions, PathsAreDatasets
 from ..files.options import AnyCase, Names, Options, PathText
@@ -47,6 +47,9 @@ class ConvertParameters(Options):
     resample: pydantic.PositiveFloat | None = None
     resize: Annotated[dict[str, Size], _ByCamera] = pydantic.Field(default_factory=dict)
     flip: Annotated[dict[str, Flip], _ByCamera] = pydantic.Field(default_factory=dict)
+    rotate: Annotated[dict[str, Degrees], _ByCamera] = pydantic.Field(default_factory=dict)
+    channels: Annotated[dict[str, Channels], _ByCamera] = pydantic.Field(default_factory=dict)
+    keep_keys: bool = False  # give no feature the key that the format's trainers expect
     by_position: Names = None  # new keys whose values are merged whatever their names
     pool_anyway: bool = False  # merge whatever the values' kinds, units and calibrations
     validation_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0

@@ -204,7 +204,10 @@ def common_schema(parts: Iterable[Part]) -> Schema:
 def count_contents(folders: Sequence[Path]) -> dict[str, Any]:
     frames = 0
     forms: Counter[str] = Counter()
+    with_sound = set()  # the sources' cameras; no copy has sound
     for part in map(Part, folders):
         frames += len(part)
         forms.update(camera["form"] for camera in part.cameras.values())
-    return {"episodes": len(folders), "frames": frames, "cameras": dict(forms)}
+        with_sound.update(part.facts.get("with_sound", ()))
+    counts = {"episodes": len(folders), "frames": frames, "cameras": dict(forms)}
+    return counts | {"with_sound": sorted(with_sound)}

@@ -14,10 +14,11 @@ from ..dataset.options import ALL_EPISODES, DatasetOptions
 from ..shards.job import Json
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'all_settings', 'part_settings', 'shared_settings']
+__all__ = ['FORMAT_VERSION', 'DEFAULT_KEYS', 'all_settings', 'part_settings', 'shared_settings']
 
 # %% ../../nbs/conversion/settings.ipynb #91dab6ac
 FORMAT_VERSION = 2
+DEFAULT_KEYS = "default_keys"
 _CHOICE_OF_EPISODES = ("num_episodes", "validation_fraction", *ALL_EPISODES)
 
 
@@ -27,12 +28,14 @@ def _source_settings(source: Source) -> Json:
     settings["name"] = source.name
     settings["fps"] = source.opened.fps or source.fps
     settings["edits"] = settings["edits"] is not None
+    settings[DEFAULT_KEYS] = source.default_keys
     return settings
 
 
 def all_settings(stager: Stager) -> Json:
     """The settings of both kinds, side by side, as a finished copy stores them."""
     unrelated = {"source", "target", "num_workers", "skip_bad", "pool_anyway", "update"}
+    unrelated.add("keep_keys")  # what it does shows in each source's default keys
     asked = stager.asked.model_dump(mode="json", exclude=unrelated)
     settings: Json = {"format_version": FORMAT_VERSION}
     settings |= asked.pop("mapping")
@@ -60,7 +63,7 @@ def _under_names(settings: Json, names: Collection[str]) -> Json:
     named = {}
     for key, value in settings.items():
         name, _, option = key.rpartition(":")
-        if option in DatasetOptions.model_fields:
+        if option in (*DatasetOptions.model_fields, DEFAULT_KEYS):
             name = name or settings["sources"][0]
             if name in names:
                 named[f"{name}:{option}"] = value

@@ -8,14 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from .frames import Framing
 from .mapping import KeyMapping, Mapper, key_matches
 from .parameters import ALL_CAMERAS, ConvertParameters
 from .presets import apply_preset
 from ..dataset.dataset import Dataset
 from ..files.errors import UsageError
+from ..files.registry import WRITERS
 
 # %% auto #0
-__all__ = ['keys_for', 'mapping_for', 'values_by_camera']
+__all__ = ['keys_for', 'mapping_for', 'default_keys', 'values_by_camera', 'framings_for']
 
 # %% ../../nbs/conversion/source_flags.ipynb #45a7894c
 def _has_key(dataset: Dataset, pattern: str) -> bool:
@@ -73,11 +75,19 @@ def mapping_for(
             concat[key] = terms
     return mapping.model_copy(update={"concat": concat})
 
+# %% ../../nbs/conversion/source_flags.ipynb #492e0381
+def default_keys(asked: ConvertParameters, dataset: Dataset, mapping: KeyMapping) -> dict[str, str]:
+    """The keys that the target's format gives, beyond a source's `mapping`."""
+    if asked.preset or asked.keep_keys:
+        return {}
+    typed = {*map(dataset.key, mapping.rename), *asked.mapping.rename.values()}
+    return dict(WRITERS[asked.to].default_keys(Mapper(dataset, mapping), typed))
+
 # %% ../../nbs/conversion/source_flags.ipynb #29fad4b0
 def values_by_camera(
     flag: str, typed: Mapping[str, Any], mapper: Mapper, datasets: Sequence[Dataset]
 ) -> dict[str, Any]:
-    """The value of `--resize` or `--flip` for each camera of the mapper's source that has one."""
+    """The value of a flag such as `--flip` for each camera of the mapper's source that has one."""
     dataset = mapper.dataset
     keys = keys_for(typed, dataset, datasets)
     values = {}
@@ -95,3 +105,18 @@ def values_by_camera(
             raise UsageError(f"--{flag}: the camera {camera!r} of {dataset.name} is not converted.")
         values[camera] = typed[text]
     return values
+
+
+def framings_for(
+    asked: ConvertParameters, mapper: Mapper, datasets: Sequence[Dataset]
+) -> dict[str, Framing]:
+    """What is done to each camera of the mapper's source."""
+    sizes = values_by_camera("resize", asked.resize, mapper, datasets)
+    flips = values_by_camera("flip", asked.flip, mapper, datasets)
+    degrees = values_by_camera("rotate", asked.rotate, mapper, datasets)
+    channels = values_by_camera("channels", asked.channels, mapper, datasets)
+    framings = {}
+    for key in mapper.cameras:
+        is_bgr = channels.get(key) == "bgr" and not mapper.dataset.features[key].depth
+        framings[key] = Framing(sizes.get(key), flips.get(key), degrees.get(key, 0), is_bgr)
+    return framings

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .frames import Framing, frames_by_row
+from .frames import frames_by_row
 from .mapping import Mapper, value_names
 from .merging import Fit, fit_together
 from .mismatches import Outline, Slot
@@ -22,7 +22,7 @@ from .parameters import ConvertParameters
 from .parts import Columns, dtype_of
 from .presets import PRESET_FPS
 from .rates import on_new_clock
-from .source_flags import mapping_for, values_by_camera
+from .source_flags import default_keys, framings_for, mapping_for
 from .task_numbers import Renumbering, joined_tasks, task_table
 from ..dataset.dataset import Dataset, by_name
 from ..dataset.episode import Episode
@@ -50,12 +50,11 @@ class Source:
         self.fps = asked.resample or opened.fps
         if self.fps is None and asked.preset:
             self.fps = PRESET_FPS
-        self.mapper = Mapper(self.dataset, mapping_for(asked, opened, datasets))
-        sizes = values_by_camera("resize", asked.resize, self.mapper, datasets)
-        flips = values_by_camera("flip", asked.flip, self.mapper, datasets)
-        self.framings = {
-            key: Framing(sizes.get(key), flips.get(key)) for key in self.mapper.cameras
-        }
+        mapping = mapping_for(asked, opened, datasets)
+        self.default_keys = default_keys(asked, self.dataset, mapping)
+        mapping = mapping.model_copy(update={"rename": mapping.rename | self.default_keys})
+        self.mapper = Mapper(self.dataset, mapping)
+        self.framings = framings_for(asked, self.mapper, datasets)
         self.fit = Fit()
         self.renumbering: Renumbering | None = None
 
@@ -125,13 +124,14 @@ def _column_slots(source: Source, episode: Episode) -> dict[str, Slot]:
 
 
 def _camera_slot(source: Source, episode: Episode, key: str) -> Slot:
+    framing = source.framings[key]
     footage = episode.footage(key).with_private_decoder()
-    (frame,) = frames_by_row(footage, [0])
+    (frame,) = frames_by_row(framing.apply(footage), [0])
     shows = "colour"
     if is_depth(frame):
         unit = footage.depth.unit if footage.depth else ""
         shows = f"depth in {unit or 'an unknown unit'}"
-    return Slot(key, "camera", source.framings[key].size or frame.shape[:2], shows=shows)
+    return Slot(key, "camera", frame.shape[:2], shows=shows, degrees=framing.degrees)
 
 
 def _episode_outline(source: Source, episode: Episode) -> Outline:

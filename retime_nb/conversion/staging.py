@@ -139,6 +139,10 @@ def _stage_camera(stager: Stager, episode: Episode, footage: Footage, path: Path
     return stager.writer.stage_camera(footage, path) | {"footage": content}
 
 
+def _has_sound(footage: Footage) -> bool:
+    return footage.span is not None and bool(footage.video.stream.container.streams.audio)
+
+
 def _write_draft(stager: Stager, episode: Episode, folder: Path) -> str:
     if not stager.asked.filters.passes(episode):
         write_facts(folder, {"outcome": "filtered"})
@@ -149,7 +153,10 @@ def _write_draft(stager: Stager, episode: Episode, folder: Path) -> str:
         for key, footage in content.cameras.items()
     }
     label = stager.label((episode.dataset.name, episode.id))
-    write_part(folder, content.columns, content.tasks, cameras, label=label, **content.facts)
+    source_cameras = stager.sources[episode.dataset.name].mapper.cameras
+    with_sound = [key for key in source_cameras if _has_sound(episode.footage(key))]
+    facts = content.facts | {"label": label, "with_sound": with_sound}
+    write_part(folder, content.columns, content.tasks, cameras, **facts)
     return "staged"
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -69,6 +69,16 @@ class Target:
     def has_begun(self) -> bool:
         """Whether an episode has been staged, or all of them."""
         return any(self.work_folder.glob(_STAGED_ROWS)) or self.sealed_record() is not None
+
+    def settings(self) -> Json | None:
+        """The stored settings, once they bind."""
+        with suppress(DataError):
+            record = self.sealed_record()
+            if record is not None:
+                return dict(record["settings"])
+            if self.has_begun():
+                return read_json(self.work_folder / "settings.json")
+        return None
 
     def is_foreign(self) -> bool:
         if not self.root.is_dir():

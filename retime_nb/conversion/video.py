@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,7 @@ class Encoding:
         return options
 
 # %% ../../nbs/conversion/video.ipynb #93ef71ce
+_FEWEST_REORDERED = 3  # frames; a B-frame lies between two others
 _STARTING_ENCODER = threading.Lock()  # SVT-AV1 fills global tables as it starts
 
 
@@ -104,22 +105,29 @@ def encode_video(path: Path, frames: Iterable[Frame], fps: float, encoding: Enco
     """Write frames of one size, RGB as yuv420p, holding only those that the encoder needs."""
     os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder prints a banner otherwise
     images = iter(frames)
-    first = next(images)
+    first_images = list(islice(images, _FEWEST_REORDERED))
     to_yuv = pixel_converter("yuv420p")
     with writing_mp4(path) as container:
         stream = container.add_stream(
             ENCODERS[encoding.codec], rate=frame_rate(fps), options=encoding.options()
         )
-        stream.height, stream.width = first.shape[:2]
+        stream.height, stream.width = first_images[0].shape[:2]
         stream.pix_fmt = DEPTH_PIXELS if encoding.depth else "yuv420p"
         stream.codec_context.thread_count = 1
         with _STARTING_ENCODER:
             container.start_encoding()
-        for number, image in enumerate(chain([first], images)):
+
+        def write(packets: Iterable[Any]) -> None:
+            for packet in packets:
+                if len(first_images) < _FEWEST_REORDERED:
+                    packet.dts = packet.pts
+                container.mux(packet)
+
+        for number, image in enumerate(chain(first_images, images)):
             if encoding.depth:
                 frame = _depth_frame(image, encoding.depth)
             else:
                 frame = to_yuv(av.VideoFrame.from_ndarray(image, format="rgb24"))
             frame.pts = number
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            write(stream.encode(frame))
+        write(stream.encode())

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -43,6 +43,15 @@ class Writer(ABC):
     def cameras(self) -> list[str]:
         """The keys of the copy's cameras, in the first source's order."""
         return list(self.mappers[0].cameras.values())
+
+    @classmethod
+    def default_keys(cls, mapper: Mapper, typed: Collection[str]) -> dict[str, str]:
+        """New keys that the format's users need, for features whose keys the user has not typed."""
+        return {}
+
+    def key_warnings(self) -> Iterable[str]:
+        """What the user has to name, for the copy to be of use."""
+        return ()
 
     def recipe(self) -> object:
         """JSON values for all that the sources together decide about how a part is written."""

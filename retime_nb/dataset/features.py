@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from ..files.depth import Depth
 
 # %% auto #0
-__all__ = ['EpisodeId', 'MAX_WIDTH', 'Feature', 'is_plain', 'Slice']
+__all__ = ['EpisodeId', 'MAX_WIDTH', 'Feature', 'is_plain', 'Slice', 'is_of_next_step']
 
 # %% ../../nbs/dataset/features.ipynb #f61f5170
 EpisodeId = int | str
@@ -62,3 +63,8 @@ class Slice:
     key: str
     start: int
     end: int
+
+# %% ../../nbs/dataset/features.ipynb #41a00603
+def is_of_next_step(key: str) -> bool:
+    """Whether a key is that of an observation of the step after its row's."""
+    return bool(re.match(r"next[._/]?(obs|state|image)|obs\w*[._/]next[._/]", key, re.IGNORECASE))

@@ -20,7 +20,7 @@ from retime_nb.dataset.episode_tasks import (
     remembered_tasks,
     warn_of_unread,
 )
-from .features import EpisodeId, Feature
+from .features import EpisodeId, Feature, is_of_next_step
 from .options import ALL_EPISODES, DatasetOptions, match_ids
 from .reader import Reader
 from .tasks import TaskEdits
@@ -167,11 +167,15 @@ class CameraChoice(EpisodeChoice):
         return [key for key, feature in self.features.items() if feature.is_camera]
 
     @cached_property
+    def _cameras_of_this_step(self) -> list[str]:
+        return [key for key in self.declared_cameras if not is_of_next_step(key)]
+
+    @cached_property
     def cameras(self) -> list[str]:
         """The chosen cameras; by default those that have files, with those of depth last."""
         if self.options.cameras is not None:
             return [self.camera_key(camera) for camera in self.options.cameras]
-        present = [key for key in self.declared_cameras if self.reader.has_files(key)]
+        present = [key for key in self._cameras_of_this_step if self.reader.has_files(key)]
         return sorted(present, key=lambda key: bool(self.features[key].depth))
 
     def camera_key(self, name: str) -> str:
@@ -188,7 +192,7 @@ class CameraChoice(EpisodeChoice):
         aliased = [key for alias, key in aliases.items() if spelled(alias) == name]
         matches = [key for key in self.declared_cameras if spelled(key) == name or key in aliased]
         return matches or [
-            key for key in self.declared_cameras if spelled(key).endswith(f".{name}")
+            key for key in self._cameras_of_this_step if spelled(key).endswith(f".{name}")
         ]
 
     def camera_name(self, camera: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .episode_tasks import TaskCounts, count_tasks, sampled_tasks
-from .features import MAX_WIDTH
+from .features import MAX_WIDTH, is_of_next_step
 from .findings import Finding, Severity
 from .info import DatasetInfo
 from ..files.errors import DataError, UsageError, listing
@@ -30,6 +30,14 @@ def _missing_cameras(dataset: DatasetInfo) -> Iterator[Finding]:
     for key in absent:
         message = f"The declared camera {key!r} has no files."
         yield Finding(severity, "missing_camera", str(dataset.path), message, remedy, key)
+
+
+def _next_step_cameras(dataset: DatasetInfo) -> Iterator[Finding]:
+    keys = list(filter(is_of_next_step, dataset.declared_cameras))
+    if keys and dataset.options.cameras is None:
+        message = f"Pictures of the next step are not read as cameras: {listing(keys)}."
+        remedy = "None is needed. To read them anyway, name them in --cameras."
+        yield Finding("note", "unread", str(dataset.path), message, remedy)
 
 
 def _wide_columns(dataset: DatasetInfo) -> Iterator[Finding]:
@@ -51,7 +59,8 @@ def _wide_columns(dataset: DatasetInfo) -> Iterator[Finding]:
 
 def opening_findings(dataset: DatasetInfo) -> list[Finding]:
     """What the metadata shows to be wrong."""
-    return [*dataset.reader.findings, *_missing_cameras(dataset), *_wide_columns(dataset)]
+    of_cameras = [*_missing_cameras(dataset), *_next_step_cameras(dataset)]
+    return [*dataset.reader.findings, *of_cameras, *_wide_columns(dataset)]
 
 
 def no_action(dataset: DatasetInfo, error: UsageError) -> Finding:

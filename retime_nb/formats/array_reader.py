@@ -21,7 +21,7 @@ from ..dataset.findings import Finding
 from ..dataset.reader import Reader
 from ..files.errors import DataError, RetimeWarning
 from ..files.frame_sources import StoredImage
-from .arrays import Rows
+from .arrays import SAMPLED_EPISODES, Rows, as_colour, colour_scale
 
 # %% auto #0
 __all__ = ['Gap', 'ArrayColumns', 'ArrayReader']
@@ -97,10 +97,6 @@ class ArrayColumns(Reader):
                     yield Finding("warning", "gap", place, message, gap.remedy, key, (id,))
 
 # %% ../../nbs/formats/array_reader.ipynb #54234ae0
-_SAMPLED_EPISODES = 3  # one of them may be dark
-_UNIT_RANGE_MAX = 1.001  # colours that run to 1 can overshoot a little, after a resize
-
-
 def _as_rows(numbers: Sequence[int]) -> Rows:
     """Consecutive numbers become a slice, which both libraries read much faster than a list."""
     if numbers[-1] - numbers[0] == len(numbers) - 1:
@@ -116,15 +112,13 @@ class ArrayReader(ArrayColumns):
         return {}
 
     def _colour_scale(self, camera: str) -> int:
-        """The factor that takes a camera's floats to the range from 0 to 255."""
         if camera not in self._colour_scales:
-            brightest = 0.0
-            for id in list(self.declared_lengths)[:_SAMPLED_EPISODES]:
+            samples = []
+            for id in list(self.declared_lengths)[:SAMPLED_EPISODES]:
                 if camera in self.keys(id):
                     middle = self.length(id) // 2
-                    frame = self.rows(id, camera, slice(middle, middle + 1))
-                    brightest = max(brightest, float(frame.max(initial=0)))
-            self._colour_scales[camera] = 255 if brightest <= _UNIT_RANGE_MAX else 1
+                    samples.append(self.rows(id, camera, slice(middle, middle + 1)))
+            self._colour_scales[camera] = colour_scale(samples)
         return self._colour_scales[camera]
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
@@ -134,14 +128,11 @@ class ArrayReader(ArrayColumns):
         if frames.dtype == object:  # image files
             return list(frames)
 
-        is_depth = self.features[camera].depth is not None
-        channels = 1 if is_depth else 3
+        if self.features[camera].depth is None:
+            scale = self._colour_scale(camera) if frames.dtype.kind == "f" else 1
+            return list(as_colour(frames, scale))
         if frames.ndim == 3:
             frames = frames[..., None]
-        elif frames.shape[-1] != channels:
+        elif frames.shape[-1] != 1:
             frames = np.moveaxis(frames, 1, -1)
-        if is_depth:
-            return list(_in_native_order(frames))
-        if frames.dtype.kind == "f":
-            frames = np.nan_to_num(frames * self._colour_scale(camera)).round().clip(0, 255)
-        return list(np.ascontiguousarray(frames, np.uint8))
+        return list(_in_native_order(frames))

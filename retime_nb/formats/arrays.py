@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ from ..files.depth import Depth, unit_in
 from ..files.errors import DataError
 
 # %% auto #0
-__all__ = ['SMALLEST_SIDE', 'Rows', 'MAX_ROWS', 'MAX_READ_BYTES', 'feature_of', 'unread_finding', 'require_rows', 'require_size',
-           'chunk_counts']
+__all__ = ['SMALLEST_SIDE', 'SAMPLED_EPISODES', 'Rows', 'MAX_ROWS', 'MAX_READ_BYTES', 'feature_of', 'colour_scale', 'as_colour',
+           'unread_finding', 'require_rows', 'require_size', 'chunk_counts']
 
 # %% ../../nbs/formats/arrays.ipynb #87e5e55e
 SMALLEST_SIDE = 16  # pixels; anything smaller is more likely a matrix than a picture
@@ -49,6 +49,25 @@ def feature_of(
         if may_be_colour and channels == 3 and is_large:
             return Feature("image", (height, width, 3))
     return Feature(dtype.name if dtype.kind in "biuf" else "string", shape, info=info)
+
+# %% ../../nbs/formats/arrays.ipynb #73f71964
+SAMPLED_EPISODES = 3  # one of them may be dark
+_UNIT_RANGE_MAX = 1.001  # colours that run to 1 can overshoot a little, after a resize
+
+
+def colour_scale(samples: Iterable[NDArray[Any]]) -> int:
+    """The factor that takes a camera's floats to the range from 0 to 255."""
+    is_in_unit_range = not any((frames > _UNIT_RANGE_MAX).any() for frames in samples)
+    return 255 if is_in_unit_range else 1
+
+
+def as_colour(frames: NDArray[Any], scale: int = 1) -> NDArray[np.uint8]:
+    """Frames with three channels, first or last, as uint8 of the shape (n, height, width, 3)."""
+    if frames.shape[-1] != 3:
+        frames = np.moveaxis(frames, 1, -1)
+    if frames.dtype != np.uint8:
+        frames = np.nan_to_num(frames * scale).round().clip(0, 255)
+    return np.ascontiguousarray(frames, np.uint8)
 
 # %% ../../nbs/formats/arrays.ipynb #e1cbe99f
 def unread_finding(place: object, key: str, message: str) -> Finding:

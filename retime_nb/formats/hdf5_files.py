@@ -17,6 +17,7 @@ from ..dataset.findings import Finding
 from ..files.errors import DataError, UsageError, listing, unknown
 from ..files.handles import OpenFiles, handle_key
 from ..files.json_files import read_json, unreadable_error
+from ..files.paths import visible_files
 from .arrays import unread_finding
 from .controllers import setting
 from .hdf5_episodes import EpisodeGroup
@@ -106,11 +107,27 @@ def _list_file(path: Path, findings: list[Finding]) -> list[EpisodePlace]:
         for number, name in groups.items():
             length = declared_length(f"{path}: {name}", file.root[name])
             places.append(EpisodePlace(path, name, number, length))
-    if others or not groups:
-        what = f"{listing(others)} in {path.name}" if groups else path.name
-        message = f"{what} is part of no episode, and is not read."
+    if not groups:
+        message = f"{path.name} has no episode, and is not read."
+        remedy = "If it is a recording in another layout, write a reader."
+        findings.append(Finding("warning", "unread_files", str(path), message, remedy))
+    elif others:
+        message = f"{listing(others)} in {path.name} is part of no episode, and is not read."
         findings.append(unread_finding(path, "", message))
     return places
+
+
+def _subfolder_findings(root: Path) -> Iterator[Finding]:
+    paths: list[Path] = []
+    for folder in sorted(root.glob("[!.]*/")):
+        paths += filter(is_hdf5, visible_files(folder))
+    if paths:
+        folders = dict.fromkeys(path.parent.relative_to(root) for path in paths)
+        message = (
+            f"The HDF5 files in subfolders are not read: {len(paths):,} in {listing(folders)}."
+        )
+        remedy = "Give each folder as a dataset; `retime convert` merges several."
+        yield Finding("warning", "unread_files", str(root), message, remedy)
 
 
 def list_episodes(root: Path, findings: list[Finding]) -> list[EpisodePlace]:
@@ -131,11 +148,7 @@ def list_episodes(root: Path, findings: list[Finding]) -> list[EpisodePlace]:
             f"{root} must have groups data/demo_<n> or traj_<n>, or else be one episode with an "
             "array `action`. For another layout, write a reader."
         )
-
-    subfolders = sorted({path.parent.name for path in root.glob("[!.]*/[!.]*") if is_hdf5(path)})
-    if subfolders:
-        message = f"The HDF5 files in the subfolders {listing(subfolders)} are not read."
-        findings.append(Finding("warning", "unread", str(root), message, "Give each as a dataset."))
+    findings += _subfolder_findings(root)
     return places
 
 # %% ../../nbs/formats/hdf5_files.ipynb #a515e90d

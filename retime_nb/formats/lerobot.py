@@ -21,7 +21,7 @@ from ..files.errors import DataError
 from ..files.frame_sources import StoredImage, VideoSpan
 from ..files.json_files import unreadable_error
 from ..files.paths import path_inside, visible_files
-from .lerobot_columns import LeRobotTexts
+from .lerobot_arrays import LeRobotArrays
 from .lerobot_files import V2_VIDEO, V3_VIDEO, PathTemplate
 from .lerobot_videos import VideoFiles
 
@@ -44,7 +44,7 @@ def _read_image(root: Path, cell: Any) -> bytes:
 _EPISODES_TO_TRY = 100  # to find a readable one, without opening every file of a broken dataset
 
 
-class LeRobotCameras(LeRobotTexts, CameraSource):
+class LeRobotCameras(LeRobotArrays, CameraSource):
     """Each episode's rows and frames."""
 
     def __init__(self, root: Path) -> None:
@@ -63,23 +63,29 @@ class LeRobotCameras(LeRobotTexts, CameraSource):
         """The features that are declared as `video`, say, or as `image`."""
         return [key for key, feature in self.features.items() if feature.dtype == dtype]
 
+    def _is_column(self, episode: EpisodeId, camera: str) -> bool:
+        file = self.row_files.file(episode)
+        return file.holds_images(camera) or camera in file.plain_keys
+
     def has_files(self, camera: str) -> bool:
         if self.videos(camera).has_files:
             return True
         for id in islice(self.entries, _EPISODES_TO_TRY):
             with contextlib.suppress(DataError):
-                return self.row_files.file(id).holds_images(camera)
+                return self._is_column(id, camera)
         return self.features[camera].dtype == "image"
 
     def video_span(self, episode: EpisodeId, camera: str) -> VideoSpan | None:
         videos = self.videos(camera)
         is_video = self.features[camera].dtype == "video" and videos.has_files
-        if not is_video and self.row_files.file(episode).holds_images(camera):
+        if not is_video and self._is_column(episode, camera):
             return None
         return videos.span(episode)
 
     def images(self, episode: EpisodeId, camera: str, rows: Sequence[int]) -> list[StoredImage]:
         file, rows_in_file = self.row_files.locate(episode)
+        if camera in file.plain_keys:
+            return list(self.array_frames(episode, camera, rows))
         cells = file.cells(camera, rows_in_file[np.asarray(rows, np.intp)])
         return [_read_image(self.root, cell) for cell in cells]
 

@@ -15,6 +15,7 @@ from ..dataset.features import Feature
 from ..dataset.findings import Finding
 from ..files.errors import DataError, listing, unknown
 from ..files.json_files import read_json
+from .lerobot_arrays import as_camera
 from .lerobot_features import parse_features, read_modality
 from .lerobot_folder import Folder
 from .lerobot_meta import as_count, episode_table_files
@@ -95,6 +96,9 @@ def check_features(folder: Folder) -> Iterator[Finding]:
     for key, feature in parse_features(folder.info).items():
         for kind, fault in _feature_faults(key, feature):
             yield folder.info_warning(kind, key, f"{key!r} {fault}.")
+        if as_camera(key, feature) is not feature:
+            message = f"{key!r} has pictures as bare numbers, which LeRobot takes for no camera."
+            yield folder.info_warning("layout", key, message, "Train on a copy, which has video.")
 
 # %% ../../nbs/formats/lerobot_declarations.ipynb #5d568b6f
 def _annotation_columns(folder: Folder) -> dict[str, str]:

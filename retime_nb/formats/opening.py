@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -15,7 +16,7 @@ from ..dataset.dataset import Dataset
 from ..dataset.features import EpisodeId
 from ..dataset.options import ALL_EPISODES, DatasetOptions
 from ..dataset.reader import Catalogue, Reader
-from ..files.errors import UsageError, listing
+from ..files.errors import RetimeWarning, UsageError, listing
 from .locating import locate_options, reader_for, remember_reader, require_reader
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 __all__ = ['open_with', 'open_dataset', 'as_dataset', 'open_edits', 'register_reader']
 
 # %% ../../nbs/formats/opening.ipynb #2fee572b
-def open_with(options: DatasetOptions) -> Dataset:
+def open_with(options: DatasetOptions, warn: bool = True) -> Dataset:
     """Open a dataset from options that are already checked."""
     options = locate_options(options)
     root = Path(options.path)
@@ -34,6 +35,10 @@ def open_with(options: DatasetOptions) -> Dataset:
     unset = [name for name in Catalogue.__annotations__ if not hasattr(reader, name)]
     if unset:
         raise UsageError(f"{type(reader).__name__}.__init__ has to set {listing(unset)}.")
+    for finding in reader.findings:
+        if warn and finding.kind == "unread_files":
+            message = f"{options.dataset_name}: {finding.message} {finding.remedy}"
+            warnings.warn(message, RetimeWarning, stacklevel=1)  # one place, so it shows once
     if options.edits:
         from retime_nb.edits.edited_dataset import through_edits  # most commands do without it
 

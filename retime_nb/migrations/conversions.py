@@ -37,9 +37,16 @@ _OMITTED: dict[str, Any] = {
     "resample": None,
     "resize": {},
     "flip": {},
+    "rotate": {},
+    "channels": {},
     "by_position": None,
 }
-_OMITTED_PER_SOURCE = {"edits": False, "action_type": "auto", "gripper_dims": None}
+_OMITTED_PER_SOURCE: dict[str, Any] = {
+    "edits": False,
+    "action_type": "auto",
+    "gripper_dims": None,
+    "default_keys": {},
+}
 
 
 def is_version_1(record: Mapping[str, Any]) -> bool:

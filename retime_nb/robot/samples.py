@@ -21,13 +21,17 @@ from .robot import Robot
 from .values import Value
 
 # %% auto #0
-__all__ = ['MAX_STATE_WIDTH', 'MAX_SIZE', 'MAX_EPISODES', 'MAX_NUMBERS', 'OTHER_UNITS', 'unknown_robot', 'read_values',
-           'sample_of', 'sizes_of', 'unit_factors', 'in_usual_units']
+__all__ = ['MAX_STATE_WIDTH', 'MAX_SIZE', 'MAX_EPISODES', 'MAX_NUMBERS', 'OTHER_UNITS', 'is_named_as_state', 'unknown_robot',
+           'read_values', 'sample_of', 'sizes_of', 'unit_factors', 'in_usual_units']
 
 # %% ../../nbs/robot/samples.ipynb #d3071b26
 MAX_STATE_WIDTH = 128  # values in one column; a wider one is a picture or an embedding
 _STATE_KEY = re.compile(r"obs|states?\b|proprio", re.IGNORECASE)
 _NO_STATE_WORDS = r"actions?|embeddings?|intrinsics?|depth|tactile"
+
+
+def is_named_as_state(key: str) -> bool:
+    return bool(_STATE_KEY.match(key)) and not says(_NO_STATE_WORDS, key)
 
 
 def unknown_robot(
@@ -41,9 +45,8 @@ def unknown_robot(
     if state_keys is None:
         state_keys = []
         for key, column in stored.items():
-            is_named = _STATE_KEY.match(key) and not says(_NO_STATE_WORDS, key)
             fits = column.numeric and 0 < math.prod(column.shape) <= MAX_STATE_WIDTH
-            if is_named and fits and key not in action_keys:
+            if is_named_as_state(key) and fits and key not in action_keys:
                 state_keys.append(key)
 
     def values_of(keys: Sequence[str]) -> Iterator[Value]:

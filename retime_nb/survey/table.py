@@ -112,7 +112,7 @@ def survey_datasets(datasets: Sequence[DatasetOptions], success_key: str | None 
             lacking.append(given.dataset_name)
             continue
         try:
-            listed.append(list_dataset(open_with(options), success_key))
+            listed.append(list_dataset(open_with(options, warn=False), success_key))
         except (RetimeError, OSError) as error:
             errors[options.dataset_name] = error
     if errors and not listed:

@@ -73,7 +73,8 @@ def sources_of(path):
 def test_real_data_survives(real, tmp_path, name, to):
     fps = None if (real / name / "meta/info.json").exists() else 10
     source = rt.open_dataset(real / name, fps=fps)
-    done = rt.convert(source, tmp_path / "out", to, num_episodes=2 if source.cameras else None)
+    count = 2 if source.cameras else None
+    done = rt.convert(source, tmp_path / "out", to, num_episodes=count, keep_keys=True)
     copy = rt.open_dataset(done.path)
     assert sources_of(done.path) == source.episode_ids[: len(copy)] and copy.fps == source.fps
     for new, old in zip(copy, source, strict=False):
@@ -187,7 +188,8 @@ def test_images_stay_exact_where_asked_or_where_no_codec_fits(tmp_path):
     small = write_rlds(tmp_path, "odd", [[episode]])
     for path, options in [(small, {}), (example_droid(), {"codec": "images", "num_episodes": 1})]:
         source = rt.open_dataset(path, fps=5)
-        done = rt.convert(source, tmp_path / f"{source.name}_out", "lerobot-v3", **options)
+        target = tmp_path / f"{source.name}_out"
+        done = rt.convert(source, target, "lerobot-v3", keep_keys=True, **options)
         camera = source.cameras[0]
         assert set(done.cameras) == {"images"}
         assert np.array_equal(
@@ -519,5 +521,5 @@ def test_a_declared_feature_that_is_left_behind_is_named(tmp_path, to):
     features = json.loads((root / "meta/info.json").read_text())["features"]
     features[CAMERA]["dtype"] = "vidoe"
     edit_info(root, features=features | {"force": {"dtype": "float32", "shape": [1]}})
-    with pytest.warns(rt.RetimeWarning, match=f"declares '?{CAMERA}'?, and has no such column"):
+    with pytest.warns(rt.RetimeWarning, match=f"declares '?{CAMERA}'?, and has no values there"):
         rt.convert(root, tmp_path / "out", to, drop="force")

@@ -185,7 +185,7 @@ def test_real_data_is_trimmed(real, tmp_path, name, to, form):
     old, camera = source.episode(1), source.cameras[0]
     frames = np.arange(3, min(len(old) - 2, 40))
     edits = edit_list(tmp_path, {1: {"cut": [[0, 3], [int(frames[-1]) + 1, len(old)]]}})
-    done = rt.convert(source, tmp_path / "out", to, edits=edits)
+    done = rt.convert(source, tmp_path / "out", to, edits=edits, keep_keys=True)
     (new,) = rt.open_dataset(done.path)
     assert set(done.cameras) == {form} and recorded_frames(new) == frames.tolist()
     assert np.array_equal(new.actions, old.actions[frames])
@@ -456,13 +456,14 @@ def test_a_flip_is_never_applied_to_half_of_a_merge(tmp_path):
 
 def test_formats_are_merged(real, tmp_path):
     buffer = rt.open_dataset(real / "pusht_small.zarr", fps=10, episodes=[0])
-    packed = rt.convert(
-        rt.open_dataset(buffer.path, fps=10, episodes=[1]), tmp_path / "v3", "lerobot-v3"
-    )
-    for to in ("lerobot-v3", "zarr"):
-        copy = rt.open_dataset(rt.convert([buffer, packed.path], tmp_path / to, to).path)
+    second = rt.open_dataset(buffer.path, fps=10, episodes=[1])
+    packed = rt.convert(second, tmp_path / "v3", "lerobot-v3")
+    for to, rename in [("lerobot-v3", {}), ("zarr", packed.keys)]:
+        done = rt.convert([buffer, packed.path], tmp_path / to, to, rename=rename)
+        copy = rt.open_dataset(done.path)
         for new, old in zip(copy, rt.open_dataset(buffer.path, episodes=[0, 1]), strict=True):
-            assert np.array_equal(new["state"], old["state"]) and new["timestamp"][10] == 1
+            assert np.array_equal(new["observation.state"], old["state"])
+            assert new["timestamp"][10] == 1
 
 
 def test_annotations_follow_joined_and_edited_tasks(tmp_path):

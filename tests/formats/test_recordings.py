@@ -79,8 +79,9 @@ def test_aloha(tmp_path, frames):
     assert rt.open_dataset(root / "episode_2.hdf5").episode_ids == [2] and rt.check(dataset).ok
     copy, warnings = converted(dataset, tmp_path / "copy", "lerobot-v3", codec="images")
     assert "Not converted" not in warnings and ("red and blue" in warnings) == (frames == "padded")
-    for episode in (dataset.episode(10), copy.episode(2)):
-        assert np.array_equal(episode["observations.qpos"], actions_of(10, 6, 14))
+    states = {dataset.episode(10): "observations.qpos", copy.episode(2): "observation.state"}
+    for episode, state_key in states.items():
+        assert np.array_equal(episode[state_key], actions_of(10, 6, 14))
         decoded = episode.frames("top", [5, 0, 2])
         assert shown(decoded) == [1005, 1000, 1002]
         assert is_red_on_top(decoded[0]) and episode.metadata["file_path"] == "episode_10.hdf5"
@@ -153,7 +154,7 @@ def test_maniskill(tmp_path):
     copy, warnings = converted(dataset, tmp_path / "copy", "lerobot-v3", success_only=True)
     (episode,) = copy
     assert "last row" in warnings and episode.metadata["env_id"] == "PickCube-v1"
-    assert np.array_equal(episode["obs.agent.qpos"], actions_of(6, 6, 9)[:5])
+    assert np.array_equal(episode["observation.state"], actions_of(6, 6, 9)[:5])
     assert shown(episode.frames("rgb", range(5))) == list(range(100, 105))
     assert (episode.frames("depth", [4]) == 1250).all()
     assert copy.features[copy.cameras[1]].depth.unit == "mm"

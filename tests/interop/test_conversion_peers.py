@@ -37,7 +37,7 @@ def test_lerobot_reads_equal_values(real, tmp_path, monkeypatch, name, to):
         jobs.append((rt.open_dataset(example_droid()), {"preset": "droid-openpi", **options}))
     roots = []
     for number, (source, options) in enumerate(jobs):
-        roots.append(rt.convert(source, tmp_path / str(number), to, **options).path)
+        roots.append(rt.convert(source, tmp_path / str(number), to, keep_keys=True, **options).path)
     peer(name, HERE / "peer_lerobot.py", *(p for root in roots for p in (root, f"{root}.npz")))
     for root, (source, options) in zip(roots, jobs, strict=True):
         theirs, copy = dict(np.load(f"{root}.npz")), rt.open_dataset(root)

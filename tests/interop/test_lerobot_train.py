@@ -276,7 +276,7 @@ def test_a_recipe_as_printed(demo, tmp_path, recipe):
     small += " --policy.pretrained_backbone_weights=null --policy.dim_feedforward=32"
     data = {"DATA": demo}
     if recipe == "aloha":
-        data = {"DATA": aloha_files(tmp_path / "files"), "CAMERAS": "cam_high"}
+        data = {"DATA": aloha_files(tmp_path / "files")}
     follow(recipe, tmp_path, train=True, POLICY=small, STEPS=2, **data)
     saved = sorted(path.name for path in tmp_path.glob("outputs/*/checkpoints/0*"))
     assert saved == (["000002", "000004"] if recipe == "so101" else ["000002"])

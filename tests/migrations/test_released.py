@@ -367,7 +367,9 @@ def test_a_finished_conversion_is_recognized(name):
 
 @pytest.mark.parametrize("name", jobs.CONVERSIONS)
 def test_a_new_conversion_has_the_releases_content(name):
-    assert_same(jobs.dataset_values(jobs.convert(name, "new").path), EXPECTED["conversions"][name])
+    source, settings = jobs.CONVERSIONS[name]
+    done = rt.convert(rt.open_dataset(**source), "new", keep_keys=True, **settings)
+    assert_same(jobs.dataset_values(done.path), EXPECTED["conversions"][name])
 
 
 @pytest.mark.parametrize("name", ["converted/arm", "data/buffer.zarr"])

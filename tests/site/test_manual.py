@@ -54,7 +54,7 @@ def test_so101_and_starvla_up_to_training(raw, tmp_path):
 
 def test_aloha_up_to_training(tmp_path):
     files = aloha_files(tmp_path / "files")
-    follow("aloha", tmp_path, DATA=files, CAMERAS="cam_high", POLICY="", STEPS=1)
+    follow("aloha", tmp_path, DATA=files, POLICY="", STEPS=1)
     assert rt.open_dataset(tmp_path / "cube").cameras == ["observation.images.cam_high"]
     assert shortened(tmp_path / "cube", files)
     assert rt.open_dataset(tmp_path / "cube").episode(0)["observation.state"].shape[1] == 14

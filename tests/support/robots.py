@@ -1,9 +1,11 @@
 """Simulated recordings whose pauses, grasps and kinds of action are known."""
 
+import json
 from dataclasses import dataclass
 
 import h5py
 import numpy as np
+from builders import actions_of, numbered
 
 from retime_nb.conversion.lerobot import Layout
 from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
@@ -88,3 +90,20 @@ def aloha_files(folder, count=3):
                 frame[20:40, place : place + 12] = 30
             file["observations/images/cam_high"] = frames
     return folder
+
+
+def robomimic_file(path, observations=("robot0_eef_pos",), length=6):
+    """Three episodes as robomimic stores them. Frame i of episode e shows 100 e + i."""
+    with h5py.File(path, "w") as file:
+        env_args = {"env_name": "Lift", "env_kwargs": {"control_freq": 20}}
+        file.create_group("data").attrs["env_args"] = json.dumps(env_args)
+        for id in range(3):
+            demo = file.create_group(f"data/demo_{id}")
+            demo["actions"] = actions_of(id, length)
+            demo["states"] = actions_of(id + 5, length, 30)
+            seen = {name: actions_of(id + len(name), length + 1, 3) for name in observations}
+            seen["agentview_image"] = [numbered(100 * id + row) for row in range(length + 1)]
+            for name, rows in seen.items():
+                demo[f"obs/{name}"] = rows[:-1]
+                demo[f"next_obs/{name}"] = rows[1:]
+    return path
