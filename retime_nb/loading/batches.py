@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ..files.depth import is_depth
 from ..files.errors import DataError
 from ..files.frame_sources import Frame
-from .blocks import PRIVATE, SHARED, borrowed, values_in
+from .blocks import PRIVATE, SHARED, SentBlock, borrowed, values_in
 from ..sampling.trainer import Sample
 from ..shards.threads import map_ahead, usable_cores
 
@@ -62,6 +62,10 @@ def _copy_frames(windows: Sequence[Frames], pixels: NDArray[Any]) -> None:
         picture[...] = frame.transpose(2, 0, 1)
 
 
+def _received(sent: SentBlock, shape: tuple[int, ...], dtype: type) -> torch.Tensor:
+    return borrowed(sent.receive(), shape, dtype)
+
+
 def _stack_frames(windows: Sequence[Frames], to_send: bool) -> torch.Tensor | _OnArrival:
     """Of shape (samples, [frames,] channels, height, width): uint8, or float32 for depth."""
     shape = len(windows), *windows[0].shape
@@ -72,7 +76,7 @@ def _stack_frames(windows: Sequence[Frames], to_send: bool) -> torch.Tensor | _O
         return torch.from_numpy(pixels)
     block = SHARED.take(math.prod(shape) * np.dtype(dtype).itemsize)
     _copy_frames(windows, values_in(block, shape, dtype))
-    return _OnArrival(partial(borrowed, shape=shape, dtype=dtype), block)
+    return _OnArrival(partial(_received, shape=shape, dtype=dtype), SentBlock.of(block))
 
 # %% ../../nbs/loading/batches.ipynb #3ff47642
 LEAST_VALUES_PER_THREAD = 2**20  # fewer are done before a thread has started

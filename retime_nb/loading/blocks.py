@@ -5,27 +5,29 @@
 # %% ../../nbs/loading/blocks.ipynb #092190e7
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['HEADER_BYTES', 'MOST_SHARED_BLOCKS', 'MOST_PRIVATE_BLOCKS', 'SHARED', 'PRIVATE', 'is_lent', 'Blocks', 'values_in',
-           'borrowed']
+__all__ = ['HEADER_BYTES', 'MOST_SHARED_BLOCKS', 'MOST_PRIVATE_BLOCKS', 'SHARED', 'PRIVATE', 'MOST_KEPT_BLOCKS', 'is_lent',
+           'Blocks', 'values_in', 'borrowed', 'keep_blocks', 'SentBlock', 'keep_freed_memory']
 
 # %% ../../nbs/loading/blocks.ipynb #abd14e7d
-HEADER_BYTES = 64  # only the first is used; the rest keep the values aligned
+HEADER_BYTES = 64  # only three are used; the rest keep the values aligned
+_IS_LENT, _IS_KEPT, _SLOT = range(3)
 
 
 def is_lent(block: torch.Tensor) -> bool:
-    return bool(block.numpy()[0])
+    return bool(block.numpy()[_IS_LENT])
 
 
 class Blocks:
@@ -39,22 +41,26 @@ class Blocks:
 
     def forget(self) -> None:
         """Let go of all blocks. Those that are lent stay valid."""
-        self._known: deque[torch.Tensor] = deque(maxlen=self._most)
+        self._by_slot: dict[int, torch.Tensor] = {}
+        self._next_slot = 0
         self._lock = threading.Lock()
 
     def take(self, size: int) -> torch.Tensor:
         """A block with so many bytes after its header, marked as lent."""
         with self._lock:
             block = self._free_block(HEADER_BYTES + size)
-            block.numpy()[0] = 1
+            block.numpy()[_IS_LENT] = 1
             return block
 
     def _free_block(self, length: int) -> torch.Tensor:
-        for block in self._known:
+        for block in self._by_slot.values():
             if len(block) == length and not is_lent(block):
                 return block
         block = self._allocate(length)
-        self._known.append(block)
+        block.numpy()[_IS_KEPT] = 0
+        block.numpy()[_SLOT] = self._next_slot
+        self._by_slot[self._next_slot] = block
+        self._next_slot = (self._next_slot + 1) % self._most
         return block
 
 # %% ../../nbs/loading/blocks.ipynb #2a3eff6a
@@ -65,7 +71,7 @@ def values_in(block: torch.Tensor, shape: tuple[int, ...], dtype: type) -> NDArr
 
 def _give_back(block: torch.Tensor, borrower_pid: int) -> None:
     if os.getpid() == borrower_pid:
-        block.numpy()[0] = 0
+        block.numpy()[_IS_LENT] = 0
 
 
 def borrowed(block: torch.Tensor, shape: tuple[int, ...], dtype: type) -> torch.Tensor:
@@ -92,3 +98,50 @@ def _allocate_shared(length: int) -> torch.Tensor:
 
 SHARED = Blocks(_allocate_shared, MOST_SHARED_BLOCKS)
 PRIVATE = Blocks(_allocate_private, MOST_PRIVATE_BLOCKS)
+
+# %% ../../nbs/loading/blocks.ipynb #7a921755
+MOST_KEPT_BLOCKS = 256  # each is an open file; a quarter of the usual limit of 1,024
+
+_kept: dict[int, dict[int, torch.Tensor]] = {}  # by the worker's process id, and by slot
+os.register_at_fork(after_in_child=_kept.clear)
+
+
+def keep_blocks(workers: Iterable[int], owner: object) -> None:
+    """Keep the blocks that arrive from some processes, for as long as `owner` exists."""
+    for worker in workers:
+        _kept[worker] = {}
+        weakref.finalize(owner, _kept.pop, worker, None)
+
+
+class SentBlock(NamedTuple):
+    """A shared block, as a worker sends it."""
+
+    worker: int
+    slot: int
+    block: torch.Tensor | None  # None if the receiver has kept it
+
+    @classmethod
+    def of(cls, block: torch.Tensor) -> SentBlock:
+        header = block.numpy()
+        return cls(os.getpid(), int(header[_SLOT]), None if header[_IS_KEPT] else block)
+
+    def receive(self) -> torch.Tensor:
+        if self.block is None:
+            return _kept[self.worker][self.slot]
+        by_slot = _kept.get(self.worker)
+        has_room = sum(map(len, list(_kept.values()))) < MOST_KEPT_BLOCKS
+        if by_slot is not None and (has_room or self.slot in by_slot):
+            by_slot[self.slot] = self.block
+            self.block.numpy()[_IS_KEPT] = 1
+        return self.block
+
+# %% ../../nbs/loading/blocks.ipynb #620e59d4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for two settings of `malloc`
+
+
+def keep_freed_memory() -> None:
+    """Make this process use its freed memory again. Does nothing without glibc."""
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 2**25)  # up to 32 MB come from the heap, as a 4K frame does
+        set_option(_M_TRIM_THRESHOLD, 2**30)  # the heap keeps up to 1 GB that is free

@@ -22,6 +22,7 @@ from ..files.randomness import hashed
 from .mixing import constants, stackable
 from .pack import PackedBatches, open_pack
 from .samples import SampleMaker, copy_if_large
+from .windows import store_if_retimed
 from ..sampling.anchors import Anchors
 from ..sampling.contents import SampleContents
 from ..sampling.modes import in_one_order
@@ -54,9 +55,13 @@ def sample_makers(
     max_bytes = MEMORY_BYTES // len(used)
     makers = []
     for index, transform in enumerate(transforms):
-        frames = int(plan.manifest_entries[index].anchors.lengths.sum())
-        copy = copy_if_large(contents[index], used[index], frames, max_bytes)
-        makers.append(SampleMaker(contents[index], transform, max_bytes, packed[index], copy))
+        anchors = plan.manifest_entries[index].anchors
+        copy = copy_if_large(contents[index], used[index], int(anchors.lengths.sum()), max_bytes)
+        lengths = dict(zip(anchors.ids.tolist(), anchors.lengths.tolist(), strict=True))
+        used_lengths = {id: lengths[id] for id in used[index]}
+        windows = store_if_retimed(contents[index], used_lengths, transform.changed)
+        maker = SampleMaker(contents[index], transform, max_bytes, packed[index], copy, windows)
+        makers.append(maker)
     return makers
 
 # %% ../../nbs/loading/dataset.ipynb #8a38640d

@@ -20,7 +20,7 @@ import torch.distributed
 from torch.utils.data import DataLoader
 
 from ..files.errors import RetimeError, UsageError, unknown
-from .blocks import PRIVATE
+from .blocks import PRIVATE, keep_blocks, keep_freed_memory
 from .dataset import DrawDataset, ValidationDataset
 from ..sampling.config import ConfigLike, RunConfig, load_config
 from ..sampling.continuing import require_relations_of_folder, with_earlier_rotations
@@ -58,6 +58,10 @@ class RankBatches:
         return list(range(start, min(start + self.size, self.items)))
 
 # %% ../../nbs/loading/loader.ipynb #1b8915de
+def _start_worker(number: int) -> None:
+    keep_freed_memory()
+
+
 class RankLoader(DataLoader[Any]):
     """One rank's batches of a dataset. `context` is how workers are started."""
 
@@ -78,6 +82,7 @@ class RankLoader(DataLoader[Any]):
             batch_sampler=batches,
             collate_fn=dataset.collate,
             num_workers=workers,
+            worker_init_fn=_start_worker,
             persistent_workers=workers > 0,
             prefetch_factor=prefetch if workers else None,
             multiprocessing_context=context if workers else None,
@@ -91,7 +96,9 @@ class RankLoader(DataLoader[Any]):
         # A forked worker that collects an inherited decoder waits for its threads for ever.
         if self.num_workers:
             gc.collect()
-        return super()._get_iterator()
+        iterator = super()._get_iterator()
+        keep_blocks([worker.pid for worker in getattr(iterator, "_workers", ())], owner=iterator)
+        return iterator
 
     @property
     def _is_accelerate_prepared(self) -> bool:

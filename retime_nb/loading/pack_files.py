@@ -27,7 +27,7 @@ from .raw_frames import view_raw
 from ..migrations.packs import upgrade_entry
 
 # %% auto #0
-__all__ = ['MOST_OPEN_FILES', 'Entry', 'NewBatch', 'write_pack_file', 'StoredBatch', 'list_batches']
+__all__ = ['MOST_MAPPED_FILES', 'Entry', 'NewBatch', 'write_pack_file', 'StoredBatch', 'list_batches']
 
 # %% ../../nbs/loading/pack_files.ipynb #8c42c9ee
 class Entry(NamedTuple):
@@ -67,17 +67,18 @@ def write_pack_file(folder: Path, stem: str, batches: Sequence[NewBatch]) -> Non
     write_atomically(folder / f"{stem}.{uuid.uuid4().hex[:12]}.arrow", write)
 
 # %% ../../nbs/loading/pack_files.ipynb #179524b6
-MOST_OPEN_FILES = 256  # in one process; a quarter of the usual limit of 1,024
+MOST_MAPPED_FILES = 2**13  # a terabyte; Linux allows a process eight times as many
 _ARROW_ERRORS = (OSError, ValueError, pa.ArrowException)
 
 
-def _map_file(path: Path) -> tuple[Any, Any]:
-    mapped = pa.memory_map(str(path))
-    return mapped, pa.ipc.open_file(mapped)
+def _map_file(path: Path) -> Any:
+    # Given the file itself, Arrow takes longer to find a batch than a frame takes to copy.
+    with pa.memory_map(str(path)) as mapped:
+        return pa.ipc.open_file(mapped.read_buffer())
 
 
-# A batch that was read keeps its memory mapped, also after its file is closed.
-_files = OpenFiles(_map_file, lambda opened: opened[0].close(), MOST_OPEN_FILES)
+# There is nothing to close: the memory stays mapped for as long as anything refers to it.
+_files = OpenFiles(_map_file, lambda file: None, MOST_MAPPED_FILES)
 
 
 def _damaged(path: Path, cause: object) -> DataError:
@@ -95,7 +96,7 @@ class StoredBatch(NamedTuple):
     def read(self) -> Any:
         """The Arrow record batch, whose images are not copied."""
         try:
-            with _files.using(self.path) as (_, file):
+            with _files.using(self.path) as file:
                 return file.get_batch(self.number)
         except _ARROW_ERRORS as error:
             raise _damaged(self.path, error) from error

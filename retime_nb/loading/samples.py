@@ -14,41 +14,41 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from ..dataset.columns import BOOKKEEPING
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..files.frame_sources import Frame
 from .pack import PackedBatches
-from .rows import CopiedRows
+from .rows import CopiedRecording, CopiedRows
+from .windows import EpisodeColumns, PickedWindows, StoredWindows
 from ..sampling.contents import SampleContents
 from ..sampling.trainer import Excerpt, Sample, sized_frames
 from ..sampling.transforms import Transform
 
 # %% auto #0
-__all__ = ['EPISODE_BYTES', 'TASK_BYTES', 'FRAME_LIST_BYTES', 'RETIMED_FACTOR', 'VALUE_BYTES', 'MOST_EPISODE_WINDOW_BYTES',
-           'LoadedEpisode', 'RecentEpisodes', 'copy_if_large', 'PickedWindows', 'WindowPicker', 'SampleMaker']
+__all__ = ['EPISODE_BYTES', 'TASK_BYTES', 'FRAME_LIST_BYTES', 'TIMELINE_BYTES', 'VALUE_BYTES', 'LoadedEpisode', 'RecentEpisodes',
+           'copy_if_large', 'SampleMaker']
 
 # %% ../../nbs/loading/samples.ipynb #2da38536
 # What an episode takes beside its columns, roughly.
 EPISODE_BYTES = 4096  # its Python objects
 TASK_BYTES = 8  # for each row, a reference to its instruction
 FRAME_LIST_BYTES = 32  # for each row and camera, the frame's time and place in the video
-RETIMED_FACTOR = 8  # a re-timed episode also holds what it interpolates from, in float64
+TIMELINE_BYTES = 16  # for each row, its recorded frame and its time
 
 
 class LoadedEpisode(NamedTuple):
     episode: Episode
-    columns: dict[str, NDArray[Any]]  # by their keys in a sample
-    tasks: list[str]
+    columns: EpisodeColumns
+    tasks: list[str]  # of each row; empty if they are among the stored windows
     bytes: int
 
 
-def _estimate_bytes(episode: Episode, columns: dict[str, NDArray[Any]]) -> int:
-    size = EPISODE_BYTES + sum(values.nbytes for values in columns.values())
-    size += len(episode) * (TASK_BYTES + FRAME_LIST_BYTES * len(episode.dataset.cameras))
-    if episode.timeline.clock is not None:
-        size *= RETIMED_FACTOR
-    return size
+def _estimate_bytes(episode: Episode, length: int, columns: EpisodeColumns) -> int:
+    row_bytes = TASK_BYTES + TIMELINE_BYTES + FRAME_LIST_BYTES * len(episode.dataset.cameras)
+    arrays = list(columns.by_key.values())
+    if isinstance(episode.recording, CopiedRecording):
+        arrays += episode.recording.columns.values()
+    return EPISODE_BYTES + length * row_bytes + sum(values.nbytes for values in arrays)
 
 
 class RecentEpisodes:
@@ -60,10 +60,12 @@ class RecentEpisodes:
         uncast: Collection[str],
         max_bytes: int,
         copy: CopiedRows | None = None,
+        windows: StoredWindows | None = None,
     ) -> None:
         self._contents = contents
         self._uncast = uncast
         self._copy = copy
+        self._windows = windows
         self._cache: LRUCache[EpisodeId, LoadedEpisode] = LRUCache(max_bytes, attrgetter("bytes"))
 
     def __getitem__(self, id: EpisodeId) -> LoadedEpisode:
@@ -79,10 +81,18 @@ class RecentEpisodes:
         if self._copy:
             recording = self._copy.recording(dataset.timelines.recording_id(id))
         episode = Episode(dataset, id, recording)
-        columns = self._contents.read(episode, uncast=self._uncast)
+        if self._windows and id in self._windows.spans:
+            contents = self._windows.unstored
+            tasks: list[str] = []
+            length = len(self._windows.spans[id])  # the episode would have to apply its edit
+        else:
+            contents = self._contents
+            tasks = episode.tasks
+            length = len(episode)
+        columns = EpisodeColumns(contents, episode, self._uncast)
         # An episode that is too large by itself takes the whole room, and so is still kept.
-        size = min(_estimate_bytes(episode, columns), int(self._cache.maxsize))
-        return LoadedEpisode(episode, columns, episode.tasks, size)
+        size = min(_estimate_bytes(episode, length, columns), int(self._cache.maxsize))
+        return LoadedEpisode(episode, columns, tasks, size)
 
 # %% ../../nbs/loading/samples.ipynb #dcdfa872
 VALUE_BYTES = 8  # the most that one number of a column takes
@@ -105,66 +115,9 @@ def copy_if_large(
     recordings = dict.fromkeys(dataset.timelines.recording_id(id) for id in ids)
     return CopiedRows(dataset, list(recordings), sorted(keys))
 
-# %% ../../nbs/loading/samples.ipynb #e7467bb7
-MOST_EPISODE_WINDOW_BYTES = 2**22  # 4 MB; working them out takes many times that for a moment
-
-
-class PickedWindows(NamedTuple):
-    """Arrays by key, each with one entry per anchor."""
-
-    values: dict[str, NDArray[Any]]  # of every column
-    rows: dict[str, NDArray[np.intp]]  # of the columns and cameras that have a window
-    is_pad: dict[str, NDArray[np.bool_]]  # likewise
-
-    def select(self, positions: NDArray[np.intp]) -> PickedWindows:
-        return PickedWindows(
-            {key: values[positions] for key, values in self.values.items()},
-            {key: rows[positions] for key, rows in self.rows.items()},
-            {key: is_pad[positions] for key, is_pad in self.is_pad.items()},
-        )
-
-    @property
-    def bytes_per_anchor(self) -> int:
-        arrays = [*self.values.values(), *self.rows.values(), *self.is_pad.values()]
-        return sum(array[:1].nbytes for array in arrays)
-
-
-class WindowPicker:
-    """Picks the windows of one dataset's samples."""
-
-    def __init__(self, contents: SampleContents, uncast: Collection[str], max_bytes: int) -> None:
-        self._contents = contents
-        self._uncast = uncast
-        self._free_bytes = max_bytes
-        self._of_whole_episodes: dict[EpisodeId, PickedWindows] = {}
-
-    def pick(self, loaded: LoadedEpisode, anchors: NDArray[np.intp]) -> PickedWindows:
-        episode = loaded.episode
-        if episode.id in self._of_whole_episodes:
-            return self._of_whole_episodes[episode.id].select(anchors)
-        picked = self._work_out(loaded, anchors)
-        if episode.timeline.clock is not None:
-            size = picked.bytes_per_anchor * len(episode)
-            if size <= min(self._free_bytes, MOST_EPISODE_WINDOW_BYTES):
-                every_frame = np.arange(len(episode))
-                self._of_whole_episodes[episode.id] = self._work_out(loaded, every_frame)
-                self._free_bytes -= size
-        return picked
-
-    def _work_out(self, loaded: LoadedEpisode, anchors: NDArray[np.intp]) -> PickedWindows:
-        windows = self._contents.windows(loaded.episode, anchors)
-        rows = {key: window.rows for key, window in windows.items()}
-        values = {key: column[rows.get(key, anchors)] for key, column in loaded.columns.items()}
-        for key, window in windows.items():
-            if window.times is not None and key in values and key not in BOOKKEEPING:
-                between_rows = loaded.episode.at_times(window.times.ravel())
-                interpolated = self._contents.read(between_rows, [key], self._uncast)[key]
-                values[key] = interpolated.reshape(values[key].shape)
-        return PickedWindows(values, rows, {key: window.is_pad for key, window in windows.items()})
-
 # %% ../../nbs/loading/samples.ipynb #d481abe7
 class SampleMaker:
-    """Makes the samples of one dataset. Its rows, and its kept windows, each get `max_bytes`."""
+    """Makes the samples of one dataset. It keeps up to `max_bytes` of its rows."""
 
     def __init__(
         self,
@@ -173,12 +126,13 @@ class SampleMaker:
         max_bytes: int,
         packed: PackedBatches,
         copy: CopiedRows | None = None,
+        windows: StoredWindows | None = None,
     ) -> None:
         self._contents = contents
         self._transform = transform
         self._transformed_keys = transform.changed  # these are cast only after the transform
-        self._recent = RecentEpisodes(contents, self._transformed_keys, max_bytes, copy)
-        self._picker = WindowPicker(contents, self._transformed_keys, max_bytes)
+        self._recent = RecentEpisodes(contents, self._transformed_keys, max_bytes, copy, windows)
+        self._windows = windows
         self._packed = packed
         self._renamed = {}
         for camera, name in contents.cameras.items():
@@ -190,7 +144,7 @@ class SampleMaker:
         trainer = self._contents.trainer
         loaded = self._recent[id]
         anchors = np.array(frames)
-        values, rows, is_pad = self._picker.pick(loaded, anchors)
+        (values, rows, is_pad), tasks = self._pick(loaded, anchors)
         if self._transformed_keys:
             scaled = self._transform.scaled(values)
             values |= {key: trainer.cast(scaled[key]) for key in self._transformed_keys}
@@ -205,23 +159,44 @@ class SampleMaker:
             {key: _text_as_lists(array) for key, array in values.items()},
             is_pad,
             pictures,
-            [loaded.tasks[frame] for frame in frames],
+            tasks,
         )
         columns = trainer.arrange(excerpt)
         keys = [self._renamed.get(key, key) for key in columns]
         return [dict(zip(keys, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
+    def _pick(
+        self, loaded: LoadedEpisode, anchors: NDArray[np.intp]
+    ) -> tuple[PickedWindows, list[str]]:
+        """The windows at some anchors, and their instructions."""
+        if not (self._windows and loaded.episode.id in self._windows.spans):
+            tasks = [loaded.tasks[anchor] for anchor in anchors.tolist()]
+            return loaded.columns.pick(anchors), tasks
+        stored, tasks = self._windows.pick(loaded.episode, anchors)
+        if not loaded.columns.by_key:
+            return stored, tasks
+        texts = loaded.columns.pick(anchors)
+        values = texts.values | stored.values
+        is_pad = texts.is_pad | stored.is_pad
+        in_order = PickedWindows(
+            {key: values[key] for key in self._contents.columns},
+            stored.rows,
+            {key: is_pad[key] for key in self._contents.deltas},
+        )
+        return in_order, tasks
+
     def _decode(self, episode: Episode, camera: str, rows: NDArray[np.intp]) -> list[list[Frame]]:
         """The frames at rows of shape (samples, window)."""
-        wanted = np.unique(rows)
+        windows = rows.tolist()
+        wanted = {row for window in windows for row in window}
         batch = self._packed.get((episode.id, camera))
-        by_row = batch.frames(wanted) if batch else {}
+        by_row = batch.frames(np.array(list(wanted))) if batch else {}
         if len(by_row) < len(wanted):
-            unpacked = np.array([row for row in wanted.tolist() if row not in by_row])
+            unpacked = np.array(sorted(wanted - by_row.keys()))
             trainer = self._contents.trainer
             size = self._contents.settings.image_size
             by_row.update(sized_frames(trainer, episode.footage(camera), unpacked, size))
-        return [[by_row[row] for row in window] for window in rows.tolist()]
+        return [[by_row[row] for row in window] for window in windows]
 
 
 def _text_as_lists(values: NDArray[Any]) -> Any:

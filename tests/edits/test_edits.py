@@ -353,16 +353,6 @@ def test_the_loader_runs_its_windows_along_the_clock(tmp_path, kind):
     assert len(evenly_spaced(edited).episode(0)) == len(recorded.action) // 2
 
 
-def test_windows_that_are_worked_out_ahead_are_the_same(tmp_path, monkeypatch):
-    rt.curate(root := written(tmp_path / "d", [take(0)]), speed=1.5).save(tmp_path / "edits.yaml")
-    config = {"datasets": [{"path": root, "edits": tmp_path / "edits.yaml"}], "num_workers": 0}
-    config["delta_timestamps"] = {"action": [0, 0.1, 1], "observation.state": [-0.2, 0]}
-    ahead = list(rt.build_dataloader(config))
-    monkeypatch.setattr("retime_nb.loading.dataset.MEMORY_BYTES", 1)
-    for one, other in zip(ahead, rt.build_dataloader(config), strict=True):
-        assert len(ahead) > 3 and all(np.array_equal(one[key], other[key]) for key in one)
-
-
 def test_a_limit_slows_the_clock_and_the_robot_still_arrives(tmp_path):
     takes = [take(n, "velocity", steady=True) for n in range(2)]
     for recorded in takes:

@@ -282,11 +282,11 @@ def no_collection():
     gc.enable()
 
 
-def test_evicted_pack_files_are_closed(tmp_path, no_collection):
+def test_no_pack_file_stays_open(tmp_path, no_collection):
     for id in range(300):
         write_pack_file(tmp_path, f"{id:03d}", [(Entry("d", id, "c", 1), {id: b"image"})])
     held = [StoredBatch(path, 0).read() for path in sorted(tmp_path.glob("*.arrow"))]
-    assert len(open_files(tmp_path)) == 256
+    assert not open_files(tmp_path)
     assert [batch.to_pylist() for batch in held] == [
         [{"row": id, "image": b"image"}] for id in range(300)
     ]
