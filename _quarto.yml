@@ -27,6 +27,7 @@ website:
         contents:
           - guides/so101.ipynb
           - guides/aloha.ipynb
+          - guides/bags.ipynb
           - guides/cotraining.ipynb
           - guides/droid.ipynb
           - guides/frameskip.ipynb
@@ -78,6 +79,7 @@ website:
               - benchmarks/draws.ipynb
               - benchmarks/scale.ipynb
               - benchmarks/survey.ipynb
+              - benchmarks/bags.ipynb
           - section: Closed loop
             contents:
               - benchmarks/evidence.ipynb

@@ -10,8 +10,9 @@ parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 extras = {
     extra: settings[f"{extra}_requirements"].split()
-    for extra in ("jpegxl", "lab", "evidence", "test", "dev")
+    for extra in ("bags", "jpegxl", "lab", "evidence", "test", "dev")
 }
+extras["test"] += extras["bags"]
 # The benchmarks and the site's build run from a checkout, where an editable install finds them.
 packages = find_packages(
     include=["retime_nb*"], exclude=["retime_nb.benchmarks*", "retime_nb.site*"]

@@ -84,7 +84,7 @@ def _as_json(edits: ProposedEdits) -> dict[str, Any]:
 # %% ../../nbs/cli/curating.ipynb #bce34367
 @with_flags
 def curate(
-    dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr or HDF5.")],
+    dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr, HDF5 or bags.")],
     output: Annotated[
         Path,
         typer.Option(

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,14 +23,15 @@ from retime_nb.cli.flags import (
     with_flags,
 )
 from ..files.errors import DataError, UsageError
-from ..files.tables import Table
+from ..files.tables import Table, printable
 
 # %% auto #0
 __all__ = ['NoVisionFlag', 'info', 'check', 'convert']
 
 # %% ../../nbs/cli/datasets.ipynb #0f0fc642
 _Dataset = Annotated[
-    str, typer.Argument(help="LeRobot, RLDS, zarr or HDF5: a path, hf://org/name or a zip's URL.")
+    str,
+    typer.Argument(help="LeRobot, RLDS, zarr, HDF5 or bags: a path, hf://org/name or a zip's URL."),
 ]
 
 
@@ -42,6 +44,7 @@ def info(
 ) -> None:
     """Describe a dataset, and list its tasks."""
     from retime_nb.dataset.overview import facts, task_counts, tasks_table
+    from retime_nb.files.options import as_flags
     from retime_nb.formats.opening import open_with
 
     opened = open_with(flags.options([dataset])[0], warn=False)
@@ -61,7 +64,10 @@ def info(
     ]
     if slices:
         print("", Table("Named slices", slices), sep="\n")
-    print("", tasks_table(counted, len(opened)), sep="\n")
+    for table in (*opened.reader.contents(), tasks_table(counted, len(opened))):
+        print("", table, sep="\n")
+    if suggested := described["suggested_options"]:
+        print(printable(f"\nOptions, as guessed from names: {shlex.join(as_flags(suggested))}"))
     for finding in described["findings"]:
         warn(finding["message"])
 

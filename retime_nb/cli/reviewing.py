@@ -22,7 +22,7 @@ __all__ = ['review', 'report']
 # %% ../../nbs/cli/reviewing.ipynb #12201f62
 @with_flags
 def review(
-    dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr or HDF5.")],
+    dataset: Annotated[str, typer.Argument(help="LeRobot, RLDS, zarr, HDF5 or bags.")],
     cache: Annotated[list[Path] | None, typer.Option(help="A score cache to show too.")] = None,
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="On loopback (8866, or any free one).")

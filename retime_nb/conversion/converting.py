@@ -24,6 +24,7 @@ from .staging import Stager
 from .updating import Changes, Update
 from ..dataset.dataset import Dataset
 from ..dataset.options import DatasetOptions
+from ..dataset.overview import in_brief
 from ..files.errors import RetimeWarning, UsageError, listing
 from ..files.options import Options
 from ..files.tables import Table, Tabular
@@ -78,10 +79,10 @@ class Conversion(Tabular):
 # %% ../../nbs/conversion/converting.ipynb #069924fe
 def _source_warnings(source: Source, written_keys: Collection[str]) -> Iterator[str]:
     dataset = source.opened
-    for finding in dataset.findings:
+    for finding in in_brief(dataset.findings, dataset):
         if finding.kind in ("missing_camera", "unread", "unreadable"):
             yield f"Not converted: {finding.message}"
-        elif finding.kind == "corrected":
+        elif finding.kind in ("corrected", "late_topic") or finding.harm:
             yield finding.message
 
     declared = [key for key, feature in dataset.features.items() if not feature.is_camera]

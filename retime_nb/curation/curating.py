@@ -101,7 +101,7 @@ def read_request(
     if options.edits and not (paths and Path(options.edits).resolve() == paths[0].resolve()):
         paths.append(Path(options.edits))
     lists = [read_edits(path) for path in paths]
-    if opened is None or opened.options.edits:
+    if opened is None or opened.options.edits or opened.reader.row_options:
         opened = open_with(recorded_options(options, output))
     return request_for(opened, given, lists)
 

@@ -19,7 +19,7 @@ from ..edits.camera_timelines import with_camera_edits
 from ..edits.edit import TOOL, Edit, Flag
 from ..edits.edit_list import EditList
 from ..files.errors import RetimeWarning, listing
-from ..quality.advice import Advice, advised
+from ..quality.advice import Advice, advised, concerning
 from ..quality.basics import UNUSABLE_KINDS
 from ..quality.detector import Takes
 from ..quality.looking import findings_of, note_on_rare_tasks
@@ -133,6 +133,7 @@ def list_edits(request: Request, curated: Sequence[CuratedTake], fit: Fit) -> Pr
     rule = fit.rule
     takes = Takes(dataset, rule.robot, [one.take for one in curated], rule.vision)
     findings = findings_of(takes)
+    findings += [finding for finding in concerning(dataset, dataset.findings) if finding.harm]
     ranking = rank(findings, dataset.episode_ids, rule.robot.action_keys)
     flags = {suspect.episode: suspect.findings for suspect in ranking.suspects}
     entries = [edit_of(one, flags.get(one.take.id, ()), dataset.cameras) for one in curated]

@@ -159,7 +159,7 @@ class CameraChoice(EpisodeChoice):
         """A feature's key, also from its path in the file: `steps/action/grip` is `action.grip`."""
         if name in self.features or "/" not in name:
             return name
-        dotted = name.removeprefix("steps/").removeprefix("data/").replace("/", ".")
+        dotted = name.removeprefix("steps/").removeprefix("data/").strip("/").replace("/", ".")
         return dotted if dotted in self.features else name
 
     @cached_property
@@ -236,7 +236,8 @@ class DatasetInfo(CameraChoice):
         usual = [key for key in keys if key.lower() in ("action", "actions")]
         if usual:
             return [min(usual, key=lambda key: (key.lower(), not key.islower()))]
-        candidates = [key for key in keys if "action" in key.lower()] or keys
+        suggested = self.reader.suggested_options().get("action_keys")
+        candidates = suggested or [key for key in keys if "action" in key.lower()] or keys
         raise UsageError(
             f"{self.name} has no column `action` or `actions`. Name the columns to join with "
             f"--action-keys A,B (in Python, action_keys=). Candidates: {listing(candidates, 40)}."

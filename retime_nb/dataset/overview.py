@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..files.errors import DataError, UsageError, listing
 from ..files.tables import Table
 
 # %% auto #0
-__all__ = ['TASKS_SHOWN', 'LONGEST_TASK_SHOWN', 'opening_findings', 'no_action', 'depth_units', 'facts', 'overview',
+__all__ = ['TASKS_SHOWN', 'LONGEST_TASK_SHOWN', 'opening_findings', 'no_action', 'in_brief', 'depth_units', 'facts', 'overview',
            'task_counts', 'shown_task', 'tasks_table']
 
 # %% ../../nbs/dataset/overview.ipynb #c84836c4
@@ -68,6 +69,27 @@ def no_action(dataset: DatasetInfo, error: UsageError) -> Finding:
     remedy = "Give --action-keys to the commands that need an action."
     return Finding("warning", "no_action", str(dataset.path), str(error), remedy)
 
+# %% ../../nbs/dataset/overview.ipynb #d9f2d243
+def in_brief(findings: Iterable[Finding], dataset: DatasetInfo) -> list[Finding]:
+    """Of like findings in the chosen episodes only the largest, which then names them all."""
+    chosen = set(map(dataset.timelines.recording_id, dataset.episode_ids))
+    unused_cameras = set(dataset.declared_cameras) - set(dataset.cameras)
+    brief = []
+    groups: dict[tuple[str, ...], list[Finding]] = {}
+    for finding in findings:
+        if len(finding.episodes) != 1:
+            brief.append(finding)
+        elif finding.episodes[0] in chosen and finding.subject not in unused_cameras:
+            groups.setdefault((finding.severity, finding.kind, finding.subject), []).append(finding)
+    for alike in groups.values():
+        largest = max(alike, key=lambda finding: finding.size)
+        message = f"Episode {largest.episodes[0]}: {largest.message}"
+        others = {one.episodes[0]: None for one in alike if one.episodes != largest.episodes}
+        if others:
+            message += f" Likewise: {listing(others, 10)}."
+        brief.append(replace(largest, message=message))
+    return brief
+
 # %% ../../nbs/dataset/overview.ipynb #ab77334f
 def depth_units(dataset: DatasetInfo) -> dict[str, str]:
     """The unit of each chosen depth camera; empty where the source states none."""
@@ -78,7 +100,7 @@ def depth_units(dataset: DatasetInfo) -> dict[str, str]:
 def facts(dataset: DatasetInfo) -> dict[str, Any]:
     """The dataset's metadata as plain values. `frames` is None if lengths are not declared."""
     lengths = [dataset.declared_lengths[id] for id in dataset.episode_ids]
-    findings = opening_findings(dataset)
+    findings = in_brief(opening_findings(dataset), dataset)
     try:
         action_keys = dataset.action_keys
     except UsageError as error:
@@ -101,6 +123,11 @@ def facts(dataset: DatasetInfo) -> dict[str, Any]:
             for key, feature in dataset.features.items()
         },
         "slices": {name: vars(part) for name, part in dataset.reader.slices.items()},
+        "contents": {
+            table.title.lower(): [dict(zip(table.headers, row, strict=True)) for row in table.rows]
+            for table in dataset.reader.contents()
+        },
+        "suggested_options": dict(dataset.reader.suggested_options()),
         "findings": [
             {"severity": finding.severity, "message": finding.message} for finding in findings
         ],

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from .features import EpisodeId, Feature, Slice, is_plain
 from .findings import Finding
+from .options import DatasetOptions
 from ..files.errors import DataError, RetimeError, UsageError, unknown
 from ..files.frame_sources import StoredImage, VideoSpan
 from ..files.hashing import stamp_files
 from ..files.source_files import code_stamp
+from ..files.tables import Table
 
 # %% auto #0
 __all__ = ['Catalogue', 'RowSource', 'CameraSource', 'FormatChecks', 'Reader']
@@ -39,6 +41,7 @@ class Catalogue:
     fps: float | None = None
     robot_type: str | None = None  # what the files call the robot
     slices: Mapping[str, Slice] = {}
+    row_options: Sequence[str] = ()  # those that decide its rows, if the files have none
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -63,6 +66,11 @@ class Catalogue:
         """A reader that has at least the episodes of this split."""
         return cls(root)
 
+    @classmethod
+    def for_options(cls: type[_Self], root: Path, options: DatasetOptions) -> _Self:
+        """A reader for these options. One without `row_options` needs only the split."""
+        return cls.for_split(root, options.split)
+
     def split(self, name: str) -> Sequence[EpisodeId]:
         """The episodes of a split."""
         if name != "train":
@@ -75,6 +83,14 @@ class Catalogue:
         A "position" is a target, a "velocity" a rate and a "delta" a change in one step. Of a
         "gripper" the files state no more than that it is one.
         """
+        return {}
+
+    def contents(self) -> Sequence[Table]:
+        """What `retime info` shows of the files besides their features."""
+        return ()
+
+    def suggested_options(self) -> Mapping[str, Any]:
+        """A guess at the options to open it with, for a person to confirm."""
         return {}
 
 # %% ../../nbs/dataset/reader.ipynb #364f9087

@@ -43,6 +43,7 @@ READERS = Registry(
     rlds="retime_nb.formats.rlds:RldsReader",
     zarr="retime_nb.formats.zarr_buffer:ZarrReader",
     hdf5="retime_nb.formats.hdf5:Hdf5Reader",
+    bags="retime_nb.formats.bags:BagReader",
 )
 
 # %% ../../nbs/files/registry.ipynb #493ce908

@@ -17,21 +17,41 @@ from ..dataset.features import EpisodeId
 from ..dataset.options import ALL_EPISODES, DatasetOptions
 from ..dataset.reader import Catalogue, Reader
 from ..files.errors import RetimeWarning, UsageError, listing
-from .locating import locate_options, reader_for, remember_reader, require_reader
+from retime_nb.formats.locating import (
+    find_reader,
+    locate_options,
+    reader_for,
+    remember_reader,
+    require_reader,
+)
 
 if TYPE_CHECKING:
     from retime_nb.edits.edit_list import EditList
 
 # %% auto #0
-__all__ = ['open_with', 'open_dataset', 'as_dataset', 'open_edits', 'register_reader']
+__all__ = ['with_listed_rows', 'open_with', 'open_dataset', 'as_dataset', 'open_edits', 'register_reader']
 
 # %% ../../nbs/formats/opening.ipynb #2fee572b
+def with_listed_rows(options: DatasetOptions, edits: str | Path | None) -> DatasetOptions:
+    """The options, and those of an edit list's that decide what a row is, unless they are given."""
+    if not (edits and Path(edits).is_file() and Path(edits).stat().st_size):
+        return options
+    reader = find_reader(Path(options.path))
+    if reader is None or not reader.row_options:
+        return options
+    from retime_nb.edits.edit_list import read_edits
+
+    settings = read_edits(Path(edits)).settings
+    listed = {key: settings[key] for key in reader.row_options if key in settings}
+    return DatasetOptions.parse(listed | options.model_dump(exclude_none=True))
+
+
 def open_with(options: DatasetOptions, warn: bool = True) -> Dataset:
     """Open a dataset from options that are already checked."""
-    options = locate_options(options)
+    options = with_listed_rows(locate_options(options), options.edits)
     root = Path(options.path)
     opened_ns = time.time_ns()
-    reader = reader_for(root).for_split(root, options.split)
+    reader = reader_for(root).for_options(root, options)
     unset = [name for name in Catalogue.__annotations__ if not hasattr(reader, name)]
     if unset:
         raise UsageError(f"{type(reader).__name__}.__init__ has to set {listing(unset)}.")
@@ -68,9 +88,9 @@ def open_dataset(
     gripper_dims: str | Iterable[int | str] | None = None,
     tasks: str | Iterable[str] | None = None,
 ) -> Dataset:
-    """Open a LeRobot, RLDS, zarr or HDF5 dataset, or one of a registered format, in place.
+    """Open a LeRobot, RLDS, zarr or HDF5 dataset, ROS bags, or a registered format, in place.
 
-    This reads metadata only, unless it has to find `tasks`.
+    This reads metadata only, unless it has to find `tasks` or to index a new bag.
 
     `path` may also be `hf://org/name` or the URL of a zip file, which is fetched first. `name`
     keys the dataset in caches; by default it is the folder's, or the one that RLDS declares.

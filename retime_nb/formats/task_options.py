@@ -12,7 +12,7 @@ from pathlib import Path
 from ..dataset.options import DatasetOptions
 from ..dataset.task_texts import UnknownTaskError
 from ..files.errors import RetimeError
-from .opening import open_with
+from .opening import open_with, with_listed_rows
 
 # %% auto #0
 __all__ = ['with_own_tasks', 'recorded_options']
@@ -52,6 +52,7 @@ def with_own_tasks(datasets: Sequence[DatasetOptions]) -> list[DatasetOptions | 
 def recorded_options(options: DatasetOptions, edits: Path | str | None = None) -> DatasetOptions:
     """The options without `edits`. `tasks` are looked up through that list, or through another."""
     edits = options.edits or edits
+    options = with_listed_rows(options, edits)
     if not (options.tasks and edits and Path(edits).exists() and Path(edits).stat().st_size):
         return options.model_copy(update={"edits": None})
     through_list = options.model_copy(update={"edits": str(Path(edits).absolute())})
