@@ -6,10 +6,14 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import timm
@@ -23,21 +27,27 @@ from ..conversion.lerobot import Layout
 from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
+from ..dataset.footage import Footage
 from ..demo.dataset import demo_recording
 from ..demo.examples import scratch
+from ..files.hashing import hash_of
 from ..files.images import resized
 from ..files.json_files import read_json
+from ..files.paths import user_cache
 from ..files.tables import Table
 from ..formats.opening import open_dataset
 from ..loading.loader import build_dataloader, cycle
 from ..methods.cues import sampled_rows
 from ..methods.frameskip import FrameSkip
-from ..shards.threads import map_ahead, usable_cores
-from ..vision.encoder import MODEL, choose_device
+from ..shards.threads import decoding_threads, map_ahead
+from ..vision import features, patch_encoder
+from ..vision.contents import take_key
+from ..vision.encoder import MODEL, choose_device, load_checkpoint
 from ..vision.weights import cached_weights
 
 # %% auto #0
-__all__ = ['CAMERAS', 'random_weights', 'filmed', 'scoring_table', 'loader_row', 'main']
+__all__ = ['CAMERAS', 'FEATURE_FRAMES', 'random_weights', 'filmed', 'scoring_table', 'features_from', 'features_table',
+           'loader_row', 'main']
 
 # %% ../../nbs/benchmarks/gpu.ipynb #da8c9a75
 def random_weights() -> Path:
@@ -72,28 +82,78 @@ def filmed(episodes: int, rows: int = 90, size: tuple[int, int] = (480, 640)) ->
     return open_dataset(root)
 
 # %% ../../nbs/benchmarks/gpu.ipynb #878230a2
-def _decode(episode: Episode) -> None:
-    list(
-        episode.footage(CAMERAS[0])
-        .with_private_decoder()
-        .decode(sampled_rows(len(episode), 16).tolist())
-    )
+def _title(subject: str, found: Path | None) -> str:
+    weights = "DINOv2's weights" if found else "random weights: DINOv2's are absent"
+    return f"{subject}, with {weights}"
+
+
+def _decode(episode: Episode, count: int) -> None:
+    footage = episode.footage(CAMERAS[0]).with_private_decoder()
+    list(footage.decode(sampled_rows(len(episode), count).tolist()))
+
+
+def _in_threads(work: Callable[[Episode], object], dataset: Dataset) -> None:
+    list(map_ahead(work, dataset, decoding_threads()))
 
 
 def scoring_table(dataset: Dataset, precisions: Sequence[str], rounds: int) -> Table:
     weights = str((found := cached_weights()) or random_weights())
     methods = [FrameSkip.parse({"visual_checkpoint": weights, "precision": p}) for p in precisions]
     seconds = seconds_per_episode(dataset, *methods, rounds=rounds)
-    (floor,) = median_seconds(lambda: list(map_ahead(_decode, dataset, usable_cores())))
-    names = ["plain", *(f"ReTime, {p}" for p in precisions), "only decoding, on all cores"]
+    (floor,) = median_seconds(lambda: _in_threads(partial(_decode, count=16), dataset))
+    names = ["plain", *(f"ReTime, {p}" for p in precisions), "only decoding"]
     rows = [
         [name, f"{1 / taken:,.1f}", f"{seconds[0] / taken:.1f}×"]
         for name, taken in zip(names, [*seconds, floor / len(dataset)], strict=True)
     ]
-    title = "Scoring, with " + (
-        "DINOv2's weights" if found else "random weights: DINOv2's are absent"
-    )
-    return Table(title, rows, ["way", "episodes per second", "speed-up"])
+    return Table(_title("Scoring", found), rows, ["way", "episodes per second", "speed-up"])
+
+# %% ../../nbs/benchmarks/gpu.ipynb #0fd52a32
+@contextmanager
+def features_from(weights: str) -> Iterator[None]:
+    """Within this, `visual_features` has a new encoder with these weights, and an empty store."""
+    fingerprint = load_checkpoint(weights).fingerprint
+    with (
+        patch.dict(os.environ, RETIME_CACHE_DIR=str(scratch())),
+        patch.object(features, "_encoders", {}),
+        patch.multiple(
+            patch_encoder, find_weights=lambda: weights, WEIGHTS_FINGERPRINT=fingerprint
+        ),
+    ):
+        yield
+
+# %% ../../nbs/benchmarks/gpu.ipynb #72292c17
+FEATURE_FRAMES = 5
+
+
+def features_table(dataset: Dataset, rounds: int) -> Table:
+    found = cached_weights()
+    frame_count = FEATURE_FRAMES * len(dataset)
+
+    def ask(episode: Episode) -> None:
+        features.visual_features(episode, CAMERAS[0], sampled_rows(len(episode), FEATURE_FRAMES))
+
+    def into_an_empty_store() -> None:
+        os.environ["RETIME_CACHE_DIR"] = str(scratch())
+        _in_threads(ask, dataset)
+
+    def own_key(footage: Footage) -> str:
+        return hash_of([take_key(footage), str(footage.span)])
+
+    pictures = [np.zeros((126, 168, 3), np.uint8)] * frame_count
+    ways: dict[str, Callable[[], object]] = {
+        "decoding, encoding and storing": into_an_empty_store,
+        "from the store": lambda: _in_threads(ask, dataset),
+        "only decoding": lambda: _in_threads(partial(_decode, count=FEATURE_FRAMES), dataset),
+        "only encoding": lambda: features._encoder()(pictures),
+    }
+    with features_from(str(found or random_weights())), patch.object(features, "take_key", own_key):
+        ask(dataset.episode(0))  # starts the encoder
+        seconds = median_seconds(*ways.values(), rounds=rounds)
+        stored = [path for path in (user_cache() / "features").rglob("*") if path.is_file()]
+        assert len(stored) == len(dataset)
+    rows = [[way, f"{frame_count / taken:,.0f}"] for way, taken in zip(ways, seconds, strict=True)]
+    return Table(_title("Visual features", found), rows, ["way", "frames per second"])
 
 # %% ../../nbs/benchmarks/gpu.ipynb #00c5c98b
 def loader_row(dataset: Dataset, batch: int, workers: int, dtype: str, seconds: float) -> list[str]:
@@ -128,9 +188,15 @@ def main() -> None:
         batch, workers, seconds = 2, [2, 4], 1
     some = open_dataset(dataset.path, episodes=list(range(scored)))
     print(scoring := scoring_table(some, precisions, rounds), flush=True)
+    print(
+        encoding := features_table(
+            dataset if gpu else open_dataset(dataset.path, episodes="0-3"), rounds
+        ),
+        flush=True,
+    )
     kinds = "float32", "uint8"
     rows = [loader_row(dataset, batch, n, dtype, seconds) for n in workers for dtype in kinds]
     headers = ["workers", "images", "batches per second", "trainer's ms per batch"]
     print(loading := Table(f"Loading {batch} × 2 frames of 480 × 640", rows, headers))
     if gpu:
-        record("gpu", [scoring, loading], "torch", "timm", "av", gpu=gpu)
+        record("gpu", [scoring, encoding, loading], "torch", "timm", "av", gpu=gpu)

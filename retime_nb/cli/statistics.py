@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +21,7 @@ from ..files.registry import DEFAULT_TRAINER, TRAINERS
 if TYPE_CHECKING:
     from retime_nb.dataset.dataset import Dataset
     from retime_nb.sampling.config import RunConfig
+    from retime_nb.stats.computing import PlanChunks
     from retime_nb.stats.measuring import StatsPlan
     from retime_nb.stats.relative import ChunkPlan
     from retime_nb.stats.results import Stats
@@ -105,8 +105,12 @@ def _run_shard(
 
 # %% ../../nbs/cli/statistics.ipynb #3fe7bbed
 def _chunks(
-    run: RunConfig, opened: list[Dataset], steps: int | None, format: str | None
-) -> Callable[[StatsPlan], list[ChunkPlan]] | None:
+    run: RunConfig,
+    opened: list[Dataset],
+    steps: int | None,
+    format: str | None,
+    excluded: list[str] | None = None,
+) -> PlanChunks | None:
     if not (steps or run.relative or any(entry.relative for entry in run.datasets)):
         return None
     from retime_nb.sampling.contents import sample_contents
@@ -115,7 +119,6 @@ def _chunks(
     from retime_nb.stats.computing import relative_action
     from retime_nb.stats.relative import plainly_subtracted
 
-    trainer = TRAINERS[format or DEFAULT_TRAINER]()
     all_contents = []
     if not steps:
         all_contents = sample_contents(opened, run.datasets, RunDatasets.of(run).settings)
@@ -129,11 +132,24 @@ def _chunks(
 
     def as_the_trainer_measures(plan: StatsPlan) -> list[ChunkPlan]:
         plans = whole_chunks(plan)
-        if format:
-            plans = [plainly_subtracted(chunks, format) for chunks in plans]
+        if not format:
+            return [replace(chunks, whole=True) for chunks in plans]
+        trainer = TRAINERS[format]() if excluded is None else TRAINERS[format](excluded)
+        plans = [plainly_subtracted(chunks, format) for chunks in plans]
         return [part for chunks in plans for part in trainer.chunks(chunks)]
 
     return as_the_trainer_measures
+
+# %% ../../nbs/cli/statistics.ipynb #4d0a446f
+def _require_fitting_flags(
+    trainer: str | None, excluded: list[str] | None, openpi_config: str | None, write: bool
+) -> None:
+    if excluded is not None and trainer != DEFAULT_TRAINER:
+        raise UsageError(
+            "--relative-exclude-joints is for LeRobot's file: add --format lerobot, -o or --write."
+        )
+    if openpi_config and (trainer != "openpi" or write):
+        raise UsageError("--openpi-config needs --format openpi, and excludes --write.")
 
 # %% ../../nbs/cli/statistics.ipynb #f6514c2c
 def _run_with_flags(config: Path | None, datasets: list[str], flags: DatasetFlags) -> RunConfig:
@@ -175,6 +191,12 @@ def stats(
     relative: Annotated[
         int | None, typer.Option(metavar="STEPS", min=1, help="Chunks of actions, less the state.")
     ] = None,
+    relative_exclude_joints: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="As in a LeRobot policy (gripper).")
+    ] = None,
+    openpi_config: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as pi0_aloha; or custom.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="A file to write.")] = None,
     write: Annotated[bool, typer.Option("--write", help="Update the dataset's metadata.")] = False,
     as_json: JsonFlag = False,
@@ -188,19 +210,29 @@ def stats(
     from retime_nb.sampling.config import load_config
     from retime_nb.stats.computing import mixture_stats
     from retime_nb.stats.stored import write_stats
+    from retime_nb.trainers.openpi_configs import chunks_for_config
 
     if bool(datasets) == bool(config):
         raise UsageError("Name the datasets, or give --config, but not both.")
     if format:
         format = format.lower()
     images = _images(no_images, all_frames, format, write)
+    trainer = format or (DEFAULT_TRAINER if write or output else None)
+    excluded = None
+    if relative_exclude_joints is not None:  # with commas, or as LeRobot writes a list
+        excluded = [word.strip("[]'\" ") for word in relative_exclude_joints.split(",")]
+    _require_fitting_flags(trainer, excluded, openpi_config, write)
     shard_count, shard_index, slurm = shards.arguments().values()
     if shard_index is not None and (write or output):
         raise UsageError("One shard has no result to write.")
     run = _run_with_flags(config, datasets or [], flags)
     opened = [open_with(entry.options()) for entry in run.datasets]
     _require_deliverable(opened, format, output, write)
-    chunks = _chunks(run, opened, relative, format or (DEFAULT_TRAINER if write else None))
+    chunks = _chunks(run, opened, relative, trainer, excluded)
+    if excluded is not None and not chunks:
+        raise UsageError("--relative-exclude-joints needs --relative STEPS.")
+    if format == "openpi":
+        chunks = chunks_for_config(openpi_config, relative, custom=chunks)
     if chunks and _is_per_episode(output):
         raise UsageError("Relative statistics are of the whole dataset, and have no .jsonl file.")
     if output:
@@ -228,6 +260,6 @@ def stats(
         pool_anyway=pool_anyway or run.pool_anyway,
     )
     if write:
-        for path in write_stats(*results.values()):
+        for path in write_stats(*results.values(), relative_exclude_joints=excluded):
             print(f"Wrote {path}", file=sys.stderr)
     _deliver(results, format, output, as_json)

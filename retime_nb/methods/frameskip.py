@@ -31,7 +31,7 @@ from retime_nb.methods.cues import (
 from .gripper_warnings import huge_boost, missed_gripper
 from .method import Method, Outcome
 from .records import Floats, Notice, Record, Scores, black_camera
-from ..shards.threads import map_ahead, usable_cores
+from ..shards.threads import decoding_threads, map_ahead
 from ..vision.batching import encode_in_batches
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ def _threads_and_feed(device_name: str | None) -> tuple[int, Feed | None]:
     device = choose_device(device_name)
     if device.type == "cpu":
         return 1, None
-    return usable_cores(), feed_for(device) if device.type == "cuda" else None
+    return decoding_threads(), feed_for(device) if device.type == "cuda" else None
 
 # %% ../../nbs/methods/frameskip.ipynb #79f14e6f
 class FrameSkip(FrameSkipSettings):

@@ -27,8 +27,8 @@ from .relative import ChunkPlan, chunk_plan, with_chunks
 from .results import Stats, dataset_stats, keep_shared_columns, weighted_stats
 
 # %% auto #0
-__all__ = ['MAX_WORKERS', 'MAX_CHUNK_STEPS', 'PlanChunks', 'MAX_WEIGHT', 'relative_action', 'compute_stats', 'by_embodiment',
-           'combine', 'mixture_stats']
+__all__ = ['MAX_WORKERS', 'MAX_CHUNK_STEPS', 'PlanChunks', 'MAX_WEIGHT', 'chunk_offsets', 'relative_action', 'compute_stats',
+           'by_embodiment', 'combine', 'mixture_stats']
 
 # %% ../../nbs/stats/computing.ipynb #aa820eb8
 MAX_WORKERS = 1024  # more threads than any machine has cores are a typing mistake
@@ -54,15 +54,20 @@ MAX_CHUNK_STEPS = 10_000  # every step of every chunk is a row, so the memory gr
 PlanChunks = Callable[[StatsPlan], Sequence[ChunkPlan]]
 
 
-def relative_action(plan: StatsPlan, steps: int) -> ChunkPlan:
-    """The unpadded chunks of `steps` actions, relative to the state."""
+def chunk_offsets(steps: int) -> range:
     if not 1 <= steps <= MAX_CHUNK_STEPS:
         raise UsageError(
             f"relative is {steps}; expected the steps of a chunk, 1 to {MAX_CHUNK_STEPS:,}."
         )
+    return range(steps)
+
+
+def relative_action(plan: StatsPlan, steps: int) -> ChunkPlan:
+    """The unpadded chunks of `steps` actions, relative to the state."""
+    offsets = chunk_offsets(steps)
     values = Values(plan.dataset, plan.columns)
     relation = relations(values, {"action": "observation.state"})["action"]
-    return chunk_plan(values, "action", relation, range(steps), whole=True)
+    return chunk_plan(values, "action", relation, offsets, whole=True)
 
 
 def _chunk_plans(plan: StatsPlan, relative: int | PlanChunks | None) -> Sequence[ChunkPlan]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from .summaries import Floats
 
 # %% auto #0
 __all__ = ['USUAL_CHUNK_LENGTHS', 'DISAGREEMENT_STDS', 'DISAGREEMENT_FLOOR', 'MAX_UNEXPLAINED', 'ChunkPlan', 'chunk_plan',
-           'plainly_subtracted', 'by_group_and_step', 'with_chunks', 'is_relative']
+           'plainly_subtracted', 'require_by_position', 'by_group_and_step', 'with_chunks', 'is_relative']
 
 # %% ../../nbs/stats/relative.ipynb #bf2578c1
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +108,23 @@ def plainly_subtracted(plan: ChunkPlan, subject: str) -> ChunkPlan:
         warnings.warn(message, RetimeWarning, stacklevel=2)
     return replace(plan, relation=relation.plain)
 
+# %% ../../nbs/stats/relative.ipynb #04ebb298
+def require_by_position(plan: ChunkPlan, subject: str) -> None:
+    """Refuse a plan unless each relative value's partner has its position, in the state."""
+    relation = plan.relation
+    (key,) = plan.columns
+    if key != "action" or relation.state not in ("observation.state", "state"):
+        raise UsageError(
+            f"{subject} makes only the action relative to the state, and not {key} to "
+            f"{relation.state}. Name their columns with action_keys and state_keys."
+        )
+    if relation.action_dims != relation.state_dims:
+        raise UsageError(
+            f"{plan.dataset.name}: {subject} subtracts the state by position, but the partners of "
+            f"action{relation.action_dims} are at {relation.state_dims}. Bring the state into the "
+            "action's order with `retime convert --concat`, and train on that copy."
+        )
+
 # %% ../../nbs/stats/relative.ipynb #1260d457
 def by_group_and_step(plan: ChunkPlan) -> list[ChunkPlan]:
     """A plan for each named slice of the action that has a relative value."""
@@ -153,13 +169,6 @@ def _relative_dims(plans: Sequence[ChunkPlan]) -> list[object]:
     return dims
 
 
-def _with_plain_chunks(
-    stats: Stats, plans: Sequence[Sequence[ChunkPlan]], shares: Sequence[float], trainer: str
-) -> Stats:
-    plain = [[plainly_subtracted(plan, trainer) for plan in of_dataset] for of_dataset in plans]
-    return with_chunks(stats, plain, shares)
-
-
 def with_chunks(
     stats: Stats, plans: Sequence[Sequence[ChunkPlan]], shares: Sequence[float]
 ) -> Stats:
@@ -170,8 +179,6 @@ def with_chunks(
             "relative, or are rotations. Give them the same `relative`, `gripper_dims` and lines "
             "under `robot:` in their edit lists, or each its `embodiment`."
         )
-    if any(plan.relation != plan.relation.plain for of_dataset in plans for plan in of_dataset):
-        stats = replace(stats, measure_plain=partial(_with_plain_chunks, stats, plans, shares))
     for of_column in zip(*plans, strict=True):
         parts = [measure_all(plan) for plan in of_column]
         too_short = [part.plan.dataset.name for part in parts if not part.row_count]
@@ -182,9 +189,9 @@ def with_chunks(
             stats,
             features=stats.features | of_chunks.features,
             binary=stats.binary | of_chunks.binary,
-            relative=(*stats.relative, *of_chunks.features),
         )
-    return stats
+    relative = [key for plan in plans[0] if plan.relation.action_dims for key in plan.columns]
+    return replace(stats, relative=tuple(relative), chunks=tuple(plans[0]))
 
 # %% ../../nbs/stats/relative.ipynb #1235a052
 USUAL_CHUNK_LENGTHS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 150, 256)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -70,8 +70,7 @@ class Stats(Tabular, Mapping[str, Summary]):
     episode_count: int
     measurements: Measurements | None = None
     relative: tuple[str, ...] = ()  # the features whose statistics are of relative chunks
-    # If those wrap or compose: gives the statistics for a named trainer, which only subtracts.
-    measure_plain: Callable[[str], Stats] | None = None
+    chunks: tuple[StatsPlan, ...] = ()  # the plans of any chunks, in the first dataset
 
     def __getitem__(self, key: str) -> Summary:
         return self.features[key]

@@ -23,8 +23,9 @@ from ..files.errors import DataError, RetimeWarning, UsageError
 from ..files.json_files import read_json, read_json_lines
 from ..formats.lerobot_meta import as_count, episode_table_files
 from ..formats.parquet_files import reading_parquet
+from .lerobot_mask import as_lerobot_subtracts
 from .mismatches import mismatches
-from .relative import is_relative
+from .relative import ChunkPlan, is_relative, plainly_subtracted, with_chunks
 from .results import Stats, json_lines, stats_as_json
 from .summaries import Floats, Summary
 
@@ -205,14 +206,31 @@ def _keys_for_stats_json(root: Path, stats: Stats, keys: list[str]) -> list[str]
     return [key for key in keys if key != "action"]
 
 
-def write_stats(stats: Stats) -> list[Path]:
-    """Store one dataset's statistics in its metadata, and return the files that changed."""
+def _as_lerobot_feeds(stats: Stats, excluded: Sequence[str] | None) -> Stats:
+    measured = [plan for plan in stats.chunks if isinstance(plan, ChunkPlan)]
+    if any(plan.state.joined for plan in measured):
+        raise UsageError(
+            "LeRobot subtracts the stored observation.state, and these statistics are relative to "
+            "other columns. Write them with -o."
+        )
+    fed = [as_lerobot_subtracts(plainly_subtracted(plan, "LeRobot"), excluded) for plan in measured]
+    return stats if fed == measured else with_chunks(stats, [fed], [1])
+
+
+def write_stats(
+    stats: Stats, *, relative_exclude_joints: Sequence[str] | None = None
+) -> list[Path]:
+    """Store one dataset's statistics in its metadata, and return the files that changed.
+
+    Relative ones are for a LeRobot policy with these `relative_exclude_joints`, or `["gripper"]`.
+    """
+    if isinstance(relative_exclude_joints, str):
+        relative_exclude_joints = [relative_exclude_joints]
     if stats.measurements is None:
         raise UsageError("A mixture's statistics belong to no single dataset. Write them with -o.")
     plan = stats.measurements.plan
     require_writable(plan.dataset)
-    if stats.measure_plain:
-        stats = stats.measure_plain("LeRobot")
+    stats = _as_lerobot_feeds(stats, relative_exclude_joints)
     root = plan.dataset.path
     reader = plan.dataset.reader
     # A joined action or state is the user's view, and no column of the dataset.

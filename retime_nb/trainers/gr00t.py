@@ -5,9 +5,13 @@
 # %% ../../nbs/trainers/gr00t.ipynb #c1f2ee1a
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
+from ..files.errors import UsageError
+from ..stats.measuring import StatsPlan
 from ..stats.relative import ChunkPlan, by_group_and_step
 from ..stats.results import Stats
 from .lerobot import LeRobot
@@ -15,6 +19,34 @@ from .statistics import only_embodiment
 
 # %% auto #0
 __all__ = ['STATISTICS', 'Gr00t']
+
+# %% ../../nbs/trainers/gr00t.ipynb #b47a0033
+def _fingerprint(**settings: object) -> str:
+    text = json.dumps(settings, sort_keys=True, separators=(",", ":"))
+    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def _feature_fingerprints(plan: StatsPlan) -> dict[str, str]:
+    """Of the declared columns of floats. GR00T deletes the entries of any others."""
+    fingerprints = {}
+    for key, column in plan.columns.items():
+        feature = plan.dataset.features.get(key)
+        if feature and "float" in feature.dtype and not column.joined:
+            fingerprints[key] = _fingerprint(feature=key, dtype=feature.dtype, shape=feature.shape)
+    return fingerprints
+
+
+def _group_fingerprint(group: str, plan: ChunkPlan, embodiment: str) -> str:
+    return _fingerprint(
+        embodiment_tag=embodiment,
+        action_key=group,
+        action_delta_indices=[int(offset) for offset in plan.offsets],
+        state_delta_indices=[0],
+        rep="RELATIVE",
+        type="NON_EEF",
+        format="DEFAULT",
+        state_key=None,
+    )
 
 # %% ../../nbs/trainers/gr00t.ipynb #5bde7e10
 STATISTICS = ("mean", "std", "min", "max", "q01", "q99")
@@ -26,12 +58,27 @@ class Gr00t(LeRobot):
     camera_statistics = False
 
     def chunks(self, plan: ChunkPlan) -> list[ChunkPlan]:
+        if plan.tolerance_s is not None:
+            raise UsageError("GR00T's chunks are of whole frames. Give --relative STEPS.")
         return by_group_and_step(plan)
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
         stats = only_embodiment(embodiments, "gr00t")
-        content = {}
-        for key in stats.relative or stats:
-            name_in_file = key.removeprefix("action.") if stats.relative else key
-            content[name_in_file] = {name: stats[key][name].tolist() for name in STATISTICS}
-        return content
+        if stats.measurements is None:
+            raise UsageError("GR00T combines the files of its datasets itself. Make one for each.")
+        (embodiment,) = embodiments
+        summaries = {}
+        fingerprints = {}
+        for plan in stats.chunks:
+            assert isinstance(plan, ChunkPlan)
+            (key,) = plan.columns
+            group = key.removeprefix("action.")
+            summaries[group] = stats[key]
+            fingerprints[group] = _group_fingerprint(group, plan, embodiment)
+        if not stats.chunks:
+            fingerprints = _feature_fingerprints(stats.measurements.plan)
+            summaries = {key: stats[key] for key in fingerprints}
+        content: dict[str, Any] = {}
+        for key, summary in summaries.items():
+            content[key] = {name: summary[name].tolist() for name in STATISTICS}
+        return content | {"__fingerprints__": fingerprints}

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from ..dataset.columns import BOOKKEEPING, Column, joined_column, with_action_an
 from ..dataset.dataset import Dataset
 from ..dataset.episode import Episode
 from ..sampling.trainer import Excerpt, Sample, Trainer
+from ..stats.lerobot_mask import as_lerobot_subtracts
 from ..stats.relative import ChunkPlan
 from ..stats.results import Stats, stats_as_json
 from .statistics import only_embodiment
@@ -38,6 +38,9 @@ class LeRobot(Trainer):
     stacks = True
     camera_windows = True
     camera_statistics = True
+
+    def __init__(self, relative_exclude_joints: Sequence[str] | None = None) -> None:
+        self._excluded = relative_exclude_joints
 
     def columns(
         self, dataset: Dataset, stored: Mapping[str, Column], windowed: Collection[str]
@@ -81,7 +84,7 @@ class LeRobot(Trainer):
         return collate(items)
 
     def chunks(self, plan: ChunkPlan) -> list[ChunkPlan]:
-        return [replace(plan, whole=True)]
+        return [as_lerobot_subtracts(plan, self._excluded)]
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:
         return stats_as_json(only_embodiment(embodiments, "lerobot"))

@@ -18,7 +18,7 @@ from ..files.errors import RetimeWarning, UsageError
 from ..sampling.config import ConfigLike
 from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Trainer
-from ..stats.relative import ChunkPlan
+from ..stats.relative import ChunkPlan, require_by_position
 from ..stats.results import Stats
 from .launching import Launch, within_run, write_launch
 from .lerobot import LeRobot
@@ -37,6 +37,7 @@ class OpenPi(LeRobot):
     camera_statistics = False
 
     def chunks(self, plan: ChunkPlan) -> list[ChunkPlan]:
+        require_by_position(plan, "openpi")
         return Trainer.chunks(self, plan)  # padded ones too, unlike LeRobot
 
     def statistics(self, embodiments: Mapping[str, Stats]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Beside a checkout of openpi. `make interop OPENPI=…` runs this in its environment."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -9,9 +10,13 @@ import lerobot.datasets.lerobot_dataset
 import numpy as np
 import pytest
 from printed import follow
+from robots import take
 
 import retime_nb as rt
+from retime_nb.conversion.lerobot import Layout
+from retime_nb.conversion.recordings import EpisodeArrays, write_lerobot_v3
 from retime_nb.demo.other_formats import example_droid
+from retime_nb.trainers.openpi_configs import CONFIGS
 
 # openpi pins a commit of LeRobot that is on no registry, and had this module under `common`.
 lerobot.common = sys.modules["lerobot.common"] = lerobot
@@ -85,6 +90,67 @@ def test_relative_statistics_equal_openpis(root, dataset, retime, tmp_path):
         "state",
         "actions",
     }
+
+
+def recorded_for(kind, seed):
+    """The columns and cameras of a take, as a kind of data config names them."""
+    left, right = (take(seed + side, width=6) for side in (0, 100))
+    if kind is config.LeRobotAlohaDataConfig:
+        left.state[:, 6] *= 12  # from closed to open
+        state, action = np.hstack([left.state, right.state]), np.hstack([left.action, right.action])
+        cameras = ["top", "cam_high", "cam_left_wrist", "cam_right_wrist"]
+        return {"observation.state": state, "action": action}, [f"observation.images.{name}" for name in cameras]
+    wider = np.hstack([left.state, right.state[:, :1]])
+    if kind is config.LeRobotLiberoDataConfig:
+        return {"state": wider, "actions": left.action}, ["image", "wrist_image"]
+    columns = {"joint_position": left.state, "gripper_position": right.state[:, 6:], "actions": wider}
+    return columns, ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A dataset for each kind of data config, under that kind's name."""
+    home = tmp_path_factory.mktemp("home")
+    for kind in {type(config.get_config(name).data) for name in CONFIGS}:
+        recordings = []
+        for seed in range(2):
+            columns, cameras = recorded_for(kind, seed)
+            columns = {key: values[::7].astype("f4") for key, values in columns.items()}
+            frames = np.zeros((len(next(iter(columns.values()))), 64, 64, 3), np.uint8)
+            recordings.append(EpisodeArrays("lift", columns, dict.fromkeys(cameras, frames)))
+        packed = write_lerobot_v3(home / "packed" / kind.__name__, recordings, Layout(10))
+        rt.convert(packed, home / "lab" / kind.__name__, "lerobot-v2.1")
+    return home
+
+
+def test_every_config_that_trains_on_lerobots_format_is_known():
+    kinds = config.LeRobotAlohaDataConfig, config.LeRobotLiberoDataConfig, config.LeRobotDROIDDataConfig
+    assert {run.name for run in config._CONFIGS if isinstance(run.data, kinds)} == set(CONFIGS)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_configs_statistics_are_of_what_it_feeds(home, retime, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(lerobot.datasets.lerobot_dataset, "HF_LEROBOT_HOME", home)
+    monkeypatch.setattr(config.DataConfigFactory, "_load_norm_stats", lambda *_: None)
+    monkeypatch.setattr(config.ModelTransformFactory, "__call__", lambda *_: transforms.Group())
+    monkeypatch.setattr(  # decoding would be nine tenths of the time
+        lerobot.datasets.lerobot_dataset, "decode_video_frames", lambda *_: np.zeros((1, 3, 4, 4))
+    )
+    run = config.get_config(name)
+    repo_id = f"lab/{type(run.data).__name__}"
+    data = dataclasses.replace(run.data, repo_id=repo_id).create(tmp_path, run.model)
+    whole = data_loader.create_torch_dataset(data, run.model.action_horizon, run.model)
+    fed = data_loader.transform_dataset(whole, data, skip_norm_stats=True)
+    samples = [fed[row] for row in range(len(fed))]
+
+    *state_keys, action_key = recorded_for(type(run.data), 0)[0]
+    flags = ["--state-keys", ",".join(state_keys), "--action-keys", action_key]
+    flags += ["--format", "openpi", "--openpi-config", name, "-o", tmp_path / "norm_stats.json"]
+    assert retime("stats", home / repo_id, *flags).status == 0
+    for key, ours in normalize.load(tmp_path).items():
+        rows = np.vstack([sample[key] for sample in samples]).astype(np.float64)
+        wanted = [rows.mean(axis=0), rows.std(axis=0), *np.quantile(rows, [0.01, 0.99], axis=0)]
+        np.testing.assert_allclose([ours.mean, ours.std, ours.q01, ours.q99], wanted, atol=1e-6)
 
 
 def test_the_recipe_for_droid_as_printed(tmp_path, monkeypatch):

@@ -35,6 +35,7 @@ def submitted(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda program: program)
     monkeypatch.setattr(submitit.SlurmExecutor, "map_array", map_array)
     monkeypatch.setattr(submissions, "_read_queue", dict)
+    monkeypatch.setattr(slurm, "_cluster_config", lambda: "MaxArraySize = 2")
     monkeypatch.setattr(slurm, "run_in_slots", run_without_a_kernel)
     return names
 
@@ -54,6 +55,25 @@ def test_a_shard_is_submitted_again_only_if_its_results_may_be_stale(tmp_path, s
     assert [count_submissions(), count_submissions()] == [2, 0]
     set_value(data_file(root, 1), "action", 3, 7.0)
     assert [count_submissions(), count_submissions()] == [2, 0]
+
+
+def test_shards_that_a_full_queue_refused_are_submitted_later(tmp_path, submitted, monkeypatch):
+    root = make_dataset(tmp_path / "arm", [20] * 6, camera=None)
+    on_slurm = {"shard_count": 5, "work_dir": tmp_path / "work", "slurm": {"cpus": 3}}
+    accept = submitit.SlurmExecutor.map_array
+
+    def accept_one_array(executor, task, runs, progress_files):
+        assert len(runs) <= 2 and executor.parameters["srun_args"] == ["--cpus-per-task=3"]
+        if submitted:
+            raise submitit.core.utils.FailedJobError("QOSMaxSubmitJobPerUserLimit")
+        return accept(executor, task, runs, progress_files)
+
+    with monkeypatch.context() as full:
+        full.setattr(submitit.SlurmExecutor, "map_array", accept_one_array)
+        with pytest.raises(rt.RetimeError, match="It took 2 of 5 shards"):
+            rt.curate(root, **on_slurm)
+    assert dict(rt.curate(root, **on_slurm)) == dict(rt.curate(root))
+    assert len(submitted) == len(set(submitted)) == 5
 
 
 def test_a_local_run_on_other_data_makes_the_shards_run_again(tmp_path, submitted):

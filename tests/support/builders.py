@@ -192,6 +192,12 @@ def edit_info(root, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def name_action(root, names):
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    features["action"]["names"] = names
+    edit_info(root, features=features)
+
+
 def edit_columns(path, **changes):
     """Replace columns of a parquet file by a function of their values, or drop them with None."""
     table = pq.ParquetFile(path).read()

@@ -13,10 +13,10 @@ import torch
 from builders import make_dataset
 
 import retime_nb as rt
-from retime_nb.benchmarks.gpu import random_weights
+from retime_nb.benchmarks.gpu import features_from, random_weights
 from retime_nb.files.images import resized
-from retime_nb.methods.frameskip import FrameSkip, centre_square, score_with_vision
-from retime_nb.vision import features, patch_encoder
+from retime_nb.methods.frameskip import FrameSkip, _threads_and_feed, centre_square, score_with_vision
+from retime_nb.vision import features
 from retime_nb.vision.encoder import (
     Encoder,
     centre_squares,
@@ -130,21 +130,36 @@ def test_patches_are_the_cpus_in_any_place_of_a_padded_batch(weights, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_threads_store_features_from_the_device(demo, tmp_path, weights, device, monkeypatch):
-    monkeypatch.setattr(features, "_encoders", {})
-    monkeypatch.setattr(patch_encoder, "find_weights", lambda: weights)
-    monkeypatch.setattr(patch_encoder, "WEIGHTS_FINGERPRINT", load_checkpoint(weights).fingerprint)
+def test_threads_store_features_from_the_device(demo, weights, device, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
-    monkeypatch.setenv("RETIME_CACHE_DIR", str(tmp_path))
     episodes = list(rt.open_dataset(demo, episodes="0-2"))
-    with ThreadPoolExecutor(3) as threads:
+    with features_from(weights), ThreadPoolExecutor(3) as threads:
         stored = list(threads.map(partial(rt.visual_features, camera="top", rows=[40]), episodes))
-    assert features._encoder()._encoder.device.type == device
+        assert features._encoder()._encoder.device.type == device
     on_cpu = PatchEncoder(load_checkpoint(weights), "cpu")
     for episode, ours in zip(episodes, stored, strict=True):
         (wanted,) = on_cpu(episode.frames("top", [40], partial(resized, size=(126, 168))))
         step = np.abs(wanted).max() / 127
         np.testing.assert_allclose(ours.patches.reshape(-1, 384), wanted[1:], atol=step)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_curating_on_the_device_judges_as_on_the_cpu(demo, weights, device, monkeypatch):
+    def curated_on(device):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+        with features_from(weights):
+            edits = rt.curate(rt.open_dataset(demo, cameras=["top"]))
+            assert [shared._encoder.device.type for shared in features._encoders.values()] == [device]
+        return {id: (edit.drop, edit.cut) for id, edit in edits.items()}
+
+    assert curated_on(device) == curated_on("cpu")
+
+
+def test_a_large_node_decodes_no_more_episodes_at_once_than_a_small_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("RETIME_CORES", "256")
+    threads, _ = _threads_and_feed("cuda:0")
+    assert threads == 16
 
 
 def test_a_full_gpu_is_explained(weights):
