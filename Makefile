@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 
 .PHONY: install demo lab test lint export notebooks check-exports dist check-install docs bench \
-	measure evidence gpu browser check-lerobot interop interop-starvla interop-openpi
+	measure evidence gpu browser check-lerobot interop interop-starvla interop-openpi interop-gr00t
 
 install: $(VENV)/.installed
 
@@ -197,7 +197,12 @@ interop-openpi: .venv-openpi/.installed
 	PYTHONPATH="$(OPENPI)/src:$(OPENPI)/packages/openpi-client/src" \
 		$(<D)/bin/python -m pytest tests/interop/test_with_openpi.py
 
-interop: $(if $(STARVLA),interop-starvla) $(if $(OPENPI),interop-openpi)
+# GR00T's statistics need only pandas and SciPy, which LeRobot's environment has.
+interop-gr00t: .venv-lerobot07/.installed
+	@test -d "$(GR00T)/gr00t" || { echo "Set GR00T to a checkout of Isaac-GR00T." >&2; exit 1; }
+	PYTHONPATH="$(GR00T)" $(<D)/bin/python -m pytest tests/interop/test_with_gr00t.py
+
+interop: $(if $(STARVLA),interop-starvla) $(if $(OPENPI),interop-openpi) $(if $(GR00T),interop-gr00t)
 interop: $(patsubst %,.venv-%/.installed,lerobot lerobot07 lerobot03 tfds oldest)
 	.venv-lerobot07/bin/python -m pytest $(wildcard tests/interop/test_*lerobot*.py)
 	.venv-lerobot/bin/python -m pytest $(wildcard tests/interop/test_*lerobot*.py)

@@ -5,26 +5,15 @@
 # %% ../../nbs/trainers/lerobot_edits.ipynb #16a09a09
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ..dataset.columns import BOOKKEEPING
 from ..dataset.dataset import Dataset
 from ..edits.edited_dataset import edits_applied
 from ..edits.next_steps import copy_command
 from ..files.errors import UsageError
-from ..sampling.contents import SampleContents
-from ..sampling.modes import values_of
-from ..sampling.normalizing import training_stats
-from ..sampling.plan import DrawPlan
-from ..stats.measuring import StatsPlan
-from ..stats.relative import ChunkPlan, chunk_plan
-from ..stats.results import Stats
-from ..stats.subtracting import Relation
 
 # %% auto #0
-__all__ = ['require_true_cameras', 'edited_stats']
+__all__ = ['require_true_cameras']
 
 # %% ../../nbs/trainers/lerobot_edits.ipynb #4ed28b52
 def require_true_cameras(dataset: Dataset, uses_imagenet_stats: bool) -> None:
@@ -45,28 +34,3 @@ def require_true_cameras(dataset: Dataset, uses_imagenet_stats: bool) -> None:
         f"The edits exchange cameras, and LeRobot would use the {stale} that they had before. "
         f"Train on a copy: {copy_command(options, Path(str(options.edits)))}"
     )
-
-# %% ../../nbs/trainers/lerobot_edits.ipynb #666f3fe8
-def _relative_chunks(contents: SampleContents, excluded_words: Sequence[str]) -> ChunkPlan:
-    values = values_of(contents)
-    relative = []
-    for position, name in enumerate(values.declared(values.places("action"))):
-        if not any(word.lower() in name for word in excluded_words if word):
-            relative.append(position)
-    relation = Relation("observation.state", relative, relative)
-    return chunk_plan(values, "action", relation, contents.offsets["action"].tolist(), whole=True)
-
-
-def edited_stats(plan: DrawPlan, policy: Any) -> Stats:
-    """The statistics of the edited training episodes, for a policy's config."""
-    (contents,) = plan.datasets.contents
-    columns = {}
-    for key, column in contents.columns.items():
-        if column.numeric and key not in BOOKKEEPING:
-            columns[key] = column
-    chunks = []
-    if getattr(policy, "use_relative_actions", False):
-        chunks.append(_relative_chunks(contents, policy.relative_exclude_joints or ()))
-    measured = {0: StatsPlan(contents.dataset, [], columns)}
-    (stats,) = training_stats(plan, measured, {0: chunks}).values()
-    return stats

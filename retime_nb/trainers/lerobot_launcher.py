@@ -22,7 +22,7 @@ from ..sampling.plan import DrawPlan
 from .hooks import Known, find_changes, require_unchanged
 from .launch_packs import update_pack
 from .launching import Launch, write_launch
-from .lerobot_edits import edited_stats, require_true_cameras
+from .lerobot_edits import require_true_cameras
 from .lerobot_resizing import declare_size, resize_first
 from .lerobot_samplers import DrawnRows, DrawSampler, RowsOfDraws
 from .lerobot_samples import ReTimeSamples, StandIn
@@ -36,6 +36,7 @@ from retime_nb.trainers.lerobot_settings import (
     saved_setting,
     with_saved_size,
 )
+from .lerobot_statistics import edited_stats, with_relative_stats
 from .lerobot_weights import WEIGHT_HOOKS, WeightHooks, require_weighable
 from .run_records import other_draws, summary, with_saved_split, write_record
 
@@ -104,7 +105,7 @@ class LeRobotRun:
         if self.edits:
             self._edit_list = Path(self.edits).read_bytes()  # it may be changed during the run
             require_true_cameras(self.plan.datasets.opened[0], cfg.dataset.use_imagenet_stats)
-            meta.stats = {**(meta.stats or {}), **edited_stats(self.plan, cfg.trainable_config)}
+            meta.stats = {**(meta.stats or {}), **edited_stats(self.plan)}
         if self.config.image_size:
             declare_size(meta.features, self.config.image_size)
 
@@ -155,7 +156,7 @@ SAMPLER_METHODS = ("indices", "set_epoch", "state_dict", "load_state_dict")
 HOOKS = {
     "submit_to_hf": Known(("cfg",)),
     "make_train_eval_datasets": Known(("cfg",)),
-    "make_pre_post_processors": Known(()),
+    "make_pre_post_processors": Known(("policy_cfg",)),
     "EpisodeAwareSampler": Known(SAMPLER_PARAMETERS, SAMPLER_METHODS),
     "compute_sampler_state": Known(("step", "num_frames", "batch_size", "num_processes")),
     "save_checkpoint": Known(("checkpoint_dir", "step")),
@@ -192,8 +193,12 @@ class Hooks:
             raise needs_conversion(f"hf://{cfg.dataset.repo_id}", "LeRobot v2.1") from None
         return self._run.training, self._run.evaluation
 
-    def make_pre_post_processors(self, *arguments: Any, **more: Any) -> tuple[Any, Any]:
-        before, after = self._originals["make_pre_post_processors"](*arguments, **more)
+    def make_pre_post_processors(
+        self, policy_cfg: Any, *arguments: Any, **more: Any
+    ) -> tuple[Any, Any]:
+        if self._run.edits:
+            more = with_relative_stats(self._run.plan, self._run.training.meta, policy_cfg, more)
+        before, after = self._originals["make_pre_post_processors"](policy_cfg, *arguments, **more)
         resize_first(before, self._run.config.image_size)
         return before, after
 

@@ -65,9 +65,10 @@ def _groot_chunks(contents: SampleContents, policy: Any, meta: Any) -> ChunkPlan
     return replace(chunks, columns={"action": by_step})
 
 # %% ../../nbs/trainers/lerobot_statistics.ipynb #2a72930e
-def with_relative_stats(plan: DrawPlan, meta: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def with_relative_stats(
+    plan: DrawPlan, meta: Any, policy: Any, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
     """The arguments of `make_pre_post_processors`, with statistics of the actions that it feeds."""
-    policy = arguments["policy_cfg"]
     changed = dict(arguments)
     if not getattr(policy, "use_relative_actions", False) or "dataset_stats" not in arguments:
         return changed

@@ -32,7 +32,10 @@ def test_lerobot_reads_our_scores(theirs, tmp_path, retime):
 
     assert list_scores(theirs) == ["frameskip"]
     assert len(load_scores(theirs, "frameskip", download=False)) == len(theirs) - 30
-    assert set(load_signal_descriptors(theirs, "frameskip")) == {"frameskip.score", "frameskip.kept"}
+    assert set(load_signal_descriptors(theirs, "frameskip")) == {
+        "frameskip.score",
+        "frameskip.kept",
+    }
     signals = load_episode_scores(theirs, "frameskip", 1, download=False)
     records = [cache["cubes", id] for id in (1, 1001)]
     kept = np.flatnonzero(signals["frameskip.kept"] == 1)

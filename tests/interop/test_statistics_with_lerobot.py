@@ -49,8 +49,8 @@ def preprocessor_of(retime, tmp_path):
         made = SimpleNamespace()
         make_processors = script.make_pre_post_processors
 
-        def make_and_stop(**arguments):
-            made.preprocessor, made.postprocessor = make_processors(**arguments)
+        def make_and_stop(policy_cfg, **arguments):
+            made.preprocessor, made.postprocessor = make_processors(policy_cfg, **arguments)
             raise ProcessorsMadeError
 
         with pytest.MonkeyPatch.context() as patch:
@@ -59,11 +59,17 @@ def preprocessor_of(retime, tmp_path):
             patch.setattr(sys, "argv", sys.argv)
             patch.setattr(script, "make_pre_post_processors", make_and_stop)
             patch.setattr(factory, "get_policy_class", lambda _: Weightless)
-            patch.setattr(processor_pi0, "TokenizerProcessorStep", lambda **_: IdentityProcessorStep())
+            patch.setattr(
+                processor_pi0, "TokenizerProcessorStep", lambda **_: IdentityProcessorStep()
+            )
             usual = ["--policy.device=cpu", "--policy.push_to_hub=false", f"--dataset.root={root}"]
             usual += ["--dataset.repo_id=local/data", f"--output_dir={tmp_path / 'out'}"]
             with pytest.raises(ProcessorsMadeError):
-                pytest.fail(retime("lerobot-train", *flags, *usual, "--policy.use_relative_actions=true").err)
+                pytest.fail(
+                    retime(
+                        "lerobot-train", *flags, *usual, "--policy.use_relative_actions=true"
+                    ).err
+                )
         return made
 
     return run
@@ -115,7 +121,9 @@ def test_edited_statistics_replace_a_pretrained_policys(preprocessor_of, root, e
     assert_standardizes(made.preprocessor, rt.open_dataset(root, edits=edits))
 
 
-@pytest.mark.parametrize(("names", "words"), [("plain", None), ("null", None), ("plain", "[y,grip]")])
+@pytest.mark.parametrize(
+    ("names", "words"), [("plain", None), ("null", None), ("plain", "[y,grip]")]
+)
 def test_written_statistics_fit(preprocessor_of, retime, root, names, words):
     name_action(root, NAMES[names])
     ours = ["--relative-exclude-joints", words] if words else ["--gripper-dims", 6]
@@ -128,10 +136,14 @@ def test_groot_gets_what_it_would_measure_on_a_clean_copy(preprocessor_of, root,
     def statistics(*arguments):
         flags = ["--policy.type=groot", "--policy.chunk_size=16", "--policy.n_action_steps=16"]
         made = preprocessor_of(*arguments, *flags, "--policy.relative_exclude_joints=[gripper]")
-        return next(step.raw_stats for step in made.preprocessor.steps if hasattr(step, "raw_stats"))
+        return next(
+            step.raw_stats for step in made.preprocessor.steps if hasattr(step, "raw_stats")
+        )
 
     copy = rt.convert(root, tmp_path / "copy", "lerobot-v3", edits=edits).path
-    assert len(LeRobotDataset("local/data", root=copy)) < len(LeRobotDataset("local/data", root=root))
+    assert len(LeRobotDataset("local/data", root=copy)) < len(
+        LeRobotDataset("local/data", root=root)
+    )
     ours, theirs = statistics(root, "--edits", edits), statistics(copy)
     assert np.shape(theirs["relative_action"]["single_arm"]["std"]) == (40, 6)
     for kind, groups in theirs.items():

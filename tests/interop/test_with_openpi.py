@@ -99,11 +99,17 @@ def recorded_for(kind, seed):
         left.state[:, 6] *= 12  # from closed to open
         state, action = np.hstack([left.state, right.state]), np.hstack([left.action, right.action])
         cameras = ["top", "cam_high", "cam_left_wrist", "cam_right_wrist"]
-        return {"observation.state": state, "action": action}, [f"observation.images.{name}" for name in cameras]
+        return {"observation.state": state, "action": action}, [
+            f"observation.images.{name}" for name in cameras
+        ]
     wider = np.hstack([left.state, right.state[:, :1]])
     if kind is config.LeRobotLiberoDataConfig:
         return {"state": wider, "actions": left.action}, ["image", "wrist_image"]
-    columns = {"joint_position": left.state, "gripper_position": right.state[:, 6:], "actions": wider}
+    columns = {
+        "joint_position": left.state,
+        "gripper_position": right.state[:, 6:],
+        "actions": wider,
+    }
     return columns, ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"]
 
 
@@ -124,7 +130,11 @@ def home(tmp_path_factory):
 
 
 def test_every_config_that_trains_on_lerobots_format_is_known():
-    kinds = config.LeRobotAlohaDataConfig, config.LeRobotLiberoDataConfig, config.LeRobotDROIDDataConfig
+    kinds = (
+        config.LeRobotAlohaDataConfig,
+        config.LeRobotLiberoDataConfig,
+        config.LeRobotDROIDDataConfig,
+    )
     assert {run.name for run in config._CONFIGS if isinstance(run.data, kinds)} == set(CONFIGS)
 
 

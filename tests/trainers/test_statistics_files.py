@@ -40,13 +40,16 @@ def test_lerobot_makes_a_gripper_without_its_name_relative(root, retime, tmp_pat
     assert "action[6]" in done.err
     np.testing.assert_allclose(stored_mean(tmp_path / "stats.json"), wanted, atol=1e-9)
     with pytest.warns(rt.RetimeWarning, match="follow LeRobot"):
-        rt.write_stats(rt.compute_stats(rt.open_dataset(root, gripper_dims=[6]), images="none", relative=4))
+        rt.write_stats(
+            rt.compute_stats(rt.open_dataset(root, gripper_dims=[6]), images="none", relative=4)
+        )
     np.testing.assert_allclose(stored_mean(root / "meta/stats.json"), wanted, atol=1e-9)
     assert "relative_statistics" in {finding.kind for finding in rt.check(root).findings}
 
 
 @pytest.mark.parametrize(
-    ("words", "dims"), [("Y,grip", [0, 2, 3, 4]), ("['roll']", [0, 1, 2, 4, 5, 6]), ("[]", range(7))]
+    ("words", "dims"),
+    [("Y,grip", [0, 2, 3, 4]), ("['roll']", [0, 1, 2, 4, 5, 6]), ("[]", range(7))],
 )
 def test_a_policys_own_excluded_joints(root, retime, words, dims):
     name_action(root, JOINTS)
@@ -56,7 +59,9 @@ def test_a_policys_own_excluded_joints(root, retime, words, dims):
     np.testing.assert_allclose(stored_mean(root / "meta/stats.json"), wanted, atol=1e-9)
 
 
-@pytest.mark.parametrize("names", [{"motors": JOINTS}, [JOINTS], dict(zip(JOINTS, range(7), strict=True))])
+@pytest.mark.parametrize(
+    "names", [{"motors": JOINTS}, [JOINTS], dict(zip(JOINTS, range(7), strict=True))]
+)
 def test_nested_names_that_lerobots_versions_read_differently_are_refused(root, retime, names):
     name_action(root, names)
     before = snapshot(root)
@@ -72,7 +77,10 @@ def test_a_state_in_another_order_is_refused_until_it_is_converted(tmp_path, ret
     flags = "--relative", 4, "--format", format, "--action-type", "position", "--gripper-dims", 5
     assert "by position" in retime("stats", root, *flags).err
     order = "observation.state=observation.state[1:6],observation.state[0:1]"
-    assert retime("convert", root, tmp_path / "copy", "--to", "lerobot-v3", "--concat", order).status == 0
+    assert (
+        retime("convert", root, tmp_path / "copy", "--to", "lerobot-v3", "--concat", order).status
+        == 0
+    )
     assert retime("stats", tmp_path / "copy", *flags).status == 0
 
 
@@ -112,9 +120,15 @@ def test_gr00t_finds_its_fingerprints(real, retime, tmp_path):
     declared = json.loads((root / "meta/info.json").read_text())["features"]
     floats = {key for key, feature in declared.items() if "float" in feature["dtype"]}
     assert content.keys() == fingerprints.keys() == floats
-    assert fingerprints["action"] == "HASH1"
+    assert (
+        fingerprints["action"]
+        == "sha256:5f2b4bc779563f086a9b8db6f7609d54784c2b2400475fb38fdf0e587ed0b451"
+    )
     groups = json.loads(retime("stats", root, "--format", "gr00t", "--relative", 16).out)
-    assert groups["__fingerprints__"]["left_arm"] == "HASH2"
+    assert (
+        groups["__fingerprints__"]["left_arm"]
+        == "sha256:c38a71917bd5a32ed69197c8e66f8de8baccc74e4dd4b2eaf8d9c3a4c73702cc"
+    )
 
     (tmp_path / "stats.json").replace(root / "meta/stats.json")
     assert not any("statistics" in finding.kind for finding in rt.check(root).findings)

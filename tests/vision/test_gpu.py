@@ -15,7 +15,12 @@ from builders import make_dataset
 import retime_nb as rt
 from retime_nb.benchmarks.gpu import features_from, random_weights
 from retime_nb.files.images import resized
-from retime_nb.methods.frameskip import FrameSkip, _threads_and_feed, centre_square, score_with_vision
+from retime_nb.methods.frameskip import (
+    FrameSkip,
+    _threads_and_feed,
+    centre_square,
+    score_with_vision,
+)
 from retime_nb.vision import features
 from retime_nb.vision.encoder import (
     Encoder,
@@ -149,7 +154,9 @@ def test_curating_on_the_device_judges_as_on_the_cpu(demo, weights, device, monk
         monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
         with features_from(weights):
             edits = rt.curate(rt.open_dataset(demo, cameras=["top"]))
-            assert [shared._encoder.device.type for shared in features._encoders.values()] == [device]
+            assert [shared._encoder.device.type for shared in features._encoders.values()] == [
+                device
+            ]
         return {id: (edit.drop, edit.cut) for id, edit in edits.items()}
 
     assert curated_on(device) == curated_on("cpu")
