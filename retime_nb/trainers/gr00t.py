@@ -27,7 +27,7 @@ def _fingerprint(**settings: object) -> str:
 
 
 def _feature_fingerprints(plan: StatsPlan) -> dict[str, str]:
-    """Of the declared columns of floats. GR00T deletes the entries of any others."""
+    """Of the declared columns of floats. GR00T uses no others."""
     fingerprints = {}
     for key, column in plan.columns.items():
         feature = plan.dataset.features.get(key)
@@ -77,7 +77,8 @@ class Gr00t(LeRobot):
             fingerprints[group] = _group_fingerprint(group, plan, embodiment)
         if not stats.chunks:
             fingerprints = _feature_fingerprints(stats.measurements.plan)
-            summaries = {key: stats[key] for key in fingerprints}
+            columns = stats.measurements.plan.columns
+            summaries = {key: stats[key] for key, column in columns.items() if not column.joined}
         content: dict[str, Any] = {}
         for key, summary in summaries.items():
             content[key] = {name: summary[name].tolist() for name in STATISTICS}

@@ -46,7 +46,9 @@ def prepare_training(root, monkeypatch, horizon):
 def test_it_keeps_our_files_unless_its_horizon_is_another(root, monkeypatch):
     ours = contents(root)
     prepare_training(root, monkeypatch, horizon=16)
-    assert contents(root) == ours
+    for name, kept in contents(root).items():  # it drops the columns that are no floats
+        assert kept.keys() == {"__fingerprints__", *ours[name]["__fingerprints__"]}
+        assert kept == {key: ours[name][key] for key in kept}
     prepare_training(root, monkeypatch, horizon=4)
     assert len(contents(root)["relative_stats.json"]["left_arm"]["mean"]) == 4
 

@@ -119,7 +119,7 @@ def test_gr00t_finds_its_fingerprints(real, retime, tmp_path):
     fingerprints = content.pop("__fingerprints__")
     declared = json.loads((root / "meta/info.json").read_text())["features"]
     floats = {key for key, feature in declared.items() if "float" in feature["dtype"]}
-    assert content.keys() == fingerprints.keys() == floats
+    assert content.keys() >= fingerprints.keys() == floats
     assert (
         fingerprints["action"]
         == "sha256:5f2b4bc779563f086a9b8db6f7609d54784c2b2400475fb38fdf0e587ed0b451"
