@@ -26,10 +26,12 @@ COUNTS = ("reviewed", "dropped", "flagged", "succeeded", "failed", "repeats", "e
 
 def _sums_by_task(table: Any) -> list[dict[str, Any]]:
     """The sums of each dataset's episodes with each text of a task."""
+    is_dropped = pc.equal(table["review"], "dropped")
+    has_flags = pc.greater(pc.list_value_length(table["flags"]), 0)
     marks = {
         "reviewed": pc.equal(table["review"], "reviewed"),
-        "dropped": pc.equal(table["review"], "dropped"),
-        "flagged": pc.greater(pc.list_value_length(table["flags"]), 0),
+        "dropped": is_dropped,
+        "flagged": pc.and_not(has_flags, is_dropped),  # as `curate` counts them
         "succeeded": pc.equal(table["outcome"], "success"),
         "failed": pc.equal(table["outcome"], "failure"),
         "repeats": table["is_repeat"],

@@ -54,13 +54,13 @@ def test_a_folder_with_equal_names_and_a_copy(pile):
 def test_review_states_and_edited_tasks(pile, tmp_path, retime):
     edits = tmp_path / "may.yaml"
     edits.write_text(
-        "episodes:\n  0: {drop: fell, task: weigh}\n"
+        "episodes:\n  0: {drop: fell, task: weigh, flags: [[0, 9, odd, 2]]}\n"
         "  1: {cut: [[0, 5]], reviewed: true, task: weigh}\n  2: {flags: [[0, 9, shaky, 2]]}\n"
     )
     table = rt.episodes(pile, edits=[None, edits])
     assert columns(table, "review", "drop_reason", "flags", "frames", "frames_kept")[2:] == [
         (None, None, None, 20, 20),
-        ("dropped", "fell", [], 20, 0),
+        ("dropped", "fell", ["odd"], 20, 0),
         ("reviewed", None, [], 30, 25),
         ("unreviewed", None, ["shaky"], 40, 40),
     ]
