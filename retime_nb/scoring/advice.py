@@ -18,7 +18,7 @@ from ..files.options import as_flags
 from ..files.paths import user_cache
 from ..files.registry import DEFAULT_METHOD
 from ..methods.method import Method
-from .manifest import Manifest, Source, method_of, read_manifest
+from .manifest import Manifest, method_of, read_manifest
 
 # %% auto #0
 __all__ = ['MAX_EPISODES_IN_COMMAND', 'method_flags', 'fill_command']

@@ -149,7 +149,8 @@ def test_pieces_and_duplicates_stay_on_one_side_in_copies_of_copies(tmp_path):
         training, validation = (
             rt.open_dataset(split.path, split=name) for name in ("train", "val")
         )
-        assert takes_in(validation) == held_out_takes and not takes_in(training) & takes_in(validation)
+        assert takes_in(validation) == held_out_takes
+        assert not takes_in(training) & takes_in(validation)
 
     plan = rt.DrawPlan.from_config({"datasets": [again], "validation_fraction": 0.3})
     held_out = set(plan.validation_episodes["again"])

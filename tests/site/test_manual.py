@@ -63,7 +63,8 @@ def test_aloha_up_to_training(tmp_path):
 def test_frameskip_up_to_training(demo, tmp_path):
     settings = {"BATCH": 2, "STEPS": 2, "WARMUP": 1, "SHARDS": "--shard-count 2"}
     follow("frameskip", tmp_path, DATA=demo, POLICY="", **settings)
-    assert 0 < len(cache := rt.open_cache(tmp_path / "cache")) <= 4
+    cache = rt.open_cache(tmp_path / "cache")
+    assert 0 < len(cache) <= 4
     assert len(list(cache.path.glob("shard_*.ipynb"))) == 2 and (tmp_path / "update.png").exists()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
