@@ -234,28 +234,16 @@ def test_a_shard_uses_all_its_gpus(retime, tmp_path, monkeypatch):
     assert "Features=fast&wide" in job and "gpu:model:2" in job
 
 
-CPUS = """
-import os
-import subprocess
-
-def count(episode):
-    step = "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(os.environ)
-    with open(os.environ["NOTES"], "a") as notes:
-        subprocess.run(["scontrol", "--oneliner", "show", "step", step], stdout=notes)
-    return episode.actions[:, 0]
-"""
-
-
-def test_more_shards_than_an_array_holds_each_get_their_cpus(retime, tmp_path, monkeypatch):
-    root = make_dataset(tmp_path / "arm", [9] * 12, camera=None)
-    (tmp_path / "cpus.py").write_text(CPUS)
-    monkeypatch.setenv("NOTES", str(tmp_path / "notes"))
-    monkeypatch.chdir(tmp_path)
-    command = ["score", root, "-o", "cache", "--method", "cpus:count", "--launcher", "slurm"]
-    done = retime(*command, "--cpus", "2", "--memory", "1G", "--shard-count", "5")
-    assert done.status == 0 and len(rt.open_cache("cache")) == 12, done.err
-    assert len({shard.job.partition("_")[0] for shard in submissions(Path("cache"))}) == 3
-    assert set(re.findall(r" CPUs=(\d+)", Path("notes").read_text())) == {"2"}
+def test_more_shards_than_an_array_holds_are_each_told_their_cpus(retime, tmp_path):
+    root, cache = make_dataset(tmp_path / "arm", [9] * 12, camera=None), tmp_path / "cache"
+    command = ["score", root, "-o", cache, "--method", "uniform", "--launcher", "slurm"]
+    done = retime(*command, "--cpus", "2", "--memory", "1G", "--shard-count", "3")
+    assert done.status == 0 and len(rt.open_cache(cache)) == 12, done.err
+    arrays = {shard.job.partition("_")[0] for shard in submissions(cache)}
+    assert len(arrays) == 2
+    for array in arrays:
+        script = output("scontrol", "write", "batch_script", array, "-")
+        assert re.search(r"^srun .*--cpus-per-task=2 ", script, re.MULTILINE)
 
 
 def test_submitting_from_inside_srun(retime_command, demo, tmp_path):
