@@ -78,16 +78,16 @@ docs: install $(QUARTO)
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
 BENCHMARKS ?= curating flags scoring statistics draws copying updating conversion porting loader launchers endurance scale survey
 bench: $(if $(LEROBOT),.venv-porting/.installed) $(if $(STARVLA),.venv-starvla/.installed)
-bench: .venv-lerobot07/.installed .venv-lerobot/.installed .venv-tfds/.installed
+bench: .venv-lerobot07/.installed .venv-tfds/.installed
 	$(MAKE) measure
 
 measure: install
 	@test -d "$(RETIME_REFERENCE_DIR)" || { echo "Set RETIME_REFERENCE_DIR." >&2; exit 1; }
 	for name in $(BENCHMARKS) index; do \
 		RETIME_REFERENCE_DIR="$$(realpath "$(RETIME_REFERENCE_DIR)")" TQDM_DISABLE=1 \
-		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
+		LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot07/bin/python RETIME_CACHE_DIR=$(CURDIR)/build/cache \
 		TFDS_PYTHON=$(CURDIR)/.venv-tfds/bin/python PORTING_PYTHON=$(CURDIR)/.venv-porting/bin/python \
-		NEWEST_LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot07/bin/python LEROBOT="$(abspath $(LEROBOT))" \
+		LEROBOT="$(abspath $(LEROBOT))" \
 		STARVLA_PYTHON=$(CURDIR)/.venv-starvla/bin/python STARVLA="$(abspath $(STARVLA))" \
 		$(BIN)/nbdev-test --save --n-workers 0 --cell-timeout 0 --flags benchmark \
 			nbs/benchmarks/$$name.ipynb || exit; \
@@ -157,7 +157,7 @@ gpu: install
 # LeRobot's script that ports DROID needs both LeRobot and TensorFlow. LEROBOT is a checkout with it.
 .venv-porting/.installed: | install
 	PYENV_VERSION=3.12 python3.12 -m venv $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) 'lerobot[dataset]==0.6.1' tensorflow-cpu \
+	$(BIN)/uv pip install --quiet --python $(@D) 'lerobot[dataset]==0.7.1' tensorflow-cpu \
 		'tensorflow-datasets==4.9.*' importlib-resources
 	touch $@
 

@@ -19,7 +19,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from .timing import output_of
-from ..conversion.lerobot import with_parent_folder
+from ..conversion.lerobot import Layout, with_parent_folder
+from ..conversion.recordings import EpisodeArrays, write_lerobot_v3
+from ..dataset.dataset import Dataset
 from ..demo.examples import scratch
 from ..files.atomic import write_json
 from ..files.frame_sources import Frame
@@ -28,8 +30,8 @@ from ..formats.lerobot_files import V2_DATA, V2_VIDEO
 from ..formats.opening import open_dataset
 
 # %% auto #0
-__all__ = ['IMPORTS', 'Vectors', 'VECTOR_KEYS', 'repeated_v21', 'with_distinct_videos', 'tfds', 'droid', 'random_walks',
-           'packed_v3']
+__all__ = ['IMPORTS', 'Vectors', 'VECTOR_KEYS', 'repeated_v21', 'repeated_rows', 'with_distinct_videos', 'tfds', 'droid',
+           'random_walks', 'packed_v3']
 
 # %% ../../nbs/benchmarks/sources.ipynb #f614ce91
 def repeated_v21(source: Path, count: int) -> Path:
@@ -60,6 +62,18 @@ def repeated_v21(source: Path, count: int) -> Path:
     totals = {"total_episodes": count, "total_frames": first, "total_videos": count * len(cameras)}
     write_json(root / "meta/info.json", info | totals | {"splits": {"train": f"0:{count}"}})
     return root
+
+# %% ../../nbs/benchmarks/sources.ipynb #b879d2ef
+def repeated_rows(dataset: Dataset, count: int = 100) -> Path:
+    """A new LeRobot v3.0 dataset of `count` episodes, without video."""
+    keys = ["action", "observation.state"]
+    takes = [
+        EpisodeArrays(episode.task, {key: episode[key] for key in keys}) for episode in dataset
+    ]
+    names = {key: dataset.features[key].names for key in keys}
+    recordings = itertools.islice(itertools.cycle(takes), count)
+    layout = Layout(dataset.require_fps(), names=names)
+    return write_lerobot_v3(scratch() / "repeated", recordings, layout)
 
 # %% ../../nbs/benchmarks/sources.ipynb #ff13eabb
 def _private_note(number: int) -> bytes:

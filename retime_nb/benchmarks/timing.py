@@ -28,7 +28,8 @@ from ..formats.arrow_values import to_numpy
 from ..shards.threads import usable_cores
 
 # %% auto #0
-__all__ = ['median_seconds', 'output_of', 'Cost', 'cost_in_new_process', 'read_and_hash', 'machine', 'record', 'Recorded']
+__all__ = ['median_seconds', 'output_of', 'Cost', 'cost_in_new_process', 'read_and_hash', 'machine', 'peer_name', 'record',
+           'Recorded']
 
 # %% ../../nbs/benchmarks/timing.ipynb #8e54e028
 def median_seconds(*contestants: Callable[[], object], rounds: int = 3) -> list[float]:
@@ -94,6 +95,12 @@ def machine(*packages: str, gpu: str | None = None) -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     processor = f"{model[1] if model else platform.processor()}, {usable_cores()} cores"
     return f"{processor}, {gpu or 'no GPU'}; Python {platform.python_version()}, {versions}"
+
+
+def peer_name(package: str, python: str) -> str:
+    """A package with the version that another Python has of it, as a table names the peer."""
+    code = f"from importlib.metadata import version; print(version({package!r}))"
+    return f"{package} {output_of([python, '-c', code]).strip()}"
 
 # %% ../../nbs/benchmarks/timing.ipynb #eb1a5e39
 def record(name: str, tables: Sequence[Table], *packages: str, gpu: str | None = None) -> None:
