@@ -22,9 +22,9 @@ __all__ = ['split_off_validation']
 def _takes_behind(stager: Stager, keys: Sequence[Key]) -> list[str]:
     sources: dict[str, tuple[Dataset, list[EpisodeId]]] = {}
     for name, id in keys:
-        episode = stager.episode((name, id))
-        _, ids = sources.setdefault(name, (episode.dataset.recorded, []))
-        ids.append(episode.recording.id)
+        dataset = stager.sources[name].dataset
+        _, ids = sources.setdefault(name, (dataset.recorded, []))
+        ids.append(dataset.timelines.recording_id(id))
     return [take for of_source in original_names(list(sources.values())) for take in of_source]
 
 

@@ -141,7 +141,7 @@ def plot_methods(records: Mapping[str, Record], ax: Axes | None = None) -> Axes:
         raise UsageError("Give the records of one episode, each under a label.")
     ax = _plain_axes(ax, 0.8 + 0.35 * len(records))
     for row, record in enumerate(records.values()):
-        scored = [(record.frames[0] - 0.5, np.ptp(record.frames) + 1)]
+        scored = [(float(record.frames[0]) - 0.5, float(np.ptp(record.frames)) + 1)]
         ax.broken_barh(scored, (row - 0.35, 0.7), color=GREY, alpha=0.15, lw=0)
         ax.broken_barh(_bars(record.keep_indices), (row - 0.35, 0.7), color=BLUE, lw=0)
     labels = [f"{label} ({len(record.keep_indices)})" for label, record in records.items()]

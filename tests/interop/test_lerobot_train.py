@@ -55,7 +55,11 @@ def checkpoint(run, step=2):
 
 
 def resuming(run):
-    return [f"--config_path={checkpoint(run)}/train_config.json", "--resume=true", "--output_dir=out"]
+    return [
+        f"--config_path={checkpoint(run)}/train_config.json",
+        "--resume=true",
+        "--output_dir=out",
+    ]
 
 
 def episodes_at(root, rows):
@@ -187,7 +191,13 @@ def test_every_seed_is_evaluated_on_the_same_frames(demo, tmp_path):
 
 
 def test_a_run_on_lerobots_own_split_resumes_on_it(demo, tmp_path):
-    flags = [*POLICY, *HELD_OUT, f"--dataset.root={demo}", "--max_eval_samples=20", "--eval_steps=8"]
+    flags = [
+        *POLICY,
+        *HELD_OUT,
+        f"--dataset.root={demo}",
+        "--max_eval_samples=20",
+        "--eval_steps=8",
+    ]
     assert watched_launcher.run(tmp_path, ["plain", *flags, "--steps=2"]) == [0]
     earlier = SimpleNamespace(out=tmp_path / "out")
     resumed = train(tmp_path / "resumed", *resuming(earlier), "--steps=8", "--save_freq=4")

@@ -32,7 +32,9 @@ def test_blocks_that_take_over_slots_arrive_and_go_with_their_loader(demo, monke
     config, key = {"datasets": [demo], "image_dtype": "uint8"}, "observation.images.top"
     config |= {"image_size": 8, "per_device_batch_size": 1}
     monkeypatch.setattr(blocks, "MOST_KEPT_BLOCKS", most_kept)
-    expected = [batch[key] for batch in islice(rt.build_dataloader(config | {"num_workers": 0}), 90)]
+    expected = [
+        batch[key] for batch in islice(rt.build_dataloader(config | {"num_workers": 0}), 90)
+    ]
 
     def shared_files():
         gc.collect()
