@@ -63,6 +63,8 @@ class Encoding:
             options |= {"preset": "12", "svtav1-params": "lp=1", "crf": str(max(self.crf, 1))}
         elif encoder == "libaom-av1":
             options["cpu-used"] = "8"  # its default takes seconds per frame
+        elif encoder == "libx264":
+            options["x264-params"] = "cpu-independent=1"  # with AVX-512, bytes vary between runs
         elif encoder == "libx265":
             options["x265-params"] = "log-level=none:pools=none:open-gop=0"
             if self.depth:

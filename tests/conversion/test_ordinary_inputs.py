@@ -12,6 +12,7 @@ from buffers_and_batches import buffer, converted, frames_of
 from builders import (
     CAMERA,
     PACKED_DATA,
+    PACKED_VIDEO,
     actions_of,
     edit_columns,
     edit_info,
@@ -205,6 +206,28 @@ def test_a_short_hevc_video_is_decoded_when_it_is_shown(tmp_path):
     with av.open(str(tmp_path / "two.mp4")) as container:
         packets = [packet for packet in container.demux() if packet.size]
         assert [packet.dts * packet.time_base * 10 for packet in packets] == [0, 1]
+
+
+def test_h264_has_the_same_bytes_in_every_run(tmp_path):
+    """Only a processor with AVX-512 shows the fault, and only for some pictures and lengths."""
+    lengths = (76,) * 6
+    numbers = (100 * np.arange(6)[:, None] + np.arange(76)).ravel()
+    stripes = (numbers[:, None] >> np.arange(12) & 1).repeat(16, axis=1) * 200 + 30
+    frames = np.full((len(numbers), 64, 192, 3), 30, np.uint8)
+    frames[:, :8] = 230
+    frames[:, 8:-8] = stripes[:, None, :, None]
+    root = make_dataset(tmp_path / "source", lengths, "v3.0", fps=30)
+    encode_video(root / PACKED_VIDEO, frames, 30, Encoding("h264", crf=23, gop=10))
+    edits = tmp_path / "edits.yaml"
+    edits.write_text(
+        "episodes: {0: {cut: [[0, 7], [20, 31]]}, 2: {speed: [[5, 40, 2]]}, 4: {cut: [[33, 50]]}}"
+    )
+    source = rt.open_dataset(root, edits=edits, action_type="position", gripper_dims="none")
+    videos = set()
+    for run in range(4):
+        done = rt.convert(source, tmp_path / str(run), "lerobot-v3", resample=15, num_workers=2)
+        videos.add((done.path / PACKED_VIDEO).read_bytes())
+    assert len(videos) == 1
 
 
 def add_sound(path, frames):

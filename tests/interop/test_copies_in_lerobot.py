@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 
+import h5py
 import numpy as np
 import pytest
 from builders import actions_of, numbered
@@ -86,3 +87,16 @@ def test_a_copy_trains_once_the_advice_is_followed(retime, real, tmp_path, train
         command += shlex.split(flag + first_column if "=" in flag else f"{flag} {first_column}")
     assert "will not train" not in retime(*command, "--update").err
     assert "observation.state" in train(tmp_path / "copy")
+
+
+def test_a_depth_camera_is_named_since_act_cannot_take_it(retime, tmp_path, train):
+    path = robomimic_file(tmp_path / "lift.hdf5")
+    with h5py.File(path, "a") as file:
+        for demo in file["data"].values():
+            demo["obs/agentview_depth"] = np.full((6, 64, 64, 1), 0.5, np.float32)
+    command = ["convert", path, tmp_path / "copy", "--to", "lerobot-v3"]
+    (flag,) = re.findall(r"for colour. Add (--drop \S+)\.", retime(*command).err)
+    with pytest.raises(RuntimeError, match="3 channels"):
+        train(tmp_path / "copy")
+    assert retime(*command, "--update", *flag.split()).status == 0
+    assert "observation.images.agentview_image" in train(tmp_path / "copy")
