@@ -110,7 +110,8 @@ def keep_blocks(workers: Iterable[int], owner: object) -> None:
     """Keep the blocks that arrive from some processes, for as long as `owner` exists."""
     for worker in workers:
         _kept[worker] = {}
-        weakref.finalize(owner, _kept.pop, worker, None)
+        finalizer = weakref.finalize(owner, _kept.pop, worker, None)
+        finalizer.atexit = False  # a thread may still be receiving when the program ends
 
 
 class SentBlock(NamedTuple):

@@ -171,10 +171,8 @@ class StoredWindows:
         file.write(json.dumps(list(task_numbers)).encode())
 
     def _read_tasks(self, path: Path) -> list[str] | None:
-        with (
-            path.open("rb") as file,
-            suppress(ValueError),
-        ):  # a file that is cut short is made again
+        """The instructions; None if the file is cut short."""
+        with path.open("rb") as file, suppress(ValueError):
             file.seek(self.bytes)
             return list(json.load(file))
         return None
