@@ -17,7 +17,7 @@ from ..sampling.plan import DrawPlan
 from ..sampling.trainer import Sample
 
 # %% auto #0
-__all__ = ['OWN_KEYS', 'StandIn', 'ReTimeSamples']
+__all__ = ['StandIn', 'ReTimeSamples']
 
 # %% ../../nbs/trainers/lerobot_samples.ipynb #b4d38ed5
 class StandIn:
@@ -39,9 +39,6 @@ class StandIn:
         return self.num_frames
 
 # %% ../../nbs/trainers/lerobot_samples.ipynb #91568038
-OWN_KEYS = ("draw", "dataset_index")  # which LeRobot's samples do not have
-
-
 class ReTimeSamples(StandIn):
     """A stand-in whose samples ReTime makes."""
 
@@ -56,6 +53,7 @@ class ReTimeSamples(StandIn):
         self._plan = plan
         self._edited_tasks = plan.datasets.opened[0].task_edits.edited
         features = self.meta.features
+        self._keys = {"task", "loss_weight", *features, *(f"{key}_is_pad" for key in features)}
         language_keys = [key for key in features if features[key]["dtype"] == "language"]
         self._language = theirs.select_columns(language_keys) if language_keys else None
 
@@ -66,7 +64,7 @@ class ReTimeSamples(StandIn):
         fetched = self._samples.__getitems__(numbers)
         assert isinstance(fetched, Fetched)
         for sample in fetched.raw:
-            for key in OWN_KEYS:
+            for key in sample.keys() - self._keys:
                 del sample[key]
         return fetched
 

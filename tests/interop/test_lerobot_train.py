@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,6 +28,8 @@ POLICY = [
     "--dataset.repo_id=local/data", "--batch_size=2", "--num_workers=0", "--seed=11", "--steps=4",
     "--save_freq=2", "--output_dir=out", "--dataset.video_backend=pyav",
 ]  # fmt: skip
+UNTRACKED = [] if version("lerobot") == "0.6.1" else ["--trackio.enable=false"]
+POLICY += UNTRACKED
 HELD_OUT = ["--dataset.eval_split=0.3", "--eval_steps=4", "--max_eval_samples=6"]
 
 
@@ -114,7 +117,8 @@ def test_two_ranks_train_on_our_draws_and_build_one_pack(demo, tmp_path):
     assert resumed.log.count("Packing the frames") == 1
     assert_batches_equal(resumed.batches, whole.batches[4:])
 
-    smaller = train(tmp_path / "smaller", *resuming(whole), config=config, status=2)
+    flags = [*resuming(whole), "--batch_size=1"]
+    smaller = train(tmp_path / "smaller", *flags, config=config, processes=2, status=2)
     assert "global batch is 4" in smaller.log
 
 
@@ -178,7 +182,7 @@ def test_a_policy_of_smaller_images_resizes_them_on_the_robot(demo, tmp_path):
     on_the_robot = preprocessor({TOP: torch.tensor(recorded).permute(2, 0, 1) / 255})[TOP]
     in_training = preprocessor({TOP: batch[TOP][0, -1] / 255})[TOP]
     assert on_the_robot.shape == (1, 3, 40, 48)
-    assert (on_the_robot - in_training).abs().mean() < 0.02
+    assert (on_the_robot - in_training).abs().mean() < 2 / 255 / 0.22  # two levels, normalized
 
     other = train(tmp_path / "other", *resuming(whole), "--image-size", "64", status=2)
     assert "trained on images of 40 × 48" in other.log
@@ -284,6 +288,7 @@ def test_conflicts_are_refused(demo, tmp_path):
 def test_a_recipe_as_printed(demo, tmp_path, recipe):
     small = "--policy.type=act --policy.device=cpu --batch_size=2 --num_workers=0"
     small += " --policy.pretrained_backbone_weights=null --policy.dim_feedforward=32"
+    small = " ".join([small, *UNTRACKED])
     data = {"DATA": demo}
     if recipe == "aloha":
         data = {"DATA": aloha_files(tmp_path / "files")}

@@ -1,5 +1,6 @@
 """The launchers' packs, hooks and settings, without the trainers themselves."""
 
+import json
 import re
 import shlex
 from types import SimpleNamespace
@@ -39,7 +40,8 @@ def test_a_pack_follows_new_episodes_and_edits(root, tmp_path, monkeypatch):
     runs = [config_of(episodes=[0, 1]), config_of(), config_of(), config_of(edits=edits)]
     assert [update_pack(config, pack) for config in runs] == [2, 1, 0, 1]
 
-    meta = SimpleNamespace(depth_keys=[], features={})
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    meta = SimpleNamespace(depth_keys=[], features=features)
     unset = dict.fromkeys(["repo_id", "revision", "episodes", "image_transforms"])
     theirs = SimpleNamespace(meta=meta, root=root, absolute_to_relative_idx=None, **unset)
     samples = ReTimeSamples(theirs, rt.DrawPlan(runs[-1]))
