@@ -23,7 +23,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 TOP = "observation.images.top"
 POLICY = [
     "--policy.type=diffusion", "--policy.device=cpu", "--policy.push_to_hub=false",
-    "--policy.down_dims=[16,32]", "--policy.use_separate_rgb_encoder_per_camera=false", "--policy.horizon=8", "--policy.n_action_steps=4",
+    "--policy.down_dims=[16,32]", "--policy.horizon=8", "--policy.n_action_steps=4",
+    "--policy.use_separate_rgb_encoder_per_camera=false",
     "--policy.drop_n_last_frames=3", "--policy.pretrained_backbone_weights=null",
     "--dataset.repo_id=local/data", "--batch_size=2", "--num_workers=0", "--seed=11", "--steps=4",
     "--save_freq=2", "--output_dir=out", "--dataset.video_backend=pyav",
