@@ -373,8 +373,8 @@ def test_a_runs_statistics_are_of_finite_training_rows_and_cached(tmp_path, monk
         validation = rt.build_dataloader(run, split="validation")
         monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
         rt.build_dataloader(run | {"output_dir": tmp_path / "rank1"})
-    (held,) = loader.plan.validation_episodes["arm"]
-    episodes = [e.actions for e in rt.open_dataset(root, exclude_episodes=[held])]
+    held = loader.plan.validation_episodes["arm"]
+    episodes = [e.actions for e in rt.open_dataset(root, exclude_episodes=held)]
     rows = np.concatenate([np.delete(actions, 5, axis=0) for actions in episodes]).astype(float)
     written = json.loads((tmp_path / "run/dataset_statistics.json").read_text())["arm"]
     assert written["action"]["q99"] == np.quantile(rows, 0.99, axis=0).tolist()
