@@ -76,7 +76,7 @@ docs: install $(QUARTO)
 	.ci/check-links $(if $(PAGES),--partial)
 
 # One at a time, so that no benchmark slows another. Then the page shows what they stored.
-BENCHMARKS ?= curating flags scoring statistics draws copying updating conversion porting loader launchers endurance scale survey
+BENCHMARKS ?= curating flags scoring statistics draws copying updating conversion bags porting loader launchers endurance scale survey
 bench: $(if $(LEROBOT),.venv-porting/.installed) $(if $(STARVLA),.venv-starvla/.installed)
 bench: .venv-lerobot07/.installed .venv-tfds/.installed
 	$(MAKE) measure

@@ -103,6 +103,8 @@ def read_request(
     lists = [read_edits(path) for path in paths]
     if opened is None or opened.options.edits or opened.reader.row_options:
         opened = open_with(recorded_options(options, output))
+    if "fps" in opened.reader.row_options:  # the list counts rows at this rate, given or not
+        given = {"fps": opened.fps, **given}
     return request_for(opened, given, lists)
 
 

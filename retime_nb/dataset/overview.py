@@ -83,7 +83,8 @@ def in_brief(findings: Iterable[Finding], dataset: DatasetInfo) -> list[Finding]
             groups.setdefault((finding.severity, finding.kind, finding.subject), []).append(finding)
     for alike in groups.values():
         largest = max(alike, key=lambda finding: finding.size)
-        message = f"Episode {largest.episodes[0]}: {largest.message}"
+        (id,) = largest.episodes
+        message = f"Episode {id} ({dataset.reader.table_path(id).name}): {largest.message}"
         others = {one.episodes[0]: None for one in alike if one.episodes != largest.episodes}
         if others:
             message += f" Likewise: {listing(others, 10)}."

@@ -26,8 +26,12 @@ __all__ = ['LONG_SILENCE_S', 'MAX_DELAY_S', 'MAX_PLAUSIBLE_DELAY_S', 'MAX_SPEED_
 LONG_SILENCE_S = 1
 
 
-def _warning(id: EpisodeId, kind: str, subject: str, message: str, remedy: str) -> Finding:
-    return Finding("warning", kind, f"episode {id}", message, remedy, subject, (id,))
+def _warning(
+    id: EpisodeId, bag: Bag, kind: str, subject: str, message: str, remedy: str
+) -> Finding:
+    return Finding(
+        "warning", kind, f"{bag.files.path}, episode {id}", message, remedy, subject, (id,)
+    )
 
 
 def _silences(id: EpisodeId, bag: Bag, key: str, who: str, timing: Timing) -> Iterator[Finding]:
@@ -47,7 +51,7 @@ def _silences(id: EpisodeId, bag: Bag, key: str, who: str, timing: Timing) -> It
             message = f"{who} stops {seconds:.2f} s before the end"
         message += f". The rows {rows.start}:{rows.stop} repeat its last message."
         remedy = "Cut those rows in `retime review`, or leave the episode out."
-        finding = _warning(id, kind, key, message, remedy)
+        finding = _warning(id, bag, kind, key, message, remedy)
         yield replace(finding, size=seconds, frames=(rows.start, rows.stop))
 
 
@@ -97,17 +101,18 @@ def _clock_fault(clock: Clock) -> tuple[str, str] | None:
 def _file_findings(id: EpisodeId, bag: Bag) -> Iterator[Finding]:
     files = bag.files
     first, last = bag.index.span
-    faults = [f"{files.parts[part].name} is cut short or damaged" for part in bag.index.damaged]
-    faults += [f"{name} is missing" for name in files.missing]
-    if faults:
-        message = f"{listing(faults, 3)}. What is whole is read: {(last - first) / SECOND:.1f} s."
+    if bag.index.damaged or files.missing:
+        fault = "is cut short or damaged"
+        if files.missing:
+            fault = f"lacks {len(files.missing)} of its files"
+        message = f"The bag {fault}. What is whole is read: {(last - first) / SECOND:.1f} s."
         remedy = "See that the take is complete, or leave it out with --exclude-episodes."
-        yield replace(_warning(id, "cut_short", "", message, remedy), harm=DOUBTFUL)
+        yield replace(_warning(id, bag, "cut_short", "", message, remedy), harm=DOUBTFUL)
     if len(files.parts) > 1 and files.path in files.parts:
         names = listing((part.name for part in files.parts), 3)
         message = f"{names} follow on without a pause, and are read as one episode."
         remedy = "If they are separate takes, give each a folder of its own."
-        yield replace(_warning(id, "joined", "", message, remedy), severity="note")
+        yield replace(_warning(id, bag, "joined", "", message, remedy), severity="note")
 
 
 def _late_start(id: EpisodeId, bag: Bag, named: Collection[str]) -> Iterator[Finding]:
@@ -120,7 +125,7 @@ def _late_start(id: EpisodeId, bag: Bag, named: Collection[str]) -> Iterator[Fin
             "then."
         )
         remedy = "None, if the take begins then too. Otherwise publish the topic from the start."
-        yield replace(_warning(id, "late_topic", "", message, remedy), size=wait / SECOND)
+        yield replace(_warning(id, bag, "late_topic", "", message, remedy), size=wait / SECOND)
 
 
 def bag_findings(
@@ -144,11 +149,11 @@ def bag_findings(
         yield from _stream_findings(id, bag, key, is_used, holds)
         topic = bag.index.topics[name]
         if stream.timing.is_steady and (fault := _clock_fault(topic.clock)):
-            yield _warning(id, "clock", key, fault[0].format(name), fault[1])
+            yield _warning(id, bag, "clock", key, fault[0].format(name), fault[1])
         if topic.lost:
             message = f"{topic.lost:,} messages of {name} cannot be decoded or matched by name."
             remedy = "Rows keep the message before. See that only one kind of node publishes there."
-            yield replace(_warning(id, "lost_messages", key, message, remedy), size=topic.lost)
+            yield replace(_warning(id, bag, "lost_messages", key, message, remedy), size=topic.lost)
 
 # %% ../../nbs/formats/bag_checks.ipynb #87776f10
 def _topic_row(name: str, topics: list[Topic]) -> list[object]:

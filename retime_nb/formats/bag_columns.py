@@ -77,7 +77,7 @@ def why_unusable(bag: Bag, key: str, feature: Feature) -> str:
     """Why a bag cannot give a feature in every row; empty if it can."""
     stream = bag.index.streams.get(key)
     if stream is None:
-        return bag.index.unread.get(key) or "it has no messages"
+        return bag.index.unread.get(key) or "no message was recorded"
     own = feature_of(stream)
     if missing := [name for name in feature.names if name not in own.names]:
         return f"no message has a value for {', '.join(missing)}"

@@ -20,7 +20,8 @@ from .bag_fields import Contents
 from .bag_index import Stream
 from .bag_messages import decoder_for
 from .bag_pictures import Picture, data_of, still_image, video_frames
-from .bag_storage import OPEN_STORAGES, Channel
+from .bag_records import Channel
+from .bag_storage import OPEN_STORAGES
 from .bag_timing import latest
 
 # %% auto #0

@@ -16,7 +16,8 @@ from rosbags.typesys import Stores, get_types_from_idl, get_types_from_msg, get_
 from rosbags.typesys.msg import normalize_msgtype
 
 from ..files.errors import DataError
-from .bag_storage import MAX_BLOCK_BYTES, ZSTD_MAGIC, Channel
+from .bag_records import MAX_BLOCK_BYTES, Channel
+from .bag_storage import ZSTD_MAGIC
 
 # %% auto #0
 __all__ = ['Fields', 'Decoder', 'decoder_for']

@@ -165,6 +165,9 @@ def inspect_packet(data: bytes, codec: str) -> Packet:
     return Packet(has_frame, any(kind in keyframes for kind in kinds), parameters)
 
 # %% ../../nbs/formats/bag_pictures.ipynb #638e83ca
+_MAX_REORDERED = 16  # frames that a decoder may hold back, by either standard
+
+
 def _decoded(packets: Iterable[bytes], codec: str, parameters: bytes) -> Iterator[av.VideoFrame]:
     decoder: Any = av.CodecContext.create(codec, "r")
     decoder.thread_count = 1
@@ -176,7 +179,7 @@ def _decoded(packets: Iterable[bytes], codec: str, parameters: bytes) -> Iterato
         given += 1
         for frame in decoder.decode(packet):
             received += 1
-            if given - received > decoder.reorder_depth:
+            if given - received > (_MAX_REORDERED if decoder.has_b_frames else 0):
                 raise DataError("the video has a frame that cannot be decoded")
             yield frame
     last_frames = decoder.decode(None)

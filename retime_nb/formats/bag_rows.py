@@ -21,7 +21,9 @@ from ..robot.names import says
 __all__ = ['MIN_RATE', 'CONNECTING_NS', 'is_command', 'likely_action', 'likely_state', 'usual_rate', 'Grid', 'awaited', 'grid_of']
 
 # %% ../../nbs/formats/bag_rows.ipynb #7ddb206c
-_COMMAND_WORDS = r"cmds?|commands?|commanded|targets?|goals?|desired|setpoints?|actions?|teleop"
+_COMMAND_WORDS = (
+    r"cmds?|commands?|commanded|targets?|goals?|desired|setpoints?|actions?|teleop|leader|master"
+)
 _FIELD_CHOICES = (r"positions?|orientation", r"velocit(y|ies)|linear|angular")
 
 

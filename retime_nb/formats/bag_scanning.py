@@ -42,7 +42,8 @@ from retime_nb.formats.bag_pictures import (
     video_codec,
     video_frames,
 )
-from .bag_storage import Channel, Message, journal_of, open_storage
+from .bag_records import Channel, Message
+from .bag_storage import journal_of, open_storage
 from .bag_timing import clock_of, timing_of
 
 # %% auto #0
@@ -154,7 +155,7 @@ class _CameraScan:
 # %% ../../nbs/formats/bag_scanning.ipynb #fe611518
 _ONLY_COUNTED = (
     *("/Log", ".Log", "/DiagnosticArray", "/ParameterEvent", "/Clock"),
-    *("/CameraInfo", ".CameraCalibration"),
+    *("/CameraInfo", ".CameraCalibration", "/TFMessage", "/PointCloud2", ".PointCloud"),
 )
 MAX_FIELDS = 1000  # of one topic; JSON can bring new keys in every message
 
@@ -224,6 +225,8 @@ class _TopicScan:
             times = self._stamps.series.times(self._file)
             stamps = self._stamps.series.values(self._file, np.arange(len(times)))
             topic.timing, topic.clock = timing_of([times]), clock_of(times, stamps[:, 0])
+        else:
+            self._reason = "no message was recorded"
         scans: dict[str, _ColumnScan | _CameraScan] = {**self._columns, **self._cameras}
         for field in sorted(self._unread - scans.keys()) if scans else [""]:
             index.unread[key_of(self._name, field)] = "" if scans else self._reason

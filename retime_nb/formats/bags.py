@@ -108,14 +108,20 @@ def _unread_findings(
         yield Finding("note", "unread", str(root), message, remedy, keys[0])
 
 
-def _extra_joints(id: EpisodeId, bag: Bag, reader: Reader) -> Iterator[Finding]:
+def _mismatches(id: EpisodeId, bag: Bag, reader: Reader) -> Iterator[Finding]:
+    place = f"{bag.files.path}, episode {id}"
     for key, feature in reader.features.items():
+        if reason := why_unusable(bag, key, feature):
+            remedy = "Leave the episode out with --exclude-episodes."
+            yield Finding(
+                "warning", "dead_topic", place, f"It lacks {key}: {reason}.", remedy, key, (id,)
+            )
         stream = bag.index.streams.get(key)
         extra = [name for name in stream.names if name not in feature.names] if stream else []
         if extra:
             message = f"{key} also has {listing(extra)}, which most bags lack and is not read."
             remedy = "Open such bags as a dataset of their own."
-            yield Finding("warning", "unread", f"episode {id}", message, remedy, key, (id,))
+            yield Finding("warning", "unread", place, message, remedy, key, (id,))
 
 # %% ../../nbs/formats/bags.ipynb #16c90344
 _Self = TypeVar("_Self", bound="BagCatalogue")
@@ -163,7 +169,7 @@ class BagCatalogue(Reader):
         used = action or self._likely_action, state or self._likely_state
         for id, bag in self._bags.items():
             findings += bag_findings(id, bag, self.features, [*action, *state], *used)
-            findings += _extra_joints(id, bag, self)
+            findings += _mismatches(id, bag, self)
         for id, fault in self._faults.items():
             remedy = "Repair it, or leave it out with --exclude-episodes."
             place = f"episode {id}"

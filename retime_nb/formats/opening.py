@@ -43,6 +43,11 @@ def with_listed_rows(options: DatasetOptions, edits: str | Path | None) -> Datas
 
     settings = read_edits(Path(edits)).settings
     listed = {key: settings[key] for key in reader.row_options if key in settings}
+    if options.edits and options.fps and options.fps != listed.get("fps", options.fps):
+        raise UsageError(
+            f"{edits} counts the rows of {options.dataset_name} at --fps {listed['fps']}. Leave "
+            "--fps out, or make a new list. `retime convert --resample` lowers the rate of a copy."
+        )
     return DatasetOptions.parse(listed | options.model_dump(exclude_none=True))
 
 

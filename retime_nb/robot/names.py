@@ -16,7 +16,8 @@ __all__ = ['words', 'says', 'named_kind', 'named_rotations', 'named_grippers', '
 
 # %% ../../nbs/robot/names.ipynb #e167654b
 def words(name: str) -> list[str]:
-    """The words of a name in any style, in lower case."""
+    """The words of a name in any style, in lower case. A model's number such as vx300 is none."""
+    name = re.sub(r"(?<![A-Za-z])[A-Za-z]{2}\d{3}", " ", name)
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 

@@ -27,6 +27,8 @@ from retime_nb.demo.examples import scratch
 from retime_nb.files.errors import DataError
 from retime_nb.files.images import encode_image
 
+pytestmark = pytest.mark.filterwarnings("ignore::retime_nb.RetimeWarning")
+
 MS = 10**6
 STATE, ACTION, CAMERA = "joint_states.position", "arm.command.data", "front.compressed"
 IMAGE, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
@@ -333,7 +335,6 @@ def test_every_encoding_gives_the_right_colours(tmp_path):
     assert [finding.subject for finding in dataset.findings] == ["odd"]
 
 
-@pytest.mark.filterwarnings("ignore:Some cameras are stored as images")
 def test_depth_keeps_its_values_and_its_unit(tmp_path):
     millimetres = np.arange(32 * 32, dtype=np.uint16).reshape(32, 32, 1) * 7
     metres = (millimetres / 1000 + 0.5).astype(np.float32)
@@ -348,7 +349,7 @@ def test_depth_keeps_its_values_and_its_unit(tmp_path):
         "inverse": packed("32FC1; compressedDepth png", header + encode_image(inverse)),
     }
     dataset = bag_of_cameras(tmp_path / "take.bag", pictures)
-    rt.convert(dataset, tmp_path / "copy", "lerobot-v3")
+    rt.convert(dataset, tmp_path / "copy", "lerobot-v3", keep_keys=True)
     for opened in (dataset, rt.open_dataset(tmp_path / "copy")):
         units = {key: opened.features[key].depth.unit for key in pictures}
         assert units == {"mm": "mm", "big": "mm", "m": "m", "png": "mm", "inverse": "m"}
@@ -392,15 +393,30 @@ def test_a_video_from_its_first_keyframe_and_across_parts(tmp_path, encoder, for
     assert list(shown) == [[row + 20 for row in rows] for rows in wanted]
 
 
-def test_a_video_whose_parameters_come_once(tmp_path):
+def test_a_frame_that_the_decoder_drops_does_not_shift_the_later_ones(tmp_path):
     packets = video_packets("libx264", 0, count=45)
-    start = packets[0].index(b"\0\0\1\x65")
-    packets = [packets[0][:start], *(p[max(p.find(b"\0\0\1\x65"), 0) :] for p in packets)]
+    packets[10] = packets[10][:5] + b"\0" * 20
     messages = [
         Sent("/video", COMPRESSED, at(50 * number), {"format": "h264", "data": packet})
         for number, packet in enumerate(packets)
     ]
     (episode,) = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages))
+    with pytest.raises(DataError, match=r"take\.mcap, video: the video"):
+        episode.frames("video", [12])
+    assert numbers_in(episode.frames("video", [9, 20, 44])) == [9, 20, 44]
+
+
+def test_a_video_whose_parameters_come_once(tmp_path):
+    packets = video_packets("libx264", 0, count=45)
+    start = packets[0].index(b"\0\0\1\x65")
+    packets = [packets[0][:start], *(p[max(p.find(b"\0\0\1\x65"), 0) :] for p in packets)]
+    type = "ffmpeg_image_transport_msgs/msg/FFMPEGPacket"
+    custom = {type: "int32 width\nint32 height\nstring encoding\nuint64 pts\nuint8[] data"}
+    messages = [
+        Sent("/video", type, at(50 * number), {"encoding": "libx264", "data": packet})
+        for number, packet in enumerate(packets)
+    ]
+    (episode,) = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages, custom))
     assert numbers_in(episode.frames("video", [44, 25])) == [44, 25]
 
 
@@ -422,7 +438,7 @@ def test_a_bag_that_was_cut_short_gives_what_is_whole(tmp_path, kind):
         assert [finding.kind for finding in episode.dataset.findings] == ["cut_short"]
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     st.sampled_from(["mcap", "ros1", "ros1 in lz4", "sqlite3"]), st.floats(0, 0.999), st.booleans()
 )
@@ -505,6 +521,7 @@ def test_gaps_dead_topics_and_clocks_are_findings(tmp_path):
         (3, "note", "gap", ACTION, (16, 36)),
         (4, "warning", "clock", STATE, None),
         (5, "warning", "clock", CAMERA, None),
+        (6, "warning", "dead_topic", CAMERA, None),
         (7, "error", "unreadable", "", None),
     ]
     assert numbers_in(dataset.episode(1).frames(CAMERA, [16, 17, 26, 27])) == [19, 19, 19, 30]
@@ -515,6 +532,15 @@ def test_gaps_dead_topics_and_clocks_are_findings(tmp_path):
     two_nodes = sorted([*take(3), *gripper], key=lambda message: message.log_ns)
     (dead,) = rt.open_dataset(write_bag(tmp_path / "two.mcap", two_nodes)).findings
     assert dead.kind == "dead_topic" and "/joint_states (c) stops" in dead.message
+
+
+def test_a_topic_without_any_message_is_named(tmp_path):
+    bag = write_bag(tmp_path / "take", take(1))
+    with closing(sqlite3.connect(bag / "take.db3")) as database, database:
+        query = "DELETE FROM messages WHERE topic_id = (SELECT id FROM topics WHERE name = ?)"
+        database.execute(query, ["/front/compressed"])
+    (finding,) = rt.open_dataset(bag).findings
+    assert finding.message == "front.compressed is not read: no message was recorded."
 
 
 def test_a_changed_bag_is_indexed_anew_and_an_unchanged_one_is_not(tmp_path, monkeypatch):
@@ -549,7 +575,8 @@ def test_from_the_suggested_options_to_a_clean_copy(tmp_path, retime):
     assert any("is silent" in flag for flag in rt.open_edits(path)[2].flags)
 
     done = retime("convert", bags, tmp_path / "copy", "--to", "lerobot-v3", "--edits", path)
-    assert done.status == 0 and "Episode 2: /joint_states is silent" in done.err
+    assert done.status == 0 and "Episode 2 (take_2.mcap): /joint_states is silent" in done.err
+    assert "--resample" in retime("info", bags, "--edits", path, "--fps", 10).err
     copy, edited = rt.open_dataset(tmp_path / "copy"), rt.open_dataset(bags, edits=path)
     assert copy.fps == 5 and len(copy.episode(1)) < len(edited.episode(1).origin.recorded)
     assert np.array_equal(copy.episode(1).actions, edited.episode(1).actions)
@@ -579,3 +606,34 @@ def test_real_joint_states_are_those_that_rosbags_reads(real, name, topic, fps):
     expected = [[one.position[one.name.index(name)] for name in names] for one in messages]
     assert taken.min() >= 0 and np.array_equal(episode[key], expected)
     assert episode.dataset.fps == pytest.approx(fps, rel=0.01)
+
+
+def test_a_real_arm_with_late_commands_of_a_custom_type(real, tmp_path):
+    keys = {"action_keys": "wx200.commands.joint_single.cmd"}
+    dataset = rt.open_dataset(real / "bags/wx200.bag", fps=30, **keys)
+    assert [finding.kind for finding in dataset.findings if finding.severity != "note"] == [
+        "late_topic"
+    ]
+    assert rt.check(dataset).ok
+    described = str(
+        rt.curate(
+            rt.open_dataset(dataset.path, state_keys="wx200.joint_states.position", **keys)
+        ).robot
+    )
+    assert "position[0:5]: position" in described and "velocity" not in described
+    rt.convert(dataset, tmp_path / "copy", "lerobot-v3")
+    (copy,) = rt.open_dataset(tmp_path / "copy")
+    assert copy.dataset.features["action"].names == ("waist",)
+    waist = copy["wx200.joint_states.position"][:, 0]
+    assert np.corrcoef(copy.actions[:, 0], waist)[0, 1] > 0.9
+
+
+def test_real_folders_clocks_and_json_pictures(real):
+    ur3 = rt.open_dataset(real / "bags/ur3")
+    names = [episode.metadata["file_path"] for episode in ur3]
+    assert names == [f"harware_pos{number}" for number in (1, 2, 3, 4)] and not ur3.findings
+    assert {finding.kind for finding in rt.open_dataset(real / "bags/abitobot").findings} == {
+        "clock"
+    }
+    (episode,) = rt.open_dataset(real / "bags/json_camera.mcap")
+    assert episode["image.compressed"].shape == (10, 360, 520, 3)

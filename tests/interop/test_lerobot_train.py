@@ -13,11 +13,12 @@ import pytest
 import torch
 import watched_launcher
 from builders import writable_copy
-from printed import follow
+from printed import ARM_BAG_SETTINGS, follow
 from robots import aloha_files
 from safetensors.torch import load_file
 
 import retime_nb as rt
+from retime_nb.demo.bags import write_arm_bags
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 TOP = "observation.images.top"
@@ -285,7 +286,7 @@ def test_conflicts_are_refused(demo, tmp_path):
         assert words in run.log
 
 
-@pytest.mark.parametrize("recipe", ["so101", "aloha"])
+@pytest.mark.parametrize("recipe", ["so101", "aloha", "bags"])
 def test_a_recipe_as_printed(demo, tmp_path, recipe):
     small = "--policy.type=act --policy.device=cpu --batch_size=2 --num_workers=0"
     small += " --policy.pretrained_backbone_weights=null --policy.dim_feedforward=32"
@@ -293,6 +294,8 @@ def test_a_recipe_as_printed(demo, tmp_path, recipe):
     data = {"DATA": demo}
     if recipe == "aloha":
         data = {"DATA": aloha_files(tmp_path / "files")}
+    if recipe == "bags":
+        data = {"DATA": write_arm_bags(tmp_path / "bags", count=2), **ARM_BAG_SETTINGS}
     follow(recipe, tmp_path, train=True, POLICY=small, STEPS=2, **data)
     saved = sorted(path.name for path in tmp_path.glob("outputs/*/checkpoints/0*"))
     assert saved == (["000002", "000004"] if recipe == "so101" else ["000002"])

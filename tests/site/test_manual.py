@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from printed import blocks, follow, run
+from printed import ARM_BAG_SETTINGS, blocks, follow, run
 from robots import aloha_files
 
 import retime_nb as rt
+from retime_nb.demo.bags import write_arm_bags
 from retime_nb.demo.dataset import write_raw_dataset
 from retime_nb.demo.other_formats import example_droid
 
@@ -75,6 +76,14 @@ def test_frameskip_up_to_training(demo, tmp_path):
     for id, base_frame, frame in zip(baseline.episode, baseline.frame, draws.frame, strict=True):
         kept = cache[demo.name, id].keep_indices
         assert frame == min(kept[kept >= base_frame], default=kept[-1])
+
+
+def test_bags_up_to_training(tmp_path):
+    bags = write_arm_bags(tmp_path / "bags", count=2)
+    follow("bags", tmp_path, DATA=bags, POLICY="", STEPS=1, **ARM_BAG_SETTINGS)
+    copy = rt.open_dataset(tmp_path / "cubes")
+    assert copy.cameras == ["observation.images.front.compressed"] and shortened(copy.path, bags)
+    assert copy.features["observation.state"].shape == copy.features["action"].shape == (7,)
 
 
 def test_droid_up_to_training(tmp_path):

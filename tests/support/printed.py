@@ -17,6 +17,13 @@ retime() {{
   else command retime "$@"; fi
 }}
 """
+# The settings of the recipe for bags that fit those of `write_arm_bags`.
+ARM_BAG_SETTINGS = {
+    "FPS": 10,
+    "ACTION": "joint_commands.position",
+    "STATE": "joint_states.position",
+    "CAMERAS": "front.compressed",
+}
 
 
 def blocks(page, language="sh"):
