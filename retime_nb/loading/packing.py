@@ -192,9 +192,9 @@ def fits_raw(folder: Path, raw_bytes: int) -> bool:
     if raw_bytes <= RAW_DISK_SHARE * free:
         return True
     message = (
-        f"Raw frames would take up to {raw_bytes / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB "
-        "for them. So they are stored as PNG, which loads far more slowly. For speed, choose a "
-        "smaller image_size, a larger disk or JPEG."
+        f"Raw frames would take up to {raw_bytes / 1e9:,.1f} GB, over half of the "
+        f"{free / 1e9:,.1f} GB that are free for {folder}. So they are stored as PNG, which loads "
+        "far more slowly. For speed, choose a smaller image_size, a larger disk or JPEG."
     )
     warnings.warn(message, RetimeWarning, stacklevel=4)
     return False

@@ -48,7 +48,7 @@ class PickedWindows(NamedTuple):
 
 
 class EpisodeColumns:
-    """An episode's columns, by their keys in a sample. Those in `uncast` keep their stored types."""
+    """An episode's columns, by a sample's keys. Those in `uncast` keep their stored types."""
 
     def __init__(self, contents: SampleContents, episode: Episode, uncast: Collection[str]) -> None:
         self._contents = contents
