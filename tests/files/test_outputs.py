@@ -46,6 +46,7 @@ INPUTS = {
     "report arm --edits edits.yaml -o": [*DATASET, "edits.yaml"],
     "export-ranges arm --edits edits.yaml -o": [*DATASET, "edits.yaml"],
     "import-ranges arm run.yaml -o": [*DATASET, "run.yaml"],
+    "export-scores arm cache --repo-id me/arm -o": [*DATASET, *CACHE, "edits.yaml"],
     "prune cache --ratio 0.5 -o": [*DATASET, "cache"],
     "episodes arm --edits edits.yaml -o": [*DATASET, "arm/new.csv", "edits.yaml"],
     "curate arm -o": [*DATASET, "run.yaml"],

@@ -148,7 +148,7 @@ def test_the_advice_to_fill_a_cache_keeps_what_was_said_of_the_robot(
     dataset = rt.open_dataset(demo, **options)
     required = {"datasets": {demo.name: [0]}}
     cache = rt.score(dataset, tmp_path / "c", method="idle", required_draws=required, **settings)
-    words = shlex.split(fill_command(cache.path, dataset.options, [1]))
+    words = shlex.split(fill_command(cache.path, dataset.options, [1], "loss_weight_path"))
     assert retime(*words[1:]).status == 0 and len(record_lines(cache.path)) == 6
 
 
