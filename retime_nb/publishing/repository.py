@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import RepositoryNotFoundError
 
 from ..files.errors import DataError, RetimeError, listing
 from ..files.json_files import read_versioned

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ import av
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..conversion.inventory import INVENTORY, is_dataset_file
+from ..conversion.inventory import INVENTORY
 from ..conversion.lerobot_writer import LeRobotWriter
 from ..dataset.documents import documents_in, files_of_sources
 from ..files.errors import DataError
@@ -124,7 +125,7 @@ _MODALITY = "meta/modality.json"
 
 
 def is_part_of_dataset(name: str) -> bool:
-    return name == _MODALITY or is_dataset_file(name, LeRobotWriter)
+    return name == _MODALITY or bool(re.fullmatch(LeRobotWriter.dataset_files, name))
 
 
 @dataclass

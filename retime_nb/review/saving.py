@@ -26,7 +26,9 @@ __all__ = ['version_of', 'EditFile']
 
 # %% ../../nbs/review/saving.ipynb #90d2f9ff
 def version_of(edit: Edit) -> str:
-    return hash_of(entry_of(edit))[:8]
+    """A hash of what an edit does. Saving ties it to its take, which changes nothing of that."""
+    untied = replace(edit, frames=None, fingerprint=None, action_hash="", seal=None)
+    return hash_of(entry_of(untied))[:8]
 
 # %% ../../nbs/review/saving.ipynb #cdeaa8ca
 class EditFile:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from threading import Barrier
 from typing import Any
 
@@ -103,9 +104,7 @@ def _threads_of_one_core(count: int) -> ThreadPoolExecutor:
     return threads
 
 # %% ../../nbs/vision/patch_encoder.ipynb #6e46e4d1
-def start_encoding() -> SharedBatches:
-    """The encoder of stored features, for all of a process's threads."""
-    path = find_weights()
+def _load_encoder(path: Path) -> PatchEncoder:
     remedy = f"Delete {REPOSITORY} from the Hugging Face cache, and it is downloaded again."
     try:
         checkpoint = load_checkpoint(str(path), remedy)
@@ -113,6 +112,12 @@ def start_encoding() -> SharedBatches:
         raise NoWeightsError(str(error)) from error
     if checkpoint.fingerprint != WEIGHTS_FINGERPRINT:
         raise NoWeightsError(f"{path} has other weights than DINOv2-small's. {remedy}")
-    encoder = PatchEncoder(checkpoint)
-    thread_count = decoding_threads() if encoder.device.type == "cpu" else 1
-    return SharedBatches(encoder, _threads_of_one_core(thread_count))
+    return PatchEncoder(checkpoint)
+
+
+def start_encoding() -> SharedBatches:
+    """The encoder of stored features, for all of a process's threads."""
+    path = find_weights()
+    threads = _threads_of_one_core(decoding_threads() if choose_device(None).type == "cpu" else 1)
+    # In a forked process, the calling thread would wait for OpenMP's threads, which are gone.
+    return SharedBatches(threads.submit(_load_encoder, path).result(), threads)

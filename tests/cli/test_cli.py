@@ -34,7 +34,7 @@ def test_the_demo(tmp_path, retime):
         record = cache["pick_place", episode.id]
         gripping = np.flatnonzero(np.diff(episode.actions[:, -1])) + 1
         assert record.details["vac_frames"] == 16 and set(gripping) <= set(record.keep_indices)
-    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 6 * 8
+    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 6 * (8 + 2)
     edits, clean = rt.open_edits(tmp_path / "edits.yaml"), rt.open_dataset(tmp_path / "clean")
     assert [edit.id for edit in edits.flagged] == [3, 6]
     assert [len(episode) for episode in clean] == [edit.durations.sum() for edit in edits.values()]

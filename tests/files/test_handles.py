@@ -141,15 +141,15 @@ def wrong_packets(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize(("damage", "most"), [(only_sound, 0), (wrong_packets, 32)])
-def test_videos_that_fail_are_closed_too(tmp_path, damage, most):
+@pytest.mark.parametrize("damage", [only_sound, wrong_packets])
+def test_videos_that_fail_are_closed_too(tmp_path, damage):
     (root,) = lerobot(tmp_path)
     damage(video_file(root, 0))
     for id in range(1, FILES):
         shutil.copy(video_file(root, 0), video_file(root, id))
     findings = rt.check(root).findings
     assert [len(f.episodes) for f in findings if f.kind == "unreadable"] == [FILES]
-    assert open_in(root / "videos") == most
+    assert open_in(root / "videos") == 0
 
 
 class MallocInfo(ctypes.Structure):

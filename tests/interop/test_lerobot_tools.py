@@ -145,12 +145,12 @@ def test_lerobot_loads_a_pushed_copy_and_its_update(real, tmp_path, retime_comma
             assert done.returncode == 0, done.stderr
             return done.stdout
 
-        for count, entries in [(3, {}), (2, {0: {"drop": "slipped"}})]:
-            edits = edit_list(tmp_path / "edits.json", entries | {2: {"task": f"task{count}"}})
+        for left, entries in [(3, {}), (2, {0: {"drop": "slipped"}})]:
+            edits = edit_list(tmp_path / "edits.json", entries | {2: {"task": f"task{left}"}})
             done = rt.convert(source, tmp_path / "clean", "lerobot-v3", edits=edits, update=True)
             run(*retime_command, "push", done.path, "lab/cr5")
             loaded = run(sys.executable, "-c", FROM_THE_HUB).splitlines()[-1]
-            assert loaded == f"{count} {done.frames} task{count} 3 480 640"
+            assert loaded == f"{left} {done.frames} task{left} 3 480 640"
 
 
 def test_the_carried_card_gives_the_copys_rows(real, tmp_path):

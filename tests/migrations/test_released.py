@@ -436,6 +436,10 @@ def test_every_name_is_there(name, promised):
     assert set(promised) <= set(rt.__all__)
 
 
+# This now defaults to an earlier list's setting, and without one to what it did.
+FROM_THE_LIST = {("curate", "strength")}
+
+
 @released("parameters")
 def test_a_function_takes_the_releases_arguments(name, promised):
     present = jobs.parameters(name)
@@ -448,7 +452,7 @@ def test_a_function_takes_the_releases_arguments(name, promised):
             assert present[at][:2] == [parameter, kind]
         elif kind == "KEYWORD_ONLY":  # the program passes each of them, and each setting
             assert parameter in by_name or "VAR_KEYWORD" in kinds
-        if default is not None and parameter in by_name:
+        if default is not None and parameter in by_name and (name, parameter) not in FROM_THE_LIST:
             assert by_name[parameter][2] == default, parameter
     required = {
         parameter for parameter, kind, default in present if default is None and "VAR" not in kind

@@ -226,8 +226,9 @@ def test_starvlas_lists_are_relative_and_padded_too(tmp_path):
 
 
 def test_relative_chunks_follow_a_new_clock(tmp_path):
+    root = arm(tmp_path / "arm")
     (edits := tmp_path / "edits.yaml").write_text("episodes: {0: {speed: [0, 30, 1.5]}}")
-    dataset = rt.open_dataset(arm(tmp_path / "arm"), edits=edits, episodes=[0])
+    dataset = rt.open_dataset(root, edits=edits, episodes=[0])
     run = {"delta_timestamps": {"action": [0, 0.1, 0.2]}, "per_device_batch_size": 30}
     (plain,) = loader_of(dataset, **run)
     (relative,) = loader_of(dataset, **run, relative=RELATIVE, normalize={"action[:6]": "mean_std"})

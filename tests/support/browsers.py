@@ -111,9 +111,13 @@ class Screen:
 
     def point(self, frame, lane):
         frames = int(self["length"].inner_text().split()[0])
-        track = self.page.locator(f".lane.{lane} .track")
-        track.scroll_into_view_if_needed()
-        box = track.bounding_box()
+        # In one step, since the screen may draw the lane anew at any moment.
+        place = """selector => {
+            const track = document.querySelector(selector);
+            track?.scrollIntoViewIfNeeded();
+            return track?.clientWidth && track.getBoundingClientRect().toJSON();
+        }"""
+        box = self.page.wait_for_function(place, arg=f".lane.{lane} .track").json_value()
         return box["x"] + box["width"] * frame / frames, box["y"] + box["height"] / 2
 
     def drag(self, start, stop, lane="action"):
