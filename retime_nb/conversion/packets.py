@@ -19,8 +19,8 @@ from ..files.hashing import hash_of
 from ..files.video import VideoFile
 
 # %% auto #0
-__all__ = ['MAX_LEAD', 'MAX_TICKS_PER_S', 'standalone_packets', 'shown_positions', 'decoding_lead', 'Timing', 'timing_like',
-           'write_packets', 'header_hash', 'VideoRange', 'join_videos', 'is_whole_video']
+__all__ = ['MAX_LEAD', 'MAX_TICKS_PER_S', 'PACKETS_HELD', 'standalone_packets', 'shown_positions', 'decoding_lead', 'Timing',
+           'timing_like', 'write_packets', 'header_hash', 'VideoRange', 'join_videos', 'is_whole_video']
 
 # %% ../../nbs/conversion/packets.ipynb #3d99f018
 _H264_IDR_TYPE = 5  # in the lowest five bits
@@ -134,6 +134,9 @@ class VideoRange(NamedTuple):
     first_pts: int | None = None  # by default, the file's first
 
 
+PACKETS_HELD = 512  # at a time, so that memory does not grow with the length of an episode
+
+
 def join_videos(path: Path, ranges: Sequence[VideoRange], fps: float, timing: Timing) -> None:
     """Write ranges of videos into one."""
 
@@ -143,6 +146,10 @@ def join_videos(path: Path, ranges: Sequence[VideoRange], fps: float, timing: Ti
             for _, frames, first_pts in of_video:
                 if first_pts is None:
                     first_pts = video.stream.start_time or 0
+                while frames > PACKETS_HELD and not timing.lead:  # none is stored out of order
+                    *packets, following = video.packets(first_pts, PACKETS_HELD + 1)
+                    first_pts, frames = following.pts, frames - PACKETS_HELD
+                    yield packets
                 yield video.packets(first_pts, frames)
 
     write_packets(path, packets_of_each(), fps, timing.lead, ticks_per_s=timing.ticks_per_s)

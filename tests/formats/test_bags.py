@@ -552,6 +552,17 @@ def test_a_changed_bag_is_indexed_anew_and_an_unchanged_one_is_not(tmp_path, mon
     assert len(rt.open_dataset(path, fps=10).episode(0)[STATE]) == 18
 
 
+def test_a_long_video_is_written_in_pieces_with_the_same_result(tmp_path, monkeypatch):
+    path = write_bag(tmp_path / "take.mcap", take())
+    rt.convert(path, tmp_path / "whole", "lerobot-v3")
+    monkeypatch.setattr("retime_nb.conversion.packets.PACKETS_HELD", 9)
+    rt.convert(path, tmp_path / "pieces", "lerobot-v3")
+    whole, pieces = (next((tmp_path / name).rglob("*.mp4")) for name in ("whole", "pieces"))
+    assert whole.read_bytes() == pieces.read_bytes()
+    (copy,) = rt.open_dataset(tmp_path / "pieces")
+    assert numbers_in(copy[copy.dataset.cameras[0]]) == list(range(3, 40))
+
+
 def test_without_the_extra_the_message_says_how_to_install_it(tmp_path, retime, monkeypatch):
     path = write_bag(tmp_path / "take.mcap", take(1))
     monkeypatch.setitem(sys.modules, "rosbags", None)
