@@ -86,8 +86,8 @@ def field_names(picked: PickedWindows) -> list[dict[str, str]]:
 
 
 def _by_field(picked: PickedWindows) -> dict[str, NDArray[Any]]:
-    by_field = {}
-    for arrays, fields in zip(picked, field_names(picked), strict=True):
+    by_field: dict[str, NDArray[Any]] = {}
+    for arrays, fields in zip(picked._asdict().values(), field_names(picked), strict=True):
         by_field |= {field: arrays[key] for key, field in fields.items()}
     return by_field
 
