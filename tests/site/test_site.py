@@ -2,7 +2,10 @@
 
 import ast
 import json
+import re
 from pathlib import Path
+
+from retime_nb.sampling.config import RunConfig
 
 NBS = Path(__file__).parents[2] / "nbs"
 
@@ -17,3 +20,14 @@ def test_a_cell_whose_code_is_hidden_has_its_output_stored():
     ]
     assert ("commands.ipynb", True) in shown
     assert [name for name, stored in shown if not stored] == [], "Run: make notebooks"
+
+
+def test_no_stored_output_has_a_temporary_path():
+    assert [path.name for path in NBS.rglob("*.ipynb") if "/tmp/retime-" in path.read_text()] == []
+
+
+def test_every_key_of_a_config_has_a_meaning():
+    cells = json.loads((NBS / "guides/config.ipynb").read_bytes())["cells"]
+    rows = [line.split("|")[1:-1] for cell in cells for line in cell["source"] if line[:3] == "| `"]
+    explained = {key for row in rows if row[-1].strip() for key in re.findall(r"\w+", row[0])}
+    assert set(RunConfig.model_fields) <= explained
