@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..dataset.columns import BOOKKEEPING
 from ..dataset.language import with_task
 from ..files.errors import UsageError, listing
 from ..loading.batches import Fetched
@@ -53,7 +54,8 @@ class ReTimeSamples(StandIn):
         self._plan = plan
         self._edited_tasks = plan.datasets.opened[0].task_edits.edited
         features = self.meta.features
-        self._keys = {"task", "loss_weight", *features, *(f"{key}_is_pad" for key in features)}
+        self._keys = {"task", "loss_weight", *BOOKKEEPING, *features}
+        self._keys.update(f"{key}_is_pad" for key in features)
         language_keys = [key for key in features if features[key]["dtype"] == "language"]
         self._language = theirs.select_columns(language_keys) if language_keys else None
 

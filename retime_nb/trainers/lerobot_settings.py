@@ -12,8 +12,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..files.errors import UsageError
-from ..formats.locating import find_reader
+from ..files.errors import DataError, UsageError
 from ..formats.opening import open_dataset, open_with
 from retime_nb.sampling.config import (
     CONFIG_NAME,
@@ -41,10 +40,11 @@ def needs_conversion(source: str, format: str) -> UsageError:
 
 
 def require_trainable_format(root: Path) -> None:
-    """Refuse a dataset that ReTime reads and LeRobot does not. LeRobot may fetch an absent one."""
-    if find_reader(root) is None:
+    """Refuse a dataset that ReTime reads and LeRobot does not."""
+    try:
+        format = open_dataset(root).reader.format
+    except DataError:  # LeRobot fetches what is absent, or says what is wrong
         return
-    format = open_dataset(root).reader.format
     if not format.startswith("LeRobot") or format.startswith(("LeRobot v1", "LeRobot v2")):
         raise needs_conversion(str(root), format)
 
@@ -60,7 +60,8 @@ def _has_other_episodes(entry: DatasetConfig, *choices: Sequence[int]) -> bool:
         return False
     unnarrowed = {"exclude_episodes": None, "tasks": None, "edits": None}
     options = entry.options().model_copy(update=unnarrowed)
-    return set(open_with(options).episode_ids) not in map(set, choices)
+    listed = set(open_with(options).episode_ids)
+    return all(listed != set(episodes) for episodes in choices)
 
 
 def adopt(launch: Launch, cfg: Any, dataset: Any, held_out: Sequence[int] = ()) -> RunConfig:

@@ -53,6 +53,10 @@ def summary(plan: DrawPlan) -> list[str]:
             f"After {plan.warmup_steps:,} updates, {ratio} "
             f"move their draws to the frames that {plan.proposal.path} keeps."
         )
+    if plan.config.loss_weight_path:
+        lines.append(f"The loss is weighted by {plan.config.loss_weight_path}.")
+    if plan.config.pack_path:
+        lines.append(f"Frames come from the pack {plan.config.pack_path}.")
     return lines
 
 # %% ../../nbs/trainers/run_records.ipynb #b3ef2cfb

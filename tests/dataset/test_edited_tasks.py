@@ -167,7 +167,6 @@ def test_wordings_among_the_messages(tmp_path):
         assert episode["subtask"][1] == "count"
 
     features = {"language_persistent": {"dtype": "language"}}
-    features |= {key: {"dtype": "int64"} for key in ("index", "episode_index")}
     theirs = SimpleNamespace(
         meta=SimpleNamespace(depth_keys=[], features=features),
         root=root,

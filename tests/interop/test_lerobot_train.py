@@ -228,6 +228,14 @@ def test_the_advice_on_older_recordings_works(real, tmp_path, retime, monkeypatc
     assert f"{sum(len(episode) - 3 for episode in edited):,} frames in" in run.log
 
 
+def test_a_pack_of_real_recordings_gives_lerobots_batches(real, tmp_path):
+    source = rt.open_dataset(real / "cr5_v30", episodes=[0])
+    root = rt.convert(source, tmp_path / "cr5", "lerobot-v3").path
+    flags = [*POLICY, f"--dataset.root={root}", "--steps=2", "--policy.resize_shape=[48,64]"]
+    ours = train(tmp_path / "ours", *flags, "--pack", tmp_path / "pack")
+    assert_batches_equal(ours.batches, train(tmp_path / "theirs", *flags).batches)
+
+
 def test_loss_weights_reach_the_loss(demo, tmp_path):
     def losses(name, weight):
         lines = ["episode_index,frame_index,weight"]
