@@ -52,6 +52,10 @@ def demo(tmp_path_factory):
     return write_demo_dataset(tmp_path_factory.mktemp("demo") / "pick_place")
 
 
+def unreachable(*arguments, **options):
+    raise ConnectionError
+
+
 @pytest.fixture
 def without_weights(tmp_path, monkeypatch):
     """A machine that is offline, and has neither DINOv2's weights nor any stored features."""
@@ -63,6 +67,8 @@ def without_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     # Older clients copy the constant when they are imported.
     monkeypatch.setattr("huggingface_hub.file_download.HF_HUB_CACHE", hub_cache, raising=False)
+    # They also look at HF_HUB_OFFLINE only when they make a session, which may have happened.
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
     monkeypatch.setattr("retime_nb.vision.weights._failures", [])
     monkeypatch.setattr("retime_nb.vision.features._encoders", {})
 

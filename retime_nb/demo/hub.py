@@ -11,7 +11,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
@@ -173,7 +173,7 @@ class StandInHub:
             else:
                 changes[file["path"]] = self.large_files[file["oid"]] if "oid" in file else None
         id = self.commit(name, changes)
-        return Answer({"commitOid": id, "commitUrl": f"{self.url}/datasets/{name}/commit/{id}"})
+        return Answer({"commitOid": id, "commitUrl": f"hf://datasets/{name}/commit/{id}"})
 
 # %% ../../nbs/demo/hub.ipynb #996170cf
 class _Server(ThreadingHTTPServer):
@@ -207,16 +207,15 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def stand_in_hub() -> Iterator[StandInHub]:
     """Serve an empty Hub on loopback. Its `api` talks to it."""
-    settings = {
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-        "HF_HUB_OFFLINE": False,
-    }
-    with (
-        _Server(("127.0.0.1", 0), _Handler) as server,
-        mock.patch.multiple(constants, create=True, **settings),  # type: ignore[call-overload]
-        mock.patch.dict("os.environ", no_proxy="127.0.0.1"),
-    ):
+    with _Server(("127.0.0.1", 0), _Handler) as server, ExitStack() as patches:
+        settings = {
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            patches.enter_context(mock.patch.object(constants, name, value, create=True))
+        patches.enter_context(mock.patch.dict("os.environ", no_proxy="127.0.0.1"))
         server.hub = StandInHub(f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

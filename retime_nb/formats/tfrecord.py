@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,8 +21,7 @@ __all__ = ['MAX_RECORD_BYTES', 'example_type', 'masked_crc', 'RecordFile']
 
 # %% ../../nbs/formats/tfrecord.ipynb #2fb6bfc0
 @cache
-def example_type() -> Any:
-    """The protobuf class of `tf.train.Example`."""
+def _make_example_type() -> Any:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     schema = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -46,6 +46,16 @@ def example_type() -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+# Two threads would make a class each, and protobuf crashes once the spare one is collected.
+_MAKING_TYPE = threading.Lock()
+
+
+def example_type() -> Any:
+    """The protobuf class of `tf.train.Example`."""
+    with _MAKING_TYPE:
+        return _make_example_type()
 
 # %% ../../nbs/formats/tfrecord.ipynb #e241b0de
 def masked_crc(content: bytes) -> bytes:

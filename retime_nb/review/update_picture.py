@@ -8,7 +8,6 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
@@ -67,7 +66,7 @@ def contact_sheet(
     title: str, pictures: Sequence[Image.Image], labels: Sequence[tuple[str, str]]
 ) -> Image.Image:
     """Pictures in rows under a title, each above its two lines of text."""
-    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 12)
+    font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", 12)
     width = max(LEAST_TILE_PIXELS, *(picture.width for picture in pictures))
     height = max(picture.height for picture in pictures)
     across = width + MARGIN_PIXELS

@@ -53,7 +53,7 @@ def arrays_of(action: Sequence[Value], state: Sequence[Value]) -> Arrays:
     is_rate = gathered("is_rate")
     is_switch = gathered("kind") == "switch"
     is_position = (gathered("kind") == "position") | is_switch
-    is_gripper = gathered("gripper").astype(bool)
+    is_gripper = np.array([bool(value.gripper) for value in values], bool)
     is_seen = np.array([value.follower is not None for value in values])
 
     followers = {command.follower for command in action if not command.gripper} - {None}

@@ -32,7 +32,8 @@ class Line(NamedTuple):
     def label(self) -> str:
         """Its values, as in `action[0:6]`."""
         if self.stop is None:
-            return f"{self.column}[{self.start}:]" if self.start else self.column
+            needs_range = self.start or self.column.endswith("]")
+            return f"{self.column}[{self.start}:]" if needs_range else self.column
         if self.stop == self.start + 1:
             return f"{self.column}[{self.start}]"
         return f"{self.column}[{self.start}:{self.stop}]"
@@ -96,7 +97,7 @@ _KEY_NAMES = ("action_keys", "state_keys")
 
 def _parse_line(label: str, text: Any) -> Line:
     parts = _LABEL.fullmatch(label)
-    if not parts or parts["column"].endswith("]"):
+    if not parts or (parts["start"] is None and label.endswith("]")):
         raise UsageError("Write a value as action[6], and values 0 to 5 as action[0:6].")
     if not isinstance(text, str):
         raise UsageError(f"Expected words, such as `gripper position`; got {text!r:.40}.")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 
 import av
@@ -26,7 +27,14 @@ TOKEN = "hf_" + "aB3" * 12
 
 
 @pytest.fixture
-def hub():
+def hub(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1", f"A request would leave the stand-in, for {host}."
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     with stand_in_hub() as hub:
         yield hub
 

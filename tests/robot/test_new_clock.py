@@ -59,7 +59,8 @@ def small_turns(seed, count):
 def test_euler_angles_are_found_even_at_a_pole(pitch):
     angles = np.array([[0.4, pitch, -1.1]])
     found = from_quaternions(to_quaternions(angles, "euler"), "euler")
-    assert Rotation.from_euler("xyz", found).approx_equal(Rotation.from_euler("xyz", angles), 1e-6)
+    difference = Rotation.from_euler("xyz", found) * Rotation.from_euler("xyz", angles).inv()
+    assert difference.magnitude() < 1e-6
 
 
 @given(seeds, kinds, st.sampled_from([None, *FORMS]))
