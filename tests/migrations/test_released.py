@@ -1,7 +1,7 @@
 """What was stored with the release, and programs written against it, keep working.
 
 The fixtures and the expected values are the release's own; see released/write.py, and for
-0.2.0 released/additions.py.
+0.2.0 released/additions.py, and for 0.3.0 released/version_2.py.
 """
 
 import json
@@ -16,10 +16,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import retime_nb as rt
+from retime_nb.demo.hub import stand_in_hub
+from retime_nb.publishing.pushing import push_with
 from retime_nb.sampling.plan import Draws
+from retime_nb.trainers.run_records import other_draws
 
 pytest.register_assert_rewrite("released.program")
-from released import additions, jobs, program  # noqa: E402
+from released import additions, jobs, program, version_2  # noqa: E402
 
 RELEASED = Path(__file__).parents[1] / "released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -40,7 +43,8 @@ also_touched = pytest.mark.parametrize("stored", ["restored", "touched"], indire
 def stored(request, tmp_path, monkeypatch):
     """Work in a copy of the stored files, whose sources have the release's file times or others."""
     root = shutil.copytree(RELEASED / "stored", tmp_path / "stored")
-    shutil.copytree(RELEASED / "second", root / "second")
+    for name in ("second", "fourth"):
+        shutil.copytree(RELEASED / name, root / name)
     for path in [*root.rglob("retime_config.yaml"), *root.rglob("retime_cache.json")]:
         path.write_text(path.read_text().replace(jobs.WRITTEN_IN, str(root)))
     state = getattr(request, "param", "restored")
@@ -420,6 +424,39 @@ def test_the_second_releases_jobs_have_nothing_to_add():
         additions.run_jobs()
     additions.run_jobs(scores=False)
     assert len(before) == 3 and results() == before
+
+
+# Format version 2
+
+
+@also_touched
+def test_files_of_version_2_open_whole(stored):
+    assert_same(version_2.values(), json.loads(Path("fourth/expected.json").read_text()))
+    assert other_draws(Path("fourth/run"), rt.DrawPlan.from_config(version_2.RUN)) is None
+
+
+def test_jobs_of_version_2_have_nothing_to_add():
+    before = contents("fourth", "shard_*.jsonl") | contents("fourth", "shard_*.arrow")
+    version_2.run_jobs()
+    assert contents("fourth", "shard_*.jsonl") | contents("fourth", "shard_*.arrow") == before
+    assert len(before) == 6
+
+
+def test_copies_of_version_2_are_finished_updated_and_pushed():
+    expected = json.loads(Path("fourth/expected.json").read_text())["copies"]["fourth/clean"]
+    assert_same(jobs.dataset_values(version_2.convert("fourth/unfinished", "lerobot-v3").path), expected)
+
+    edits = rt.open_edits(version_2.LISTS[1])
+    edits[1].task = "wave"
+    edits.save(version_2.LISTS[1])
+    done = version_2.convert("fourth/clean", "lerobot-v3", update=True)
+    assert done.changes.written == 1 and list(done.changes.cameras) == ["kept"]
+
+    with stand_in_hub() as hub:
+        hub.api.create_repo(version_2.REPOSITORY, repo_type="dataset", private=True)
+        pushed = {path.name: content for path, content in contents("fourth/pushed").items()}
+        hub.commit(version_2.REPOSITORY, pushed)
+        assert "README.md" in push_with(hub.api, done.path, version_2.REPOSITORY, False, False).uploaded
 
 
 # The interface
