@@ -222,7 +222,9 @@ def test_a_real_grasp_is_seen_and_a_real_lead_in_is_still(real, name):
     assert {85, 86, 87} <= set(real_frames_kept(real / name, 0, 77, 91))
     # PyAV 12 scales the small video a little differently, and its first steps then seem to move.
     first_still = 14 if av.__version__.startswith("12.") and "small" in name else 1
-    assert [frame for frame in real_frames_kept(real / name, 0, 1, 24) if frame >= first_still] == []
+    assert [
+        frame for frame in real_frames_kept(real / name, 0, 1, 24) if frame >= first_still
+    ] == []
 
 
 def test_a_swaying_head_is_still_and_a_persons_arm_is_not(real):

@@ -444,7 +444,9 @@ def test_jobs_of_version_2_have_nothing_to_add():
 
 def test_copies_of_version_2_are_finished_updated_and_pushed():
     expected = json.loads(Path("fourth/expected.json").read_text())["copies"]["fourth/clean"]
-    assert_same(jobs.dataset_values(version_2.convert("fourth/unfinished", "lerobot-v3").path), expected)
+    assert_same(
+        jobs.dataset_values(version_2.convert("fourth/unfinished", "lerobot-v3").path), expected
+    )
 
     edits = rt.open_edits(version_2.LISTS[1])
     edits[1].task = "wave"
@@ -456,7 +458,10 @@ def test_copies_of_version_2_are_finished_updated_and_pushed():
         hub.api.create_repo(version_2.REPOSITORY, repo_type="dataset", private=True)
         pushed = {path.name: content for path, content in contents("fourth/pushed").items()}
         hub.commit(version_2.REPOSITORY, pushed)
-        assert "README.md" in push_with(hub.api, done.path, version_2.REPOSITORY, False, False).uploaded
+        assert (
+            "README.md"
+            in push_with(hub.api, done.path, version_2.REPOSITORY, False, False).uploaded
+        )
 
 
 # The interface
