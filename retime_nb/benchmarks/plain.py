@@ -14,6 +14,7 @@ import av
 import numpy as np
 import timm
 import torch
+from av.video.reformatter import VideoReformatter
 
 from .timing import median_seconds
 from ..dataset.dataset import Dataset
@@ -36,7 +37,9 @@ def plain_frame(path: Path, seconds: float) -> Frame:
         target = round(seconds / stream.time_base)
         container.seek(target, stream=stream)
         frames: Any = container.decode(stream)
-        return np.asarray(next(f for f in frames if f.pts >= target).to_ndarray(format="rgb24"))
+        frame = next(frame for frame in frames if frame.pts >= target)
+        # The converter that PyAV keeps for each thread would hang a process that another forks.
+        return np.asarray(VideoReformatter().reformat(frame, format="rgb24").to_ndarray())
 
 
 def plain_scores(episodes: Iterable[Episode], model: Any) -> Iterator[Floats]:
