@@ -21,6 +21,8 @@ demo: install
 lab: install
 	$(BIN)/jupyter lab --ServerApp.root_dir=nbs --LabApp.default_url=/lab/tree/guides/tutorial.ipynb $(LAB_FLAGS)
 
+# The workers already fill the cores, and OpenBLAS's threads would spin while they wait for one.
+test: export OPENBLAS_NUM_THREADS = 1
 test: install
 	RETIME_CACHE_DIR=$(CURDIR)/build/cache $(BIN)/nbdev-test --n-workers $(WORKERS)
 	$(BIN)/pytest --numprocesses $(WORKERS)

@@ -1270,6 +1270,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'retime_nb/conversion/video.py'),
                                             'retime_nb.conversion.video.frame_rate': ( 'conversion/video.html#frame_rate',
                                                                                        'retime_nb/conversion/video.py'),
+                                            'retime_nb.conversion.video.keeping_priority': ( 'conversion/video.html#keeping_priority',
+                                                                                             'retime_nb/conversion/video.py'),
                                             'retime_nb.conversion.video.writing_mp4': ( 'conversion/video.html#writing_mp4',
                                                                                         'retime_nb/conversion/video.py')},
             'retime_nb.conversion.writer': { 'retime_nb.conversion.writer.Writer': ( 'conversion/writer.html#writer',

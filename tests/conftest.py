@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from retime_nb.cli.app import main
+from retime_nb.conversion.video import keeping_priority
 from retime_nb.demo.dataset import write_demo_dataset
 
 settings.register_profile(
@@ -31,6 +32,13 @@ def _own_cache(tmp_path_factory):
         features = tmp_path_factory.getbasetemp().parent / "features"
         features.mkdir(exist_ok=True)
         (cache / "features").symlink_to(features)
+
+
+@pytest.fixture(autouse=True)
+def _usual_priority():
+    """Tests start AV1 encoders of their own."""
+    with keeping_priority():
+        yield
 
 
 @pytest.fixture(scope="session")

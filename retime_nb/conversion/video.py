@@ -24,8 +24,8 @@ from ..files.frame_sources import Frame
 from ..files.video_pixels import pixel_converter
 
 # %% auto #0
-__all__ = ['ENCODERS', 'DEPTH_PIXELS', 'MIN_COLOUR_SIDE', 'MIN_DEPTH_SIDE', 'Encoding', 'frame_rate', 'writing_mp4',
-           'encode_video']
+__all__ = ['ENCODERS', 'DEPTH_PIXELS', 'MIN_COLOUR_SIDE', 'MIN_DEPTH_SIDE', 'Encoding', 'keeping_priority', 'frame_rate',
+           'writing_mp4', 'encode_video']
 
 # %% ../../nbs/conversion/video.ipynb #346f88ac
 _AV1 = "libsvtav1" if "libsvtav1" in av.codecs_available else "libaom-av1"  # in older PyAV
@@ -79,6 +79,20 @@ _FEWEST_REORDERED = 3  # frames; a B-frame lies between two others
 _STARTING_ENCODER = threading.Lock()  # SVT-AV1 fills global tables as it starts
 
 
+@contextmanager
+def keeping_priority() -> Iterator[None]:
+    """Under root, SVT-AV1 makes the thread that starts it real-time, which starves all others."""
+    if not hasattr(os, "sched_getscheduler"):
+        yield
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, priority)
+
+
 def frame_rate(fps: float) -> Fraction:
     return Fraction(fps).limit_denominator(100_000)
 
@@ -116,7 +130,7 @@ def encode_video(path: Path, frames: Iterable[Frame], fps: float, encoding: Enco
         stream.height, stream.width = first_images[0].shape[:2]
         stream.pix_fmt = DEPTH_PIXELS if encoding.depth else "yuv420p"
         stream.codec_context.thread_count = 1
-        with _STARTING_ENCODER:
+        with _STARTING_ENCODER, keeping_priority():
             container.start_encoding()
 
         def write(packets: Iterable[Any]) -> None:
