@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub.errors import OfflineModeIsEnabled
 from hypothesis import HealthCheck, settings
 
 from retime_nb.cli.app import main
@@ -61,7 +62,7 @@ def demo(tmp_path_factory):
 
 
 def unreachable(*arguments, **options):
-    raise ConnectionError
+    raise OfflineModeIsEnabled
 
 
 @pytest.fixture
