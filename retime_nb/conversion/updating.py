@@ -184,10 +184,10 @@ class Update(Replacement):
         self.exchange(inventory, carried)
         leave_note(intact_note(self.root, inventory))
         self.changes = changes
-        own = [name for name in carried if name in inventory.files]
-        if own:
+        edited_by_user = [name for name in carried if name in inventory.files]
+        if edited_by_user:
             message = (
-                f"{self.root} keeps your {listing(own)}, in place of what a new copy would have. "
-                "To get that, move yours away and update again."
+                f"{self.root} keeps your {listing(edited_by_user)}, in place of what a new copy "
+                "would have. To get that, move yours away and update again."
             )
             warnings.warn(message, RetimeWarning, stacklevel=2)

@@ -78,13 +78,13 @@ def why_unusable(bag: Bag, key: str, feature: Feature) -> str:
     stream = bag.index.streams.get(key)
     if stream is None:
         return bag.index.unread.get(key) or "no message was recorded"
-    own = feature_of(stream)
-    if missing := [name for name in feature.names if name not in own.names]:
+    found = feature_of(stream)
+    if missing := [name for name in feature.names if name not in found.names]:
         return f"no message has a value for {', '.join(missing)}"
-    if (own.is_camera, own.depth) != (feature.is_camera, feature.depth):
+    if (found.is_camera, found.depth) != (feature.is_camera, feature.depth):
         return "its type or its unit is not that of the other bags"
-    if not (feature.names or feature.is_camera) and own.shape != feature.shape:
-        return f"it has {own.shape[0]} values, and the other bags have {feature.shape[0]}"
+    if not (feature.names or feature.is_camera) and found.shape != feature.shape:
+        return f"it has {found.shape[0]} values, and the other bags have {feature.shape[0]}"
     if stream.first > bag.grid.start_ns:
         return f"it begins {(stream.first - bag.grid.start_ns) / 1e9:.2f} s after the first row"
     return ""

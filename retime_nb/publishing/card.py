@@ -15,6 +15,7 @@ from urllib.parse import quote
 import yaml
 
 from ..conversion.cards import as_code, split_readme
+from ..conversion.lerobot_writer import LeRobotWriter
 from ..dataset.documents import SOURCES_FOLDER
 from ..edits.edit import TOOL
 from ..edits.edit_list import EditList, read_edits
@@ -161,14 +162,14 @@ def _describe_contents(info: Mapping[str, Any], record: Mapping[str, Any]) -> st
 
 def write_card(files: Mapping[str, Path], title: str) -> str:
     """The README for some files of a copy, which are given by their paths within it."""
-    info = read_json(files["meta/info.json"])
-    record = read_json(files["meta/retime_conversion.json"])
+    info = read_json(files[LeRobotWriter.opening_file])
+    record = read_json(files[LeRobotWriter.record_file])
     readme = files[README].read_text("utf-8-sig", "replace") if README in files else ""
     front_matter, own_text = split_readme(readme, plain_value)
     defaults = {
         "task_categories": ["robotics"],
         "tags": ["LeRobot", "ReTime"],
-        "configs": [{"config_name": "default", "data_files": "data/*/*.parquet"}],
+        "configs": [{"config_name": "default", "data_files": LeRobotWriter.row_files}],
     }
     header = yaml.safe_dump(defaults | front_matter, sort_keys=False, allow_unicode=True)
     paragraphs = [f"---\n{header}---", f"# {title}", _describe_contents(info, record)]

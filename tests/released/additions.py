@@ -94,15 +94,20 @@ def write_files():
     write.save("second/interface.json", write.interface(FUNCTIONS, COMMANDS, ["curate"]))
 
 
-if __name__ == "__main__":
-    assert rt.__version__ == "0.2.0"
-    (write.HERE / "second").mkdir()
+def freeze(folder, write_folder):
+    """Have a function write a new folder beside the sources, and keep that among the tests."""
+    (write.HERE / folder).mkdir()
     os.chdir(shutil.copytree(write.HERE / "stored", jobs.WRITTEN_IN))
     try:
         with tempfile.TemporaryDirectory() as os.environ["RETIME_CACHE_DIR"]:
             jobs.set_file_times("data")
-            write_files()
+            write_folder()
         unwanted = shutil.ignore_patterns("*lock")
-        shutil.copytree("second", write.HERE / "second", ignore=unwanted, dirs_exist_ok=True)
+        shutil.copytree(folder, write.HERE / folder, ignore=unwanted, dirs_exist_ok=True)
     finally:
         shutil.rmtree(jobs.WRITTEN_IN)
+
+
+if __name__ == "__main__":
+    assert rt.__version__ == "0.2.0"
+    freeze("second", write_files)

@@ -4,9 +4,6 @@ Only that release may write `fourth/`: `PYTHONPATH=tests python -m released.vers
 """
 
 import json
-import os
-import shutil
-import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -101,13 +98,4 @@ def write_files():
 
 if __name__ == "__main__":
     assert rt.__version__ == "0.3.0"
-    (write.HERE / "fourth").mkdir()
-    os.chdir(shutil.copytree(write.HERE / "stored", jobs.WRITTEN_IN))
-    try:
-        with tempfile.TemporaryDirectory() as os.environ["RETIME_CACHE_DIR"]:
-            jobs.set_file_times("data")
-            write_files()
-        unwanted = shutil.ignore_patterns("*lock")
-        shutil.copytree("fourth", write.HERE / "fourth", ignore=unwanted, dirs_exist_ok=True)
-    finally:
-        shutil.rmtree(jobs.WRITTEN_IN)
+    additions.freeze("fourth", write_files)
