@@ -146,7 +146,7 @@ def test_three_hundred_stops(browser, review, tmp_path):
         screen.seek(0)
         screen.press("e", "f")
         painted = screen.watch()
-        assert len(painted) > 20 and not edit.is_cut[[frame for frame in painted if frame]].any()
+        assert len(painted) > 20 and not edit.is_cut[painted].any()
 
         screen.seek(100)
         expect(screen["place"]).to_contain_text("cut (short stop)")

@@ -237,11 +237,10 @@ def test_keys_reach_the_episode_and_the_frames_that_were_meant(browser, review, 
         expect(screen["title"]).not_to_have_text("Episode 3")
 
         (kernel,) = psutil.Process(server.pid).children()
-        screen.page.clock.install()
         kernel.send_signal(signal.SIGSTOP)
         try:
             screen.page.keyboard.press("ArrowUp")
-            screen.page.clock.run_for(11_000)
+            # In real time: a fake clock cannot clear the timer of a question that is under way.
             expect(screen["alert"]).to_contain_text("does not answer yet")
         finally:
             kernel.send_signal(signal.SIGCONT)

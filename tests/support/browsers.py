@@ -131,7 +131,9 @@ class Screen:
         expect(self["place"]).to_contain_text(f"frame {frame},")
 
     def watch(self):
-        """Plays to the end, and gives the frames that were painted."""
+        """Plays to the end, and gives the frames that were painted after the present one."""
+        present = re.match(r"frame (\d+),", self["place"].inner_text())[1]
+        expect(self["cameras"]).to_have_attribute("data-frame", present)
         self["cameras"].evaluate(
             "box => { window.painted = [];"
             "new MutationObserver(() => painted.push(+box.dataset.frame))"
