@@ -9,21 +9,30 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..dataset.features import EpisodeId
 from ..dataset.findings import DOUBTFUL, TEACHES_FALSE, Finding
 from ..files.errors import listing
 from ..files.tables import Table
 from .bag_columns import Bag
+from .bag_fields import MAX_TIME_NS
 from .bag_index import Stream, Topic
-from .bag_rows import CONNECTING_NS, awaited, is_command
+from .bag_rows import CONNECTING_NS, Grid, awaited, is_command
 from .bag_timing import SECOND, Clock, Timing, longest_silence
 
 # %% auto #0
-__all__ = ['LONG_SILENCE_S', 'MAX_DELAY_S', 'MAX_PLAUSIBLE_DELAY_S', 'MAX_SPEED_ERROR', 'bag_findings', 'topics_table']
+__all__ = ['LONG_SILENCE_S', 'MAX_DELAY_S', 'MAX_PLAUSIBLE_DELAY_S', 'MAX_SPEED_ERROR', 'Silence', 'bag_findings', 'topics_table']
 
 # %% ../../nbs/formats/bag_checks.ipynb #2222c7bc
 LONG_SILENCE_S = 1
+
+
+class Silence(NamedTuple):
+    kind: str  # gap or dead_topic
+    text: str  # what the topic does, for a message
+    seconds: float
+    rows: list[range]  # that repeat an old message, the longest run first
 
 
 def _warning(
@@ -34,25 +43,40 @@ def _warning(
     )
 
 
+def _gap(grid: Grid, timing: Timing) -> Silence | None:
+    """The longest gap that any row falls into."""
+    silences = []
+    for start, end in timing.gaps:
+        rows = grid.rows_between(start + timing.interval, end)
+        if rows and end - start > longest_silence(timing.interval):
+            silences.append(((end - start) / SECOND, rows))
+    if not silences:
+        return None
+    (seconds, rows), *shorter = silences
+    text = f"is silent for {seconds:.2f} s"
+    if shorter:
+        count = len(silences) + timing.gap_count - len(timing.gaps)
+        text += f", in the longest of {count:,} gaps"
+    return Silence("gap", text, seconds, [rows, *(rows for _, rows in shorter)])
+
+
+def _early_end(grid: Grid, timing: Timing) -> Silence | None:
+    silence_ns = grid.times([grid.length - 1]).item() - timing.last
+    if silence_ns <= longest_silence(timing.interval):
+        return None
+    rows = grid.rows_between(timing.last + timing.interval, MAX_TIME_NS)
+    seconds = silence_ns / SECOND
+    return Silence("dead_topic", f"stops {seconds:.2f} s before the end", seconds, [rows])
+
+
 def _silences(id: EpisodeId, bag: Bag, key: str, who: str, timing: Timing) -> Iterator[Finding]:
-    end = bag.grid.times([bag.grid.length - 1]).item()
-    for kind, silence in [("gap", timing.longest_gap), ("dead_topic", (timing.last, end))]:
-        if silence is None or silence[1] - silence[0] <= longest_silence(timing.interval):
-            continue
-        rows = bag.grid.rows_between(silence[0] + timing.interval, silence[1] + (kind != "gap"))
-        if not rows:
-            continue
-        seconds = (silence[1] - silence[0]) / SECOND
-        if kind == "gap":
-            message = f"{who} is silent for {seconds:.2f} s"
-            if timing.gap_count > 1:
-                message += f", in the longest of {timing.gap_count:,} gaps"
-        else:
-            message = f"{who} stops {seconds:.2f} s before the end"
-        message += f". The rows {rows.start}:{rows.stop} repeat its last message."
+    for silence in filter(None, [_gap(bag.grid, timing), _early_end(bag.grid, timing)]):
+        ranges = listing((f"{rows.start}:{rows.stop}" for rows in silence.rows), 10)
+        message = f"{who} {silence.text}. The rows {ranges} repeat its last message."
         remedy = "Cut those rows in `retime review`, or leave the episode out."
-        finding = _warning(id, bag, kind, key, message, remedy)
-        yield replace(finding, size=seconds, frames=(rows.start, rows.stop))
+        finding = _warning(id, bag, silence.kind, key, message, remedy)
+        longest = silence.rows[0]
+        yield replace(finding, size=silence.seconds, frames=(longest.start, longest.stop))
 
 
 def _stream_findings(
@@ -85,12 +109,16 @@ def _clock_fault(clock: Clock) -> tuple[str, str] | None:
     if clock.delay_ns is None:
         return None
     delay = clock.delay_ns / SECOND
+    if clock.speed == 0:
+        return "The stamps of {} do not advance.", "None is needed, since rows go by the log time."
     if abs(clock.speed - 1) > MAX_SPEED_ERROR:
         fault = f"The stamps of {{}} run at {clock.speed:.2f} times the speed of the log time."
         return fault, "Rows go by the log time. If this is a simulator, record with --use-sim-time."
     if MAX_DELAY_S < delay <= MAX_PLAUSIBLE_DELAY_S:
         fault = f"The messages of {{}} came {delay * 1000:.0f} ms after their stamps."
-        return fault, "Rows have them that late, as a policy would. A camera can be shifted."
+        return fault, (
+            "None, if a policy gets them as late. Otherwise shift the camera in `retime review`."
+        )
     if abs(delay) > MAX_DELAY_S:
         side = "behind" if delay > 0 else "ahead of"
         fault = f"The stamps of {{}} are {abs(delay):,.2f} s {side} the log time."
@@ -159,7 +187,7 @@ def bag_findings(
 def _topic_row(name: str, topics: list[Topic]) -> list[object]:
     timings = [topic.timing for topic in topics if topic.timing]
     rates = [timing.rate for timing in timings if timing.is_steady]
-    gaps = [timing.longest_gap for timing in timings if timing.is_steady and timing.longest_gap]
+    gaps = [timing.gaps[0] for timing in timings if timing.is_steady and timing.gaps]
     delays = [topic.clock.delay_ns for topic in topics if topic.clock.delay_ns is not None]
     return [
         name,

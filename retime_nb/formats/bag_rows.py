@@ -22,7 +22,8 @@ __all__ = ['MIN_RATE', 'CONNECTING_NS', 'is_command', 'likely_action', 'likely_s
 
 # %% ../../nbs/formats/bag_rows.ipynb #7ddb206c
 _COMMAND_WORDS = (
-    r"cmds?|commands?|commanded|targets?|goals?|desired|setpoints?|actions?|teleop|leader|master"
+    r"cmds?|commands?|commanded|targets?|goals?|desired|references?|setpoints?|actions?"
+    r"|teleop|leader|master"
 )
 _FIELD_CHOICES = (r"positions?|orientation", r"velocit(y|ies)|linear|angular")
 

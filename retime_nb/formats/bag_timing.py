@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 # %% auto #0
-__all__ = ['Times', 'SECOND', 'GAP_INTERVALS', 'MIN_GAP_NS', 'RUN_INTERVALS', 'MIN_STEADY_MESSAGES', 'MAX_STEADY_GAPS', 'latest',
-           'Timing', 'longest_silence', 'timing_of', 'Clock', 'clock_of']
+__all__ = ['Times', 'SECOND', 'GAP_INTERVALS', 'MIN_GAP_NS', 'RUN_INTERVALS', 'MIN_STEADY_MESSAGES', 'MAX_STEADY_GAPS',
+           'GAPS_KEPT', 'latest', 'Timing', 'longest_silence', 'timing_of', 'Clock', 'clock_of']
 
 # %% ../../nbs/formats/bag_timing.ipynb #a978ed17
 Times = NDArray[np.int64]  # in nanoseconds
@@ -33,6 +33,7 @@ MIN_GAP_NS = SECOND // 10
 RUN_INTERVALS = 10
 MIN_STEADY_MESSAGES = 5  # fewer show no rhythm
 MAX_STEADY_GAPS = 0.1  # as a share of the intervals
+GAPS_KEPT = 100  # the others are only counted, so that a long bag's summary stays small
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Timing:
     last: int
     interval: int = 0  # the usual one
     gap_count: int = 0
-    longest_gap: tuple[int, int] | None = None
+    gaps: tuple[tuple[int, int], ...] = ()  # each one's start and end, the longest first
 
     @property
     def rate(self) -> float:
@@ -70,12 +71,12 @@ def timing_of(parts: Sequence[Times]) -> Timing:
         return Timing(1, first, last)
     intervals = np.diff(times)
     is_gap = intervals > longest_silence(float(np.median(intervals)))
-    worst = int(intervals.argmax())
-    longest = (int(times[worst]), int(times[worst + 1])) if is_gap.any() else None
+    longest_first = np.flatnonzero(is_gap)[np.argsort(-intervals[is_gap], kind="stable")]
+    gaps = tuple((int(times[at]), int(times[at + 1])) for at in longest_first[:GAPS_KEPT])
     elapsed = np.append(0, intervals[~is_gap].cumsum())
     run = min(RUN_INTERVALS, len(elapsed) - 1)
     interval = round(float(np.median(elapsed[run:] - elapsed[:-run])) / run)
-    return Timing(len(times), first, last, interval, int(is_gap.sum()), longest)
+    return Timing(len(times), first, last, interval, int(is_gap.sum()), gaps)
 
 # %% ../../nbs/formats/bag_timing.ipynb #adba6391
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _unread_findings(
         message = f"{listing(keys, 10)} {'is' if len(keys) == 1 else 'are'} not read: {reason}."
         remedy = "None, if it is not needed."
         if may_be_named:
-            message += " It is read if --action-keys, --state-keys or --cameras names it."
+            message += " What --action-keys, --state-keys or --cameras names is read all the same."
         elif "does not define" in reason:
             remedy = "Where the type is installed, `ros2 bag convert` to MCAP adds its definition."
         yield Finding("note", "unread", str(root), message, remedy, keys[0])

@@ -117,6 +117,8 @@ def _select_in_two_passes(
     parts: Sequence[Rows], width: int, targets: Floats, batch_values: int
 ) -> Floats:
     """The number at which the weight reaches each target, of shape (targets, width)."""
+    if not width:  # a dataset of nothing but cameras
+        return np.empty((len(targets), 0))
     most_rows = max(part.count for part in parts)
     batch_rows = max(1, min(batch_values // width, most_rows))
     stride = int((batch_rows / _KEPT_PER_STRIDE) ** 0.5) + 1

@@ -20,12 +20,22 @@ from ..formats.locating import UNFINISHED, find_reader
 __all__ = ['datasets_in', 'with_distinct_names']
 
 # %% ../../nbs/survey/searching.ipynb #6ec45c10
-def _are_one_dataset(reader: type[Reader], folder: Path, files: int, has_others: bool) -> bool:
+def _joined(reader: type[Reader], folder: Path, found: list[Path]) -> list[Path]:
+    """The datasets found in a folder, where the folder replaces those that are parts of it."""
     try:
-        episodes = len(reader(folder).declared_lengths)
+        whole = reader(folder)
     except RetimeError:
-        return False
-    return episodes <= files or not has_others
+        return found
+    episodes_in: Counter[Path] = Counter()
+    for path in map(whole.table_path, whole.declared_lengths):
+        episodes_in.update([path, *path.parents])
+    alike = [path for path in found if find_reader(path) is reader]
+    files = {path for path in alike if path.parent == folder and path.is_file()}
+    parts = files | {path for path in alike if episodes_in[path]}
+    single_episodes = sum(path.parent == folder and episodes_in[path] == 1 for path in parts)
+    if 2 * single_episodes > len(whole.declared_lengths) or len(files) == len(found):
+        return [folder, *(path for path in found if path not in parts)]
+    return found
 
 
 def _search(path: Path, visited: set[str], barren: list[Path]) -> list[Path]:
@@ -47,11 +57,7 @@ def _search(path: Path, visited: set[str], barren: list[Path]) -> list[Path]:
     barren_below: list[Path] = []
     found = [dataset for child in children for dataset in _search(child, visited, barren_below)]
     barren += barren_below if found else [path]
-    loose = {file for file in found if file.parent == path and reader and reader.recognizes(file)}
-    others = [dataset for dataset in found if dataset not in loose]
-    if reader and _are_one_dataset(reader, path, len(loose), has_others=bool(others)):
-        return [path, *others]
-    return found
+    return _joined(reader, path, found) if reader else found
 
 
 def datasets_in(given: str) -> list[str]:

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import struct
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import pairwise
@@ -532,6 +533,58 @@ def test_gaps_dead_topics_and_clocks_are_findings(tmp_path):
     two_nodes = sorted([*take(3), *gripper], key=lambda message: message.log_ns)
     (dead,) = rt.open_dataset(write_bag(tmp_path / "two.mcap", two_nodes)).findings
     assert dead.kind == "dead_topic" and "/joint_states (c) stops" in dead.message
+
+
+def test_every_gap_in_the_rows_is_named_and_none_before_them(tmp_path):
+    messages = without(take(6), "/arm/command", 0, 2000)
+    for start, stop in [(100, 1500), (3000, 3300), (4000, 4500)]:
+        messages = without(messages, "/joint_states", start, stop)
+    dataset = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages), action_keys=ACTION)
+    (gap,) = findings(dataset, "gap")
+    assert "0.51 s, in the longest of 2 gaps. The rows 40:50, 20:26 repeat" in gap.message
+    (episode,) = dataset
+    ages = row_ms(episode) - episode[STATE].max(axis=1)
+    assert np.flatnonzero(ages[:-1] >= 10).tolist() == [*range(20, 26), *range(40, 50)]
+
+
+def test_a_controllers_reference_is_a_command_and_no_state(tmp_path):
+    point = "trajectory_msgs/JointTrajectoryPoint"
+    type = "control_msgs/msg/JointTrajectoryControllerState"
+    custom = {type: f"string[] joint_names\n{point} reference\n{point} feedback"}
+    fields = {"joint_names": ["a"], "reference": {"positions": [2]}, "feedback": {"positions": [1]}}
+    messages = [Sent("/arm/state", type, at(ms), fields) for ms in range(0, 1000, 100)]
+    dataset = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages, custom))
+    suggested = dataset.reader.suggested_options()
+    assert suggested["action_keys"] == ("arm.state.reference.positions",)
+    assert suggested["state_keys"] == ("arm.state.feedback.positions",)
+
+
+def test_a_bag_with_nothing_but_a_camera_is_checked(tmp_path, retime):
+    frames = [message for message in take() if message.type == COMPRESSED]
+    for message in frames:
+        message.fields["header"]["stamp"] = at(0)
+    path = write_bag(tmp_path / "take.mcap", frames)
+    assert "/front/compressed do not advance" in retime("check", path, "--no-vision").out
+    assert retime("stats", path, "-o", tmp_path / "stats.json").status == 0
+
+
+@pytest.mark.parametrize(
+    ("bags", "expected"),
+    [
+        (["a", "bare", "c.mcap"], {"lab": 3}),
+        (["bare_0", "bare_1"], {"lab": 2}),
+        (["a/rosbag", "b/rosbag"], {"lab": 2}),
+        (["a.bag", "b", "c", "failed/a", "failed/b"], {"lab": 5}),
+        (["cubes/a", "cubes/bare", "cups/a.bag", "cups/b.bag"], {"cubes": 2, "cups": 2}),
+        (["cubes/a", "cubes/b", "stray.bag"], {"cubes": 2, "stray.bag": 1}),
+    ],
+)
+def test_a_search_finds_each_bag_once_in_the_dataset_of_its_folder(tmp_path, bags, expected):
+    for name in bags:
+        path = write_bag(tmp_path / "lab" / name, take(1))
+        if "bare" in name:
+            (path / "metadata.yaml").unlink()
+    assert Counter(rt.episodes(tmp_path / "lab")["dataset"].to_pylist()) == expected
 
 
 def test_a_topic_without_any_message_is_named(tmp_path):
