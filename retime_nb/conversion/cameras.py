@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from .frames import frames_by_row
 from .packets import decoding_lead, header_hash
-from .parts import Facts, Part, write_arrow
+from .parts import Facts, Part
 from .splicing import is_whole_file, splice
+from .staged_images import read_images, write_images
 from .stored_pixels import StoredMoments, confirm_moments
 from .video import DEPTH_PIXELS, Encoding, encode_video
 from ..dataset.footage import Footage
@@ -34,13 +34,9 @@ from ..files.video_pixels import holds_depth
 from ..stats.pixels import pixels_of, sampled_frames
 
 # %% auto #0
-__all__ = ['MAX_IMAGE_BYTES', 'stage_images', 'video_facts', 'has_encoding', 'stage_video', 'blosc', 'stage_chunks',
-           'staged_frames']
+__all__ = ['stage_images', 'video_facts', 'has_encoding', 'stage_video', 'blosc', 'stage_chunks', 'staged_frames']
 
 # %% ../../nbs/conversion/cameras.ipynb #38671826
-MAX_IMAGE_BYTES = 2**31 - 1  # of one episode's camera; Arrow counts a column's bytes in 32 bits
-
-
 def _pixel_facts(frames: Iterator[Frame]) -> Facts:
     first = next(frames)
     pixels = pixels_of(itertools.chain([first], frames))
@@ -62,14 +58,11 @@ def stage_images(footage: Footage, path: Path) -> Facts:
     must_decode = footage.span or footage.scaled_to
     stored = frames_by_row(footage) if must_decode else footage.images(range(len(episode)))
     place = f"{episode.place}: a frame of {footage.camera!r}"
-    images = [_as_image_file(image, footage.depth is not None, place) for image in stored]
-    if sum(map(len, images)) >= MAX_IMAGE_BYTES:
-        raise DataError(
-            f"{episode.place}: {footage.camera!r} is over 2 GiB as images. Use --resize, "
-            "or for colour --codec av1."
-        )
-    write_arrow(path, {"bytes": pa.array(images, pa.binary())})
-    sampled = (decode_image(images[row], place) for row in sampled_frames(len(images)))
+    has_depth = footage.depth is not None
+    write_images(path, (_as_image_file(image, has_depth, place) for image in stored))
+    sampled_rows = set(sampled_frames(len(episode)).tolist())
+    images = enumerate(read_images(path))
+    sampled = (decode_image(image, place) for row, image in images if row in sampled_rows)
     return _pixel_facts(sampled) | {"dtype": "image", "form": "images"}
 
 # %% ../../nbs/conversion/cameras.ipynb #10f5a34a
@@ -199,7 +192,7 @@ def staged_frames(part: Part, key: str, depth: Depth | None) -> Generator[Frame,
         yield from _chunk_frames(path, facts, len(part))
     elif facts["form"] == "images":
         for image in part.images(key):
-            yield decode_image(image.as_py(), str(path), depth is not None)
+            yield decode_image(image, str(path), depth is not None)
     else:
         video = VideoFile(path)
         index = video.index(VideoSpan(path))

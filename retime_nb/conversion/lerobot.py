@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from retime_nb.conversion.lerobot_texts import (
@@ -25,6 +26,7 @@ from retime_nb.conversion.lerobot_texts import (
 )
 from .packets import Timing
 from .parts import TEXT_TYPES, Columns, Part, Schema, common_schema, to_arrow
+from .staged_images import image_batches
 from ..dataset.columns import POSITIONAL
 from ..dataset.features import MAX_WIDTH
 from ..dataset.tasks import first_numbers
@@ -35,7 +37,7 @@ from ..stats.results import stats_as_json
 from ..stats.running import RunningStats
 
 # %% auto #0
-__all__ = ['Layout', 'with_parent_folder', 'frame_grid', 'recorded_time_key', 'written_schema', 'episode_table',
+__all__ = ['Layout', 'with_parent_folder', 'frame_grid', 'recorded_time_key', 'written_schema', 'episode_table', 'row_groups',
            'NumberedEpisode', 'source_metadata', 'Assembly']
 
 # %% ../../nbs/conversion/lerobot.ipynb #8dcf9458
@@ -105,24 +107,36 @@ def written_schema(staged: Schema, recorded_key: str | None) -> Schema:
     return schema
 
 
-def episode_table(part: Part, columns: Columns, schema: Schema) -> Any:
+def episode_table(columns: Columns, schema: Schema) -> Any:
+    """An episode's rows, without its images."""
     arrays = {}
-    image_features = {}
-    for key, camera in part.cameras.items():
-        if camera["dtype"] == "image":
-            paths = pa.nulls(len(part), pa.string())
-            arrays[key] = pa.StructArray.from_arrays([part.images(key), paths], ["bytes", "path"])
-            image_features[key] = {"_type": "Image"}
     for key, values in columns.items():
         dtype, _ = schema[key]
         if dtype == "language":
             arrays[key] = nested_messages(key, values)
         else:
             arrays[key] = to_arrow(values, dtype)
-    if not image_features:
-        return pa.table(arrays)
-    description = json.dumps({"info": {"features": image_features}})
-    return pa.table(arrays, metadata={"huggingface": description})
+    return pa.table(arrays)
+
+# %% ../../nbs/conversion/lerobot.ipynb #1598a82c
+_IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+
+def row_groups(table: Any, part: Part) -> Iterator[Any]:
+    """An episode's `table` with the images of its `part`, in one or more pieces."""
+    keys = [key for key, camera in part.cameras.items() if camera["dtype"] == "image"]
+    if not keys:
+        yield table
+        return
+    description = json.dumps({"info": {"features": {key: {"_type": "Image"} for key in keys}}})
+    first_row = 0
+    for batch in image_batches([part.images(key) for key in keys]):
+        group = table.slice(first_row, len(batch))
+        for place, key in enumerate(keys):
+            cells = pa.array([{"bytes": images[place]} for images in batch], _IMAGE_TYPE)
+            group = group.add_column(place, key, cells)
+        yield group.replace_schema_metadata({"huggingface": description})
+        first_row += len(batch)
 
 # %% ../../nbs/conversion/lerobot.ipynb #0da0bfea
 _RESERVED_NAMES = ("episode_index", "tasks", "length", "dataset_from_index", "dataset_to_index")
@@ -135,13 +149,21 @@ class NumberedEpisode:
     part: Part
     number: int
     first_row: int
-    table: Any
+    table: Any  # without images
     stats: dict[str, Any]
 
     @property
     def entry(self) -> dict[str, Any]:
         tasks = list(dict.fromkeys(task for task, _ in self.part.task_lengths()))
         return {"episode_index": self.number, "tasks": tasks, "length": len(self.part)}
+
+    @property
+    def schema(self) -> Any:
+        return next(row_groups(self.table, self.part)).schema
+
+    def write_rows(self, writer: pq.ParquetWriter) -> None:
+        for group in row_groups(self.table, self.part):
+            writer.write_table(group)
 
 
 def source_metadata(part: Part) -> dict[str, Any]:
@@ -229,7 +251,7 @@ class Assembly:
             for key in self.time_keys:
                 del columns[key]
                 stats.pop(key, None)
-            table = episode_table(part, columns, self.schema)
+            table = episode_table(columns, self.schema)
             yield NumberedEpisode(part, number, first_row, table, stats)
 
     def write_recorded_times(self, root: Path) -> None:

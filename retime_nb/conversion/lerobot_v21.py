@@ -32,7 +32,9 @@ __all__ = ['assemble_v21', 'V21Writer']
 def _write_episode(root: Path, assembly: Assembly, episode: NumberedEpisode) -> None:
     chunk = episode.number // assembly.layout.files_per_chunk
     indices = {"episode_chunk": chunk, "episode_index": episode.number}
-    pq.write_table(episode.table, with_parent_folder(root / V2_DATA.format(**indices)))
+    rows_path = with_parent_folder(root / V2_DATA.format(**indices))
+    with pq.ParquetWriter(rows_path, episode.schema) as writer:
+        episode.write_rows(writer)
     for key in assembly.videos:
         path = with_parent_folder(root / V2_VIDEO.format(video_key=key, **indices))
         if not path.exists():

@@ -140,9 +140,9 @@ def write_episodes(root: Path, assembly: Assembly) -> Iterator[tuple[Entry, dict
     while episode is not None:
         indices = layout.file_indices(next(file_numbers))
         path = with_parent_folder(root / V3_DATA.format(**indices))
-        with pq.ParquetWriter(path, episode.table.schema) as writer:
+        with pq.ParquetWriter(path, episode.schema) as writer:
             for _ in range(EPISODES_PER_DATA_FILE):
-                writer.write_table(episode.table)
+                episode.write_rows(writer)
                 yield _entry(episode, indices, videos), source_metadata(episode.part)
                 episode = next(episodes, None)
                 if episode is None or path.stat().st_size >= layout.data_file_mb * 2**20:

@@ -9,9 +9,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
-
-import pyarrow as pa
+from typing import Any, ClassVar, cast
 
 from .cameras import has_encoding, stage_images, stage_video
 from .lerobot import Layout
@@ -25,8 +23,9 @@ from retime_nb.conversion.lerobot_inheritance import (
 )
 from .lerobot_keys import lerobot_keys, training_warnings
 from .mapping import Mapper
-from .parts import Facts, write_arrow
+from .parts import Facts
 from .splicing import is_whole_file
+from .staged_images import write_images
 from .stored_pixels import StoredMoments, stored_moments
 from .video import Encoding
 from .writer import Writer
@@ -66,8 +65,8 @@ def split_notice(splits: Mapping[str, str]) -> str:
 def restore_frames(stored: Footage, facts: Facts, path: Path, is_packed: bool) -> Facts | None:
     """Stage a camera of a copy that was staged with these `facts`, and say where it lies."""
     if facts["dtype"] == "image":
-        images = list(stored.images(range(len(stored.episode))))
-        write_arrow(path, {"bytes": pa.array(images, pa.binary())})
+        images = stored.images(range(len(stored.episode)))
+        write_images(path, cast(Iterator[bytes], images))  # a copy's tables hold image files
         return {}
     if stored.span is None or hash_arrays(stored.index.sizes) != facts["packet_sizes"]:
         return None

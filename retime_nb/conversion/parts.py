@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .staged_images import read_images
 from ..dataset.language import FIELDS, to_json
 from ..files.errors import DataError
 from ..files.json_files import read_json
@@ -159,9 +160,9 @@ class Part:
             columns[key] = values if values.dtype == object else values.astype(dtype)
         return columns
 
-    def images(self, key: str) -> Any:
-        """The encoded images of a camera that is not video, as an Arrow array."""
-        return read_arrow(self.camera_path(key))["bytes"].combine_chunks()
+    def images(self, key: str) -> Iterator[bytes]:
+        """The image files of a camera that is not video, one for each row."""
+        return read_images(self.camera_path(key))
 
     def task_lengths(self) -> list[tuple[str, int]]:
         """Each task in turn, with the number of rows for which it lasts."""
