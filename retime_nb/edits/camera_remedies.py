@@ -25,10 +25,8 @@ from ..files.yaml_files import read_yaml
 __all__ = ['episodes_text', 'shift_remedy', 'exchange_remedy', 'proposed_edit']
 
 # %% ../../nbs/edits/camera_remedies.ipynb #e1dde10f
-def episodes_text(ids: Sequence[EpisodeId], dataset: Dataset) -> str:
+def episodes_text(ids: Sequence[EpisodeId]) -> str:
     """Distinct recordings as a line under `cameras` names them."""
-    if len(ids) == len(dataset.reader.declared_lengths):
-        return ALL
     items = [id for id in ids if isinstance(id, str)]
     numbers = np.array(sorted(id for id in ids if not isinstance(id, str)))
     for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
@@ -62,7 +60,8 @@ def _advice(
         else:
             ids_by_keys.setdefault(keys, []).append(id)
     for keys, ids in ids_by_keys.items():
-        steps.append(_line_to_add(edits, episodes_text(ids, dataset), keys))
+        is_for_all = len(ids) == len(dataset.reader.declared_lengths) and not edits.cameras.named
+        steps.append(_line_to_add(edits, ALL if is_for_all else episodes_text(ids), keys))
     return f"In the edit list, {'; '.join(steps)}."
 
 

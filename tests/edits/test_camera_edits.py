@@ -8,6 +8,7 @@ import av
 import h5py
 import numpy as np
 import pytest
+import yaml
 from builders import (
     CAMERA,
     actions_of,
@@ -414,6 +415,19 @@ def test_a_remedy_does_what_it_says_on_top_of_any_list(sources, ids, text, tmp_p
         assert numbers_in(shifted.episode(id), "top")[5] == was["top"][7]
         assert numbers_in(shifted.episode(id), "side") == was["side"]
         assert numbers_in(exchanged.episode(id), "top")[5] // 1000 == was["side"][5] // 1000
+
+
+@pytest.mark.parametrize("named", [["all"], ["0-2"], ["0", "1-2"], ["all", "1"], ["0-2", "2"]])
+def test_a_line_typed_as_advised_outranks_the_lists_other_lines(sources, named):
+    recorded = rt.open_dataset(sources["v3.0"])
+    lines = {episodes: {"shift": {"top": -1}} for episodes in named}
+    remedy = shift_remedy(with_camera_edits(recorded, {"cameras": lines}), [0, 1, 2], CAMERA, 3)
+
+    ((episodes, keys),) = yaml.safe_load(remedy.split("`")[-2]).items()
+    lines.pop(episodes, None)
+    mended = with_camera_edits(recorded, {"cameras": lines | {episodes: keys}})
+    first_pictures = [numbers_in(episode, "top")[0] for episode in mended]
+    assert first_pictures == [number("top", id, 2) for id in range(3)]
 
 
 def test_whole_recordings_hold_their_last_picture(sources, tmp_path):
