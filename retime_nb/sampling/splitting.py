@@ -61,19 +61,16 @@ def takes_behind(datasets: Sequence[Dataset], anchors: Sequence[Anchors]) -> lis
 Mask = NDArray[np.bool_]  # over a dataset's episodes that have an anchor
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RetimeWarning, stacklevel=5)
-
-
 def _warn_of_untrained_tasks(name: str, entry: ManifestEntry, is_held_out: Mask) -> None:
     task_of = entry.task_of[entry.anchors.used]
     untrained = np.setdiff1d(task_of, task_of[~is_held_out])
     if untrained.size and 2 * len(np.unique(task_of)) <= len(task_of):
         tasks = listing((repr(entry.tasks[task]) for task in untrained), 5)
-        _warn(
+        message = (
             f"{name}: all episodes of {tasks} are held out, so that is not trained on. Choose "
             "another validation_seed, or a smaller validation_fraction."
         )
+        warnings.warn(message, RetimeWarning, stacklevel=4)
 
 
 def _by_take(
@@ -86,10 +83,11 @@ def _by_take(
         masks.append(np.array([name in held_out for name in names], bool))
         _warn_of_untrained_tasks(dataset.name, entry, masks[-1])
         if len(names) > 1 and len(set(names)) == 1:
-            _warn(
+            message = (
                 f"{dataset.name}: all episodes are pieces or duplicates of one take, so none is "
                 "held out. To hold some out all the same, set validation_unit: episode."
             )
+            warnings.warn(message, RetimeWarning, stacklevel=4)
     return masks
 
 # %% ../../nbs/sampling/splitting.ipynb #abcafdd3
@@ -104,11 +102,12 @@ def _by_episode(config: RunConfig, dataset: Dataset, entry: ManifestEntry) -> Ma
         for side in (ids[~is_held_out], ids[is_held_out])
     )
     if trained_on & validated_on:
-        _warn(
+        message = (
             f"{dataset.name}: {len(trained_on & validated_on):,} recordings have pieces both in "
             "training and in validation, since this run holds out single episodes. For a new "
             "run, set validation_unit: recording."
         )
+        warnings.warn(message, RetimeWarning, stacklevel=4)
     return is_held_out
 
 

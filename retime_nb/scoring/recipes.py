@@ -38,10 +38,6 @@ print("\\n" + json.dumps(choose_method(*json.load(sys.stdin)).fingerprint()))
 """
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RetimeWarning, stacklevel=7)  # the line that called `score`
-
-
 def _fingerprint_in_new_process(method: Method) -> str | None:
     arguments = json.dumps([method.name, method.for_shards(), folder_for_shards(method)])
     command = [sys.executable, "-c", _IN_NEW_PROCESS]
@@ -61,17 +57,19 @@ def method_fingerprint(method: Method, in_process: bool) -> str:
     else:
         fingerprint = _fingerprint_in_new_process(method)
         if fingerprint != method.fingerprint():
-            _warn(
+            message = (
                 f"{method.name} holds other code or values here than after a new import. The "
                 "shards import it anew, and will not use what this program has changed in it."
             )
+            warnings.warn(message, RetimeWarning, stacklevel=6)
     if fingerprint is None:
-        _warn(
+        message = (
             f"{method.name} holds something that cannot be read, or its running code is not what "
             "its source says. Nobody can tell whether it has changed, so its episodes are scored "
             "again by every run. If you have edited a file, restart Python. Otherwise, to be able "
             "to resume, make it a Method with a `fingerprint` of its own."
         )
+        warnings.warn(message, RetimeWarning, stacklevel=6)
         return UNKNOWN
     return fingerprint
 
@@ -86,7 +84,10 @@ def settle_code(method: Method, fingerprint: str, stored: Code | None, begin_ane
     if is_known and not begin_anew:
         return stored
     if not (begin_anew or stored.is_earlier or fingerprint == UNKNOWN):
-        _warn(f"{method.name} may have other code or weights now. Its episodes are scored again.")
+        message = (
+            f"{method.name} may have other code or weights now. Its episodes are scored again."
+        )
+        warnings.warn(message, RetimeWarning, stacklevel=6)
     return Code(history=(*stored.history, fingerprint), fingerprints=(fingerprint,))
 
 # %% ../../nbs/scoring/recipes.ipynb #d2dc3c24
@@ -173,5 +174,6 @@ def settle_fit(
         dataset = open_with(dataset.options.model_copy(update=chosen))
     fit = Fit(result=fitted(method, dataset), episodes=ids, stamp=stamp)
     if stored is not None and stored.result != fit.result:
-        _warn(f"The fit to {dataset.name} has changed, so its episodes are scored again.")
+        message = f"The fit to {dataset.name} has changed, so its episodes are scored again."
+        warnings.warn(message, RetimeWarning, stacklevel=6)
     return fit

@@ -107,18 +107,16 @@ def list_dataset(opened: Dataset, success_key: str | None = None) -> Listed:
     return Listed(recorded, rows, Takes(recorded, robot, takes) if robot else None)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RetimeWarning, stacklevel=4)
-
-
 def _warn_of_gaps(recorded: Dataset, rows: dict[EpisodeId, Row]) -> None:
     faulty = [row for row in rows.values() if row.error]
     if faulty:
         ids = listing((row.episode for row in faulty), 10)
-        _warn(f"{recorded.name}: the episodes {ids} have an error in their rows. {faulty[0].error}")
+        message = f"{recorded.name}: the episodes {ids} have an error in their rows."
+        warnings.warn(f"{message} {faulty[0].error}", RetimeWarning, stacklevel=3)
     in_other_splits = len(recorded.declared_lengths) - len(recorded.split_ids)
     if in_other_splits:
-        _warn(
+        message = (
             f"{recorded.name}: {in_other_splits:,} episodes are not in the split "
             f"{recorded.options.split!r}, and have no row. Choose another with --split."
         )
+        warnings.warn(message, RetimeWarning, stacklevel=3)
