@@ -32,10 +32,26 @@ from ..files.tables import Table, Tabular
 # %% auto #0
 __all__ = ['MAX_YAML_EPISODES', 'has_content', 'EditList', 'parse_list', 'read_edits', 'read_or_begin']
 
-# %% ../../nbs/edits/edit_list.ipynb #9c93a138
-MAX_YAML_EPISODES = 5000  # more take seconds to open as YAML
+# %% ../../nbs/edits/edit_list.ipynb #f8225c7f
+def _camera_lines(edits: EditMapping) -> dict[str, Any]:
+    return {text: camera_entry_of(edit) for text, edit in edits.cameras.lines.items()}
 
 
+def _file_header(edits: EditMapping) -> dict[str, Any]:
+    header: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if edits.settings:
+        header["settings"] = edits.settings
+    if edits.robot:
+        header["robot"] = edits.robot.as_mapping()
+    if edits.notes:
+        header["notes"] = [str(note) for note in edits.notes]
+    if edits.cameras.lines:
+        header["cameras"] = _camera_lines(edits)
+    if edits.measures:
+        header["measures"] = edits.measures
+    return header
+
+# %% ../../nbs/edits/edit_list.ipynb #4e083c52
 def has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
@@ -49,14 +65,60 @@ def _stored_at(path: Path) -> bytes:
     return _read_bytes(path) if has_content(path) else b""
 
 
-def _keep_copy(path: Path, content: bytes, lost: list[str]) -> None:
-    copy = path.with_name(f"{path.stem}.replaced-{hash_of(content)[:6]}{path.suffix}")
-    write_output(copy, content)
+def _prepare_to_replace(edits: EditMapping, stored: bytes, path: Path) -> None:
+    """Keep a person's work in a file that `edits` did not come from: in them, or in a copy."""
+    old = read_into(EditMapping(), stored, path)
+    is_new_from_tool = edits.path is None and edits.settings and edits.dataset is not None
+    if is_new_from_tool:
+        keep_persons_edits(edits, old)
+        lost = work_overruled(old, edits)
+    else:
+        lost = work_lost(old, edits)
+    if not lost:
+        return
+    copy = path.with_name(f"{path.stem}.replaced-{hash_of(stored)[:6]}{path.suffix}")
+    write_output(copy, stored)
     message = (
         f"{path} has a person's work that this list replaces: {listing(lost, 5)}. "
         f"The old file is kept as {copy.name}."
     )
-    warnings.warn(message, RetimeWarning, stacklevel=5)
+    warnings.warn(message, RetimeWarning, stacklevel=4)
+
+# %% ../../nbs/edits/edit_list.ipynb #0b30856d
+def _merge_changes(edits: EditMapping, content: bytes, theirs: EditMapping, path: Path) -> bool:
+    """Make the changes of `edits`, whose file would be `content`, to the list that is stored.
+
+    Returns whether the stored list numbers its takes differently.
+    """
+    base = EditMapping()
+    if base_content := edits.bases[path.resolve()]:
+        read_into(base, base_content, path)
+    ours = read_into(EditMapping(), content, path)
+    ours.moves = edits.moves
+    try:
+        return merge_into(base, ours, theirs)
+    except Conflict as conflict:
+        raise UsageError(
+            f"{path} is not saved: another page or program has meanwhile changed {conflict}. "
+            "Take back your change to that and save again, or save under a new name."
+        ) from None
+
+# %% ../../nbs/edits/edit_list.ipynb #9fc874b5
+def _take_over(edits: EditMapping, written: EditMapping, held: Mapping[EpisodeId, Edit]) -> None:
+    """Make `edits` equal to the written list, with the `held` objects as its entries."""
+    if written is not edits:
+        written.rename({str(id): id for id in held})
+        for part in ("settings", "robot", "notes", "measures", "cameras", "gone", "comments"):
+            setattr(edits, part, getattr(written, part))
+        for id in dict.fromkeys([*held, *written]):
+            edits.put(written.of(id))
+    for id, edit in held.items():
+        if edits[id] is not edit:
+            vars(edit).update(vars(edits[id]))
+            edits.put(edit)
+
+# %% ../../nbs/edits/edit_list.ipynb #9c93a138
+MAX_YAML_EPISODES = 5000  # more take seconds to open as YAML
 
 
 class EditList(Tabular, EditMapping):
@@ -72,7 +134,7 @@ class EditList(Tabular, EditMapping):
         held = dict(self)
         written = self.write(path)
         if written is not None:
-            self._take_over(written, held)
+            _take_over(self, written, held)
             self.bases[path.resolve()] = written.bases[path.resolve()]
         if len(self) > MAX_YAML_EPISODES and not is_json(path):
             message = f"{len(self):,} episodes are slow to open as YAML. Name the file .json."
@@ -90,82 +152,29 @@ class EditList(Tabular, EditMapping):
             stored = _stored_at(path)
             base = self.bases.get(path.resolve())
             if stored and base is None:
-                self._prepare_to_replace(stored, path)
+                _prepare_to_replace(self, stored, path)
             content = self._encode(path)
-            written: EditList | None = self
+            written, written_content, is_renumbered = self, content, False
             if stored and base not in (None, stored):
-                written = self._write_merged(content, stored, path)
-            else:
-                write_output(path, content)
+                written = read_into(EditList(), stored, path)
+                is_renumbered = _merge_changes(self, content, written, path)
+                written_content = written.bases[path.resolve()] = written._encode(path)
+            write_output(path, written_content)
         self.bases[path.resolve()] = content
         self.path = path
-        return written
+        return None if is_renumbered else written
 
     def is_up_to_date(self, path: Path) -> bool:
         """Whether a file holds this list as it was last read or saved."""
         return self.bases.get(path.resolve()) == _stored_at(path)
 
-    def _prepare_to_replace(self, stored: bytes, path: Path) -> None:
-        old = _list_in(stored, path)
-        is_new_from_tool = self.path is None and self.settings and self.dataset is not None
-        if is_new_from_tool:
-            keep_persons_edits(self, old)
-        lost = work_overruled(old, self) if is_new_from_tool else work_lost(old, self)
-        if lost:
-            _keep_copy(path, stored, lost)
-
-    def _write_merged(self, content: bytes, stored: bytes, path: Path) -> EditList | None:
-        base_content = self.bases[path.resolve()]
-        base = _list_in(base_content, path) if base_content else EditList()
-        ours = _list_in(content, path)
-        ours.moves = self.moves
-        theirs = _list_in(stored, path)
-        try:
-            is_renumbered = merge_into(base, ours, theirs)
-        except Conflict as conflict:
-            raise UsageError(
-                f"{path} is not saved: another page or program has meanwhile changed {conflict}. "
-                "Take back your change to that and save again, or save under a new name."
-            ) from None
-        merged = theirs.bases[path.resolve()] = theirs._encode(path)
-        write_output(path, merged)
-        return None if is_renumbered else theirs
-
-    def _take_over(self, written: EditList, held: Mapping[EpisodeId, Edit]) -> None:
-        """Become the written list. The `Edit` objects that a program may hold stay in use."""
-        if written is not self:
-            written.rename({str(id): id for id in held})
-            for part in ("settings", "robot", "notes", "measures", "cameras", "gone", "comments"):
-                setattr(self, part, getattr(written, part))
-            for id in dict.fromkeys([*held, *written]):
-                self.put(written.of(id))
-        for id, edit in held.items():
-            if self[id] is not edit:
-                vars(edit).update(vars(self[id]))
-                self.put(edit)
-
-    def _encode(self, path: Path) -> bytes:
-        header: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        if self.settings:
-            header["settings"] = self.settings
-        if self.robot:
-            header["robot"] = self.robot.as_mapping()
-        if self.notes:
-            header["notes"] = [str(note) for note in self.notes]
-        if self.cameras.lines:
-            header["cameras"] = self.camera_edits()["cameras"]
-        if self.measures:
-            header["measures"] = self.measures
-        return self._encoder.encode(header, self, path)
-
     def camera_edits(self) -> dict[str, Any]:
         """The content of a list with only the exchanges and shifts, as JSON values."""
-        lines = {text: camera_entry_of(edit) for text, edit in self.cameras.lines.items()}
         entries = {}
         for id, edit in self.items():
             if edit.stated_cameras != CameraEdit():
                 entries[str(id)] = camera_entry_of(edit.stated_cameras)
-        return {"cameras": lines, "episodes": entries}
+        return {"cameras": _camera_lines(self), "episodes": entries}
 
     def totals(self) -> dict[str, Any]:
         """How many episodes and frames there are before and after, as far as the list knows."""
@@ -180,6 +189,9 @@ class EditList(Tabular, EditMapping):
     def _encoder(self) -> Encoder:
         return Encoder()
 
+    def _encode(self, path: Path) -> bytes:
+        return self._encoder.encode(_file_header(self), self, path)
+
     def _table(self) -> Table:
         return totals_table(self)
 
@@ -189,13 +201,9 @@ def parse_list(values: Any) -> EditList:
     return parse_into(EditList(), values)
 
 
-def _list_in(content: bytes, path: Path) -> EditList:
-    return read_into(EditList(), content, path)
-
-
 def read_edits(path: Path) -> EditList:
     """The list in a file. It is not yet matched to any dataset."""
-    return _list_in(_read_bytes(path), path)
+    return read_into(EditList(), _read_bytes(path), path)
 
 
 def read_or_begin(path: Path) -> EditList:

@@ -62,11 +62,9 @@ def description_for(description: Description, recorded: Dataset) -> Description:
 
 # %% ../../nbs/edits/following.ipynb #f8e587ce
 def move_lines_into_entries(edits: EditMapping, also_for_all: bool = False) -> None:
-    """Replace the lines under `cameras` that name episodes by keys in the entries."""
-    staying = {text: line for text, line in edits.cameras.lines.items() if text == ALL}
-    if also_for_all:
-        staying = {}
+    """Replace the lines under `cameras` that name episodes, or all lines, by keys in entries."""
     lines = edits.cameras.lines
+    staying = {ALL: lines[ALL]} if ALL in lines and not also_for_all else {}
     leaving = SharedCameras({text: lines[text] for text in lines if text not in staying})
     for id, edit in edits.items():
         if leaving.of(id) != CameraEdit():
@@ -94,28 +92,18 @@ def _needs_search(
 
 # %% ../../nbs/edits/following.ipynb #d6e0e3a7
 def _edit_for_twin(twins: Sequence[Edit]) -> Edit | None:
+    """The edit that some twins share; None if they differ."""
     if not twins or twins[0].fingerprint == NOT_READ:
         return None
     first, *others = (replace(edit, id=0, flags=[], pictures="") for edit in twins)
     return twins[0] if all(other == first for other in others) else None
 
-
-def _at(id: EpisodeId, edit: Edit, content: Content, place: str) -> Edit:
-    """A copy of an entry, for the recording that has this id and content now."""
-    placed = copy.deepcopy(edit) if id != edit.id else edit
-    placed.id = id
-    if content.fingerprint != placed.fingerprint:
-        placed.set_fingerprint(content.fingerprint)
-    if content.frames is not None and content.frames != placed.frames:
-        fit_to_length(placed, content.frames, place)
-    return placed
-
-
+# %% ../../nbs/edits/following.ipynb #1d9ff343
 def _moves_of(recognition: Recognition, untied: Mapping[EpisodeId, Edit]) -> Moves:
     moves = Moves()
-    for at, edit in enumerate(recognition.entries):
-        id = recognition.id_of(at)
-        if not recognition.is_listed(at):
+    for index, edit in enumerate(recognition.entries):
+        id = recognition.id_of(index)
+        if not recognition.is_listed(index):
             if id is not None:
                 moves.returned.append(id)
         elif id is None:
@@ -123,17 +111,79 @@ def _moves_of(recognition: Recognition, untied: Mapping[EpisodeId, Edit]) -> Mov
         elif id != edit.id:
             moves.moved[edit.id] = id
     for rivals in recognition.pairing.rivals:
-        twins = [recognition.entries[at] for at in rivals]
-        is_one_gone = any(recognition.id_of(at) is None for at in rivals)
+        twins = [recognition.entries[index] for index in rivals]
+        is_one_gone = any(recognition.id_of(index) is None for index in rivals)
         if is_one_gone and twins[0].fingerprint != NOT_READ and _edit_for_twin(twins) is None:
             moves.rivals += [edit.id for edit in twins]
     moves.new = [id for id in recognition.unknown() if id not in untied]
     unknown = set(moves.new)
     moves.changed = [id for id in moves.gone if id in unknown]
     is_readable = [edit.fingerprint != NOT_READ for edit in recognition.entries]
-    is_found = any(is_readable[at] for at in recognition.pairing.present_of)
+    is_found = any(is_readable[index] for index in recognition.pairing.present_of)
     moves.is_other_data = any(is_readable) and not is_found
     return moves
+
+
+def _ids_with_changed_state(
+    recognition: Recognition, contents: Mapping[EpisodeId, Content]
+) -> list[EpisodeId]:
+    """The listed takes that were recognized by their actions alone."""
+    changed = []
+    for index, edit in enumerate(recognition.entries):
+        id = recognition.id_of(index)
+        if id is None or not recognition.is_listed(index):
+            continue
+        if contents[id].fingerprint != edit.fingerprint:
+            changed.append(id)
+    return changed
+
+# %% ../../nbs/edits/following.ipynb #55e2a3a1
+def _entry_under(id: EpisodeId, edit: Edit, content: Content, list_name: str) -> Edit:
+    """An entry for the recording that has this id and content now. One that moves is copied."""
+    placed = copy.deepcopy(edit) if id != edit.id else edit
+    placed.id = id
+    if content.fingerprint != placed.fingerprint:
+        placed.set_fingerprint(content.fingerprint)
+    if content.frames is not None and content.frames != placed.frames:
+        fit_to_length(placed, content.frames, list_name)
+    return placed
+
+
+def _place_entries(
+    edits: EditMapping, recognition: Recognition, contents: Mapping[EpisodeId, Content]
+) -> list[EpisodeId]:
+    """Renumber the entries, or keep them aside. Returns the new takes that got a twin's edit."""
+    entries: dict[EpisodeId, Edit] = {}
+    gone = []
+    for index, edit in enumerate(recognition.entries):
+        id = recognition.id_of(index)
+        if id is None:
+            gone.append(edit)
+        else:
+            entries[id] = edit
+    untied = {id: edit for id, edit in edits.items() if not edit.fingerprint}
+    for id in untied:
+        if id in entries:
+            raise UsageError(
+                f"{edits.place}: the take that was episode {entries[id].id} is now {id}, for "
+                "which there is an entry without a fingerprint. Move its keys into the entry of "
+                "the take that it is meant for."
+            )
+    new_twins = []
+    for id, twins in recognition.unknown().items():
+        if edits.settings and id not in untied and (edit_of_twin := _edit_for_twin(twins)):
+            entries[id] = edit_of_twin
+            new_twins.append(id)
+
+    placed = []
+    for id, content in contents.items():
+        if id in entries:
+            placed.append(_entry_under(id, entries[id], content, edits.place))
+    edits.forget(list(edits))
+    for edit in [*placed, *untied.values()]:
+        edits.put(edit)
+    edits.gone = gone
+    return new_twins
 
 # %% ../../nbs/edits/following.ipynb #abcf0de0
 def follow(edits: EditMapping, recorded: Dataset, used: Sequence[EpisodeId] | None = None) -> Moves:
@@ -166,57 +216,11 @@ def follow(edits: EditMapping, recorded: Dataset, used: Sequence[EpisodeId] | No
     if not edits.settings:  # a list that was typed may name only takes that are gone
         moves.is_other_data = False
     if robot is edits.robot:
-        moves.changed += _with_another_state(recognition, contents)
+        moves.changed += _ids_with_changed_state(recognition, contents)
     if moves.moved or moves.gone:
         move_lines_into_entries(edits)
-    _place_entries(edits, recognition, contents, moves)
+    moves.twins = _place_entries(edits, recognition, contents)
     edits.robot = robot
     in_split = set(recorded.episode_ids) if edits.settings else set()
     moves.new = [id for id in moves.new if id in in_split and id not in edits]
     return moves
-
-
-def _with_another_state(
-    recognition: Recognition, contents: Mapping[EpisodeId, Content]
-) -> list[EpisodeId]:
-    changed = []
-    for at, edit in enumerate(recognition.entries):
-        id = recognition.id_of(at)
-        if id is None or not recognition.is_listed(at):
-            continue
-        if contents[id].fingerprint != edit.fingerprint:
-            changed.append(id)
-    return changed
-
-
-def _place_entries(
-    edits: EditMapping,
-    recognition: Recognition,
-    contents: Mapping[EpisodeId, Content],
-    moves: Moves,
-) -> None:
-    entries: dict[EpisodeId, Edit] = {}
-    gone = []
-    for at, edit in enumerate(recognition.entries):
-        id = recognition.id_of(at)
-        if id is None:
-            gone.append(edit)
-        else:
-            entries[id] = edit
-    untied = {id: edit for id, edit in edits.items() if not edit.fingerprint}
-    for id in untied.keys() & entries.keys():
-        raise UsageError(
-            f"{edits.place}: the take that was episode {entries[id].id} is now {id}, for which "
-            "there is an entry without a fingerprint. Move its keys into the entry of the take "
-            "that it is meant for."
-        )
-    for id, twins in recognition.unknown().items():
-        if edits.settings and id not in untied and (edit_of_twin := _edit_for_twin(twins)):
-            entries[id] = edit_of_twin
-            moves.twins.append(id)
-
-    placed = [_at(id, entries[id], contents[id], edits.place) for id in contents if id in entries]
-    edits.forget(list(edits))
-    for edit in [*placed, *untied.values()]:
-        edits.put(edit)
-    edits.gone = gone

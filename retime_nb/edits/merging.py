@@ -57,6 +57,7 @@ def _persons_content(edit: Edit) -> dict[str, Any]:
 
 
 def _adds_persons_change(base: Edit, one: Edit, other: Edit) -> bool:
+    """Whether a person has changed something in `one` that is not so in `other`."""
     before, changed, known = map(_persons_content, (base, one, other))
     return any(
         changed.get(key) not in (before.get(key), known.get(key)) for key in before | changed
@@ -68,8 +69,8 @@ def merge_edit(base: Edit, ours: Edit, theirs: Edit) -> Edit:
     comments = merge_comments(base.comments, ours.comments, theirs.comments)
     if entry_of(ours) == entry_of(base):
         return replace(theirs, comments=comments)
-    there = as_typed(_persons_content(theirs)) if _persons_content(theirs) else "another edit"
-    conflict = Conflict(f"episode {ours.id}, which now has {there:.100}")
+    their_keys = as_typed(_persons_content(theirs)) if _persons_content(theirs) else "another edit"
+    conflict = Conflict(f"episode {ours.id}, which now has {their_keys:.100}")
     if _adds_persons_change(base, ours, theirs) and _adds_persons_change(base, theirs, ours):
         raise conflict
     try:
@@ -80,25 +81,6 @@ def merge_edit(base: Edit, ours: Edit, theirs: Edit) -> Edit:
         raise conflict from None
 
 # %% ../../nbs/edits/merging.ipynb #75b33cf9
-def _typed_edit_has_moved(base: EditMapping, theirs: EditMapping) -> bool:
-    left = []
-    for id, edit in base.items():
-        if not is_tied(edit) and _persons_content(edit) != _persons_content(theirs.of(id)):
-            left.append(_persons_content(edit))
-    if not any(left):
-        return False
-    for id, edit in theirs.items():
-        arrived = _persons_content(edit)
-        if (
-            arrived
-            and arrived in left
-            and is_tied(edit)
-            and arrived != _persons_content(base.of(id))
-        ):
-            return True
-    return False
-
-
 def _header_of(edits: EditMapping) -> dict[str, Any]:
     return {
         "settings": edits.settings,
@@ -128,23 +110,52 @@ def _merge_header(
     theirs.cameras = SharedCameras(merged["cameras"])
     theirs.comments = merge_comments(base.comments, ours.comments, theirs.comments)
 
+# %% ../../nbs/edits/merging.ipynb #d9c504be
+def _typed_edit_has_moved(base: EditMapping, theirs: EditMapping) -> bool:
+    departed = []
+    for id, edit in base.items():
+        if not is_tied(edit) and _persons_content(edit) != _persons_content(theirs.of(id)):
+            departed.append(_persons_content(edit))
+    if not any(departed):
+        return False
+    for id, edit in theirs.items():
+        content = _persons_content(edit)
+        if not content or not is_tied(edit):
+            continue
+        if content in departed and content != _persons_content(base.of(id)):
+            return True
+    return False
 
+# %% ../../nbs/edits/merging.ipynb #f2de9e53
+def _delete_entries(base: EditMapping, theirs: EditMapping, slots: dict[Slot, Slot]) -> list[str]:
+    """Delete their entries, whose `slots` are given by those in the base. Returns the conflicts."""
+    base_entries, their_entries = by_slot(base), by_slot(theirs)
+    conflicts = []
+    for slot, their_slot in slots.items():
+        their_work = _persons_content(their_entries[their_slot])
+        if their_work and their_work != _persons_content(base_entries[slot]):
+            conflicts.append(f"episode {slot.id}, whose entry is deleted here")
+    theirs.forget(their_entries[slot].id for slot in slots.values() if slot.gone_index is None)
+    deleted_indices = {slot.gone_index for slot in slots.values()}
+    theirs.gone = [edit for index, edit in enumerate(theirs.gone) if index not in deleted_indices]
+    return conflicts
+
+# %% ../../nbs/edits/merging.ipynb #5caf2ff7
 def _store(edits: EditMapping, slot: Slot, edit: Edit) -> None:
     if slot.gone_index is None:
         edits.put(edit)
     else:
         edits.gone[slot.gone_index] = edit
 
-# %% ../../nbs/edits/merging.ipynb #5caf2ff7
+
 def merge_into(base: EditMapping, ours: EditMapping, theirs: EditMapping) -> bool:
     """Make our changes to `theirs`, and say whether its numbers stand for other takes than ours.
 
     After a `Conflict`, which names all that clashes, `theirs` is of no use.
     """
     base_entries, their_entries = by_slot(base), by_slot(theirs)
-    we_renumbered = bool(ours.moves.moved or ours.moves.gone) and not all(
-        map(is_tied, base.values())
-    )
+    is_base_tied = all(map(is_tied, base.values()))
+    we_renumbered = bool(ours.moves.moved or ours.moves.gone) and not is_base_tied
     they_renumbered = _typed_edit_has_moved(base, theirs)
     to_base = pair_entries(ours, base, we_renumbered).slots
     to_theirs, is_renumbered = pair_entries(ours, theirs, we_renumbered or they_renumbered)
@@ -166,16 +177,9 @@ def merge_into(base: EditMapping, ours: EditMapping, theirs: EditMapping) -> boo
         except Conflict as conflict:
             conflicts.append(str(conflict))
 
-    deleted = []
-    for slot in base_to_theirs.keys() - to_base.values():
-        their_edit = their_entries[base_to_theirs[slot]]
-        if _persons_content(their_edit) not in ({}, _persons_content(base_entries[slot])):
-            conflicts.append(f"episode {slot.id}, whose entry is deleted here")
-        deleted.append(base_to_theirs[slot])
-    theirs.forget(their_entries[slot].id for slot in deleted if slot.gone_index is None)
-    deleted_indices = {slot.gone_index for slot in deleted}
-    theirs.gone = [edit for index, edit in enumerate(theirs.gone) if index not in deleted_indices]
-
+    kept = set(to_base.values())
+    deleted = {slot: their_slot for slot, their_slot in base_to_theirs.items() if slot not in kept}
+    conflicts += _delete_entries(base, theirs, deleted)
     try:
         _merge_header(base, ours, theirs, is_renumbered)
     except Conflict as conflict:
@@ -224,8 +228,9 @@ def work_overruled(old: EditMapping, new: EditMapping) -> list[str]:
     """The entries of `old` in which a person has said something else than in `new`."""
     overruled = []
     for id, edit in old.items():
-        said = _persons_content(edit)
-        said = {key: said[key] for key in said if key not in ("cut", "stops", "reviewed")}
-        if said and not _includes(entry_of(new.of(id)), said):
+        content = _persons_content(edit)
+        for key in ("cut", "stops", "reviewed"):
+            content.pop(key, None)
+        if content and not _includes(entry_of(new.of(id)), content):
             overruled.append(f"episode {id}")
     return overruled

@@ -82,10 +82,10 @@ def _version_of(list_path: Path) -> str:
     return hash_of([list_path.stat().st_mtime_ns, hash_of(list_path.read_bytes())])
 
 
-def _meaning_of(edit: Edit) -> str:
+def _hash_edit(edit: Edit) -> str:
     return hash_of([edit.cut, edit.speed, edit.task, edit.drop, str(edit.camera_edit)])
 
-
+# %% ../../nbs/edits/tying.ipynb #533b9f91
 class NotedTakes:
     """The takes that a list's untied entries were first applied to."""
 
@@ -93,7 +93,7 @@ class NotedTakes:
         self._edits = edits
         self._path = path
         self._version = _version_of(path)
-        self.takes = EditMapping(path=path)  # as tied entries that edit nothing
+        self.takes = EditMapping(path=path)
         self.is_saved_since = False
         with contextlib.suppress(DataError, KeyError):  # without a note, nothing is known
             self._recall(read_json(_note_path(path)))
@@ -101,12 +101,13 @@ class NotedTakes:
     def _recall(self, note: dict[str, Any]) -> None:
         self.takes.robot = parse_description(note["robot"])
         self.is_saved_since = note["version"] != self._version
-        for id, meaning, fingerprint, frames, action in note["takes"]:
+        for id, edit_hash, fingerprint, frames, action in note["takes"]:
             edit = self._edits.of(id)
-            if not edit.fingerprint and _meaning_of(edit) == meaning:
+            if not edit.fingerprint and _hash_edit(edit) == edit_hash:
                 self.takes.put(Edit(id, fingerprint=fingerprint, frames=frames, action_hash=action))
 
     def moves(self, recorded: Dataset, used: Sequence[EpisodeId]) -> Moves:
+        """Where the noted takes are in a dataset now."""
         takes = EditMapping(map(copy.copy, self.takes.values()), self.takes.robot, path=self._path)
         return follow(takes, recorded, used)
 
@@ -121,7 +122,7 @@ class NotedTakes:
         if not is_outdated or self.takes.robot is None:
             return
         takes = [
-            [id, _meaning_of(self._edits.of(id)), take.fingerprint, take.frames, take.action_hash]
+            [id, _hash_edit(self._edits.of(id)), take.fingerprint, take.frames, take.action_hash]
             for id, take in self.takes.items()
         ]
         note = {"version": self._version, "robot": self.takes.robot.as_mapping(), "takes": takes}
@@ -165,19 +166,19 @@ def moved_since_applied(
         return noted
 
     untied = _untied_ids(edits, recorded)
-    doubt = ""
+    cause = ""
     if misplaced:
-        doubt = f"The episodes {ids_text(misplaced)} have changed since it was first applied."
+        cause = f"The episodes {ids_text(misplaced)} have changed since it was first applied."
     elif untied and noted.takes.robot is None and _is_older(edits.path, recorded):
-        doubt = f"{recorded.name} has been changed or copied since the list was saved."
-    if doubt:
+        cause = f"{recorded.name} has been changed or copied since the list was saved."
+    if cause:
         message = (
-            f"{edits.place} is not tied to its takes yet, and goes by their numbers. {doubt} Make "
+            f"{edits.place} is not tied to its takes yet, and goes by their numbers. {cause} Make "
             "sure that it names the takes that you mean, and save it again."
         )
         warnings.warn(message, RetimeWarning, stacklevel=6)
     if moves and noted.is_saved_since:
         noted.takes = EditMapping()
-    is_used = set(used)
-    noted.add([id for id in untied if id in is_used], recorded)
+    used_ids = set(used)
+    noted.add([id for id in untied if id in used_ids], recorded)
     return None

@@ -139,7 +139,10 @@ def _place_between(layout: _Layout, position: _Position, may_close: bool) -> tup
     return following, "above" if following else "below"
 
 
-def _require_apart(layout: _Layout, line: str, position: _Position, keys: Collection[str]) -> None:
+def _require_unambiguous(
+    layout: _Layout, line: str, position: _Position, keys: Collection[str]
+) -> None:
+    """Refuse a `#` that reads as the next word of an unquoted text under one of `keys`."""
     number, column = position
     if not re.search(r"\S #\S", line[max(column - 2, 0) : column + 2]):
         return
@@ -170,7 +173,7 @@ def find_comments(text: str, root: yaml.Node, text_keys: Collection[str] = ()) -
             continue
         comment = line[position[1] :].rstrip()
         if line[: position[1]].strip():
-            _require_apart(layout, line, position, text_keys)
+            _require_unambiguous(layout, line, position, text_keys)
             comments.append(Comment(comment, _place_after(layout, position), "after"))
             continue
         place, side = _place_between(layout, position, may_close=last_above != number - 1)
@@ -178,6 +181,23 @@ def find_comments(text: str, root: yaml.Node, text_keys: Collection[str] = ()) -
             last_above = number
         comments.append(Comment(comment, place, side))
     return comments
+
+# %% ../../nbs/files/yaml_comments.ipynb #f23accb6
+def _round_trip() -> Any:
+    """ruamel.yaml, set to take every value for text, and so to write it back as it is."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.resolver import VersionedResolver
+
+    class OnlyText(VersionedResolver):
+        @property
+        def versioned_resolver(self) -> Any:
+            return {"": [("tag:yaml.org,2002:null", re.compile("$"))]}  # for a key without a value
+
+    round_trip = YAML()
+    round_trip.Resolver = OnlyText
+    round_trip.preserve_quotes = True
+    round_trip.width = NEVER_WRAP
+    return round_trip
 
 # %% ../../nbs/files/yaml_comments.ipynb #91d87581
 INDENT = 2  # columns, of each level
@@ -190,11 +210,12 @@ class _Line(NamedTuple):
     indent: int
 
 
-def _folded(place: Place) -> Place:
+def _in_lower_case(place: Place) -> Place:
     return tuple(name.strip().lower() for name in place)
 
 
 def _lines_of(container: Any, place: Place, indent: int, wanted: Sequence[Place]) -> list[_Line]:
+    """The lines that a value will be written on, once each `wanted` place has its own."""
     if not isinstance(container, dict | list):
         return []
     style = container.fa  # type: ignore[union-attr]
@@ -208,12 +229,12 @@ def _lines_of(container: Any, place: Place, indent: int, wanted: Sequence[Place]
     names = map(str, keys) if is_mapping else _names_of_items(container)
     for key, name in zip(keys, names, strict=True):
         value = container[key]
-        line = _Line((*place, *_folded((name,))), container, key, indent)
+        line = _Line((*place, *_in_lower_case((name,))), container, key, indent)
         is_flush = is_mapping and isinstance(value, list)  # dashes stand right under their key
         lines += [line, *_lines_of(value, line.place, indent + (0 if is_flush else INDENT), wanted)]
     return lines
 
-
+# %% ../../nbs/files/yaml_comments.ipynb #cef860ec
 def _begins_with_key(lines: Sequence[_Line], index: int) -> bool:
     """Whether an item shares its line with the first key of its mapping."""
     line = lines[index]
@@ -233,23 +254,6 @@ def _attach(line: _Line, above: list[str], after: str) -> None:
         slot = 2 if isinstance(line.container, dict) else 0
         slots[slot] = CommentToken(f" {after}", CommentMark(0))
 
-# %% ../../nbs/files/yaml_comments.ipynb #dd84cfb4
-def _round_trip() -> Any:
-    """ruamel.yaml, set to take every value for text, and so to write it back as it is."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.resolver import VersionedResolver
-
-    class OnlyText(VersionedResolver):
-        @property
-        def versioned_resolver(self) -> Any:
-            return {"": [("tag:yaml.org,2002:null", re.compile("$"))]}  # for a key without a value
-
-    round_trip = YAML()
-    round_trip.Resolver = OnlyText
-    round_trip.preserve_quotes = True
-    round_trip.width = NEVER_WRAP
-    return round_trip
-
 
 @lru_cache(maxsize=16)
 def with_comments(text: str, comments: tuple[Comment, ...]) -> str:
@@ -258,12 +262,12 @@ def with_comments(text: str, comments: tuple[Comment, ...]) -> str:
         return text
     round_trip = _round_trip()
     document = round_trip.load(text)
-    lines = _lines_of(document, (), 0, [_folded(comment.place) for comment in comments])
+    lines = _lines_of(document, (), 0, [_in_lower_case(comment.place) for comment in comments])
     indices = {(): 0} | {line.place: index for index, line in enumerate(lines)}
     above: list[list[str]] = [[] for _ in range(len(lines) + 1)]  # the last is the text's end
     after = [""] * len(lines)
     for comment in sorted(comments, key=lambda comment: comment.side != "below"):
-        place = _folded(comment.place)
+        place = _in_lower_case(comment.place)
         while place not in indices:
             place = place[:-1]
         index = indices[place]
