@@ -196,8 +196,7 @@ class Hooks:
     def make_pre_post_processors(
         self, policy_cfg: Any, *arguments: Any, **more: Any
     ) -> tuple[Any, Any]:
-        if self._run.edits:
-            more = with_relative_stats(self._run.plan, self._run.training.meta, policy_cfg, more)
+        more = with_relative_stats(self._run.plan, self._run.training.meta, policy_cfg, more)
         before, after = self._originals["make_pre_post_processors"](policy_cfg, *arguments, **more)
         resize_first(before, self._run.config.image_size)
         return before, after

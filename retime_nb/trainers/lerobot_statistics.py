@@ -42,7 +42,8 @@ def _relative_chunks(
     if min(contents.deltas.get("observation.state", [0])) < 0:
         raise UsageError(
             "This policy sees past states, and may make its actions relative to one of those. "
-            "ReTime has no statistics for that. Turn use_relative_actions off, or the history."
+            "ReTime has no statistics for that. Turn use_relative_actions off, or the history; "
+            "or give a clean copy and its own relative statistics to lerobot-train itself."
         )
     (width,) = contents.columns["action"].shape
     relation = masked_relation(names, width, policy.relative_exclude_joints or ())

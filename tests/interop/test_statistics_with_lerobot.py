@@ -43,9 +43,9 @@ class Weightless(torch.nn.Module):
 
 @pytest.fixture
 def preprocessor_of(retime, tmp_path):
-    """Runs the launcher as far as the processors, without the policy's model and tokenizer."""
+    """Runs the trainer as far as the processors, without the policy's model and tokenizer."""
 
-    def run(root, *flags):
+    def run(root, *flags, launcher=True):
         made = SimpleNamespace()
         make_processors = script.make_pre_post_processors
 
@@ -56,7 +56,6 @@ def preprocessor_of(retime, tmp_path):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in list(vars(script).items()):  # the launcher replaces some
                 patch.setattr(script, name, value)
-            patch.setattr(sys, "argv", sys.argv)
             patch.setattr(script, "make_pre_post_processors", make_and_stop)
             patch.setattr(factory, "get_policy_class", lambda _: Weightless)
             patch.setattr(
@@ -64,12 +63,10 @@ def preprocessor_of(retime, tmp_path):
             )
             usual = ["--policy.device=cpu", "--policy.push_to_hub=false", f"--dataset.root={root}"]
             usual += ["--dataset.repo_id=local/data", f"--output_dir={tmp_path / 'out'}"]
+            command = ["lerobot-train", *flags, *usual, "--policy.use_relative_actions=true"]
+            patch.setattr(sys, "argv", command)
             with pytest.raises(ProcessorsMadeError):
-                pytest.fail(
-                    retime(
-                        "lerobot-train", *flags, *usual, "--policy.use_relative_actions=true"
-                    ).err
-                )
+                pytest.fail(retime(*command).err if launcher else script.main())
         return made
 
     return run
@@ -108,9 +105,14 @@ def test_edited_statistics_fit_any_names(preprocessor_of, root, edits, names):
     assert_standardizes(made.preprocessor, rt.open_dataset(root, edits=edits))
 
 
+def test_a_run_without_edits_gets_relative_statistics_too(preprocessor_of, root):
+    """The stored ones are of absolute actions."""
+    assert_standardizes(preprocessor_of(root, *PI0).preprocessor, rt.open_dataset(root))
+
+
 def test_edited_statistics_replace_a_pretrained_policys(preprocessor_of, root, edits, tmp_path):
     """Its names, which keep the gripper absolute, count where the dataset has none."""
-    made = preprocessor_of(root, *PI0)
+    made = preprocessor_of(root, *PI0, launcher=False)
     pretrained = tmp_path / "pretrained"
     for part in (made.preprocessor, made.postprocessor):
         part.save_pretrained(pretrained)
@@ -129,13 +131,15 @@ def test_written_statistics_fit(preprocessor_of, retime, root, names, words):
     ours = ["--relative-exclude-joints", words] if words else ["--gripper-dims", 6]
     theirs = [f"--policy.relative_exclude_joints={words}"] if words else []
     assert retime("stats", root, "--no-images", "--write", "--relative", STEPS, *ours).status == 0
-    assert_standardizes(preprocessor_of(root, *PI0, *theirs).preprocessor, rt.open_dataset(root))
+    made = preprocessor_of(root, *PI0, *theirs, launcher=False)
+    assert_standardizes(made.preprocessor, rt.open_dataset(root))
 
 
 def test_groot_gets_what_it_would_measure_on_a_clean_copy(preprocessor_of, root, edits, tmp_path):
-    def statistics(*arguments):
+    def statistics(*arguments, launcher=True):
         flags = ["--policy.type=groot", "--policy.chunk_size=16", "--policy.n_action_steps=16"]
-        made = preprocessor_of(*arguments, *flags, "--policy.relative_exclude_joints=[gripper]")
+        flags += ["--policy.relative_exclude_joints=[gripper]"]
+        made = preprocessor_of(*arguments, *flags, launcher=launcher)
         return next(
             step.raw_stats for step in made.preprocessor.steps if hasattr(step, "raw_stats")
         )
@@ -144,9 +148,10 @@ def test_groot_gets_what_it_would_measure_on_a_clean_copy(preprocessor_of, root,
     assert len(LeRobotDataset("local/data", root=copy)) < len(
         LeRobotDataset("local/data", root=root)
     )
-    ours, theirs = statistics(root, "--edits", edits), statistics(copy)
+    theirs = statistics(copy, launcher=False)
     assert np.shape(theirs["relative_action"]["single_arm"]["std"]) == (40, 6)
-    for kind, groups in theirs.items():
-        for group, summary in groups.items():
-            for name in ("min", "max", "mean", "std", "q01", "q99"):
-                np.testing.assert_allclose(ours[kind][group][name], summary[name], atol=1e-5)
+    for ours in (statistics(root, "--edits", edits), statistics(copy)):
+        for kind, groups in theirs.items():
+            for group, summary in groups.items():
+                for name in ("min", "max", "mean", "std", "q01", "q99"):
+                    np.testing.assert_allclose(ours[kind][group][name], summary[name], atol=1e-5)
