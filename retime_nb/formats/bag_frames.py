@@ -19,10 +19,11 @@ from .bag_columns import Bag
 from .bag_fields import Contents
 from .bag_index import Stream
 from .bag_messages import decoder_for
-from .bag_pictures import Picture, data_of, still_image, video_frames
+from .bag_pictures import Picture, data_of, still_image
 from .bag_records import Channel
 from .bag_storage import OPEN_STORAGES
 from .bag_timing import latest
+from .bag_video import video_frames
 
 # %% auto #0
 __all__ = ['MAX_PLAYERS', 'images_at']

@@ -18,7 +18,8 @@ from .bag_timing import SECOND, Times
 from ..robot.names import says
 
 # %% auto #0
-__all__ = ['MIN_RATE', 'CONNECTING_NS', 'is_command', 'likely_action', 'likely_state', 'usual_rate', 'Grid', 'awaited', 'grid_of']
+__all__ = ['MIN_RATE', 'CONNECTING_NS', 'is_command', 'likely_action', 'likely_state', 'usual_rate', 'Grid', 'awaited_streams',
+           'grid_of']
 
 # %% ../../nbs/formats/bag_rows.ipynb #7ddb206c
 _COMMAND_WORDS = (
@@ -73,7 +74,7 @@ def _main_streams(index: BagIndex) -> list[Stream]:
     return list(filter(_is_regular, streams))
 
 
-def _pacemaker(index: BagIndex) -> Stream | None:
+def _rate_setter(index: BagIndex) -> Stream | None:
     for candidates in (_main_streams(index), list(index.streams.values())):
         steady = [stream for stream in candidates if stream.timing.is_steady]
         cameras = [stream for stream in steady if stream.camera and stream.timing.rate >= MIN_RATE]
@@ -84,7 +85,7 @@ def _pacemaker(index: BagIndex) -> Stream | None:
 
 
 def usual_rate(indexes: Iterable[BagIndex]) -> float | None:
-    rates = [stream.timing.rate for stream in map(_pacemaker, indexes) if stream]
+    rates = [stream.timing.rate for stream in map(_rate_setter, indexes) if stream]
     return float(max(1, round(statistics.median(rates)))) if rates else None
 
 # %% ../../nbs/formats/bag_rows.ipynb #9ce618c4
@@ -110,7 +111,7 @@ class Grid(NamedTuple):
         return range(max(first, 0), min(stop, self.length))
 
 
-def awaited(index: BagIndex, named: Collection[str]) -> dict[str, Stream]:
+def awaited_streams(index: BagIndex, named: Collection[str]) -> dict[str, Stream]:
     """The streams that rows wait for."""
     regular = list(filter(_is_regular, index.streams.values())) or list(index.streams.values())
     begin = min(stream.first for stream in regular)
@@ -127,14 +128,14 @@ def awaited(index: BagIndex, named: Collection[str]) -> dict[str, Stream]:
 
 def grid_of(index: BagIndex, fps: float, named: Collection[str] = ()) -> Grid:
     """The rows of a bag that has at least one stream."""
-    needed = awaited(index, named).values()
+    needed = awaited_streams(index, named).values()
     start = max(stream.first for stream in needed)
     ending = [*_main_streams(index), *(index.streams[key] for key in index.streams if key in named)]
     end = max(start, *(stream.timing.last for stream in ending or needed))
-    if pacemaker := _pacemaker(index):
+    if rate_setter := _rate_setter(index):
         period = SECOND / fps
-        half_step = round(min(pacemaker.timing.interval, period) / 2)
-        origin = pacemaker.first + half_step
+        half_step = round(min(rate_setter.timing.interval, period) / 2)
+        origin = rate_setter.first + half_step
         start = origin + math.ceil(math.ceil((start - origin) / period) * period)
-        end = max(end, pacemaker.timing.last + 2 * half_step - 1)
+        end = max(end, rate_setter.timing.last + 2 * half_step - 1)
     return Grid(start, fps, max(1, math.floor((end - start) * fps / SECOND) + 1))
