@@ -5,52 +5,33 @@
 # %% ../../nbs/publishing/contact_sheet.ipynb #402734f0
 from __future__ import annotations
 
-import io
-import math
-
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
 
 from ..dataset.dataset import Dataset
 from ..files.images import encode_image
 from ..quality.picture_motion import evenly_spread
-from ..review.stills import GRID_PIXELS, Still, end_stills
+from ..review.picture_grid import Tile, picture_grid, side_by_side
+from ..review.stills import end_stills
 
 # %% auto #0
 __all__ = ['MAX_EPISODES', 'contact_sheet']
 
 # %% ../../nbs/publishing/contact_sheet.ipynb #6d739ecd
 MAX_EPISODES = 24
-_EPISODES_PER_ROW = 3
-_MARGIN = 16  # pixels above and beside each pair; its label is in the one above
+_SHEET_WIDTH = 1000  # pixels, which hold three episodes
 _JPEG_QUALITY = 85
-
-
-def _tile(label: str, stills: list[Still], height: int) -> Image.Image:
-    tile = Image.new("RGB", (2 * GRID_PIXELS + _MARGIN, height + _MARGIN), "white")
-    ImageDraw.Draw(tile).text((0, 3), label, "black")
-    for column, still in enumerate(stills):
-        picture = Image.open(io.BytesIO(still.jpeg)).convert("RGB")
-        fitted = ImageOps.pad(picture, (GRID_PIXELS - 2, height), color="white")
-        tile.paste(fitted, (column * GRID_PIXELS, _MARGIN))
-    return tile
 
 
 def contact_sheet(dataset: Dataset) -> bytes | None:
     """A JPEG with the first and last frame of some episodes; None if there is no camera."""
     ids = dataset.episode_ids
-    chosen = [ids[position] for position in evenly_spread(len(ids), MAX_EPISODES)]
-    stills = {id: end_stills(dataset.episode(id)) for id in chosen}
-    if not stills[chosen[0]]:
+    tiles = []
+    for position in evenly_spread(len(ids), MAX_EPISODES):
+        stills = end_stills(dataset.episode(ids[position]))
+        if stills:
+            strip = side_by_side(still.jpeg for still in stills)
+            tiles.append(Tile(strip, [f"episode {ids[position]}"]))
+    if not tiles:
         return None
-    picture = Image.open(io.BytesIO(stills[chosen[0]][0].jpeg))
-    height = min(GRID_PIXELS, math.ceil(GRID_PIXELS * picture.height / picture.width))
-    tiles = [_tile(f"episode {id}", pair, height) for id, pair in stills.items()]
-
-    columns = min(len(tiles), _EPISODES_PER_ROW)
-    width, height = tiles[0].size
-    sheet = Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height), "white")
-    for number, tile in enumerate(tiles):
-        row, column = divmod(number, columns)
-        sheet.paste(tile, (column * width, row * height))
-    return encode_image(np.asarray(sheet), _JPEG_QUALITY)
+    title = f"First and last frames, in {len(tiles)} of {len(ids):,} episodes"
+    return encode_image(np.asarray(picture_grid(title, tiles, _SHEET_WIDTH)), _JPEG_QUALITY)

@@ -5,23 +5,19 @@
 # %% ../../nbs/review/update_picture.ipynb #d7672121
 from __future__ import annotations
 
-import io
-import math
 from collections.abc import Sequence
 
-import matplotlib
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from ..dataset.episode import Episode
 from ..dataset.features import EpisodeId
 from ..files.errors import UsageError
-from ..files.tables import printable
+from .picture_grid import Tile, picture_grid, side_by_side
 from .video_frames import encode_jpegs
 from ..sampling.plan import DrawPlan
 
 # %% auto #0
-__all__ = ['CAMERA_PIXELS', 'SHEET_PIXELS', 'LEAST_TILE_PIXELS', 'MARGIN_PIXELS', 'LINE_PIXELS', 'MOST_DRAWS', 'camera_strips',
-           'contact_sheet', 'update_picture']
+__all__ = ['CAMERA_PIXELS', 'MOST_DRAWS', 'camera_strips', 'update_picture']
 
 # %% ../../nbs/review/update_picture.ipynb #5c123193
 CAMERA_PIXELS = 192  # on a picture's longer side
@@ -29,67 +25,14 @@ CAMERA_PIXELS = 192  # on a picture's longer side
 
 def camera_strips(episode: Episode, rows: Sequence[int]) -> list[Image.Image]:
     """For each of some ascending rows, the pictures of all cameras in one."""
-    by_camera = []
-    for camera in episode.dataset.cameras:
-        jpegs = encode_jpegs(episode, camera, rows, CAMERA_PIXELS)
-        by_camera.append([Image.open(io.BytesIO(jpeg)) for jpeg in jpegs])
-    strips = []
-    for place in range(len(rows)):
-        pictures = [of_camera[place] for of_camera in by_camera]
-        width = sum(picture.width for picture in pictures)
-        height = max((picture.height for picture in pictures), default=0)
-        strip = Image.new("RGB", (width, height), "white")
-        left = 0
-        for picture in pictures:
-            strip.paste(picture, (left, 0))
-            left += picture.width
-        strips.append(strip)
-    return strips
-
-# %% ../../nbs/review/update_picture.ipynb #166b4edb
-SHEET_PIXELS = 1600  # the width that the tiles fill
-LEAST_TILE_PIXELS = 200  # for a label
-MARGIN_PIXELS = 8
-LINE_PIXELS = 16
-
-
-def _fitted(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    text = printable(text)
-    for kept in range(len(text), 1, -1):
-        shortened = text if kept == len(text) else f"{text[: kept // 2]}…{text[-(kept // 2) :]}"
-        if font.getlength(shortened) <= width:
-            return shortened
-    return "…"
-
-
-def contact_sheet(
-    title: str, pictures: Sequence[Image.Image], labels: Sequence[tuple[str, str]]
-) -> Image.Image:
-    """Pictures in rows under a title, each above its two lines of text."""
-    font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", 12)
-    width = max(LEAST_TILE_PIXELS, *(picture.width for picture in pictures))
-    height = max(picture.height for picture in pictures)
-    across = width + MARGIN_PIXELS
-    down = height + 2 * LINE_PIXELS + MARGIN_PIXELS
-    column_count = max(1, SHEET_PIXELS // across)
-    first_top = LINE_PIXELS + 2 * MARGIN_PIXELS
-    row_count = math.ceil(len(pictures) / column_count)
-    size = MARGIN_PIXELS + column_count * across, first_top + row_count * down
-
-    sheet = Image.new("RGB", size, "white")
-    pen = ImageDraw.Draw(sheet)
-    pen.text((MARGIN_PIXELS, MARGIN_PIXELS), title, "black", font)
-    for place, (picture, lines) in enumerate(zip(pictures, labels, strict=True)):
-        row, column = divmod(place, column_count)
-        left = MARGIN_PIXELS + column * across
-        top = first_top + row * down
-        sheet.paste(picture, (left, top + height - picture.height))
-        for number, line in enumerate(lines):
-            corner = left, top + height + number * LINE_PIXELS
-            pen.text(corner, _fitted(line, font, width), "black", font)
-    return sheet
+    by_camera = [
+        list(encode_jpegs(episode, camera, rows, CAMERA_PIXELS))
+        for camera in episode.dataset.cameras
+    ]
+    return [side_by_side(jpegs[place] for jpegs in by_camera) for place in range(len(rows))]
 
 # %% ../../nbs/review/update_picture.ipynb #3d152c7a
+_GRID_WIDTH = 1600  # pixels
 MOST_DRAWS = 512  # more would make a sheet that nobody scrolls through
 
 
@@ -118,4 +61,5 @@ def update_picture(plan: DrawPlan, step: int, title: str) -> Image.Image:
         places.sort(key=lambda place: draws.row[place])
         of_episode = camera_strips(datasets[index].episode(id), draws.row[places].tolist())
         strips.update(zip(places, of_episode, strict=True))
-    return contact_sheet(title, [strips[place] for place in range(len(labels))], labels)
+    tiles = [Tile(strips[place], label) for place, label in enumerate(labels)]
+    return picture_grid(title, tiles, _GRID_WIDTH)

@@ -12,7 +12,7 @@ from builders import make_dataset, set_value, shown, snapshot
 from PIL import Image
 
 import retime_nb as rt
-from retime_nb.review.update_picture import LINE_PIXELS, MARGIN_PIXELS
+from retime_nb.review.picture_grid import LINE_PIXELS, MARGIN_PIXELS
 
 LENGTHS = (40, 31, 25)
 HEADER = "episode_index,frame_index,weight"
