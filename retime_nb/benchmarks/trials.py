@@ -32,6 +32,7 @@ from ..dataset.episode import window_rows
 from ..edits.edit import Edit, Speed
 from ..edits.edit_list import read_edits
 from ..files.atomic import write_json
+from ..files.errors import UsageError, unknown
 from ..files.hashing import hash_arrays, hash_of
 from ..files.json_files import read_json
 
@@ -92,6 +93,8 @@ def _edits(dataset: rt.Dataset, arm: str) -> rt.EditList:
         return rt.curate(dataset, **CURATED[arm])
     if arm == REFERENCE:
         return keyboard.still_steps_cut(dataset)
+    if arm != "constant":
+        raise UsageError(unknown("arm", arm, [*ARMS, REFERENCE]))
     paced = _edits(dataset, "speed 2")
     totals = paced.totals()
     speed = totals["frames"] / totals["frames_after"]
@@ -132,22 +135,22 @@ def run_config(
 # %% ../../nbs/benchmarks/trials.ipynb #144ede2c
 def windows(dataset: rt.Dataset, keys: Sequence[str], deltas: Sequence[float]) -> Floats:
     """Some columns around every frame, shape (frames, deltas, width)."""
-    found = []
+    by_episode = []
     for episode in dataset:
         window = window_rows(episode, np.arange(len(episode)), deltas, "index", 0)
         if window.times is None:
-            found.append(episode.joined(keys)[window.rows])
+            by_episode.append(episode.joined(keys)[window.rows])
         else:
             values = episode.at_times(window.times.ravel()).joined(keys)
-            found.append(values.reshape(*window.rows.shape, -1))
-    return np.concatenate(found, dtype=np.float64)
+            by_episode.append(values.reshape(*window.rows.shape, -1))
+    return np.concatenate(by_episode, dtype=np.float64)
 
 
 def drawn_rows(dataset: rt.Dataset, config: dict[str, Any], updates: int) -> NDArray[np.int64]:
     """The rows of `windows` that each update trains on, shape (updates, BATCH)."""
     draws = rt.DrawPlan.from_config(config, 1).draws(np.arange(updates * BATCH).reshape(-1, BATCH))
-    firsts = np.cumsum([0, *map(len, dataset)])
-    return np.asarray(firsts[np.searchsorted(dataset.episode_ids, draws.episode)] + draws.row)
+    first_rows = np.cumsum([0, *map(len, dataset)])
+    return np.asarray(first_rows[np.searchsorted(dataset.episode_ids, draws.episode)] + draws.row)
 
 # %% ../../nbs/benchmarks/trials.ipynb #252648d8
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ def _world(task: str, policy: str, seed: int, checkouts: tuple[Path, ...]) -> Wo
     return Belt(1000 + seed) if task == "belt" else MetaWorld(task, 1000 + seed)
 
 
-def _filmed(dataset: rt.Dataset, target: Path) -> None:
+def _write_with_video(dataset: rt.Dataset, target: Path) -> None:
     def recording(episode: rt.Episode) -> EpisodeArrays:
         frames = np.array([world.picture(state) for state in episode.joined(world.state_keys)])
         columns = {key: episode[key] for key in world.state_keys} | {"action": episode.actions}
@@ -199,7 +202,7 @@ def _demonstrations(trial: Trial, folders: Folders) -> Path:
         if path.exists():
             return path
         if trial.task == "aloha":
-            _filmed(rt.open_dataset(aloha, fps=Aloha.fps), path)
+            _write_with_video(rt.open_dataset(aloha, fps=Aloha.fps), path)
         elif trial.task == "keyboard":
             keyboard.write_drawn(path, _keyboard_demonstrations(folders.checkouts), trial.seed)
         else:
@@ -208,24 +211,24 @@ def _demonstrations(trial: Trial, folders: Folders) -> Path:
 
 # %% ../../nbs/benchmarks/trials.ipynb #a1524ec7
 @lru_cache(maxsize=len(ARMS))
-def _prepared(path: Path, fps: int, arm: str, chunk: int) -> tuple[dict[str, Any], object]:
+def _cached_config(path: Path, fps: int, arm: str, chunk: int) -> tuple[dict[str, Any], object]:
     """A run's config, and the folder that holds its files for as long as it is kept."""
     folder = tempfile.TemporaryDirectory()
     return run_config(rt.open_dataset(path, fps=fps), arm, 0, chunk, Path(folder.name)), folder
 
 
-def _pictures(entry: dict[str, Any]) -> Pictures:
+def _read_pictures(entry: dict[str, Any]) -> Pictures:
     dataset = rt.open_dataset(entry["path"], edits=entry.get("edits"))
     return np.concatenate([episode[dataset.cameras[0]] for episode in dataset])
 
 
-def _length(entry: dict[str, Any]) -> float:
+def _relative_length(entry: dict[str, Any]) -> float:
     if "edits" not in entry:
         return 1
     totals = read_edits(entry["edits"]).totals()
     return float(totals["frames_after"] / totals["frames"])
 
-
+# %% ../../nbs/benchmarks/trials.ipynb #f8375d5d
 class Outcome(NamedTuple):
     steps: list[int]  # of each rollout until its success, or 0
     length: float  # of the prepared episodes, as a share of the recorded ones
@@ -236,7 +239,7 @@ def run_trial(trial: Trial, folders: Folders) -> Outcome:
     torch.set_flush_denormal(True)  # the optimizer's moments of unused units decay into them
     world = _world(trial.task, trial.policy, trial.seed, folders.checkouts)
     path = _demonstrations(trial, folders)
-    config = dict(_prepared(path, world.fps, trial.arm, world.chunk)[0])
+    config = dict(_cached_config(path, world.fps, trial.arm, world.chunk)[0])
     config["seed"] = trial.seed
     entry = config["datasets"][0]
     dataset = rt.open_dataset(**entry)
@@ -247,12 +250,12 @@ def run_trial(trial: Trial, folders: Folders) -> Outcome:
     name = f"{trial.task}-{trial.policy}-{hash_arrays(features, targets, batches, [trial.seed])}"
     stored = folders.work / "outcomes" / f"{name}.json"
     if not stored.exists():
-        pictures = _pictures(entry) if trial.policy == "image" else None
+        pictures = _read_pictures(entry) if trial.policy == "image" else None
         policy = train(features, targets, batches, trial.seed, trial.policy, pictures)
         stored.parent.mkdir(parents=True, exist_ok=True)
         rollouts = KEYBOARD_ROLLOUTS if trial.task == "keyboard" else ROLLOUTS
         write_json(stored, {"steps": [roll_out(world, policy, n) for n in range(rollouts)]})
-    return Outcome(read_json(stored)["steps"], _length(entry))
+    return Outcome(read_json(stored)["steps"], _relative_length(entry))
 
 # %% ../../nbs/benchmarks/trials.ipynb #76721341
 def run_trials(

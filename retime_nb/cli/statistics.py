@@ -104,13 +104,14 @@ def _run_shard(
     )
 
 # %% ../../nbs/cli/statistics.ipynb #3fe7bbed
-def _chunks(
+def _chunk_planner(
     run: RunConfig,
     opened: list[Dataset],
     steps: int | None,
     format: str | None,
     excluded: list[str] | None = None,
 ) -> PlanChunks | None:
+    """A function that says which relative chunks to measure of each of `opened`; None for none."""
     if not (steps or run.relative or any(entry.relative for entry in run.datasets)):
         return None
     from retime_nb.sampling.contents import sample_contents
@@ -130,7 +131,7 @@ def _chunks(
         matched = {key: plan.columns.get(key, column) for key, column in contents.columns.items()}
         return chunk_plans(replace(contents, columns=matched))
 
-    def as_the_trainer_measures(plan: StatsPlan) -> list[ChunkPlan]:
+    def trainers_chunks(plan: StatsPlan) -> list[ChunkPlan]:
         plans = whole_chunks(plan)
         if not format:
             return [replace(chunks, whole=True) for chunks in plans]
@@ -138,7 +139,7 @@ def _chunks(
         plans = [plainly_subtracted(chunks, format) for chunks in plans]
         return [part for chunks in plans for part in trainer.chunks(chunks)]
 
-    return as_the_trainer_measures
+    return trainers_chunks
 
 # %% ../../nbs/cli/statistics.ipynb #4d0a446f
 def _require_fitting_flags(
@@ -163,7 +164,7 @@ def _run_with_flags(config: Path | None, datasets: list[str], flags: DatasetFlag
     entries = [entry.model_copy(update=dict(options)) for entry, options in pairs]
     return run.model_copy(update={"datasets": entries})
 
-
+# %% ../../nbs/cli/statistics.ipynb #852b5526
 def _mixture_weights(run: RunConfig) -> tuple[list[float], bool]:
     """The datasets' weights, and whether they are per frame."""
     if run.balance_tasks and run.balance_dataset_weights and len(run.datasets) > 1:
@@ -173,7 +174,7 @@ def _mixture_weights(run: RunConfig) -> tuple[list[float], bool]:
         return [float(share) for share in plan.stream.shares], False
     return [entry.weight for entry in run.datasets], run.balance_dataset_weights
 
-
+# %% ../../nbs/cli/statistics.ipynb #79cb0211
 @with_flags
 def stats(
     datasets: Annotated[list[str] | None, typer.Argument(help="Paths or addresses.")] = None,
@@ -222,13 +223,15 @@ def stats(
     if relative_exclude_joints is not None:  # with commas, or as LeRobot writes a list
         excluded = [word.strip("[]'\" ") for word in relative_exclude_joints.split(",")]
     _require_fitting_flags(trainer, excluded, openpi_config, write)
-    shard_count, shard_index, slurm = shards.arguments().values()
-    if shard_index is not None and (write or output):
+    sharding = shards.arguments()
+    if shards.shard_index is not None and (write or output):
         raise UsageError("One shard has no result to write.")
     run = _run_with_flags(config, datasets or [], flags)
     opened = [open_with(entry.options()) for entry in run.datasets]
     _require_deliverable(opened, format, output, write)
-    chunks = _chunks(run, opened, relative, trainer, excluded)
+    if write and flags.split is None:
+        opened = [_with_all_splits(opened[0])]
+    chunks = _chunk_planner(run, opened, relative, trainer, excluded)
     if excluded is not None and not chunks:
         raise UsageError("--relative-exclude-joints needs --relative STEPS.")
     if format == "openpi":
@@ -238,9 +241,7 @@ def stats(
     if output:
         unflagged = load_config(config).inputs if config else []
         require_output_file(output, [config, *unflagged, *run.inputs])
-    if write and flags.split is None:
-        opened = [_with_all_splits(opened[0])]
-    if shard_index is not None:
+    if shards.shard_index is not None:
         _run_shard(opened, images, work_dir, shards)
         return
     if embodiment and len(embodiment) == 1:
@@ -253,9 +254,9 @@ def stats(
         balance=balance,
         images=images,
         num_workers=num_workers,
-        shard_count=shard_count,
+        shard_count=sharding["shard_count"],
         work_dir=work_dir,
-        slurm=slurm,
+        slurm=sharding["slurm"],
         relative=chunks,
         pool_anyway=pool_anyway or run.pool_anyway,
     )

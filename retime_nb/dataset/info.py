@@ -29,10 +29,62 @@ from ..files.errors import DataError, UsageError, listing, unknown
 from ..files.hashing import stamp_files
 
 # %% auto #0
-__all__ = ['HIGHEST_FPS', 'EpisodeChoice', 'CameraChoice', 'DatasetInfo']
+__all__ = ['HIGHEST_FPS', 'MOST_EPISODES_TRIED', 'MOST_NAMED_VALUES', 'EpisodeChoice', 'CameraChoice', 'DatasetInfo']
+
+# %% ../../nbs/dataset/info.ipynb #e64b4f47
+HIGHEST_FPS = 100_000  # windows are sized by the rate, and a wrong one could fill the memory
+
+
+def _frame_rate(reader: Reader, options: DatasetOptions, timelines: Timelines) -> float | None:
+    fps = timelines.fps or options.fps or reader.fps
+    if fps and fps > HIGHEST_FPS:
+        error = UsageError if options.fps else DataError
+        raise error(
+            f"{options.dataset_name} has {fps:g} frames a second; expected up to {HIGHEST_FPS:,}. "
+            "Give the true rate with --fps."
+        )
+    return fps
+
+# %% ../../nbs/dataset/info.ipynb #5092ae84
+def _stamp_of_files(reader: Reader, opened_ns: int, cameras: Sequence[str]) -> dict[str, object]:
+    files = stamp_files(reader.root)
+    code = reader.code_stamp()
+    is_certain = code is not None and files.touched_ns <= opened_ns
+    elsewhere = [] if reader.lies_under_root else reader.stamps_outside_root(cameras)
+    return {"files": [files.digits, elsewhere], "code": code if is_certain else opened_ns}
+
+# %% ../../nbs/dataset/info.ipynb #30259653
+def _with_only_task_edits(reader: Reader, timelines: Timelines) -> Timelines:
+    """Whole recordings, with the tasks that some timelines give them."""
+    whole = Timelines(reader)
+    whole.edited_tasks = timelines.edited_tasks
+    return whole
+
+
+def _episodes_with_tasks(
+    reader: Reader,
+    options: DatasetOptions,
+    timelines: Timelines,
+    ids: Sequence[EpisodeId],
+    stamp: object,
+) -> set[EpisodeId]:
+    """Those of some episodes that have one of `options.tasks`."""
+
+    def tasks_of(timelines: Timelines, ids: Sequence[EpisodeId]) -> Tasks:
+        recordings = list(dict.fromkeys(map(timelines.recording_id, ids)))
+        recorded = remembered_tasks(reader, recordings, [stamp, options.split])
+        return edited_tasks(reader, timelines, ids, recorded)
+
+    def tasks_of_split() -> Tasks:
+        if reader.slow_to_seek and options.episodes is not None:
+            return {}
+        return tasks_of(_with_only_task_edits(reader, timelines), reader.split(options.split))
+
+    tasks = tasks_of(timelines, ids)
+    warn_of_unread(options.dataset_name, ids, tasks)
+    return choose_by_task(options.dataset_name, options.tasks or (), tasks, tasks_of_split)
 
 # %% ../../nbs/dataset/info.ipynb #df165c4d
-HIGHEST_FPS = 100_000  # windows are sized by the rate, and a wrong one could fill the memory
 _Self = TypeVar("_Self", bound="EpisodeChoice")
 
 
@@ -56,20 +108,16 @@ class EpisodeChoice:
         if self.timelines.features:
             self.features = {**reader.features, **self.timelines.features}
         self.task_edits = TaskEdits(reader, self.timelines.edited_tasks)
-        self.fps: float | None = self.timelines.fps or options.fps or reader.fps
-        if self.fps and self.fps > HIGHEST_FPS:
-            error = UsageError if options.fps else DataError
-            raise error(
-                f"{self.name} has {self.fps:g} frames a second; expected up to {HIGHEST_FPS:,}. "
-                "Give the true rate with --fps."
-            )
+        self.fps = _frame_rate(reader, options, self.timelines)
 
         self.split_ids = self.timelines.episodes_of(reader.split(options.split))
         chosen = set(self.split_ids) if options.episodes is None else self.named(options.episodes)
         if options.exclude_episodes:
             chosen -= self.named(options.exclude_episodes)
         if options.tasks:
-            chosen = self._with_tasks(options.tasks, [id for id in self.split_ids if id in chosen])
+            ids = [id for id in self.split_ids if id in chosen]
+            stamp = self.stamp_of_files()
+            chosen = _episodes_with_tasks(reader, options, self.timelines, ids, stamp)
         self.episode_ids: list[EpisodeId] = [id for id in self.split_ids if id in chosen]
         self._chosen = chosen
 
@@ -90,33 +138,7 @@ class EpisodeChoice:
 
     def stamp_of_files(self, cameras: Sequence[str] = ()) -> dict[str, object]:
         """JSON values that change whenever the files, or the code that reads them, may have."""
-        files = stamp_files(self.path)
-        code = self.reader.code_stamp()
-        is_certain = code is not None and files.touched_ns <= self.opened_ns
-        elsewhere = [] if self.reader.lies_under_root else self.reader.stamps_outside_root(cameras)
-        return {"files": [files.digits, elsewhere], "code": code if is_certain else self.opened_ns}
-
-    def _tasks_of(self, timelines: Timelines, ids: Sequence[EpisodeId]) -> Tasks:
-        recordings = list(dict.fromkeys(map(timelines.recording_id, ids)))
-        stamp = [self.stamp_of_files(), self.options.split]
-        recorded = remembered_tasks(self.reader, recordings, stamp)
-        return edited_tasks(self.reader, timelines, ids, recorded)
-
-    def _recordings_with_edited_tasks(self) -> Timelines:
-        timelines = Timelines(self.reader)
-        timelines.edited_tasks = self.timelines.edited_tasks
-        return timelines
-
-    def _with_tasks(self, texts: Sequence[str], ids: Sequence[EpisodeId]) -> set[EpisodeId]:
-        def tasks_of_split() -> Tasks:
-            recordings = self.reader.split(self.options.split)
-            if self.reader.slow_to_seek and self.options.episodes is not None:
-                return {}
-            return self._tasks_of(self._recordings_with_edited_tasks(), recordings)
-
-        tasks = self._tasks_of(self.timelines, ids)
-        warn_of_unread(self.name, ids, tasks)
-        return choose_by_task(self.name, texts, tasks, tasks_of_split)
+        return _stamp_of_files(self.reader, self.opened_ns, cameras)
 
     @cached_property
     def first_rows(self) -> dict[EpisodeId, int]:
@@ -145,7 +167,7 @@ class EpisodeChoice:
         """The chosen recordings as they were made, with those that the edits drop."""
         options = self.options.model_copy(update={"edits": None, **changes})
         if options.tasks and self.timelines.edited_tasks:  # only ids can now say which are meant
-            timelines = self._recordings_with_edited_tasks()
+            timelines = _with_only_task_edits(self.reader, self.timelines)
             retasked = EpisodeChoice(self.reader, options, timelines, self.opened_ns)
             ids = tuple(map(str, retasked.episode_ids))
             options = options.model_copy(update=ALL_EPISODES | {"episodes": ids})
@@ -182,7 +204,12 @@ class CameraChoice(EpisodeChoice):
         """A camera's full key, from that key, its last part or its name in modality.json."""
         name = self.key(name)
         matches = self._cameras_called(name, str) or self._cameras_called(name, str.lower)
-        if len(matches) != 1:
+        if len(matches) > 1:
+            raise UsageError(
+                f"{self.name}: {name!r} fits several cameras: {listing(matches)}. "
+                "Give the whole key."
+            )
+        if not matches:
             raise UsageError(f"{self.name}: {unknown('camera', name, self.declared_cameras)}")
         return matches[0]
 
@@ -202,6 +229,10 @@ class CameraChoice(EpisodeChoice):
         return last_part if self._cameras_called(last_part, str) == [key] else key
 
 # %% ../../nbs/dataset/info.ipynb #3ebc6602
+MOST_EPISODES_TRIED = 100  # for a readable file; a dataset may have lost very many
+MOST_NAMED_VALUES = 10_000  # of one column; a wrong shape in the metadata could fill the memory
+
+
 class DatasetInfo(CameraChoice):
     """The episodes, cameras and action that some options choose."""
 
@@ -213,7 +244,7 @@ class DatasetInfo(CameraChoice):
     def column_keys(self) -> list[str]:
         """Columns and slices. The first readable file outranks the metadata."""
         keys: Sequence[str] = list(self.features)
-        for id in self.episode_ids[:100]:
+        for id in self.episode_ids[:MOST_EPISODES_TRIED]:
             with contextlib.suppress(DataError):
                 if stored := self.reader.keys(self.timelines.recording_id(id)):
                     keys = stored
@@ -256,7 +287,7 @@ class DatasetInfo(CameraChoice):
             return self.dimension_names(part.key)[part.start : part.end] if part else []
         feature = self.features[key]
         names = []
-        for place in range(min(math.prod(feature.shape), 10_000)):
+        for place in range(min(math.prod(feature.shape), MOST_NAMED_VALUES)):
             groups = [
                 name
                 for name, part in slices.items()

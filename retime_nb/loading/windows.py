@@ -111,8 +111,56 @@ def to_records(
             records[field] = array
     return records
 
-# %% ../../nbs/loading/windows.ipynb #01b65e9c
+# %% ../../nbs/loading/windows.ipynb #fd6f8a4a
 BLOCK_BYTES = 2**22  # 4 MB of records at once; working them out takes many times that
+
+
+def _write_records(
+    file: BinaryIO,
+    contents: SampleContents,
+    ids: Sequence[EpisodeId],
+    uncast: Collection[str],
+    dtype: np.dtype[np.void],
+) -> None:
+    block = max(1, BLOCK_BYTES // dtype.itemsize)
+    task_numbers: dict[str, int] = {}
+    with counting(len(ids), "episode") as tick:
+        for episode in contents.dataset.read_ahead(ids):
+            columns = EpisodeColumns(contents, episode, uncast)
+            tasks = [task_numbers.setdefault(task, len(task_numbers)) for task in episode.tasks]
+            for start in range(0, len(episode), block):
+                anchors = np.arange(start, min(start + block, len(episode)))
+                picked = columns.pick(anchors)
+                file.write(to_records(picked, tasks[start : start + block], dtype).data)
+            tick()
+    file.write(json.dumps(list(task_numbers)).encode())
+
+
+def _read_tasks(path: Path, record_bytes: int) -> list[str] | None:
+    """The instructions that follow so many bytes of records; None if the file is cut short."""
+    with path.open("rb") as file, suppress(ValueError):
+        file.seek(record_bytes)
+        return list(json.load(file))
+    return None
+
+# %% ../../nbs/loading/windows.ipynb #d6e2b62d
+def _file_name(
+    contents: SampleContents,
+    ids: Sequence[EpisodeId],
+    uncast: Collection[str],
+    dtype: np.dtype[np.void],
+) -> str:
+    dataset = contents.dataset
+    trainer = type(contents.trainer)
+    layout = [
+        list(ids),
+        repr([contents.columns, dtype, sorted(uncast), trainer]),
+        code_stamp(trainer) or dataset.opened_ns,
+        [contents.deltas, contents.settings.window_align, contents.settings.tolerance_s],
+    ]
+    return f"{hash_of(dataset.options.model_dump())}-{dataset.stamp()}-{hash_of(layout)}.windows"
+
+# %% ../../nbs/loading/windows.ipynb #01b65e9c
 DISK_SHARE = 0.5  # of the free space, at most
 
 _files = OpenFiles(lambda path: os.open(path, os.O_RDONLY), os.close, MOST_OPEN_COPIES)
@@ -133,23 +181,12 @@ class StoredWindows:
         self.spans = dict(zip(lengths, spans, strict=True))  # each episode's record numbers
         self._tasks: list[str] = []
         first = contents.dataset.episode(next(iter(lengths)))
-        model = self._work_out(first, np.array([0]))
-        self._dtype = record_type(model)
-        self._fields = field_names(model)
+        first_windows = self._work_out(first, np.array([0]))
+        self._dtype = record_type(first_windows)
+        self._fields = field_names(first_windows)
         self.bytes = borders[-1] * self._dtype.itemsize  # of the records
-        self.path = user_cache() / "rows" / f"{'-'.join(self._name_parts())}.windows"
-
-    def _name_parts(self) -> tuple[str, str, str]:
-        contents = self._contents
-        dataset = contents.dataset
-        trainer = type(contents.trainer)
-        layout = [
-            list(self.spans),
-            repr([contents.columns, self._dtype, sorted(self._uncast), trainer]),
-            code_stamp(trainer) or dataset.opened_ns,
-            [contents.deltas, contents.settings.window_align, contents.settings.tolerance_s],
-        ]
-        return hash_of(dataset.options.model_dump()), dataset.stamp(), hash_of(layout)
+        name = _file_name(self._contents, list(lengths), uncast, self._dtype)
+        self.path = user_cache() / "rows" / name
 
     def _work_out(self, episode: Episode, anchors: NDArray[np.intp]) -> PickedWindows:
         # In a new episode, so that the caller's does not keep what was interpolated from.
@@ -157,25 +194,10 @@ class StoredWindows:
         return EpisodeColumns(self._contents, anew, self._uncast).pick(anchors)
 
     def _write(self, file: BinaryIO) -> None:
-        block = max(1, BLOCK_BYTES // self._dtype.itemsize)
-        task_numbers: dict[str, int] = {}
-        with counting(len(self.spans), "episode") as tick:
-            for episode in self._contents.dataset.read_ahead(list(self.spans)):
-                columns = EpisodeColumns(self._contents, episode, self._uncast)
-                tasks = [task_numbers.setdefault(task, len(task_numbers)) for task in episode.tasks]
-                for start in range(0, len(episode), block):
-                    anchors = np.arange(start, min(start + block, len(episode)))
-                    picked = columns.pick(anchors)
-                    file.write(to_records(picked, tasks[start : start + block], self._dtype).data)
-                tick()
-        file.write(json.dumps(list(task_numbers)).encode())
+        _write_records(file, self._contents, list(self.spans), self._uncast, self._dtype)
 
-    def _read_tasks(self, path: Path) -> list[str] | None:
-        """The instructions; None if the file is cut short."""
-        with path.open("rb") as file, suppress(ValueError):
-            file.seek(self.bytes)
-            return list(json.load(file))
-        return None
+    def _load(self, path: Path) -> list[str] | None:
+        return _read_tasks(path, self.bytes)
 
     def _build(self, path: Path) -> list[str]:
         source, stamp, _ = path.name.split("-")
@@ -184,12 +206,12 @@ class StoredWindows:
         if self.bytes > DISK_SHARE * shutil.disk_usage(path.parent).free:
             raise OSError("that is over half of the free space")
         write_atomically(path, self._write)
-        return self._read_tasks(path) or []
+        return self._load(path) or []
 
     def store(self) -> None:
         """Write the file unless it is there, or warn that this cannot be done."""
         try:
-            self._tasks = load_or_build(self.path, self._read_tasks, self._build)
+            self._tasks = load_or_build(self.path, self._load, self._build)
         except OSError as error:
             message = (
                 f"The re-timed windows of {self._contents.dataset.name} take "
@@ -205,7 +227,7 @@ class StoredWindows:
         size = self._dtype.itemsize
         span = self.spans[episode.id]
         content = bytearray()
-        with suppress(FileNotFoundError), _files.using(self.path) as file:
+        with suppress(OSError), _files.using(self.path) as file:
             for anchor in anchors.tolist():
                 content += os.pread(file, size, span[anchor] * size)
         is_whole = self._tasks and len(content) == len(anchors) * size

@@ -96,7 +96,7 @@ class Draws(Tabular):
     stayed: NDArray[np.bool_]  # pruned, but its episode has no proposed frame, so it was not moved
     _datasets: Sequence[Dataset] = ()
 
-    def _recorded(self, rows: Integers) -> Integers:
+    def _recorded_frames(self, rows: Integers) -> Integers:
         frames = rows.flatten()
         for index, dataset in enumerate(self._datasets):
             if not dataset.options.edits:
@@ -106,19 +106,19 @@ class Draws(Tabular):
             ids = self.episode.ravel()[places]
             for place, id in zip(places.tolist(), ids.tolist(), strict=True):
                 places_by_id.setdefault(id, []).append(place)
-            for id, of_episode in places_by_id.items():
+            for id, episode_places in places_by_id.items():
                 timeline = dataset.episode(id).timeline
                 if timeline.changes_frames:
-                    frames[of_episode] = timeline.frames[frames[of_episode]]
+                    frames[episode_places] = timeline.frames[frames[episode_places]]
         return frames.reshape(rows.shape)
 
     @cached_property
     def base_frame(self) -> Integers:
-        return self._recorded(self.base_row)
+        return self._recorded_frames(self.base_row)
 
     @cached_property
     def frame(self) -> Integers:
-        return self._recorded(self.row)
+        return self._recorded_frames(self.row)
 
     def _table(self) -> Table:
         columns = [getattr(self, name).ravel()[:_ROWS_SHOWN].tolist() for name in _COLUMNS_SHOWN]
@@ -191,7 +191,7 @@ def _stream_of(config: RunConfig, entries: list[ManifestEntry], training: list[A
     by_length = config.balance_trajectory_weights
     return Stream(config.seed, training, shares, config.replacement, by_length, tasks)
 
-
+# %% ../../nbs/sampling/plan.ipynb #27aa7d06
 class DrawPlan(Sampler, Tabular):
     """Every draw of a run. Make one with `DrawPlan.from_config`."""
 
@@ -260,12 +260,13 @@ class DrawPlan(Sampler, Tabular):
         """The draws of one optimizer update, shaped (accumulation, world size, batch)."""
         if not 0 <= step < DRAW_LIMIT // self.global_batch:
             raise UsageError(f"There is no update {step}; they are counted from 0.")
-        numbers = step * self.global_batch + np.arange(self.global_batch)
+        # In 64 bits, also if the step is a narrower number from an array.
+        numbers = step * np.int64(self.global_batch) + np.arange(self.global_batch)
         return self.draws(numbers.reshape(-1, self.world_size, self.batch_size))
 
     def required_episodes(self, steps: int) -> dict[str, list[EpisodeId]]:
         """The episodes that the first `steps` updates touch, by dataset name."""
-        touched = self.stream.touched(steps * self.global_batch)
+        touched = self.stream.touched(int(steps) * self.global_batch)
         datasets = zip(self.names, self.stream.anchors, touched, strict=True)
         return {name: anchors.ids_at(is_touched) for name, anchors, is_touched in datasets}
 
@@ -282,19 +283,21 @@ class DrawPlan(Sampler, Tabular):
         return {name: dict(entry.left_out_totals()) for name, entry in datasets}
 
     def _table(self) -> Table:
-        rows = []
-        for index, name in enumerate(self.names):
-            training = self.stream.anchors[index]
-            share = f"{float(self.stream.shares[index]):.1%}"
-            held_out = len(self.validation[index].used)
-            causes = left_out_causes(self.manifest_entries[index])
-            rows.append([name, share, len(training.used), held_out, len(training), causes])
-        title = f"Draw plan: {self.global_batch:,} draws per update, {self.epoch_draws:,} per epoch"
-        if self.stream.tasks:
-            title += ", with balanced tasks"
-        return Table(
-            title, rows, ["dataset", "share", "episodes", "held out", "frames", "left out"]
-        )
+        return _summary_table(self)
+
+# %% ../../nbs/sampling/plan.ipynb #6c3cd9ea
+def _summary_table(plan: DrawPlan) -> Table:
+    rows = []
+    for index, name in enumerate(plan.names):
+        training = plan.stream.anchors[index]
+        share = f"{float(plan.stream.shares[index]):.1%}"
+        held_out = len(plan.validation[index].used)
+        causes = left_out_causes(plan.manifest_entries[index])
+        rows.append([name, share, len(training.used), held_out, len(training), causes])
+    title = f"Draw plan: {plan.global_batch:,} draws per update, {plan.epoch_draws:,} per epoch"
+    if plan.stream.tasks:
+        title += ", with balanced tasks"
+    return Table(title, rows, ["dataset", "share", "episodes", "held out", "frames", "left out"])
 
 # %% ../../nbs/sampling/plan.ipynb #f2f7e1ad
 def write_run_files(config: RunConfig, plan: DrawPlan, folder: Path) -> None:

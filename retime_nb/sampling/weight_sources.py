@@ -76,12 +76,15 @@ def _cached_weights(
 
 # %% ../../nbs/sampling/weight_sources.ipynb #bf49f880
 def _remedy(
-    source: WeightSource, cache: ScoreCache | None, index: int, ids: list[EpisodeId]
+    path: Path,
+    key: str,
+    cache: ScoreCache | None,
+    run: RunDatasets,
+    index: int,
+    ids: list[EpisodeId],
 ) -> str:
     """The rest of a sentence that begins with the ids of the episodes of one dataset."""
-    run = source.run
-    key = f"{source.column.key}_path"
-    if _is_table(source.path):
+    if _is_table(path):
         return "have no row. Add their weights, or list them under exclude_episodes."
     if cache is not None and cache.is_foreign:
         return (
@@ -96,30 +99,34 @@ def _remedy(
             "which the dataset does not have as numbers. Score into a new folder with `retime "
             f"score --config`, and name that as {key}."
         )
-    command = fill_command(source.path, run.entries[index], ids, key)
+    command = fill_command(path, run.entries[index], ids, key)
     return f"are not scored, or have changed since. Run:\n  {command}"
 
 
 def _describe_lacking(
-    source: WeightSource, cache: ScoreCache | None, index: int, ids: list[EpisodeId]
-) -> list[str]:
-    name = source.run.names[index]
-    lacking = set(ids)
-    causes = {}
-    if cache is not None:
-        for failure in cache.failures:
+    path: Path, key: str, run: RunDatasets, episodes: Mapping[int, list[EpisodeId]]
+) -> str:
+    """What to do about episodes, by dataset index, that the config's `key: path` lacks."""
+    cache = _open_cache(path)
+    failures = [] if cache is None else cache.failures
+    lines = [f"{path} lacks episodes that this run needs."]
+    for index, ids in episodes.items():
+        name = run.names[index]
+        lacking = set(ids)
+        causes = {}
+        for failure in failures:
             if failure.dataset == name and failure.episode in lacking:
                 causes[failure.episode] = failure.cause
-    lines = []
-    if causes:
-        lines.append(
-            f"{name}: scoring failed for {listing(causes)}. {next(iter(causes.values()))} "
-            "Repair them and score again, or list them under exclude_episodes."
-        )
-    others = [id for id in ids if id not in causes]
-    if others:
-        lines.append(f"{name}: {listing(others)} {_remedy(source, cache, index, others)}")
-    return lines
+        if causes:
+            lines.append(
+                f"{name}: scoring failed for {listing(causes)}. {next(iter(causes.values()))} "
+                "Repair them and score again, or list them under exclude_episodes."
+            )
+        others = [id for id in ids if id not in causes]
+        if others:
+            remedy = _remedy(path, key, cache, run, index, others)
+            lines.append(f"{name}: {listing(others)} {remedy}")
+    return "\n".join(lines)
 
 # %% ../../nbs/sampling/weight_sources.ipynb #a4674ad1
 LARGEST_WEIGHT = float(np.finfo(np.float64).max)
@@ -135,20 +142,20 @@ class WeightSource:
     entries: Sequence[ManifestEntry]
     training: Sequence[Anchors]
 
-    def _unchecked(self) -> Iterator[EpisodeWeights]:
+    def _read_unchecked(self) -> Iterator[EpisodeWeights]:
         if _is_table(self.path):
             yield from table_weights(self.path, self.column, self.run.opened, self.training)
         cache = _open_cache(self.path)
         if cache is not None:
             column = self.column.among(["score", "kept"], self.path)
             datasets = zip(self.run.opened, self.entries, self.training, strict=True)
-            for index, of_dataset in enumerate(datasets):
-                for found in _cached_weights(cache, column, *of_dataset):
-                    yield EpisodeWeights(index, *found)
+            for index, (dataset, entry, training) in enumerate(datasets):
+                for position, values in _cached_weights(cache, column, dataset, entry, training):
+                    yield EpisodeWeights(index, position, values)
 
     def read(self, largest: float = LARGEST_WEIGHT) -> Iterator[EpisodeWeights]:
         """The weights of the episodes that it has. A frame that a table leaves out has NaN."""
-        for weights in self._unchecked():
+        for weights in self._read_unchecked():
             is_wrong = (weights.values < 0) | (weights.values > largest)
             if is_wrong.any():
                 row = int(is_wrong.argmax())
@@ -168,11 +175,8 @@ class WeightSource:
 
     def lacking(self, episodes: Mapping[int, list[EpisodeId]]) -> RetimeError:
         """The error for episodes, by dataset index, that a run needs and that are not here."""
-        cache = _open_cache(self.path)
-        lines = [f"{self.path} lacks episodes that this run needs."]
-        for index, ids in episodes.items():
-            lines += _describe_lacking(self, cache, index, ids)
-        return RetimeError("\n".join(lines))
+        key = f"{self.column.key}_path"
+        return RetimeError(_describe_lacking(self.path, key, self.run, episodes))
 
     def require_covered(
         self, is_present: Sequence[NDArray[np.bool_]], stream: Stream, draw_count: int | None

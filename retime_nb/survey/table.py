@@ -55,7 +55,7 @@ def _schema(id_type: Any) -> Any:
         }
     )
 
-
+# %% ../../nbs/survey/table.ipynb #07ef1b5a
 def _as_text(cell: object) -> object:
     """A cell as valid UTF-8, which a file's text need not be."""
     if isinstance(cell, tuple | list):
@@ -69,7 +69,7 @@ def _as_array(cells: list[Any], column_type: Any) -> Any:
     except (pa.ArrowException, UnicodeError):
         return pa.array(map(_as_text, cells), column_type)
 
-
+# %% ../../nbs/survey/table.ipynb #5bc9e216
 def _table_of(listed: Listed, schema: Any) -> Any:
     dataset = listed.dataset
     rows = listed.rows.values()
@@ -103,13 +103,14 @@ class Survey(NamedTuple):
 
 
 def survey_datasets(datasets: Sequence[DatasetOptions], success_key: str | None = None) -> Survey:
+    """The table of some datasets. One that has none of the chosen tasks is left out."""
     datasets = with_distinct_names(datasets)
     listed = []
     errors: dict[str, Exception] = {}
-    lacking = []
+    without_tasks = []
     for given, options in zip(datasets, with_own_tasks(datasets), strict=True):
         if options is None:
-            lacking.append(given.dataset_name)
+            without_tasks.append(given.dataset_name)
             continue
         try:
             listed.append(list_dataset(open_with(options, warn=False), success_key))
@@ -117,8 +118,8 @@ def survey_datasets(datasets: Sequence[DatasetOptions], success_key: str | None 
             errors[options.dataset_name] = error
     if errors and not listed:
         raise next(iter(errors.values()))
-    if lacking:
-        message = f"Left out, since no episode has any of the tasks: {listing(lacking)}."
+    if without_tasks:
+        message = f"Left out, since no episode has any of the tasks: {listing(without_tasks)}."
         warnings.warn(message, RetimeWarning, stacklevel=3)
     has_outcomes = any(row.outcome for _, rows, _ in listed for row in rows.values())
     if success_key and not has_outcomes:
@@ -140,7 +141,7 @@ def find_datasets(paths: Iterable[_Path]) -> list[str]:
     absolute = [DatasetOptions.parse({"path": path}).path for path in paths]
     return [found for path in absolute for found in datasets_in(path)]
 
-
+# %% ../../nbs/survey/table.ipynb #0607a229
 def episodes(
     *datasets: _Source | Sequence[_Source],
     edits: _Path | Sequence[_Path | None] | None = None,

@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import av
+import h5py
 import numpy as np
 import pytest
 from builders import (
@@ -230,3 +231,14 @@ def test_nearest_equals_exact_arithmetic(fps, video_fps, row):
     expected = int(exact) + (exact % 1 > Fraction(1, 2))
     times = np.arange(expected + 3) / video_fps
     assert nearest(times, np.float32([row / fps]).astype(np.float64))[0] == expected
+
+
+def test_a_name_that_fits_two_cameras_is_refused_with_their_keys(tmp_path):
+    with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
+        file["action"] = np.zeros((3, 2))
+        for shade, side in enumerate(("left", "right")):
+            file[f"observations/{side}/wrist"] = np.full((3, 16, 16, 3), shade, np.uint8)
+    dataset = rt.open_dataset(tmp_path, fps=10)
+    with pytest.raises(rt.UsageError, match=r"fits several cameras: \S+left.wrist, \S+right.wrist"):
+        dataset.camera_key("wrist")
+    assert (dataset.episode(0).frames(dataset.cameras[1], [0]) == 1).all()

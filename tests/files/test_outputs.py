@@ -14,6 +14,7 @@ from builders import edit_info, make_dataset, snapshot
 
 import retime_nb as rt
 from retime_nb.cli.app import make_app
+from retime_nb.demo.examples import example_dataset
 from retime_nb.files.atomic import write_output
 from retime_nb.shards.resources import Slurm
 
@@ -101,6 +102,25 @@ def test_some_episodes_do_not_speak_for_the_dataset(tmp_path, retime, version):
     for flags in (["--split", "val"], ["--split", "train"], ["--exclude-episodes", "1"]):
         assert "stays as it is" in retime("stats", root, "--write", *flags).err
         assert whole.read_text() == before
+
+
+def test_a_configs_relative_statistics_are_written_for_all_splits(tmp_path, retime):
+    def written(name, **info):
+        root = shutil.copytree(example_dataset().path, tmp_path / name)
+        edit_info(root, **info)
+        run = {
+            "datasets": [str(root)],
+            "relative": {"action": "observation.state"},
+            "delta_timestamps": {"action": [0, 0.1]},
+        }
+        config = tmp_path / f"{name}.yaml"
+        config.write_text(json.dumps(run))
+        assert retime("stats", "--config", config, "--write", "--no-images").status == 0
+        return json.loads((root / "meta/stats.json").read_text())["action"]
+
+    of_one_split = written("whole")
+    assert written("split", splits={"train": "0:4", "val": "4:6"}) == of_one_split
+    assert max(of_one_split["max"][:3]) < 0.1  # steps, where positions reach 0.28
 
 
 def test_writing_keeps_modes_and_clears_leftovers(tmp_path, retime, monkeypatch):

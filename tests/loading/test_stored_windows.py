@@ -110,3 +110,10 @@ def test_a_full_disk_only_slows_the_run(run, files, monkeypatch):
     with pytest.warns(rt.RetimeWarning, match="Set RETIME_CACHE_DIR"):
         assert_same(batches(run), worked_out_at_each_draw(run))
     assert not files()
+
+
+def test_a_folder_that_cannot_be_entered_only_slows_the_run(run, tmp_path):
+    (tmp_path / "user").mkdir(exist_ok=True)
+    (tmp_path / "user/rows").touch()
+    with pytest.warns(rt.RetimeWarning, match="Set RETIME_CACHE_DIR"):
+        assert_same(batches(run), worked_out_at_each_draw(run))

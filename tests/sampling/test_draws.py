@@ -61,6 +61,11 @@ def triples(draws, frames="frame"):
     return list(zip(*(column.ravel().tolist() for column in columns), strict=True))
 
 
+def test_a_step_of_32_bits_gives_the_draws_of_that_update(roots):
+    plan = plan_of(roots, per_device_batch_size=4096)
+    assert plan.update(np.int32(2**20)).number.min() == 2**32
+
+
 def test_known_draws(roots, cache):
     """Stored runs rest on these. They must never change."""
     numbers = [0, 1, 2, 3, 479, 480, 10**15]
