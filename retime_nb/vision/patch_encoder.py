@@ -40,6 +40,13 @@ from retime_nb.vision.weights import (
 # %% auto #0
 __all__ = ['CPU_BATCH_SIZE', 'GPU_BATCH_SIZE', 'PatchEncoder', 'start_encoding']
 
+# %% ../../nbs/vision/patch_encoder.ipynb #9ada4a41
+def _multiply_with_onednn(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].to_mkldnn())
+            layer.register_forward_hook(lambda _, inputs, output: output.to_dense())
+
 # %% ../../nbs/vision/patch_encoder.ipynb #ed6cb912
 CPU_BATCH_SIZE = 1  # pictures; a larger batch is a tenth faster, but would often be padded
 GPU_BATCH_SIZE = 32  # about what the decoding threads have ready at once
@@ -68,6 +75,8 @@ class PatchEncoder:
             self._model: Any = build_model(checkpoint).to(self.device)
             self._mean = torch.tensor(MEAN, device=self.device)
             self._deviation = torch.tensor(DEVIATION, device=self.device)
+        if self.device.type == "cpu" and torch.backends.mkldnn.is_available():
+            _multiply_with_onednn(self._model)
 
     def _tokens(self, pixels: torch.Tensor) -> Any:
         grid = (pixels.shape[1] // PATCH_PIXELS, pixels.shape[2] // PATCH_PIXELS)
