@@ -42,7 +42,18 @@ class Dataset(DatasetInfo, Tabular):
     @property
     def findings(self) -> list[Finding]:
         """What was seen to be wrong while opening. This is no full check of the files."""
-        return opening_findings(self)
+        return list(filter(self._survives_edits, opening_findings(self)))
+
+    def _survives_edits(self, finding: Finding) -> bool:
+        """False for a finding about recorded frames that are all cut."""
+        if not (finding.frames and self.options.edits):
+            return True
+        start, stop = finding.frames
+        for id in self.timelines.episodes_of(finding.episodes):
+            frames = Episode(self, id).timeline.frames
+            if ((start <= frames) & (frames < stop)).any():
+                return True
+        return False
 
     def stamp(self) -> str:
         """16 digits that change whenever an episode may have. No file is read."""

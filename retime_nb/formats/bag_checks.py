@@ -26,27 +26,16 @@ __all__ = ['LONG_SILENCE_S', 'MAX_DELAY_S', 'MAX_PLAUSIBLE_DELAY_S', 'MAX_SPEED_
 
 # %% ../../nbs/formats/bag_checks.ipynb #ce62fc8b
 class Silence(NamedTuple):
-    kind: str  # gap or dead_topic
-    text: str  # what the topic does, for a message
     seconds: float
-    rows: list[range]  # that repeat an old message, the longest run first
+    rows: range  # those that repeat an old message
 
 
-def _gap(grid: Grid, timing: Timing) -> Silence | None:
-    """The longest gap that any row falls into."""
-    silences = []
+def _gaps(grid: Grid, timing: Timing) -> Iterator[Silence]:
+    """The gaps that any row falls into, the longest first."""
     for start, end in timing.gaps:
         rows = grid.rows_between(start + timing.interval, end)
         if rows and end - start > longest_silence(timing.interval):
-            silences.append(((end - start) / SECOND, rows))
-    if not silences:
-        return None
-    (seconds, rows), *shorter = silences
-    text = f"is silent for {seconds:.2f} s"
-    if shorter:
-        count = len(silences) + timing.gap_count - len(timing.gaps)
-        text += f", in the longest of {count:,} gaps"
-    return Silence("gap", text, seconds, [rows, *(rows for _, rows in shorter)])
+            yield Silence((end - start) / SECOND, rows)
 
 
 def _early_end(grid: Grid, timing: Timing) -> Silence | None:
@@ -54,8 +43,7 @@ def _early_end(grid: Grid, timing: Timing) -> Silence | None:
     if silence_ns <= longest_silence(timing.interval):
         return None
     rows = grid.rows_between(timing.last + timing.interval, MAX_TIME_NS)
-    seconds = silence_ns / SECOND
-    return Silence("dead_topic", f"stops {seconds:.2f} s before the end", seconds, [rows])
+    return Silence(silence_ns / SECOND, rows)
 
 # %% ../../nbs/formats/bag_checks.ipynb #28dbdfb1
 def _warning(
@@ -67,13 +55,17 @@ def _warning(
 
 
 def _silences(id: EpisodeId, bag: Bag, key: str, who: str, timing: Timing) -> Iterator[Finding]:
-    for silence in filter(None, [_gap(bag.grid, timing), _early_end(bag.grid, timing)]):
-        ranges = listing((f"{rows.start}:{rows.stop}" for rows in silence.rows), 10)
-        message = f"{who} {silence.text}. The rows {ranges} repeat its last message."
+    gaps = list(_gaps(bag.grid, timing))
+    count = len(gaps) + timing.gap_count - len(timing.gaps)
+    among = f", in one of {count:,} gaps" if count > 1 else ""
+    silences = [("gap", f"is silent for {gap.seconds:.2f} s{among}", gap) for gap in gaps]
+    if end := _early_end(bag.grid, timing):
+        silences.append(("dead_topic", f"stops {end.seconds:.2f} s before the end", end))
+    for kind, fault, (seconds, rows) in silences:
+        message = f"{who} {fault}. The rows {rows.start}:{rows.stop} repeat its last message."
         remedy = "Cut those rows in `retime review`, or leave the episode out."
-        finding = _warning(id, bag, silence.kind, key, message, remedy)
-        longest = silence.rows[0]
-        yield replace(finding, size=silence.seconds, frames=(longest.start, longest.stop))
+        finding = _warning(id, bag, kind, key, message, remedy)
+        yield replace(finding, size=seconds, frames=(rows.start, rows.stop))
 
 # %% ../../nbs/formats/bag_checks.ipynb #b0306e26
 LONG_SILENCE_S = 1
@@ -181,6 +173,11 @@ def bag_findings(
         if topic.lost:
             message = f"{topic.lost:,} messages of {name} cannot be decoded or matched by name."
             remedy = "Rows keep the message before. See that only one kind of node publishes there."
+            if stream.camera:
+                message = (
+                    f"{topic.lost:,} pictures of {name} are damaged, or need one that is lost."
+                )
+                remedy = "Rows keep the picture before. A `gap` names any long run of such rows."
             yield replace(_warning(id, bag, "lost_messages", key, message, remedy), size=topic.lost)
 
 # %% ../../nbs/formats/bag_checks.ipynb #60568bde

@@ -18,7 +18,7 @@ from .bag_index import Camera, Series, SeriesWriter, Stream
 from .bag_pictures import Picture, data_of, depth_unit, still_image
 from .bag_records import Channel, Message
 from .bag_timing import Timing, timing_of
-from .bag_video import inspect_packet, video_codec, video_frames
+from .bag_video import LossDetector, inspect_packet, video_codec, video_frames
 
 # %% auto #0
 __all__ = ['MAX_NAME_SETS', 'MAX_PROBES', 'ColumnScan', 'CameraScan']
@@ -106,6 +106,7 @@ class CameraScan:
         self._writer = SeriesWriter(file, Series(4))
         self._camera: Camera | None = None
         self._parameters = b""
+        self._losses = LossDetector()
         self._failures: list[DataError] = []
         self.lost = 0
 
@@ -116,10 +117,15 @@ class CameraScan:
             self.lost += 1
             return
         if codec:
-            has_frame, is_keyframe, parameters = inspect_packet(data_of(picture), codec)
+            packet = data_of(picture)
+            has_frame, is_keyframe, parameters = inspect_packet(packet, codec)
+            is_intact = codec != "h264" or self._losses.is_intact(packet)
             if self._camera is None and parameters not in self._parameters:
                 self._parameters += parameters
             if not has_frame:
+                return
+            if self._camera and not is_intact:
+                self.lost += 1
                 return
         if self._camera is None and is_keyframe and len(self._failures) < MAX_PROBES:
             try:

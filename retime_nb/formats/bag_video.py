@@ -15,7 +15,7 @@ from ..files.errors import DataError
 from .bag_pictures import Picture, format_of
 
 # %% auto #0
-__all__ = ['video_codec', 'Packet', 'inspect_packet', 'video_frames']
+__all__ = ['video_codec', 'Packet', 'inspect_packet', 'video_frames', 'LossDetector']
 
 # %% ../../nbs/formats/bag_video.ipynb #4ac455bb
 def video_codec(picture: Picture) -> str:
@@ -84,3 +84,88 @@ def video_frames(
         yield from _decoded(packets, codec, parameters)
     except av.FFmpegError as error:
         raise DataError(f"the video is damaged ({error.strerror})") from error
+
+# %% ../../nbs/formats/bag_video.ipynb #f5b84668
+_HEADER_BYTES = 1024  # the longest parameters fit, and so does the start of any frame
+
+
+class _Bits:
+    """The bits of a unit after its first byte. Reading past their end raises ValueError."""
+
+    def __init__(self, unit: bytes) -> None:
+        content = unit[1:_HEADER_BYTES].replace(b"\0\0\3", b"\0\0")  # the 3 is only an escape
+        self._digits = f"{int.from_bytes(content, 'big'):0{8 * len(content)}b}"
+        self._position = 0
+
+    def fixed(self, count: int) -> int:
+        self._position += count
+        return int(self._digits[self._position - count : self._position], 2)
+
+    def golomb(self) -> int:
+        zeros = self._digits.index("1", self._position) - self._position
+        return self.fixed(2 * zeros + 1) - 1
+
+# %% ../../nbs/formats/bag_video.ipynb #41a3eb61
+_PLAIN_PROFILES = (66, 77, 88)  # Baseline, Main and Extended; the others describe their colours
+
+
+def _skip_scaling_list(bits: _Bits, size: int) -> None:
+    scale = 8
+    for _ in range(size):
+        code = bits.golomb()
+        scale += (code + 1) // 2 if code % 2 else -code // 2
+        if scale % 256 == 0:
+            return
+
+
+def _frame_number_bits(parameters: bytes) -> int:
+    """From a sequence parameter set. 0 where each colour plane has frames of its own."""
+    bits = _Bits(parameters)
+    profile = bits.fixed(24) >> 16  # before the constraints and the level
+    bits.golomb()  # the id
+    if profile not in _PLAIN_PROFILES:
+        is_full_colour = bits.golomb() == 3
+        if is_full_colour and bits.fixed(1):
+            return 0
+        bits.golomb()  # the depth of brightness
+        bits.golomb()  # the depth of colour
+        has_scaling_lists = bits.fixed(2) & 1
+        if has_scaling_lists:
+            for number in range(12 if is_full_colour else 8):
+                if bits.fixed(1):
+                    _skip_scaling_list(bits, 16 if number < 6 else 64)
+    return bits.golomb() + 4
+
+# %% ../../nbs/formats/bag_video.ipynb #f5ad590d
+class LossDetector:
+    """Follows the packets of an H.264 video, in their order."""
+
+    def __init__(self) -> None:
+        self._number_bits = 0
+        self._last_reference = 0
+        self._is_intact = True
+
+    def is_intact(self, packet: bytes) -> bool:
+        """Whether all that this packet needs has come."""
+        try:
+            for unit in filter(None, packet.split(_UNIT_START)[1:]):
+                kind = unit[0] & 0x1F
+                if kind == 7:
+                    self._number_bits = _frame_number_bits(unit)
+                elif kind in (1, 5) and self._number_bits:
+                    self._follow(unit, is_keyframe=kind == 5)
+                    break
+        except ValueError:
+            self._is_intact = False
+        return self._is_intact
+
+    def _follow(self, unit: bytes, is_keyframe: bool) -> None:
+        bits = _Bits(unit)
+        for _ in range(3):  # the slice's first block, its type and its parameters
+            bits.golomb()
+        number = bits.fixed(self._number_bits)
+        step = (number - self._last_reference) % 2**self._number_bits
+        self._is_intact = is_keyframe or (self._is_intact and step <= 1)
+        is_reference = unit[0] & 0x60
+        if is_reference:
+            self._last_reference = number

@@ -360,10 +360,10 @@ def test_depth_keeps_its_values_and_its_unit(tmp_path):
         assert np.allclose(frames["inverse"][1:], metres[1:], rtol=1e-3)
 
 
-def video_packets(encoder, b_frames, count=90):
+def video_packets(encoder, b_frames, count=90, more=""):
     codec = av.CodecContext.create(encoder, "w")
     codec.height, codec.width, codec.pix_fmt = 64, 64, "yuv420p"
-    settings = f"keyint=20:scenecut=0:bframes={b_frames}:b-adapt=0"
+    settings = f"keyint=20:scenecut=0:bframes={b_frames}:b-adapt=0{more}"
     codec.options = {"crf": "10", "x264-params": settings}
     if encoder == "libx265":
         codec.options = {"crf": "10", "x265-params": f"{settings}:log-level=none:pools=none"}
@@ -395,16 +395,34 @@ def test_a_video_from_its_first_keyframe_and_across_parts(tmp_path, encoder, for
 
 
 def test_a_frame_that_the_decoder_drops_does_not_shift_the_later_ones(tmp_path):
-    packets = video_packets("libx264", 0, count=45)
-    packets[10] = packets[10][:5] + b"\0" * 20
+    packets = video_packets("libx265", 0, count=45)
+    packets[10] = packets[10][:6] + b"\0" * 20
     messages = [
-        Sent("/video", COMPRESSED, at(50 * number), {"format": "h264", "data": packet})
+        Sent("/video", COMPRESSED, at(50 * number), {"format": "h265", "data": packet})
         for number, packet in enumerate(packets)
     ]
     (episode,) = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages))
     with pytest.raises(DataError, match=r"take\.mcap, video: the video"):
         episode.frames("video", [12])
     assert numbers_in(episode.frames("video", [9, 20, 44])) == [9, 20, 44]
+
+
+@pytest.mark.parametrize("more", ["", ":cabac=0:8x8dct=0:weightp=0", ":cqm=jvt:slices=2:ref=16"])
+@pytest.mark.parametrize("lost", [10, 20])
+def test_frames_that_need_a_lost_packet_are_a_gap_and_never_shown(tmp_path, more, lost):
+    messages = [
+        Sent("/video", COMPRESSED, at(50 * number), {"format": "h264", "data": packet})
+        for number, packet in enumerate(video_packets("libx264", 0, count=45, more=more))
+        if number != lost
+    ]
+    dataset = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages))
+    keyframe = lost // 20 * 20 + 20
+    expected = [lost - 1 if lost <= row < keyframe else row for row in range(45)]
+    assert numbers_in(dataset.episode(0)["video"]) == expected
+    assert [(finding.kind, finding.frames) for finding in dataset.findings] == [
+        ("gap", (lost, keyframe)),
+        ("lost_messages", None),
+    ]
 
 
 def test_a_video_whose_parameters_come_once(tmp_path):
@@ -540,11 +558,18 @@ def test_every_gap_in_the_rows_is_named_and_none_before_them(tmp_path):
     for start, stop in [(100, 1500), (3000, 3300), (4000, 4500)]:
         messages = without(messages, "/joint_states", start, stop)
     dataset = rt.open_dataset(write_bag(tmp_path / "take.mcap", messages), action_keys=ACTION)
-    (gap,) = findings(dataset, "gap")
-    assert "0.51 s, in the longest of 2 gaps. The rows 40:50, 20:26 repeat" in gap.message
+    gaps = findings(dataset, "gap")
+    assert [gap.frames for gap in gaps] == [(40, 50), (20, 26)]
+    assert "0.51 s, in one of 2 gaps. The rows 40:50 repeat" in gaps[0].message
     (episode,) = dataset
     ages = row_ms(episode) - episode[STATE].max(axis=1)
     assert np.flatnonzero(ages[:-1] >= 10).tolist() == [*range(20, 26), *range(40, 50)]
+
+    edits = tmp_path / "edits.yaml"
+    for cuts, left in [("[[40, 50], [20, 25]]", [(20, 26)]), ("[[40, 50], [20, 26]]", [])]:
+        edits.write_text(f"episodes: {{0: {{cut: {cuts}}}}}")
+        edited = rt.open_dataset(dataset.path, action_keys=ACTION, edits=edits)
+        assert [gap.frames for gap in findings(rt.check(edited, vision=False), "gap")] == left
 
 
 def test_a_controllers_reference_is_a_command_and_no_state(tmp_path):
