@@ -27,7 +27,8 @@ __all__ = ['PATH_BEGINS', 'FOLDER_NAME', 'Files', 'without_local_paths', 'paths_
 # No part of a web address or of a longer word is taken for a path.
 PATH_BEGINS = r"(?:(?<![^\s'\"`(\[{=,;:>])(?!//)|(?<=file://))"
 FOLDER_NAME = r"[^\s/\\'\"`()\[\]{}<>=,;]+"
-_ANY_HOME = rf"/home/{FOLDER_NAME}|/Users/{FOLDER_NAME}|/root|[A-Z]:[\\/]+Users[\\/]+{FOLDER_NAME}"
+_WINDOWS_HOME = rf"[A-Z]:[\\/]+Users[\\/]+{FOLDER_NAME}(?:(?: \w+){{1,2}}(?=[\\/]))?"
+_ANY_HOME = rf"/home/{FOLDER_NAME}|/Users/{FOLDER_NAME}|/root|{_WINDOWS_HOME}"
 
 
 def without_local_paths(text: str, paths: Sequence[Path]) -> str:

@@ -40,7 +40,8 @@ from ..files.paths import user_cache
 from ..shards.job import Json
 
 # %% auto #0
-__all__ = ['Changes', 'count_changes', 'update_warnings', 'Update']
+__all__ = ['Changes', 'count_changes', 'update_warnings', 'require_unchanged', 'files_to_carry', 'is_current_copy',
+           'work_settings', 'Update']
 
 # %% ../../nbs/conversion/updating.ipynb #34dcabbf
 @dataclass(frozen=True)
@@ -85,6 +86,40 @@ def update_warnings(record: Json, stager: Stager, has_inventory: bool) -> Iterat
             "episodes are converted again, this once."
         )
 
+# %% ../../nbs/conversion/updating.ipynb #ec3765dd
+def require_unchanged(root: Path, inventory: Inventory | None) -> list[str]:
+    """Refuse a copy that something else has changed, and return the files that it lacks."""
+    if inventory is None:
+        require_same_counts(root)
+        return []
+    inspection = inspect_copy(root, inventory)
+    if inspection.changed:
+        raise changed_error(root, inspection.changed)
+    return inspection.missing
+
+# %% ../../nbs/conversion/updating.ipynb #9ee418b7
+def files_to_carry(old_root: Path, new_inventory: Inventory) -> list[str]:
+    carried = users_files(old_root)
+    in_the_way = [name for name in carried if is_dataset_file(name, new_inventory.writer)]
+    if in_the_way:
+        raise changed_error(old_root, in_the_way)
+    return carried
+
+# %% ../../nbs/conversion/updating.ipynb #3e6a139f
+def _current_note(inventory: Inventory, stager: Stager) -> Path:
+    facts = [inventory.digest, all_settings(stager), source_stamps(stager)]
+    return user_cache() / "copies" / hash_of(facts)
+
+
+def is_current_copy(record: Json, inventory: Inventory, stager: Stager) -> bool:
+    return has_same_stamps(record, stager) or _current_note(inventory, stager).exists()
+
+# %% ../../nbs/conversion/updating.ipynb #0b0844c3
+def work_settings(root: Path, inventory: Inventory | None, stager: Stager) -> Json:
+    """All that the parts of an unfinished update depend on, besides their episodes."""
+    state_of_files = intact_note(root, inventory).name if inventory else None
+    return part_settings(stager) | {"copy": [str(root.resolve()), state_of_files]}
+
 # %% ../../nbs/conversion/updating.ipynb #4e70d2d0
 class Update(Replacement):
     """The target of a job that brings a finished copy in line."""
@@ -95,20 +130,13 @@ class Update(Replacement):
         self._stager = stager
         stager.parts = PartStore(self.parts_folder, list(stager.sources))
 
-    def _current_note(self, inventory: Inventory) -> Path:
-        facts = [inventory.digest, all_settings(self._stager), source_stamps(self._stager)]
-        return user_cache() / "copies" / hash_of(facts)
-
     def _require_unchanged(self, inventory: Inventory | None) -> list[str]:
-        """Refuse a copy that something else has changed, and return what it lacks."""
-        if inventory is None:
-            require_same_counts(self.root)
-            return []
-        inspection = inspect_copy(self.root, inventory)
-        if inspection.changed:
-            self.discard_work()
-            raise changed_error(self.root, inspection.changed)
-        return inspection.missing
+        try:
+            return require_unchanged(self.root, inventory)
+        except RetimeError:
+            if inventory is not None:  # parts may point at what has changed
+                self.discard_work()
+            raise
 
     def is_current(self) -> bool:
         """Whether there is nothing to do. The `changes` then say so."""
@@ -119,7 +147,7 @@ class Update(Replacement):
         record = record_in(self.root)
         if inventory is None or record is None or missing:
             return False
-        if has_same_stamps(record, self._stager) or self._current_note(inventory).exists():
+        if is_current_copy(record, inventory, self._stager):
             self.changes = Changes(kept=record["episodes"])
         return self.changes is not None
 
@@ -140,15 +168,14 @@ class Update(Replacement):
         with self.locked():
             if self.is_current():  # another process has finished meanwhile
                 return
-            self._claim(inventory)
+            self._prepare_work_folder(inventory)
         if inventory is not None and record is not None:
             splits = list(record.get("splits") or ["train"])
             self._stager.kept_cameras = KeptCameras(self.root, inventory, splits)
 
-    def _claim(self, inventory: Inventory | None) -> None:
+    def _prepare_work_folder(self, inventory: Inventory | None) -> None:
         manifest = self.work_folder / "settings.json"
-        state = intact_note(self.root, inventory).name if inventory else None
-        settings = part_settings(self._stager) | {"copy": [str(self.place), state]}
+        settings = work_settings(self.root, inventory, self._stager)
         can_go_on = manifest.exists() and read_json(manifest) == settings
         if can_go_on and self.sealed_file.exists():
             can_go_on = has_same_stamps(read_json(self.sealed_file)["record"], self._stager)
@@ -173,14 +200,11 @@ class Update(Replacement):
         changes = count_changes(self.root, inventory, folders)
         if inventory == before and not missing:
             self.discard_work()
-            leave_note(self._current_note(inventory))
+            leave_note(_current_note(inventory, self._stager))
             self.changes = changes
             return
 
-        carried = users_files(self.root)
-        in_the_way = [name for name in carried if is_dataset_file(name, inventory.writer)]
-        if in_the_way:
-            raise changed_error(self.root, in_the_way)
+        carried = files_to_carry(self.root, inventory)
         self.exchange(inventory, carried)
         leave_note(intact_note(self.root, inventory))
         self.changes = changes

@@ -9,6 +9,7 @@ import base64
 import hashlib
 import json
 import re
+import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -21,21 +22,12 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import HfApi, constants
 
 # %% auto #0
-__all__ = ['Answer', 'StoredRepository', 'StandInHub', 'stand_in_hub']
+__all__ = ['StoredRepository', 'Answer', 'StandInHub', 'stand_in_hub']
 
 # %% ../../nbs/demo/hub.ipynb #5f9641ba
-_LARGE_SUFFIXES = (".mp4", ".parquet", ".jpg")
-_TOKEN = "stand-in-token"
-
-
-class Answer(NamedTuple):
-    body: Any = None  # bytes, or JSON values
-    status: int = 200
-    headers: Mapping[str, str] = {}
-
-
 @dataclass
 class StoredRepository:
+    name: str
     is_private: bool
     commits: dict[str, dict[str, bytes]] = field(default_factory=dict)  # the oldest is first
     tags: dict[str, str] = field(default_factory=dict)
@@ -46,46 +38,136 @@ class StoredRepository:
     def files_at(self, revision: str = "main") -> dict[str, bytes]:
         return self.commits[self.commit_at(revision)]
 
+    def commit(self, changes: Mapping[str, bytes | None]) -> str:
+        """Write some files, and remove those that are None. Returns the commit's id."""
+        files = {**(self.files_at() if self.commits else {}), **changes}
+        id = hashlib.sha1(f"{self.name} {len(self.commits)}".encode()).hexdigest()
+        self.commits[id] = {path: data for path, data in files.items() if data is not None}
+        return id
+
+# %% ../../nbs/demo/hub.ipynb #af45ffe0
+_LARGE_SUFFIXES = (".mp4", ".parquet", ".jpg")
+
 
 def _tree_entry(name: str, content: bytes) -> dict[str, Any]:
     entry: dict[str, Any] = {"type": "file", "path": name, "size": len(content)}
     if name.endswith(_LARGE_SUFFIXES):
         digest = hashlib.sha256(content).hexdigest()
         entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": len(digest)}
-        content = digest.encode()  # Git has only a pointer
+        content = digest.encode()  # in place of the pointer
     entry["oid"] = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     return entry
+
+# %% ../../nbs/demo/hub.ipynb #31edb3ff
+class Answer(NamedTuple):
+    body: Any = None  # bytes, or JSON values
+    status: int = 200
+    headers: Mapping[str, str] = {}
 
 
 def _refs(commits: Mapping[str, str]) -> list[dict[str, str]]:
     return [{"name": name, "ref": name, "targetCommit": id} for name, id in commits.items()]
 
+
+def _read(repository: StoredRepository, action: str, argument: str) -> Answer:
+    revision, _, file_name = argument.partition("/")
+    id = repository.commit_at(revision)
+    files = repository.commits[id]
+    if action == "refs":
+        branches = _refs({"main": id})
+        return Answer({"branches": branches, "tags": _refs(repository.tags), "converts": []})
+    if action == "tree":
+        return Answer([_tree_entry(name, content) for name, content in files.items()])
+    if action == "resolve":
+        entry = _tree_entry(file_name, files[file_name])
+        etag = entry.get("lfs", entry)["oid"]
+        return Answer(files[file_name], headers={"ETag": f'"{etag}"', "X-Repo-Commit": id})
+    info = {"id": repository.name, "sha": id, "private": repository.is_private, "tags": []}
+    siblings = [{"rfilename": name} for name in files]
+    return Answer(info | {"siblings": siblings, "downloads": 0, "likes": 0})
+
+# %% ../../nbs/demo/hub.ipynb #04ba5ca5
+def _upload_modes(request: dict[str, Any]) -> Answer:
+    for file in request["files"]:
+        is_large = file["path"].endswith(_LARGE_SUFFIXES)
+        file |= {"uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False}
+    return Answer(request)
+
+
+def _upload_addresses(
+    request: dict[str, Any], large_files: Mapping[str, bytes], url: str
+) -> Answer:
+    for file in request["objects"]:
+        if file["oid"] not in large_files:
+            file["actions"] = {"upload": {"href": f"{url}/uploads/{file['oid']}"}}
+    return Answer(request)
+
+# %% ../../nbs/demo/hub.ipynb #4715cf0a
+def _take_commit(
+    repository: StoredRepository, lines: list[dict[str, Any]], large_files: Mapping[str, bytes]
+) -> Answer:
+    newest = repository.commit_at()
+    if lines[0]["value"].get("parentCommit", newest) != newest:
+        return Answer({"error": "A commit has happened since."}, 412)
+    changes: dict[str, bytes | None] = {}
+    for line in lines[1:]:
+        file = line["value"]
+        if line["key"] == "file":
+            changes[file["path"]] = base64.b64decode(file["content"])
+        elif line["key"] == "lfsFile":
+            changes[file["path"]] = large_files[file["oid"]]
+        else:
+            changes[file["path"]] = None
+    id = repository.commit(changes)
+    return Answer({"commitOid": id, "commitUrl": f"hf://datasets/{repository.name}/commit/{id}"})
+
+# %% ../../nbs/demo/hub.ipynb #0b9b93c8
+def _change_tag(repository: StoredRepository, argument: str, body: bytes) -> Answer:
+    if not body:
+        del repository.tags[argument]
+        return Answer({})
+    tag = json.loads(body)["tag"]
+    if tag in repository.tags:
+        return Answer({"error": "Tag reference exists already"}, 409)
+    repository.tags[tag] = repository.commit_at(argument)
+    return Answer({})
+
+# %% ../../nbs/demo/hub.ipynb #cb3fbce0
+_TOKEN = "stand-in-token"
+
+
+def _environment(url: str) -> dict[str, str]:
+    return {
+        "HF_ENDPOINT": url,
+        "HF_TOKEN": _TOKEN,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "no_proxy": "127.0.0.1",
+    }
+
 # %% ../../nbs/demo/hub.ipynb #7cc26998
+_ADDRESS = re.compile(r"(?:/api)?/datasets/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+)/?(.*))?")
+
+
+def _asks_for_private(request: dict[str, Any]) -> bool:
+    return bool(request.get("private")) or request.get("visibility") == "private"
+
+
 class StandInHub:
     """The Hub's state and its answers. `interfere` may answer a method and path in its place."""
 
     def __init__(self, url: str) -> None:
         self.url = url
         self.api = HfApi(url, _TOKEN)
+        self.environment = _environment(url)
         self.repositories: dict[str, StoredRepository] = {}
         self.large_files: dict[str, bytes] = {}  # by their SHA-256
         self.received: list[str] = []  # the SHA-256 of each upload
         self.interfere: Callable[[str, str], Answer | None] = lambda method, path: None
-        self.environment = {  # with these, another process talks to the stand-in
-            "HF_ENDPOINT": url,
-            "HF_TOKEN": _TOKEN,
-            "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "no_proxy": "127.0.0.1",
-        }
 
     def commit(self, name: str, changes: Mapping[str, bytes | None]) -> str:
-        repository = self.repositories[name]
-        files = {**(repository.files_at() if repository.commits else {}), **changes}
-        id = hashlib.sha1(f"{name} {len(repository.commits)}".encode()).hexdigest()
-        repository.commits[id] = {path: data for path, data in files.items() if data is not None}
-        return id
+        return self.repositories[name].commit(changes)
 
     def answer(self, method: str, path: str, body: bytes, authorization: str) -> Answer:
         if path.startswith("/uploads/"):
@@ -99,81 +181,40 @@ class StandInHub:
             return Answer({})
         if path == "/api/repos/create":
             return self._create(json.loads(body))
-        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+?)(?:\.git)?(?:/(\w+)/?(.*))?", path)
+        match = _ADDRESS.fullmatch(path)
         if not match or match[1] not in self.repositories:
             return Answer({}, 404, {"X-Error-Code": "RepoNotFound"})
-        name, action, rest = match[1], match[2] or "revision", match[3] or "main"
+        repository = self.repositories[match[1]]
+        action, argument = match[2] or "revision", match[3] or "main"
         try:
             if method in ("GET", "HEAD"):
-                return self._read(name, action, rest)
-            return self._write(name, action, rest, body)
+                return _read(repository, action, argument)
+            return self._write(repository, action, argument, body)
         except KeyError:
             return Answer({}, 404, {"X-Error-Code": "EntryNotFound"})
 
-    def _create(self, asked: dict[str, Any]) -> Answer:
-        name = f"{asked['organization']}/{asked['name']}"
+    def _create(self, request: dict[str, Any]) -> Answer:
+        name = f"{request['organization']}/{request['name']}"
         if name in self.repositories:
             return Answer({"error": "You already created this dataset repo"}, 409)
-        is_private = asked.get("private") or asked.get("visibility") == "private"
-        self.repositories[name] = StoredRepository(is_private)
+        self.repositories[name] = StoredRepository(name, _asks_for_private(request))
         self.commit(name, {".gitattributes": b"*.mp4 filter=lfs\n"})
         return Answer({"url": f"{self.url}/datasets/{name}"})
 
-    def _read(self, name: str, action: str, rest: str) -> Answer:
-        repository = self.repositories[name]
-        revision, _, file_name = rest.partition("/")
-        id = repository.commit_at(revision)
-        files = repository.commits[id]
-        if action == "refs":
-            branches = _refs({"main": id})
-            return Answer({"branches": branches, "tags": _refs(repository.tags), "converts": []})
-        if action == "tree":
-            return Answer([_tree_entry(*item) for item in files.items()])
-        if action == "resolve":
-            entry = _tree_entry(file_name, files[file_name])
-            etag = entry.get("lfs", entry)["oid"]
-            return Answer(files[file_name], headers={"ETag": f'"{etag}"', "X-Repo-Commit": id})
-        info = {"id": name, "sha": id, "private": repository.is_private, "tags": []}
-        siblings = [{"rfilename": file_name} for file_name in files]
-        return Answer(info | {"siblings": siblings, "downloads": 0, "likes": 0})
-
-    def _write(self, name: str, action: str, rest: str, body: bytes) -> Answer:
-        repository = self.repositories[name]
-        if action == "commit":
-            return self._take_commit(name, [json.loads(line) for line in body.splitlines()])
-        if action == "tag" and not body:
-            del repository.tags[rest]
-            return Answer({})
-        asked = json.loads(body)
+    def _write(
+        self, repository: StoredRepository, action: str, argument: str, body: bytes
+    ) -> Answer:
         if action == "preupload":
-            for file in asked["files"]:
-                is_large = file["path"].endswith(_LARGE_SUFFIXES)
-                file |= {"uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False}
-        elif action == "info":  # Git LFS asks where to send each file
-            for file in asked["objects"]:
-                if file["oid"] not in self.large_files:
-                    file["actions"] = {"upload": {"href": f"{self.url}/uploads/{file['oid']}"}}
-        elif action == "settings":
-            repository.is_private = asked.get("private") or asked.get("visibility") == "private"
-        elif asked["tag"] in repository.tags:
-            return Answer({"error": "Tag reference exists already"}, 409)
-        else:
-            repository.tags[asked["tag"]] = repository.commit_at(rest)
-        return Answer(asked)
-
-    def _take_commit(self, name: str, lines: list[dict[str, Any]]) -> Answer:
-        newest = self.repositories[name].commit_at()
-        if lines[0]["value"].get("parentCommit", newest) != newest:
-            return Answer({"error": "A commit has happened since."}, 412)
-        changes: dict[str, bytes | None] = {}
-        for line in lines[1:]:
-            file = line["value"]
-            if line["key"] == "file":
-                changes[file["path"]] = base64.b64decode(file["content"])
-            else:
-                changes[file["path"]] = self.large_files[file["oid"]] if "oid" in file else None
-        id = self.commit(name, changes)
-        return Answer({"commitOid": id, "commitUrl": f"hf://datasets/{name}/commit/{id}"})
+            return _upload_modes(json.loads(body))
+        if action == "info":
+            return _upload_addresses(json.loads(body), self.large_files, self.url)
+        if action == "commit":
+            lines = [json.loads(line) for line in body.splitlines()]
+            return _take_commit(repository, lines, self.large_files)
+        if action == "settings":
+            repository.is_private = _asks_for_private(json.loads(body))
+            return Answer({})
+        return _change_tag(repository, argument, body)
 
 # %% ../../nbs/demo/hub.ipynb #996170cf
 class _Server(ThreadingHTTPServer):
@@ -205,18 +246,32 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
+def _only_loopback() -> Iterator[None]:
+    look_up = socket.getaddrinfo
+
+    def look_up_loopback(host: Any, *arguments: Any, **options: Any) -> Any:
+        if host != "127.0.0.1":
+            raise RuntimeError(f"A request would leave the stand-in, for {host}.")
+        return look_up(host, *arguments, **options)
+
+    with mock.patch.object(socket, "getaddrinfo", look_up_loopback):
+        yield
+
+
+@contextmanager
 def stand_in_hub() -> Iterator[StandInHub]:
     """Serve an empty Hub on loopback. Its `api` talks to it."""
     with _Server(("127.0.0.1", 0), _Handler) as server, ExitStack() as patches:
-        settings = {
+        server.hub = StandInHub(f"http://127.0.0.1:{server.server_port}")
+        patches.enter_context(mock.patch.dict("os.environ", no_proxy="127.0.0.1"))
+        patches.enter_context(_only_loopback())
+        read_at_import = {
             "HF_HUB_DISABLE_XET": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_OFFLINE": False,
         }
-        for name, value in settings.items():
+        for name, value in read_at_import.items():
             patches.enter_context(mock.patch.object(constants, name, value, create=True))
-        patches.enter_context(mock.patch.dict("os.environ", no_proxy="127.0.0.1"))
-        server.hub = StandInHub(f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server.hub

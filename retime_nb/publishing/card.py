@@ -5,6 +5,7 @@
 # %% ../../nbs/publishing/card.ipynb #9440144f
 from __future__ import annotations
 
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from ..edits.edit_list import EditList, read_edits
 from ..edits.edit_mapping import count_cut_frames
 from ..files.errors import listing
 from ..files.json_files import read_json
+from ..files.options import as_flags
 from ..files.yaml_files import plain_value
 
 # %% auto #0
@@ -104,8 +106,21 @@ def describe_edits(edits: EditList) -> list[str]:
 # %% ../../nbs/publishing/card.ipynb #22265fe4
 _FLAGS_TO_TELL = (
     "episodes exclude_episodes tasks num_episodes filter_key except_key success_only require_task "
-    "resample resize flip drop"
+    "cameras drop resample resize flip rotate channels"
 )
+
+
+def _as_typed(option: str, value: Any) -> str:
+    """A stored setting, as it is given on the command line."""
+    if value is True:
+        return "--" + option.replace("_", "-")
+    if not isinstance(value, dict):
+        return shlex.join(as_flags({option: tuple(value) if isinstance(value, list) else value}))
+    flags = []
+    for camera, setting in value.items():
+        text = "x".join(map(str, setting)) if isinstance(setting, list) else str(setting)
+        flags.append(_as_typed(option, text if camera == "*" else f"{camera}={text}"))
+    return " ".join(flags)
 
 
 def describe_conversion(record: Mapping[str, Any]) -> list[str]:
@@ -113,8 +128,7 @@ def describe_conversion(record: Mapping[str, Any]) -> list[str]:
     for key, value in record["settings"].items():
         source, _, option = key.rpartition(":")
         if value and option in _FLAGS_TO_TELL.split():
-            flag = "--" + option.replace("_", "-")
-            text = as_code(flag if value is True else f"{flag} {value}")
+            text = as_code(_as_typed(option, value))
             lines.append(f"- Converted with {text}" + (f" for {as_code(source)}" if source else ""))
     if record["filtered"]:
         lines.append(f"- Episodes that did not pass those filters: {record['filtered']:,}")
@@ -123,6 +137,10 @@ def describe_conversion(record: Mapping[str, Any]) -> list[str]:
     if rows:
         paragraphs.append(_table(["Could not be converted, because of", "Take"], rows))
     return paragraphs
+
+# %% ../../nbs/publishing/card.ipynb #f86bd8f9
+README = "README.md"
+CONTACT_SHEET = "retime_contact_sheet.jpg"
 
 
 def _describe_changes(files: Mapping[str, Path], record: Mapping[str, Any]) -> list[str]:
@@ -135,10 +153,6 @@ def _describe_changes(files: Mapping[str, Path], record: Mapping[str, Any]) -> l
     paragraphs += describe_conversion(record)
     return paragraphs or ["No frame was cut, and no take was dropped."]
 
-# %% ../../nbs/publishing/card.ipynb #f86bd8f9
-README = "README.md"
-CONTACT_SHEET = "retime_contact_sheet.jpg"
-
 
 def _describe_licence(files: Mapping[str, Path], front_matter: Mapping[str, Any]) -> str:
     sentences = []
@@ -148,7 +162,7 @@ def _describe_licence(files: Mapping[str, Path], front_matter: Mapping[str, Any]
     at_top = [name for name in terms if "/" not in name]
     if terms:
         sentences.append(f"The terms are in {listing(map(_link, at_top or terms))}.")
-    return " ".join(sentences) or "No licence covers the whole dataset, as far as its files say."
+    return " ".join(sentences) or "Its files state no licence for the whole dataset."
 
 
 def _describe_contents(info: Mapping[str, Any], record: Mapping[str, Any]) -> str:
@@ -176,5 +190,7 @@ def write_card(files: Mapping[str, Path], title: str) -> str:
     if CONTACT_SHEET in files:
         paragraphs.append(f"![The first and last frame of some episodes]({CONTACT_SHEET})")
     paragraphs += ["## What was cut and dropped", *_describe_changes(files, record)]
-    paragraphs += ["## Licence", _describe_licence(files, front_matter), own_text]
+    paragraphs += ["## Licence", _describe_licence(files, front_matter)]
+    if own_text:
+        paragraphs += ["## The copy's README", own_text]
     return "\n\n".join(paragraphs).strip() + "\n"

@@ -7,67 +7,143 @@ from __future__ import annotations
 
 import getpass
 import re
+import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from ..conversion.carrying import FOLDER_NAME, PATH_BEGINS, without_local_paths
-
 # %% auto #0
-__all__ = ['login_name', 'Redactor']
+__all__ = ['is_local', 'without_folders', 'Redactor', 'local_redactor']
+
+# %% ../../nbs/publishing/private_text.ipynb #49c046a3
+_BEGINS = r"(?:(?<![^\s'\"`“‘(\[{<>=,;:|@])(?!//)|(?<=file://)|(?<=\*\*)|(?<=\\[nt]))"
+_NAME = r"[^\s/\\'\"`“”‘’()\[\]{}<>,;|]+"
+_NAME_WITH_SPACES = r"[\w-]+ (?:\w[\w.-]*|(?:[\w-]+ ){0,2}(?:[A-Z][\w.-]*|\(\d+\)))"
+_FOLDER = rf"(?:{_NAME}|{_NAME_WITH_SPACES})"
+_POSIX_PATH = rf"(?:~[a-z]*|/{_FOLDER})/+(?:{_FOLDER}/+)*"
+_WINDOWS_PATH = rf"(?:[A-Za-z]:|~|\\{{2,}}[\w.-]+)[\\/]+(?:{_FOLDER}[\\/]+)*"
+_PATH = re.compile(rf"{_BEGINS}(?:{_POSIX_PATH}|{_WINDOWS_PATH})(?:{_NAME}(?<![.:!?*]))?")
 
 # %% ../../nbs/publishing/private_text.ipynb #98f478c2
-_USUAL_TOP_FOLDERS = "home Users Volumes mnt media data scratch nfs work workspace tmp var opt srv"
+_HOME_FOLDERS = {"home", "homes", "Users", "users"}
 _SYSTEM_FOLDERS = {"bin", "dev", "etc", "lib", "proc", "sbin", "sys", "usr"}
+_USUAL_TOP_FOLDERS = re.compile(
+    r"(home|root|Volumes|mnt|media|data|datasets|disk|hdd|ssd|raid|storage|scratch|work|workspace"
+    r"|tmp|var|opt|srv|nas|nfs|afs|net|fsx|gpfs|lustre|cluster|projects?)\d*"
+)
 
 
-def _top_folders() -> list[str]:
-    on_this_machine = {path.name for path in Path("/").glob("*")}
-    return sorted({*_USUAL_TOP_FOLDERS.split(), *on_this_machine} - _SYSTEM_FOLDERS)
+@cache
+def _top_folders_here() -> set[str]:
+    return {path.name for path in Path("/").glob("*")}
 
 
-def _folders_above_pattern() -> re.Pattern[str]:
-    tops = "|".join(map(re.escape, _top_folders()))
-    start = rf"/(?:{tops})|~|[A-Za-z]:"
-    return re.compile(rf"{PATH_BEGINS}(?:{start})[\\/]+(?:{FOLDER_NAME}[\\/]+(?={FOLDER_NAME}))*")
+def _parts_of(path: str) -> list[str]:
+    return re.findall(r"[^\\/]+", path)
+
+
+def is_local(path: str) -> bool:
+    """Whether an absolute path tells where somebody keeps files."""
+    parts = _parts_of(path)
+    if not path.startswith("/") or _HOME_FOLDERS.intersection(parts[:-1]):
+        return True
+    all_homes = Path.home().parent
+    if all_homes.name and Path(path).is_relative_to(all_homes):
+        return True
+    if parts[0] in _SYSTEM_FOLDERS:
+        return False
+    if _USUAL_TOP_FOLDERS.fullmatch(parts[0]) or parts[0] in _top_folders_here():
+        return True
+    return len(parts) > 2 and not all(part.isidentifier() for part in parts)
+
+# %% ../../nbs/publishing/private_text.ipynb #25d94861
+def _shortened(match: re.Match[str]) -> str:
+    path = match[0]
+    if not is_local(path):
+        return path
+    *folders, last = _parts_of(path)
+    if _HOME_FOLDERS.intersection(folders[-1:]) or Path(path) == Path.home():
+        return "~"
+    return last
+
+
+def without_folders(text: str) -> str:
+    """The text with only the last part of each local path."""
+    return _PATH.sub(_shortened, text)
 
 # %% ../../nbs/publishing/private_text.ipynb #cbab9ac3
-_TOKEN = r"\b(?:hf|gh[opsu]|github_pat)_\w{30,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)"
+_TOKEN = r"(?:hf|gh[opsu]|github_pat)_\w{30,}"
+_PASSWORD_IN_ADDRESS = r"(?<=://)[^\s/@:]+:[^\s/@]+(?=@)"
 _SHORTEST_TOKEN = 8  # characters; a shorter one is a placeholder, and may be part of any word
-_SHARED_ACCOUNTS = {"root", "user", "admin", "robot", "ubuntu", "pi", "nvidia"}  # these name nobody
-_NOBODY = "someone"
+_COMMON_NAMES = {"", "root", "user", "admin", "robot", "lab", "ubuntu", "pi", "nvidia", "localhost"}
 
 
-def login_name() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have none
-        return getpass.getuser()
-    return ""
+def _replace_outside_links(pattern: str, replacement: str, text: str) -> str:
+    return re.sub(rf"(https?://\S+)|{pattern}", lambda match: match[1] or replacement, text)
 
 
 class Redactor:
-    """Takes what is private out of texts."""
+    """Takes what is private out of texts. `needed_words` are those of the robot and features."""
 
-    def __init__(self, user: str, tokens: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        user: str,
+        tokens: Iterable[str] = (),
+        host: str = "",
+        needed_words: Iterable[str] = (),
+    ) -> None:
         known = [re.escape(token) for token in tokens if len(token) >= _SHORTEST_TOKEN]
-        self._tokens = re.compile("|".join([*known, _TOKEN]))
-        self._folders_above = _folders_above_pattern()
-        self._user = "" if user in _SHARED_ACCOUNTS else re.escape(user)
+        self._tokens = re.compile("|".join([*known, rf"\b{_TOKEN}", _PASSWORD_IN_ADDRESS]))
+        homes = r"/home/[\w.-]+/|/Users/[\w .-]+/|:\\+Users\\"
+        self._in_bytes = re.compile("|".join([*known, _TOKEN, homes]).encode())
+        self._user, self._host = user, host
+        replacements = {host: "somewhere", user: "someone"}
+        self._replacements = {
+            name: replacements[name] for name in replacements if name not in _COMMON_NAMES
+        }
+        self._needed_words = set(needed_words)
 
     def without_tokens(self, text: str) -> str:
         return self._tokens.sub("REMOVED", text)
 
+    def key(self, text: str) -> str:
+        """A key of a mapping, without tokens, addresses and local paths."""
+        text = self.without_tokens(text)
+        if self._user in self._replacements:
+            address = rf"(?<![\w.-]){re.escape(self._user)}@[\w.-]*\w"
+            text = re.sub(address, "someone@somewhere", text)
+        if self._host in self._replacements:
+            host = rf"{re.escape(self._host)}(?:\.[\w-]+)*(?![\w-])"
+            text = re.sub(rf"(?<=@){host}|(?<=://){host}|\b{host}(?=:[/~])", "somewhere", text)
+        return without_folders(text)
+
+    def _without_names(self, text: str, pattern: str) -> str:
+        for name, replacement in self._replacements.items():
+            if name in text and name not in self._needed_words:
+                of_name = pattern.replace("NAME", re.escape(name))
+                text = _replace_outside_links(of_name, replacement, text)
+        return text
+
     def value(self, text: str) -> str:
-        """A value of a dataset, without paths, tokens and the user's address."""
-        text = without_local_paths(self.without_tokens(text), [])
-        if self._user:
-            text = re.sub(rf"(?<![\w.-]){self._user}(?=@)", _NOBODY, text)
-            in_path = rf"{PATH_BEGINS}((?:/{FOLDER_NAME})+/){self._user}(?![\w-])"
-            text = re.sub(in_path, rf"\1{_NOBODY}", text)
-        return self._folders_above.sub("", text)
+        """A value of a dataset, which may itself be JSON or XML with values in quotes."""
+        whole_value = r"(?<![^'\"])NAME(?![^'\"])(?!.:)"
+        folder = r"(?<=[/\\])NAME(?![\w-])"
+        text = self._without_names(text, folder)
+        return self._without_names(self.key(text), whole_value)
 
     def prose(self, text: str) -> str:
         """What a person has written: a README, or the reasons and comments of an edit list."""
-        text = self.value(text)
-        if not self._user:
-            return text
-        return re.sub(rf"(?<![\w+/-]){self._user}(?![\w+/=-])", _NOBODY, text)
+        return self._without_names(self.value(text), r"(?<![\w+/-])NAME(?![\w+/=-])")
+
+    def finds_in(self, content: bytes) -> bool:
+        """Whether bytes that cannot be rewritten, such as a pickle, name a home or a token."""
+        return self._in_bytes.search(content) is not None
+
+# %% ../../nbs/publishing/private_text.ipynb #1ec5c71d
+def local_redactor(token: str, needed_words: Iterable[str]) -> Redactor:
+    user = ""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        user = getpass.getuser()
+    host = socket.gethostname().partition(".")[0]
+    return Redactor(user, [token], host, needed_words)

@@ -5,21 +5,20 @@
 # %% ../../nbs/publishing/pushing.ipynb #cd47a6b8
 from __future__ import annotations
 
+import json
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, get_token
 
 from ..conversion.lerobot_writer import LeRobotWriter
 from ..conversion.writer import writer_of
 from ..files.errors import RetimeError, RetimeWarning, UsageError, listing
-from ..files.hub import rate_limit_message, status_of
 from ..files.json_files import read_json
 from ..files.paths import expand_user_path
 from ..files.tables import Table, Tabular
@@ -27,25 +26,42 @@ from ..formats.fetching import VERSION_TAGS
 from ..formats.opening import open_dataset
 from .card import CONTACT_SHEET, README, write_card
 from .contact_sheet import contact_sheet
-from .private_text import Redactor, login_name
-from .repository import Repository, hash_file, move_tag, require_ours
-from .shared_files import SharedFiles, is_part_of_dataset, shared_files
-from ..shards.progress import counting
+from .private_text import Redactor, local_redactor
+from .repository import Repository, move_tag, require_ours
+from .shared_files import SharedFiles, shared_files
+from .uploading import explain_hub_errors, plan_upload, send
 
 # %% auto #0
-__all__ = ['MAX_FILES', 'FILES_PER_COMMIT', 'files_to_push', 'Push', 'push_with', 'push']
+__all__ = ['MAX_FILES', 'repository_name', 'read_copy_info', 'redactor_for', 'files_to_push', 'require_public_is_meant', 'Push',
+           'push_with', 'push']
+
+# %% ../../nbs/publishing/pushing.ipynb #bc10f10f
+_NAME = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII | re.IGNORECASE)
+
+
+def repository_name(address: str) -> str:
+    match = _NAME.fullmatch(address.strip())
+    if not match:
+        raise UsageError(f"Expected a repository as owner/name, like lab/cubes; got {address!r}.")
+    return match[1]
 
 # %% ../../nbs/publishing/pushing.ipynb #17bc393b
-MAX_FILES = 100_000  # the Hub's limit for a repository
-
-
-def _require_copy(root: Path) -> None:
+def read_copy_info(root: Path) -> dict[str, Any]:
     writer = writer_of(root)
     if writer is None or not issubclass(writer, LeRobotWriter):
         raise UsageError(
             f"{root} is no finished LeRobot copy that ReTime has made. Make one with `retime "
             "convert SOURCE COPY --to lerobot-v3`, and push that."
         )
+    return read_json(root / LeRobotWriter.opening_file)
+
+
+def redactor_for(info: dict[str, Any]) -> Redactor:
+    robot_and_features = json.dumps([info.get("robot_type"), info["features"]], ensure_ascii=False)
+    return local_redactor(get_token() or "", re.findall(r"[\w-]+", robot_and_features))
+
+# %% ../../nbs/publishing/pushing.ipynb #6fd3fc7f
+MAX_FILES = 100_000  # the Hub's limit for a repository
 
 
 def files_to_push(root: Path, title: str, redactor: Redactor, staging: Path) -> SharedFiles:
@@ -64,10 +80,16 @@ def files_to_push(root: Path, title: str, redactor: Redactor, staging: Path) -> 
     shared.paths[README].write_text(card, "utf-8")
     return shared
 
+# %% ../../nbs/publishing/pushing.ipynb #82b13e23
+def require_public_is_meant(repository: Repository, public: bool) -> None:
+    is_first_push = repository.sources is None
+    if repository.is_public and is_first_push and not public:
+        raise RetimeError(
+            f"{repository.name} exists and is public, so everyone would see this dataset. Add "
+            "--public if that is meant, or choose another name."
+        )
+
 # %% ../../nbs/publishing/pushing.ipynb #a05a033a
-FILES_PER_COMMIT = 250  # far more can exceed the Hub's minute for a request
-
-
 @dataclass(frozen=True, repr=False)
 class Push(Tabular):
     """What a push did. The lists have paths within the copy."""
@@ -94,87 +116,25 @@ class Push(Tabular):
             rows.append(["not uploaded, as no part of the dataset", listing(self.left_out, 5)])
         return Table(self.url, rows)
 
-
-def _upload(
-    repository: Repository, paths: Mapping[str, Path], public: bool, overwrite: bool
-) -> tuple[list[str], list[str]]:
-    """Bring the repository's files in line. Returns the names of those written and removed."""
-    hashes = {}
-    with counting(len(paths), "file") as count:
-        for name, path in paths.items():
-            hashes[name] = hash_file(path)
-            count()
-    sources = read_json(paths[LeRobotWriter.record_file])["settings"].get("sources") or []
-    written = [name for name in paths if not repository.has(name, hashes[name])]
-    written.sort(key=lambda name: not name.startswith(("data/", "videos/")))
-    ours = [
-        name for name in repository.hashes if name in repository.pushed or is_part_of_dataset(name)
-    ]
-    removed = [name for name in ours if name not in paths]
-    if not overwrite:
-        require_ours(repository, sources, [*written, *removed])
-    if repository.is_public and repository.sources is None and not public:
-        raise RetimeError(
-            f"{repository.name} exists and is public, so everyone would see this dataset. Add "
-            "--public if that is meant, or choose another name."
-        )
-    if repository.commit is None:
-        repository.create(public)
-
-    repository.sources = sources
-    repository.pushed |= {name: hashes[name] for name in paths.keys() - written}
-    changes = [*written, *removed]
-    for start in range(0, len(changes), FILES_PER_COMMIT):
-        names = changes[start : start + FILES_PER_COMMIT]
-        added = {name: paths[name] for name in names if name in paths}
-        repository.write(added, [name for name in names if name not in paths], hashes)
-    return written, removed
-
-# %% ../../nbs/publishing/pushing.ipynb #eb1f9a4e
-_NOT_ALLOWED = (401, 403)
-_CHANGED_MEANWHILE = (409, 412)
-
-
-def _explain(error: Exception, name: str) -> str:
-    status = status_of(error)
-    cause = " ".join(str(error).split()).rstrip(".")
-    if status in _NOT_ALLOWED:
-        return (
-            f"the Hub refuses ({cause}). Run `hf auth login` with a token that may write to "
-            f"{name.partition('/')[0]}."
-        )
-    if status in _CHANGED_MEANWHILE:
-        return "somebody else has just written to it, or your token cannot see it. Run this again."
-    return rate_limit_message(error) or f"{cause}. Run this again to go on."
-
-
-@contextmanager
-def _explaining(name: str, redactor: Redactor) -> Iterator[None]:
-    try:
-        yield
-    except RetimeError:
-        raise
-    except Exception as error:  # they differ with the library's version and its HTTP client
-        message = redactor.without_tokens(_explain(error, name))
-        raise RetimeError(f"Cannot push to {name}: {message}") from error
-
 # %% ../../nbs/publishing/pushing.ipynb #e0dcff3b
-_NAME = re.compile(r"(?:hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII | re.IGNORECASE)
-
-
 def push_with(api: HfApi, root: Path, address: str, public: bool, overwrite: bool) -> Push:
-    match = _NAME.fullmatch(address.strip())
-    if not match:
-        raise UsageError(f"Expected a repository as owner/name, like lab/cubes; got {address!r}.")
-    name = match[1]
-    _require_copy(root)
-    tag = read_json(root / LeRobotWriter.opening_file)["codebase_version"]
-    redactor = Redactor(login_name(), [get_token() or ""])
+    name = repository_name(address)
+    info = read_copy_info(root)
+    tag = info["codebase_version"]
+    redactor = redactor_for(info)
     with tempfile.TemporaryDirectory(prefix="retime-push-") as staging:
         shared = files_to_push(root, name.partition("/")[2], redactor, Path(staging))
-        with _explaining(name, redactor):
+        record = read_json(shared.paths[LeRobotWriter.record_file])
+        sources = record["settings"].get("sources") or []
+        with explain_hub_errors(name, redactor):
             repository = Repository(api, name)
-            written, removed = _upload(repository, shared.paths, public, overwrite)
+            upload = plan_upload(repository, shared.paths)
+            if not overwrite:
+                require_ours(repository, sources, [*upload.written, *upload.removed])
+            require_public_is_meant(repository, public)
+            if repository.commit is None:
+                repository.create(public)
+            send(repository, upload, sources)
             other_tags = move_tag(repository, tag)
             if public and not repository.is_public:
                 api.update_repo_settings(name, private=False, repo_type="dataset")
@@ -185,9 +145,9 @@ def push_with(api: HfApi, root: Path, address: str, public: bool, overwrite: boo
         f"{api.endpoint}/datasets/{name}",
         tag,
         is_public=public or repository.is_public,
-        uploaded=written,
-        removed=removed,
-        unchanged=len(shared.paths) - len(written),
+        uploaded=upload.written,
+        removed=upload.removed,
+        unchanged=len(shared.paths) - len(upload.written),
         redacted=shared.redacted,
         left_out=shared.left_out,
     )

@@ -5,9 +5,11 @@
 # %% ../../nbs/publishing/shared_files.ipynb #140607c5
 from __future__ import annotations
 
+import codecs
 import json
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,32 +27,38 @@ from ..files.json_files import read_json, read_json_lines, unreadable_error
 from .private_text import Redactor
 
 # %% auto #0
-__all__ = ['with_changed_texts', 'redact_file', 'is_part_of_dataset', 'SharedFiles', 'shared_files']
+__all__ = ['without_private_text', 'redact_file', 'is_part_of_dataset', 'SharedFiles', 'shared_files']
 
 # %% ../../nbs/publishing/shared_files.ipynb #d8f8012b
-_Change = Callable[[str], str]
-
-
-def with_changed_texts(value: Any, change: _Change) -> Any:
-    """Nested lists and mappings, with each text among their values changed."""
+def without_private_text(value: Any, redactor: Redactor) -> Any:
+    """Nested lists and mappings, with each of their texts redacted."""
     if isinstance(value, str):
-        return change(value)
+        return redactor.value(value)
     if isinstance(value, list):
-        return [with_changed_texts(item, change) for item in value]
-    if isinstance(value, dict):
-        return {key: with_changed_texts(item, change) for key, item in value.items()}
-    return value
+        return [without_private_text(item, redactor) for item in value]
+    if not isinstance(value, dict):
+        return value
+    redacted: dict[str, Any] = {}
+    for number, (key, item) in enumerate(value.items()):
+        new_key = redactor.key(key)
+        if new_key != key and (new_key in redacted or new_key in value):
+            new_key += f" ({number})"
+        redacted[new_key] = without_private_text(item, redactor)
+    return redacted
 
 
 def _redact_json(path: Path, target: Path, redactor: Redactor) -> None:
     has_lines = path.suffix == ".jsonl"
     values = list(read_json_lines(path)) if has_lines else [read_json(path)]
-    redacted = with_changed_texts(values, redactor.value)
+    redacted = without_private_text(values, redactor)
     if redacted != values:
         lines = (json.dumps(value, indent=None if has_lines else 4) + "\n" for value in redacted)
         target.write_text("".join(lines))
 
 # %% ../../nbs/publishing/shared_files.ipynb #29cb4c18
+_ROWS_AT_ONCE = 256  # of bytes, which may be large
+
+
 def _texts_in(array: Any) -> set[str]:
     if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
         return set(array.unique().drop_null().to_pylist())
@@ -66,8 +74,23 @@ def _has_private_text(columns: list[Any], redactor: Redactor) -> bool:
     return any(redactor.value(text) != text for text in texts)
 
 
+def _private_byte_columns(file: Any, redactor: Redactor) -> Iterator[str]:
+    for column in file.schema_arrow:
+        if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[column.name]):
+                if any(map(redactor.finds_in, batch[0].drop_null().to_pylist())):
+                    yield column.name
+                    break
+
+
 def _redact_table(path: Path, target: Path, redactor: Redactor) -> None:
     with pq.ParquetFile(path) as file:
+        names = ",".join(_private_byte_columns(file, redactor))
+        if names:
+            raise DataError(
+                f"The bytes in {names} of {path} have a home folder or a token. Nothing is "
+                f"uploaded. Repeat the conversion, adding --update --drop {shlex.quote(names)}."
+            )
         leaves = [leaf.path for leaf in file.schema if leaf.logical_type.type == "STRING"]
         if not leaves or not _has_private_text(file.read(leaves).columns, redactor):
             return
@@ -76,7 +99,7 @@ def _redact_table(path: Path, target: Path, redactor: Redactor) -> None:
                 table = file.read_row_group(group)
                 for number, column in enumerate(table.columns):
                     if _has_private_text([column], redactor):
-                        values = with_changed_texts(column.to_pylist(), redactor.value)
+                        values = without_private_text(column.to_pylist(), redactor)
                         redacted = pa.array(values, column.type)
                         table = table.set_column(number, table.field(number), redacted)
                 writer.write_table(table)
@@ -84,7 +107,15 @@ def _redact_table(path: Path, target: Path, redactor: Redactor) -> None:
 # %% ../../nbs/publishing/shared_files.ipynb #ed079e57
 def _redact_document(path: Path, target: Path, redactor: Redactor) -> None:
     content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", "replace").encode()
+        target.write_bytes(content)  # the card is made of UTF-8
     if b"\0" in content:  # no text, such as a licence in PDF
+        if redactor.finds_in(content):
+            raise DataError(
+                f"{path} has a home folder or a token, and is no text that could be rewritten. "
+                "Nothing is uploaded. Move it out of the copy."
+            )
         return
     text = content.decode(errors="surrogateescape")
     is_prose = path.name.lower().startswith(("readme", "edits."))
@@ -101,7 +132,8 @@ def _require_plain_tags(path: Path, redactor: Redactor) -> None:
         if redactor.prose(text) != text:
             raise DataError(
                 f"The tag {name!r} of {path} has a local path, a user name or a token. Nothing is "
-                "uploaded. Convert with --update --crf 30, which writes the videos anew."
+                "uploaded. Repeat the conversion, adding --update --crf 30, which writes the "
+                "videos anew."
             )
 
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
+from unittest import mock
 
 import av
 import h5py
@@ -17,9 +19,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import retime_nb as rt
+from retime_nb.conversion.carrying import without_local_paths
 from retime_nb.conversion.packets import _add_stream_like
 from retime_nb.demo.hub import Answer, stand_in_hub
-from retime_nb.publishing import pushing
+from retime_nb.publishing import pushing, uploading
 from retime_nb.publishing.private_text import Redactor
 
 NAME = "lab/cubes"
@@ -67,6 +70,13 @@ def original(demo, tmp_path_factory):
 @pytest.fixture
 def copy(original, tmp_path):
     return shutil.copytree(original, tmp_path / "work") / "clean"
+
+
+def test_the_stand_in_lets_no_other_host_be_looked_up(monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", look_up := mock.Mock())
+    with stand_in_hub(), pytest.raises(RuntimeError, match="would leave the stand-in"):
+        socket.getaddrinfo("hub.invalid", 443)
+    assert not look_up.called
 
 
 def test_the_command_makes_a_private_tagged_dataset_that_opens(hub, copy, retime_command, tmp_path):
@@ -119,7 +129,7 @@ def test_an_update_sends_only_what_changed(hub, copy, tmp_path):
 
 
 def test_it_goes_on_after_a_stop_at_any_request(hub, copy, monkeypatch):
-    monkeypatch.setattr(pushing, "FILES_PER_COMMIT", 12)
+    monkeypatch.setattr(uploading, "FILES_PER_COMMIT", 12)
     monkeypatch.setattr(pushing, "contact_sheet", lambda dataset: None)
     seen = set()
 
@@ -186,6 +196,7 @@ def test_public_only_when_told(hub, copy):
 @pytest.mark.parametrize("to", ["lerobot-v3", "lerobot-v2.1"])
 def test_nothing_private_goes_up(hub, tmp_path, monkeypatch, to):
     monkeypatch.setenv("LOGNAME", "adele")
+    monkeypatch.setattr(socket, "gethostname", lambda: "rig7.example.org")
     source = tmp_path / "takes.hdf5"
     actions = np.random.default_rng(0).normal(size=(20, 3))
     with h5py.File(source, "w") as file:
@@ -193,11 +204,13 @@ def test_nothing_private_goes_up(hub, tmp_path, monkeypatch, to):
             group = file.create_group(f"data/demo_{number}")
             group["actions"] = actions + number
             group.attrs["model_file"] = '<mesh file="/home/adele/models/can.stl"/>'
+            group.attrs["operator"], group.attrs["machine"] = "adele", "rig7"
             group.attrs["log"] = f"adele@rig wrote {tmp_path}/x.log\nwith {TOKEN}"
     edits = tmp_path / "edits.yaml"
     edits.write_text(f"episodes: {{1: {{task: see {tmp_path}/plan.txt}}}}  # adele, {TOKEN}")
     copy = rt.convert(rt.open_dataset(source, fps=20, edits=edits), tmp_path / "clean", to).path
     (copy / ".env").write_text(TOKEN)
+    (copy / "README.md").write_text(f"adele has the takes in rig7:{tmp_path}/takes.", "utf-16")
     before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
 
     done = push(hub, copy)
@@ -206,7 +219,9 @@ def test_nothing_private_goes_up(hub, tmp_path, monkeypatch, to):
     for name, content in hub.repositories[NAME].files_at().items():
         is_table = name.endswith(".parquet")
         text = str(pq.read_table(pa.BufferReader(content)).to_pylist() if is_table else content)
-        assert not any(secret in text for secret in ("adele", TOKEN, str(tmp_path))), name
+        assert not any(secret in text for secret in ("adele", "rig7", TOKEN, str(tmp_path))), name
+    card = hub.repositories[NAME].files_at()["README.md"].decode()
+    assert "someone has the takes in somewhere:takes." in card
     dataset = rt.open_dataset(fetched(hub, tmp_path / "fetched", done.tag))
     assert dataset.episode(1).task == "see plan.txt"
     assert dataset.episode(0).metadata["model_file"] == '<mesh file="can.stl"/>'
@@ -233,11 +248,67 @@ def test_a_private_tag_of_a_video_stops_it_until_the_advice_is_followed(hub, dem
     assert push(hub, copy).uploaded
 
 
-folders = st.lists(st.text("abcxyz_-.0é", min_size=1, max_size=8), max_size=4)
+def test_private_bytes_stop_it_until_the_advice_is_followed(hub, demo, tmp_path):
+    few = rt.open_dataset(demo, episodes=[0], cameras=[])
+    source = rt.convert(few, tmp_path / "raw", "lerobot-v2.1").path
+    info = json.loads((source / "meta/info.json").read_text())
+    info["features"]["scene"] = {"dtype": "binary", "shape": [1], "names": None}
+    (source / "meta/info.json").write_text(json.dumps(info))
+    (path,) = source.glob("data/*/*.parquet")
+    table = pq.read_table(path)
+    scenes = pa.array([pickle.dumps("/home/adele/scene.usd")] * len(table))
+    pq.write_table(table.append_column("scene", scenes), path)
+    with pytest.warns(rt.RetimeWarning, match="columns of bytes"):
+        copy = rt.convert(source, tmp_path / "clean", "lerobot-v3").path
+    with pytest.raises(rt.DataError, match="--update --drop scene"):
+        push(hub, copy)
+    with pytest.warns(rt.RetimeWarning, match="other settings"):
+        rt.convert(source, copy, "lerobot-v3", update=True, drop="scene")
+    (copy / "LICENSE.pdf").write_bytes(b"%PDF\0/Users/adele/licence.docx")
+    with pytest.raises(rt.DataError, match="Move it out"):
+        push(hub, copy)
+    assert not hub.repositories
+    (copy / "LICENSE.pdf").unlink()
+    push(hub, copy)
+    assert "`--drop scene`" in hub.repositories[NAME].files_at()["README.md"].decode()
+
+
+def test_a_login_that_names_the_robot_stays(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "aloha")
+    redactor = pushing.redactor_for({"robot_type": "aloha", "features": {}})
+    assert (
+        redactor.prose("aloha, by aloha@rig in /home/aloha") == "aloha, by someone@somewhere in ~"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"C:\Users\Bo van Dyk\takes\1.mp4 is empty", "1.mp4 is empty"),
+        (r"see \\nas\bo\takes\1.mp4.", "see 1.mp4."),
+        ("/pool/vision/bo/1.mp4 and /home/bo, too", "1.mp4 and ~, too"),
+        ("**/mnt/bo/lr=0.1/New folder (2)/1.mp4**", "**1.mp4**"),
+        (
+            r'{"log": "a\n/home/bo/1.mp4\nb", "by": "max"}',
+            r'{"log": "a\n1.mp4\nb", "by": "someone"}',
+        ),
+        ("cp /mnt/bo/1.mp4 /mnt/bo/2.mp4 --to=out/a", "cp 1.mp4 2.mp4 --to=out/a"),
+        ("/mnt/bo/takes https://example.org/max/a.html", "takes https://example.org/max/a.html"),
+        ("videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4", None),
+        ('{"max": 3} on /arm/camera/color. See videos/*/a/b/0.mp4', None),
+    ],
+)
+def test_paths_as_people_write_them(text, expected):
+    for as_carried in (text, without_local_paths(text, [])):
+        assert Redactor("max").value(as_carried) == (expected or text)
+
+
+folder = st.text("abcxyz_-.0é", min_size=1, max_size=8) | st.sampled_from(["My Data", "a b"])
+folders = st.lists(folder, max_size=4)
 
 
 @given(
-    st.sampled_from(["/home/adele", "/mnt/adele", "/Users/adele", "~", "C:/Users/adele", "/tmp"]),
+    st.sampled_from(["/home/adele", "/mnt/adele", "/Users/adele", "~", "C:/Users/adele", "/root"]),
     folders,
     st.sampled_from(["{}", "see {} now", 'file="{}"', "[{}]", "file://{}", "at:{}", "a\n{}"]),
 )
@@ -245,8 +316,9 @@ def test_a_path_keeps_only_its_last_part(top, between, frame):
     redactor = Redactor("adele")
     redacted = redactor.value(frame.format("/".join([top, *between, "take.mp4"])))
     assert redacted == frame.format("take.mp4") == redactor.value(redacted)
+    assert without_local_paths(redacted, []) == redacted
 
 
-@given(st.text(st.characters(exclude_characters="/\\@_")))
+@given(st.text(st.characters(exclude_characters="/\\@_'\"")).filter(lambda text: text != "max"))
 def test_other_text_stays(text):
     assert Redactor("max").value(text) == text
