@@ -267,6 +267,8 @@ class DatasetInfo(CameraChoice):
         usual = [key for key in keys if key.lower() in ("action", "actions")]
         if usual:
             return [min(usual, key=lambda key: (key.lower(), not key.islower()))]
+        if not keys:
+            raise UsageError(f"{self.name} has no action, and no numbers that could be one.")
         suggested = self.reader.suggested_options().get("action_keys")
         candidates = suggested or [key for key in keys if "action" in key.lower()] or keys
         raise UsageError(
