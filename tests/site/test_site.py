@@ -5,6 +5,8 @@ import json
 import re
 from pathlib import Path
 
+import yaml
+
 from retime_nb.sampling.config import RunConfig
 
 NBS = Path(__file__).parents[2] / "nbs"
@@ -20,6 +22,18 @@ def test_a_cell_whose_code_is_hidden_has_its_output_stored():
     ]
     assert ("commands.ipynb", True) in shown
     assert [name for name, stored in shown if not stored] == [], "Run: make notebooks"
+
+
+def test_quarto_can_read_the_options_of_every_cell():
+    """They are YAML, and CI builds only some of the pages."""
+    options = [
+        line.removeprefix("#|")
+        for path in NBS.glob("*/*.ipynb")
+        for cell in json.loads(path.read_bytes())["cells"]
+        for line in cell["source"]
+        if line.startswith("#|") and ":" in line
+    ]
+    assert options and all(isinstance(yaml.safe_load(option), dict) for option in options)
 
 
 def test_no_stored_output_has_a_temporary_path():
