@@ -43,12 +43,15 @@ def test_lerobot_reads_equal_values(real, tmp_path, monkeypatch, name, to):
         theirs, copy = dict(np.load(f"{root}.npz")), rt.open_dataset(root)
         stats = json.loads((root / "meta/stats.json").read_text())
         assert np.allclose(theirs["mean/index"], stats["index"]["mean"])
+        declared = json.loads((root / "meta/info.json").read_text())["features"]
+        # A LeRobot source's recorded times lie in meta/, so that the copy merges with its siblings.
+        assert copy.features.keys() - declared <= {"recorded_timestamp"}
         for at, (id, row) in enumerate(
             zip(theirs["episode_index"], theirs["frame_index"], strict=True)
         ):
             ours, original = copy.episode(id), source.episode(source.episode_ids[id])
             assert theirs["task"][at] == original.task
-            for key in copy.features:
+            for key in declared:
                 if key in copy.cameras:
                     pixels = theirs[key][at].transpose(1, 2, 0) * 255
                     assert np.abs(pixels - ours.frames(key, [row])[0]).mean() < 0.01, (root, key)
