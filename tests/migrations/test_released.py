@@ -436,10 +436,16 @@ def test_files_of_version_2_open_whole(stored):
 
 
 def test_jobs_of_version_2_have_nothing_to_add():
-    before = contents("fourth", "shard_*.jsonl") | contents("fourth", "shard_*.arrow")
+    def results():
+        stored = contents("fourth", "shard_*.jsonl") | contents("fourth", "shard_*.arrow")
+        return {path: content for path, content in stored.items() if "curating" not in path.parts}
+
+    before = results()
+    takes = contents("fourth/curating", "shard_*.jsonl")
     version_2.run_jobs()
-    assert contents("fourth", "shard_*.jsonl") | contents("fourth", "shard_*.arrow") == before
-    assert len(before) == 6
+    assert len(before) == 5 and results() == before
+    # Takes are judged again whenever the code that judges has changed, and the old lines stay.
+    assert len(appended("fourth/curating", takes)) in (0, 6)
 
 
 def test_copies_of_version_2_are_finished_updated_and_pushed():
