@@ -37,7 +37,7 @@ from ..files.folders import link_or_copy
 from ..files.hashing import hash_arrays
 
 # %% auto #0
-__all__ = ['codec_notices', 'split_notice', 'restore_frames', 'LeRobotWriter']
+__all__ = ['codec_notices', 'split_notice', 'restore_frames', 'camera_encoding', 'has_staged_form', 'LeRobotWriter']
 
 # %% ../../nbs/conversion/lerobot_writer.ipynb #5fd966d4
 def codec_notices(codecs: Mapping[str, str], forms: Mapping[str, int]) -> Iterator[str]:
@@ -75,6 +75,30 @@ def restore_frames(stored: Footage, facts: Facts, path: Path, is_packed: bool) -
         return {"path": str(video_path), "first_pts": int(stored.index.pts[0])}
     link_or_copy(video_path, path)
     return {}
+
+# %% ../../nbs/conversion/lerobot_writer.ipynb #6b8b029b
+def camera_encoding(
+    codec: str, settings: Mapping[str, Any], depth: Depth | None
+) -> tuple[Encoding | None, bool]:
+    """A camera's encoding, or None for images, and whether its packets may be copied."""
+    if codec == "images":
+        return None, False
+    tuning = {name: settings[name] for name in ("crf", "gop") if name in settings}
+    if depth:
+        codec = "hevc"
+        tuning.pop("crf", None)
+    return Encoding(codec, **tuning, depth=depth), not tuning
+
+# %% ../../nbs/conversion/lerobot_writer.ipynb #48c2e1f7
+def has_staged_form(facts: Facts, encoding: Encoding | None) -> bool:
+    """Whether a camera that was staged with these `facts` has the form that `encoding` gives."""
+    is_video = facts["dtype"] == "video"
+    if encoding is None:
+        return not is_video
+    if is_video:
+        return bool(facts["codec"] == encoding.codec)
+    height, width, channels = facts["shape"]
+    return not encoding.fits(height, width) or (channels == 1) != bool(encoding.depth)
 
 # %% ../../nbs/conversion/lerobot_writer.ipynb #a675676f
 class LeRobotWriter(Writer):
@@ -137,19 +161,10 @@ class LeRobotWriter(Writer):
         return of_source.get((episode.recording.id, footage.stored_camera))
 
     def _encoding_of(self, footage: Footage) -> tuple[Encoding | None, bool]:
-        """A camera's encoding, or None for images, and whether its packets may be copied."""
         source_name = footage.episode.dataset.name
         (mapper,) = (mapper for mapper in self.mappers if mapper.dataset.name == source_name)
         key = mapper.cameras[footage.camera]
-        codec = self.codecs[key]
-        if codec == "images":
-            return None, False
-        tuning = {name: self.video[name] for name in ("crf", "gop") if name in self.video}
-        depth = self._depth_codes[key]
-        if depth:
-            codec = "hevc"
-            tuning.pop("crf", None)
-        return Encoding(codec, **tuning, depth=depth), not tuning
+        return camera_encoding(self.codecs[key], self.video, self._depth_codes[key])
 
     def stage_camera(self, footage: Footage, path: Path) -> Facts:
         encoding, may_copy = self._encoding_of(footage)
@@ -179,15 +194,8 @@ class LeRobotWriter(Writer):
         return ["meta/modality.json"] if self.mappers[0].dataset.reader.slices else []
 
     def would_stage_as(self, key: str, facts: Facts) -> bool:
-        is_video = facts["dtype"] == "video"
-        if self.codecs[key] == "images":
-            return not is_video
-        depth = self._depth_codes[key]
-        encoding = Encoding("hevc" if depth else self.codecs[key], depth=depth)
-        if is_video:
-            return bool(facts["codec"] == encoding.codec)
-        height, width, channels = facts["shape"]
-        return not encoding.fits(height, width) or (channels == 1) != bool(depth)
+        encoding, _ = camera_encoding(self.codecs[key], {}, self._depth_codes[key])
+        return has_staged_form(facts, encoding)
 
     def assemble(self, root: Path, folders: Sequence[Path]) -> dict[str, Any]:
         info = self.write_files(root, folders, layout_from(self.mappers, self.fps, self.splits))

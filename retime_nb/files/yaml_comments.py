@@ -215,7 +215,11 @@ def _in_lower_case(place: Place) -> Place:
 
 
 def _lines_of(container: Any, place: Place, indent: int, wanted: Sequence[Place]) -> list[_Line]:
-    """The lines that a value will be written on, once each `wanted` place has its own."""
+    """One `_Line` for each key or item in a mapping or list that begins a line of the file.
+
+    A one-line `[...]` or `{...}` is first spread over several lines if a `wanted` place, where a
+    comment belongs, lies inside it.
+    """
     if not isinstance(container, dict | list):
         return []
     style = container.fa  # type: ignore[union-attr]

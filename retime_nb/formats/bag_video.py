@@ -119,7 +119,11 @@ def _skip_scaling_list(bits: _Bits, size: int) -> None:
 
 
 def _frame_number_bits(parameters: bytes) -> int:
-    """From a sequence parameter set. 0 where each colour plane has frames of its own."""
+    """The width in bits of the frame counter, read from H.264's sequence parameter set.
+
+    Returns 0, which turns the search for lost frames off, for the rare video that codes its
+    three colour channels separately.
+    """
     bits = _Bits(parameters)
     profile = bits.fixed(24) >> 16  # before the constraints and the level
     bits.golomb()  # the id
