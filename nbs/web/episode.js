@@ -146,9 +146,11 @@ class EpisodeView {
   showCurrent({ toTop }) {
     if (toTop) this.parts.list.scrollTop = 0;
     this.list.scrollToCurrent();
-    if (this.isLoaded) return;
-    this.player.play(false);
-    this.curves.leaveEpisode();
+    if (!this.isLoaded) {
+      this.player.play(false);
+      this.curves.leaveEpisode();
+    }
+    // Also if it is loaded now, since an answer about another episode may still be on its way.
     this.screen.later(() => this.isLoaded || this.load());
   }
 

@@ -2,11 +2,9 @@
 
 import io
 import os
-import signal
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from browsers import Screen, expect
 from builders import numbered, shown
@@ -202,7 +200,7 @@ def test_flags_curves_and_cameras(browser, review, arms, path):
 
 
 def test_keys_reach_the_episode_and_the_frames_that_were_meant(browser, review, arms, path):
-    with review(arms, "--edits", path) as (server, address):
+    with review(arms, "--edits", path) as (_, address):
         screen = Screen(browser, address, height=1100)
         screen.open(2)
         screen.press("/", "4", "Enter", "d", "/", "6", "Enter", "t", "x", "Enter")
@@ -232,20 +230,26 @@ def test_keys_reach_the_episode_and_the_frames_that_were_meant(browser, review, 
         assert not rt.open_edits(path)[3].speed and rt.open_edits(path)[7].reviewed
 
         screen["method"].select_option("uniform")
+        expect(screen["timeline"]).to_contain_text("12 of 60 frames kept")  # this moves the slider
         screen["ratio"].click()
+        expect(screen["timeline"]).to_contain_text("30 of 60 frames kept")
         screen.press("ArrowDown")
-        expect(screen["title"]).not_to_have_text("Episode 3")
+        screen.expect_open(2)
+        assert screen.faults == []
 
-        (kernel,) = psutil.Process(server.pid).children()
-        kernel.send_signal(signal.SIGSTOP)
-        try:
-            screen.page.keyboard.press("ArrowUp")
-            # In real time: a fake clock cannot clear the timer of a question that is under way.
+
+def test_a_slow_kernel_and_a_step_back_before_it_answers(browser, review, arms, path):
+    with review(arms, "--edits", path) as (_, address):
+        screen = Screen(browser, address)
+        screen.open(3)
+        with screen.silent_kernel():
+            screen.press("ArrowDown")
             expect(screen["alert"]).to_contain_text("does not answer yet")
-        finally:
-            kernel.send_signal(signal.SIGCONT)
+            screen.press("ArrowUp")
+        expect(screen["alert"]).to_be_hidden()  # so the answer about episode 2 has come
         screen.expect_open(3)
-        expect(screen["alert"]).to_be_hidden()
+        expect(screen["cameras"]).to_have_attribute("data-frame", "0")
+        assert numbers_on(screen["cameras"].locator("canvas"))[1:] == [3000, 3500]
         assert screen.faults == []
 
 

@@ -17,6 +17,15 @@ except ImportError:
     expect = sync_playwright = None
 
 TIMEOUT_S = 120  # a kernel starts slowly on a busy machine; no test that passes waits this long
+HOLD_QUESTIONS = """() => {
+  const send = WebSocket.prototype.send;
+  window.held = [];
+  WebSocket.prototype.send = function (message) { held.push([this, message]) };
+  window.release = () => {
+    WebSocket.prototype.send = send;
+    for (const [socket, message] of held) socket.send(message);
+  };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +109,13 @@ class Screen:
     def expect_open(self, id):
         expect(self["title"]).to_have_text(f"Episode {id}")
         expect(self["main"]).to_have_attribute("aria-busy", "false")
+
+    @contextmanager
+    def silent_kernel(self):
+        """What the page asks in this block reaches the kernel only at its end."""
+        self.page.evaluate(HOLD_QUESTIONS)
+        yield
+        self.page.evaluate("release()")
 
     def tile(self, id):
         return self.page.locator(f'.tile[data-id="{id}"]')
