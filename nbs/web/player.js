@@ -122,7 +122,8 @@ class Player {
       const here = video.boxes.filter((box) => box.camera === camera && box.frame === frame);
       video.pictures[n].show(bitmap, bitmap ? camera : batch.errors[n], here.map((box) => box.edges));
     });
-    video.painted = this.parts.cameras.dataset.frame = frame;
+    video.painted = frame;
+    if (video === this.video) this.parts.cameras.dataset.frame = frame; // else another has been loaded
     this.painting = false;
     this.paint(); // the cursor may have moved on
   }
